@@ -1,0 +1,4 @@
+# The defaults: scikit-learn's digits, which need no download.
+method: fedsap
+data:
+  source: digits

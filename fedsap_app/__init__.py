@@ -1,0 +1,30 @@
+"""Federated representation learning on images with shared class prototypes.
+
+The names in `__all__` are the public Python interface. They load on first use, so that importing
+the package costs neither torch nor Flower.
+"""
+
+from importlib import import_module
+from typing import Any
+
+_HOMES = {
+    "run": "launch.api",
+    "resume": "launch.api",
+    "inspect": "launch.api",
+    "load_settings": "config.loading",
+    "Classifier": "inference.classifier",
+    "FedSAP": "methods.fedsap",
+    "FedProto": "methods.fedproto",
+    "FedAvg": "methods.fedavg",
+    "FedLDA": "methods.fedlda",
+    "Local": "methods.local",
+    "InputError": "errors",
+    "RunError": "errors",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,3 @@
+from fedsap_app.cli import main
+
+main()

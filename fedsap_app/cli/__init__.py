@@ -1,0 +1,37 @@
+"""The `fedsap` command. Each command imports what it needs only when it runs."""
+
+import sys
+
+import typer
+
+from fedsap_app.cli import evaluate, export, inspect, predict, resume, run
+from fedsap_app.errors import FedSAPError
+from fedsap_app.names import printable
+
+app = typer.Typer(
+    help="Federated learning on images with shared class prototypes.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (
+    run.run,
+    resume.resume,
+    inspect.inspect,
+    predict.predict,
+    evaluate.evaluate,
+    export.export,
+):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app()
+    except FedSAPError as error:
+        print("Error:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
+        sys.exit(error.exit_status)
+    except OSError as error:
+        print(f"Error: {error}. Check the path, its permissions and free space.", file=sys.stderr)
+        sys.exit(1)

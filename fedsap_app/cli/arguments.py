@@ -1,0 +1,31 @@
+"""Arguments that several commands share."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from fedsap_app.config.schema import Settings
+
+Words = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[PRESET | FILE.yaml] [KEY=VALUE]...", show_default=False),
+]
+SuperLink = Annotated[
+    str | None,
+    typer.Option(metavar="CONNECTION", help="Run on real sites, through this Flower connection."),
+]
+ModelFolder = Annotated[Path, typer.Argument(help="A client's folder: RUN/clients/ID.")]
+Rule = Annotated[
+    str | None, typer.Option(help="head, prototype or all-classes. Default: the model's own.")
+]
+
+
+def settings_from(words: list[str] | None) -> "Settings":
+    from fedsap_app.config.loading import load_settings
+
+    words = words or []
+    if words and ("=" not in words[0] or Path(words[0]).is_file()):
+        return load_settings(words[0], words[1:])
+    return load_settings(None, words)

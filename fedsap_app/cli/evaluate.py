@@ -1,0 +1,26 @@
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedsap_app.cli.arguments import ModelFolder, Rule
+
+
+def evaluate(
+    model: ModelFolder,
+    images: Annotated[Path, typer.Argument(help="A class/image folder, or a CSV manifest.")],
+    rule: Rule = None,
+    split: Annotated[str | None, typer.Option(help="Only this split: train, val or test.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Write JSON instead.")] = False,
+) -> None:
+    """Score a client's model on labelled images."""
+    from fedsap_app.data.census import skipped_note
+    from fedsap_app.inference.classifier import Classifier
+
+    result = Classifier(model, rule).evaluate(images, split)
+    figures = ("rule", "images", "accuracy", "balanced_accuracy", "recall", "confusion", "skipped")
+    print(json.dumps({name: getattr(result, name) for name in figures}) if as_json else result)
+    for note in skipped_note(result.skipped):
+        print(f"Warning: {note}", file=sys.stderr)

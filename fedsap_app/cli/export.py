@@ -1,0 +1,19 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedsap_app.cli.arguments import ModelFolder, Rule
+
+
+def export(
+    model: ModelFolder,
+    onnx: Annotated[Path, typer.Option(metavar="FILE", help="The new file to write.")],
+    rule: Rule = None,
+) -> None:
+    """Write a client's model as one ONNX file."""
+    from fedsap_app.inference.classifier import Classifier
+
+    classifier = Classifier(model, rule, device="cpu")
+    classifier.export_onnx(onnx)
+    print(f"Wrote {onnx.absolute()} with the rule {classifier.rule}.")

@@ -1,0 +1,1 @@
+"""Typed settings. Nothing here imports torch or Flower, so mistakes are reported at once."""

@@ -1,0 +1,164 @@
+"""Building settings from a preset, then a file, then overrides."""
+
+from collections.abc import Hashable, Iterable, Mapping
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from fedsap_app.config.methods import METHODS
+from fedsap_app.config.schema import Settings
+from fedsap_app.errors import InputError, suggest
+from fedsap_app.files import shipped
+
+MAX_FILE_BYTES = 1_000_000
+Overrides = Iterable[str] | Mapping[str, Any]
+
+
+def load_settings(
+    source: str | Path | Settings | None = None, overrides: Overrides = ()
+) -> Settings:
+    """Read a preset or a YAML file, then apply `key=value` strings or a mapping of dotted keys."""
+    if isinstance(source, Settings):
+        return override(source, overrides)
+    return _validate(_read(str(source)) if source else {}, overrides)
+
+
+def override(settings: Settings, overrides: Overrides) -> Settings:
+    return _validate(_flatten(settings.model_dump(mode="json")), overrides)
+
+
+def presets() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(shipped("conf").glob("*.yaml"))}
+
+
+def to_yaml(settings: Settings) -> str:
+    """Settings as a file that repeats the run. Other methods' sections are left out."""
+    values = settings.model_dump(mode="json", exclude=set(METHODS) - {settings.method})
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Leaves scalars as text for the schema: YAML 1.1 misreads `1e-3`, `NO` and `010`."""
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
+        tag = str(super().resolve(kind, value, implicit))
+        guessed = tag.endswith((":bool", ":int", ":float", ":timestamp", ":value"))
+        return self.DEFAULT_SCALAR_TAG if guessed else tag
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        keys = [str(key.value) for key, _ in node.value]
+        for index, (key, _) in enumerate(node.value):
+            if keys[index] in keys[:index]:
+                problem = f"{key.value} is set twice"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+def _parse_yaml(text: bytes | str, origin: str) -> Any:
+    try:
+        return yaml.load(text, _TextLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(
+            f"{origin}{line}: {error.problem}. Write `key: value` lines, indented with spaces."
+        ) from None
+    except yaml.YAMLError:
+        raise InputError(f"{origin} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def _read(source: str) -> dict[str, Any]:
+    path = presets().get(source) or Path(source).expanduser().absolute()
+    if not path.is_file():
+        raise InputError(
+            f"{source} is not a preset, and there is no file {path}. {suggest(source, presets())}"
+        )
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise InputError(f"{path} is over 1 MB, the limit for settings. Data goes in data.source=.")
+    content = _parse_yaml(path.read_bytes(), str(path)) or {}
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold `key: value` lines, such as `rounds: 20`.")
+    base = str(content.pop("preset", None) or "")
+    if base and base not in presets():
+        raise InputError(f"{path}: unknown preset {base!r}. {suggest(base, presets())}")
+    return (_read(base) if base else {}) | _flatten(content)
+
+
+def _keys(section: type[BaseModel] = Settings, prefix: str = "") -> list[str]:
+    keys = []
+    for field in section.model_fields.values():
+        key = f"{prefix}{field.alias}"
+        nested = isinstance(field.default, BaseModel)
+        keys += _keys(type(field.default), f"{key}.") if nested else [key]
+    return keys
+
+
+_KEYS = _keys()
+_SECTIONS = {key.split(".")[0] for key in _KEYS if "." in key}
+_ALIASES = "data.aliases"
+
+
+def _flatten(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Spell every setting as one dotted key, refusing those that do not exist."""
+    flat: dict[str, Any] = {}
+    for name, value in values.items():
+        written = f"{prefix}{name}".strip()
+        key = written.replace("_", "-")
+        if written.startswith(f"{_ALIASES}."):
+            flat[written] = value
+        elif key in _SECTIONS or key == _ALIASES:
+            if not isinstance(value, Mapping | None):
+                example = next((k for k in _KEYS if k.startswith(f"{key}.")), f"{key}.NAME")
+                raise InputError(f"{key} is a group of settings. Write {example}={value}, say.")
+            flat |= _flatten(value or {}, f"{key}.")
+        elif key in _KEYS:
+            flat[key] = str(value) if isinstance(value, Path) else value
+        else:
+            raise InputError(f"Unknown setting {written!r}. {_nearest_key(key)}")
+    return flat
+
+
+def _nearest_key(key: str) -> str:
+    same_leaf = [known for known in _KEYS if known.split(".")[-1] == key]
+    near = same_leaf or get_close_matches(key.lower(), _KEYS, n=1, cutoff=0.0)
+    return f"Did you mean {' or '.join(near)}?"
+
+
+def _parse_overrides(overrides: Overrides) -> Mapping[str, Any]:
+    if isinstance(overrides, Mapping):
+        return overrides
+    parsed = {}
+    for item in [overrides] if isinstance(overrides, str) else overrides:
+        key, equals, value = item.partition("=")
+        if not equals:
+            raise InputError(f"Cannot read {item!r}. Write settings as key=value, like rounds=20.")
+        structured = value == "null" or (value[:1] + value[-1:] in ("[]", "{}"))
+        parsed[key] = _parse_yaml(value, key) if structured else value
+    return parsed
+
+
+def _validate(base: dict[str, Any], overrides: Overrides) -> Settings:
+    nested: dict[str, Any] = {}
+    for key, value in (base | _flatten(_parse_overrides(overrides))).items():
+        *parents, leaf = key.split(".", 2)
+        place = nested
+        for parent in parents:
+            place = place.setdefault(parent, {})
+        place[leaf] = value
+    try:
+        return Settings.model_validate(nested)
+    except ValidationError as error:
+        raise InputError("\n".join(map(_explain, error.errors()))) from None
+
+
+def _explain(error: ErrorDetails) -> str:
+    if error["type"] == "value_error":
+        return str(error["ctx"]["error"])
+    key = ".".join(part for part in error["loc"] if isinstance(part, str))
+    if error["type"] == "literal_error":
+        choices = error["ctx"]["expected"].split("'")[1::2]
+        return f"Unknown {key} {error['input']!r}. {suggest(str(error['input']), choices)}"
+    return f"{key}={error['input']} is not valid: {error['msg'].replace('Input', 'it', 1)}."

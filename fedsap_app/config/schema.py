@@ -1,0 +1,171 @@
+"""Every setting, with its type, range and default. `docs/settings.md` says what each one does."""
+
+import math
+from typing import Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from fedsap_app.config.methods import (
+    METHODS,
+    FedLDAOptions,
+    FedProtoOptions,
+    FedSAPOptions,
+    MethodInfo,
+)
+from fedsap_app.config.section import Names, Section
+from fedsap_app.errors import suggest
+
+ARCHITECTURES = ("cnn-bn", "cnn", "cnn-wide", "lenet", "resnet18")
+PRETRAINED_PREFIXES = ("timm/", "hf/")
+DEFAULT_ROUNDS = 20
+DEFAULT_CLIENTS = 20
+MAX_CLIENTS = 10_000
+
+Augmentation = Literal["none", "shift", "flip-shift"]
+Device = Literal["auto", "cpu", "cuda"]
+
+
+class DataSettings(Section):
+    source: str = Field("digits", min_length=1)
+    partition: Literal["n-way", "dirichlet", "iid", "natural", "auto"] = "n-way"
+    ways: PositiveInt = 3
+    shots: PositiveInt = 16
+    spread: NonNegativeInt = 0
+    alpha: PositiveFloat = 0.1
+    classes: Names = ()
+    aliases: dict[str, str] = Field(default_factory=dict)
+    match_case: bool = False
+    share_minimum: PositiveInt = 3
+    image_size: int | None = Field(None, ge=8, le=1024)
+    mean: float = 0.5
+    std: PositiveFloat = 0.5
+    common_per_class: PositiveInt = 200
+    resident_gb: PositiveFloat = 2.0
+
+
+class ModelSettings(Section):
+    name: Names = Field(("cnn-bn",), min_length=1)
+    weights: str | None = None
+    frozen: bool | None = None
+    features: int | None = Field(None, ge=2, le=8192)
+    adapter: int = Field(64, ge=0, le=8192)
+    common_start: bool = False
+
+    @field_validator("name")
+    @classmethod
+    def _known(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        for name in names:
+            if name not in ARCHITECTURES and not name.startswith(PRETRAINED_PREFIXES):
+                choices = [*ARCHITECTURES, "timm/NAME", "hf/NAME"]
+                raise ValueError(f"Unknown model.name {name!r}. {suggest(name, choices)}")
+        return names
+
+    @model_validator(mode="after")
+    def _pretrained_where_needed(self) -> Self:
+        if self.frozen and not self.pretrained:
+            raise ValueError(
+                "model.frozen=true needs a pretrained encoder. Set model.name=timm/NAME or "
+                "hf/NAME, or model.frozen=false."
+            )
+        if self.weights and not (self.pretrained and len(self.name) == 1):
+            raise ValueError("model.weights needs a single model.name: timm/NAME or hf/NAME.")
+        return self
+
+    @property
+    def pretrained(self) -> bool:
+        return all(name.startswith(PRETRAINED_PREFIXES) for name in self.name)
+
+    @property
+    def is_frozen(self) -> bool:
+        return self.pretrained if self.frozen is None else self.frozen
+
+
+class TrainSettings(Section):
+    lr: PositiveFloat = 0.01
+    momentum: float = Field(0.5, ge=0, lt=1)
+    weight_decay: NonNegativeFloat = 0.0
+    batch_size: PositiveInt = 8
+    epochs: PositiveInt = 1
+    drop_last: bool = False
+    augment: Augmentation = "none"
+
+
+class Settings(Section):
+    method: str = "fedsap"
+    rounds: PositiveInt | None = None
+    seed: NonNegativeInt = 0
+    clients: int | None = Field(None, ge=1, le=MAX_CLIENTS)
+    participation: float = Field(1.0, gt=0, le=1)
+    eval_every: PositiveInt = 1
+    alone: bool | None = None
+    engine: Literal["ray", "inline"] = "ray"
+    device: Device = "auto"
+    workers: PositiveInt | None = None
+    threads: PositiveInt = 1
+    deadline: PositiveFloat | None = None
+    quorum: PositiveFloat | None = None
+    wait: PositiveFloat = 300.0
+    data: DataSettings = DataSettings()
+    model: ModelSettings = ModelSettings()
+    train: TrainSettings = TrainSettings()
+    fedsap: FedSAPOptions = FedSAPOptions()
+    fedproto: FedProtoOptions = FedProtoOptions()
+    fedlda: FedLDAOptions = FedLDAOptions()
+
+    @field_validator("method")
+    @classmethod
+    def _known(cls, method: str) -> str:
+        if method not in METHODS:
+            raise ValueError(f"Unknown method {method!r}. {suggest(method, METHODS)}")
+        return method
+
+    @field_validator("quorum")
+    @classmethod
+    def _share_or_count(cls, quorum: float | None) -> float | None:
+        if quorum is not None and quorum > 1 and quorum % 1:
+            raise ValueError(f"quorum={quorum} must be a share below 1 or a whole number of sites.")
+        return quorum
+
+    @model_validator(mode="after")
+    def _method_fits_model(self) -> Self:
+        if self.info.closed_form and not self.model.is_frozen:
+            raise ValueError(
+                f"method={self.method} needs a frozen pretrained encoder. Use the own-images "
+                "preset, or set model.name=timm/resnet18.a1_in1k and model.frozen=true."
+            )
+        if len(set(self.model.name)) > 1 and (self.info.shares_weights or self.info.closed_form):
+            raise ValueError(
+                f"method={self.method} needs the same model at every client. Give one model.name, "
+                "or use method=fedsap."
+            )
+        return self
+
+    @property
+    def info(self) -> MethodInfo:
+        return METHODS[self.method]
+
+    @property
+    def num_rounds(self) -> int:
+        return self.rounds or (1 if self.info.closed_form else DEFAULT_ROUNDS)
+
+    def cohort_size(self, clients: int) -> int:
+        return max(1, round(self.participation * clients))
+
+    def replies_needed(self, asked: int) -> int:
+        """The quorum among `asked` clients: a majority, unless `quorum` is a share or a count."""
+        if self.quorum is None:
+            return min(asked, asked // 2 + 1)
+        return min(asked, math.ceil(self.quorum * asked if self.quorum < 1 else self.quorum))
+
+    def pinned(self) -> Self:
+        """Make the schedule absolute, so that extending the run does not move it."""
+        rounds = self.num_rounds
+        return self.model_copy(update={"rounds": rounds, "fedsap": self.fedsap.pinned(rounds)})

@@ -1,0 +1,39 @@
+"""What a source holds, without the pixels."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+Indices = NDArray[np.intp]
+Pixels = NDArray[np.uint8]  # [images, height, width, channels]
+Texts = NDArray[np.str_]
+
+SPLITS = ("train", "validation", "test")
+TRAIN, VALIDATION, TEST = range(3)
+SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training"), TRAIN),
+    **dict.fromkeys(("val", "valid", "validation"), VALIDATION),
+    **dict.fromkeys(("test", "testing"), TEST),
+}
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """One row per image. A source without an official split puts every row in TRAIN."""
+
+    classes: dict[str, str]  # From the key that matches a class across sites to its spelling.
+    labels: Indices  # Positions in `classes`.
+    splits: Indices
+    sites: Texts  # Empty strings where the source has none.
+    origins: Texts  # A file's path, or the row's place in the source, such as `test:17`.
+    store: Path | None = None  # Array sources: the decoded pixels, row for row.
+    digests: Texts | None = None  # File sources: each file's SHA-256.
+    groups: Texts | None = None  # File sources: images with one value stay in one split.
+    skipped: tuple[str, ...] = ()  # Files that were left out, each with the reason.
+    notes: tuple[str, ...] = ()
+
+    @property
+    def has_sites(self) -> bool:
+        return bool((self.sites != "").any())

@@ -1,0 +1,1 @@
+"""Everything that speaks Flower: the round loop, the ClientApp, messages and engines."""

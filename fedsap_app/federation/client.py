@@ -1,0 +1,135 @@
+"""The ClientApp: enrolment and tasks, with failures turned into replies."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable
+
+import torch
+from flwr.app import Context, Message, MessageType, RecordDict
+from flwr.clientapp import ClientApp
+
+from fedsap_app.data.census import skipped_note
+from fedsap_app.data.dataset import TRAIN
+from fedsap_app.errors import FedSAPError, InputError
+from fedsap_app.federation.records import (
+    Enrolment,
+    Problem,
+    Request,
+    Task,
+    arrays_of,
+    code_hash,
+    header,
+    pack,
+    to_record,
+    to_tensors,
+    unpack,
+)
+from fedsap_app.federation.site import (
+    NodeConfig,
+    client_names,
+    enrolled_site,
+    is_real,
+    pin,
+    pin_images,
+)
+from fedsap_app.federation.work import Diverged, Work, fresh_network
+from fedsap_app.log import say, warn
+from fedsap_app.models.planning import plan_model
+from fedsap_app.runs.progress import Profile
+from fedsap_app.training.devices import choose_device
+from fedsap_app.training.examples import check_fits, load_inputs
+
+app = ClientApp()
+
+
+@app.query()
+def enrol(message: Message, context: Context) -> Message:
+    return _reply(message, context, _enrol)
+
+
+@app.train()
+def train(message: Message, context: Context) -> Message:
+    return _reply(message, context, _perform)
+
+
+@app.evaluate()
+def evaluate(message: Message, context: Context) -> Message:
+    return _reply(message, context, _perform)
+
+
+def _reply(
+    message: Message, context: Context, handle: Callable[[Message, NodeConfig], RecordDict]
+) -> Message:
+    if header(message, "code") != code_hash():  # The server sees our hash and explains.
+        return Message(pack(Problem(text="it runs other code")), reply_to=message)
+    try:
+        return Message(handle(message, context.node_config), reply_to=message)
+    except FedSAPError as error:
+        bad_input, diverged = isinstance(error, InputError), isinstance(error, Diverged)
+        problem = Problem(text=str(error), bad_input=bad_input, diverged=diverged)
+    except OSError as error:
+        problem = Problem(text=f"its disk failed: {error}. Check free space and permissions there.")
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "memory" not in str(error):
+            raise
+        problem = Problem(
+            text="it ran out of memory. Lower train.batch-size, data.image-size or workers."
+        )
+    if is_real(context.node_config):
+        say(problem.text, logging.ERROR)
+        if message.metadata.message_type == MessageType.QUERY:  # The server has no name for us yet.
+            problem.text = f"{context.node_config.get('site', 'unnamed')}: {problem.text}"
+    return Message(pack(problem), reply_to=message)
+
+
+def _perform(message: Message, node: NodeConfig) -> RecordDict:
+    task = unpack(message, Task)
+    site = enrolled_site(node, task)
+    torch.set_num_threads(site.threads)
+    outcome, upload = Work(site, task).perform(to_tensors(arrays_of(message)))
+    if task.closing and not site.simulated:
+        say(f"This site's model is in {site.model_folder}")
+    return pack(outcome, to_record(upload))
+
+
+def _enrol(message: Message, node: NodeConfig) -> RecordDict:
+    """Fix this client's images and model, and do the slow preparation before any deadline runs."""
+    request = unpack(message, Request)
+    enrolment = Enrolment(profile=None)
+    if not is_real(node):
+        enrolment.clients = len(client_names(node, request))
+        enrolment.nodes = int(node.get("num-partitions", 1))
+        if int(node["partition-id"]) >= enrolment.clients:
+            return pack(enrolment)
+    site = enrolled_site(node, request)
+    settings, device = site.settings, choose_device(site.device)
+    torch.set_num_threads(site.threads)
+    for note in pin_images(site, node, request):
+        warn(note)
+    share, weights = site.share(), site.weights()
+    pin(
+        site.state / "blueprint.json",
+        lambda: plan_model(
+            settings, site.model_name, weights, share.native_shape
+        ).model_dump_json(),
+    )
+    blueprint = site.blueprint()
+    check_fits(share, blueprint, settings.data.resident_gb)
+    _, enrolment.encoded = load_inputs(share, blueprint, site.weights(blueprint), device)
+    enrolment.skipped = len(share.skipped)
+    if site.simulated and node["partition-id"] == 0:
+        enrolment.notes = skipped_note(share.skipped, most=10)
+    counts = Counter(key for key, s in zip(share.labels, share.splits, strict=True) if s == TRAIN)
+    minimum = settings.data.share_minimum
+    enrolment.profile = Profile(
+        name=site.name,
+        simulated=site.simulated,
+        classes=share.classes,
+        counts={key: n if n >= minimum else 0 for key, n in sorted(counts.items())},
+        train_images=counts.total(),
+        blueprint=blueprint,
+        feature_dim=fresh_network(site, blueprint, 2).head.in_features,
+        device=device.type,
+    )
+    torch.optim.SGD([torch.zeros(1)])  # Its first use imports for seconds: not in a timed round.
+    return pack(enrolment)

@@ -1,0 +1,201 @@
+"""Enrolment: which node is which client, and the one label map that they all use."""
+
+import time
+from collections import Counter
+
+from flwr.app import Message, MessageType
+from flwr.serverapp import Grid
+
+from fedsap_app.data.catalogue import class_key, spelling
+from fedsap_app.data.census import nothing_shared
+from fedsap_app.errors import InputError, RunError, listing
+from fedsap_app.federation.checks import Rejected, read_body
+from fedsap_app.federation.exchange import collect, post, was_lost
+from fedsap_app.federation.records import Enrolment, Request, pack
+from fedsap_app.hardware import Workers, count_gpus
+from fedsap_app.log import say, warn
+from fedsap_app.names import fold, natural_order
+from fedsap_app.runs.progress import Profile, Progress
+
+ASK_AGAIN_SECONDS = 60.0
+REMIND_SECONDS = 30.0
+FEW = 12
+
+
+class Roster:
+    def __init__(self, grid: Grid, request: Request, progress: Progress) -> None:
+        self.grid, self.request, self.progress = grid, request, progress
+        self.settings = request.settings
+        self.nodes: dict[str, int] = {}  # The members that have enrolled in this Flower run.
+        self._waiting: dict[str, int] = {}
+        self._ask_after: dict[int, float] = {}
+        self._simulated_clients: int | None = None
+        self._online: set[int] = set()
+
+    def assemble(self) -> None:
+        """Enrol the clients before the first round, or find them again on a resume."""
+        known = set(self.progress.members)
+        started = reminded = time.monotonic()
+        while True:
+            self._poll(strict=not known or self.progress.simulated)
+            wanted = len(known) or self._simulated_clients or self.settings.clients or 1
+            present = len(known & set(self.nodes)) if known else len(self.nodes)
+            overdue = time.monotonic() - started > self.settings.wait
+            if present >= wanted and not self._waiting:
+                break
+            if overdue and not self._waiting:
+                self._go_on_without(sorted(known - set(self.nodes)), present, wanted)
+                break
+            if time.monotonic() - reminded > REMIND_SECONDS:
+                reminded = time.monotonic()
+                say(f"{present} of {max(wanted, present + len(self._waiting))} clients are ready.")
+            time.sleep(0.05)
+        if not self.progress.classes:
+            self.progress.classes = self._label_map()
+            self._check_something_is_shared()
+        self._mention_idle_gpus()
+
+    def refresh(self) -> None:
+        """Between rounds, let new and restarted sites in, without waiting for any."""
+        if not self.progress.simulated:
+            self._poll(strict=False)
+
+    def _poll(self, strict: bool) -> None:
+        """With `strict`, a node that cannot enrol stops the run; otherwise it is asked again."""
+        self._online = set(self.grid.get_node_ids())
+        now, busy = time.monotonic(), {*self.nodes.values(), *self._waiting.values()}
+        new = [n for n in sorted(self._online - busy) if self._ask_after.get(n, 0) <= now]
+        self._waiting |= post(
+            self.grid, {node: Message(pack(self.request), node, MessageType.QUERY) for node in new}
+        )
+        for node, reply in collect(self.grid, self._waiting):
+            if was_lost(reply):
+                self._ask_after[node] = now + 5
+                continue
+            try:
+                self._admit(node, read_body(reply, Enrolment))
+            except Rejected as rejection:
+                text = f"A node was refused: {rejection}"
+                if strict:
+                    raise (InputError if rejection.bad_input else RunError)(text) from None
+                self._ask_after[node] = now + ASK_AGAIN_SECONDS
+                warn(text)
+
+    def _admit(self, node: int, enrolment: Enrolment) -> None:
+        profile, members = enrolment.profile, self.progress.members
+        if enrolment.clients and (profile is None or profile.simulated):
+            self._simulated_clients = enrolment.clients
+            if (enrolment.nodes or 0) < enrolment.clients:
+                raise Rejected(
+                    f"The run has {enrolment.clients} clients but Flower has {enrolment.nodes} "
+                    f"nodes. Add --federation-config 'num-supernodes={enrolment.clients} "
+                    "client-resources-num-cpus=1'.",
+                    bad_input=True,
+                )
+        if profile is None:
+            self._ask_after[node] = float("inf")
+            return
+        if objection := self._objection(profile):
+            raise Rejected(objection, bad_input=True)
+        is_new = profile.name not in members
+        members[profile.name], self.nodes[profile.name] = profile, node
+        if is_new:
+            self.progress.members = {
+                name: members[name] for name in sorted(members, key=natural_order)
+            }
+            self._announce(profile, enrolment)
+
+    def _objection(self, profile: Profile) -> str | None:
+        name, members, classes = profile.name, self.progress.members, self.progress.classes
+        for taken, node in self.nodes.items():
+            if fold(taken) == fold(name) and (node in self._online or taken != name):
+                return f"two nodes claim the name {name}. Give each site its own name."
+        if not set(profile.counts) <= set(profile.classes) or (
+            sum(profile.counts.values()) > profile.train_images
+        ):
+            return f"{name} reports class counts that do not add up."
+        if name in members and members[name].counts != profile.counts:
+            return f"{name} has other images than it enrolled with. Restore its state folder."
+        if classes and (unknown := [n for key, n in profile.classes.items() if key not in classes]):
+            return (
+                f"{name} brings classes that this run does not have: {listing(unknown)}. Start a "
+                "new run, with data.classes or data.aliases if need be."
+            )
+        for other in members.values():
+            mine, theirs = profile.blueprint, other.blueprint
+            if profile.simulated != other.simulated:
+                return f"{name} and {other.name} must both have, or both lack, their own data."
+            if mine.name == theirs.name and mine.weights_digest != theirs.weights_digest:
+                return f"{name} has other pretrained weights than {other.name}. Use one copy."
+            if profile.feature_dim != other.feature_dim:
+                return f"{name} and {other.name} differ in feature width. Set model.features."
+            if self.settings.info.shares_weights and mine != theirs:
+                return f"{name} and {other.name} differ in image shape. Set data.image-size."
+        return None
+
+    def _announce(self, profile: Profile, enrolment: Enrolment) -> None:
+        name = profile.name
+        for note in enrolment.notes if profile.simulated else ():
+            warn(note)
+        if (self._simulated_clients or 0) <= FEW or enrolment.encoded:
+            line = f"{name} joined with {profile.train_images} training images of "
+            line += f"{len(profile.counts)} classes, on {profile.device}"
+            say(
+                line
+                + (
+                    f"; encoded {enrolment.encoded} new images."
+                    if profile.blueprint.frozen
+                    else "."
+                )
+            )
+        if enrolment.skipped and not profile.simulated:
+            warn(f"{name} left out {enrolment.skipped} unreadable files; its own log names them.")
+        withheld = [profile.classes[key] for key, count in profile.counts.items() if not count]
+        few_clients = (self._simulated_clients or 0) <= FEW or len(self.nodes) <= FEW
+        if withheld and self.settings.info.shares_class_statistics and few_clients:
+            say(
+                f"{name} shares nothing of {listing(withheld)}: fewer than data.share-minimum="
+                f"{self.settings.data.share_minimum} training images."
+            )
+
+    def _label_map(self) -> dict[str, str]:
+        data, members = self.settings.data, self.progress.members.values()
+        classes: dict[str, str] = {}
+        for member in members:
+            for key, name in member.classes.items():
+                classes[key] = max(name, classes.get(key, name))
+        for name in data.classes:
+            if name not in classes:
+                classes[class_key(name, data)] = spelling(name, data)
+        if len(classes) < 2:
+            raise InputError(
+                f"The sites hold one class, {listing(classes.values())}, and a classifier needs "
+                "two. Check their folders, wait for more with clients=N, or set data.classes."
+            )
+        return {key: classes[key] for key in sorted(classes, key=natural_order)}
+
+    def _check_something_is_shared(self) -> None:
+        shared = any(any(member.counts.values()) for member in self.progress.members.values())
+        if self.settings.info.shares_class_statistics and not shared:
+            raise InputError(nothing_shared(self.settings.data.share_minimum))
+
+    def _go_on_without(self, missing: list[str], present: int, wanted: int) -> None:
+        text = f"After wait={self.settings.wait:g} seconds, {present} of {wanted} clients are here"
+        text += (
+            f"; missing: {listing(missing)}." if missing else f": {listing(self.nodes) or 'none'}."
+        )
+        if present < self.settings.replies_needed(wanted) or self._simulated_clients:
+            raise RunError(f"{text} Start the other nodes, or raise wait or lower quorum.")
+        warn(f"{text} The others can join later.")
+
+    def _mention_idle_gpus(self) -> None:
+        devices = Counter(member.device for member in self.progress.members.values())
+        if not self.progress.simulated or self.settings.device != "auto" or devices["cuda"]:
+            return
+        if gpus := count_gpus():
+            clients = len(self.progress.members)
+            flag = Workers.plan(clients, self.settings.threads, gpus).federation_config(clients)
+            warn(
+                "This machine's GPU is idle. With a CUDA build of PyTorch, add to `flwr run`: "
+                f"--federation-config '{flag}'"
+            )

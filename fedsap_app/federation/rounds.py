@@ -1,0 +1,215 @@
+"""The one round loop: enrol, exchange, aggregate, checkpoint, and close."""
+
+import json
+import shlex
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Result
+
+from fedsap_app.errors import InputError, RunError, listing
+from fedsap_app.federation.checks import Rejected
+from fedsap_app.federation.exchange import Exchange, poll_seconds
+from fedsap_app.federation.records import payload_bytes, to_record, to_tensors
+from fedsap_app.federation.roster import Roster
+from fedsap_app.files import write_atomically
+from fedsap_app.log import FOLDER, say, say_round, warn
+from fedsap_app.runs.summary import closing_table, mean_scores, summarise
+from fedsap_app.tables import percent
+from fedsap_app.tensors import load_tensors, save_tensors
+
+if TYPE_CHECKING:
+    from fedsap_app.federation.strategy import Method
+
+DEPLOYED_DEADLINE = 3600.0
+
+
+@dataclass(frozen=True)
+class Traffic:
+    replies: list[Message]
+    left_out: dict[str, str]
+    up: int
+    down: int
+
+
+@dataclass
+class Rounds:
+    method: "Method"
+    grid: Grid
+    train_config: ConfigRecord
+    evaluate_config: ConfigRecord
+    evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None
+    result: Result = field(default_factory=Result)
+
+    def run(self, initial_arrays: ArrayRecord) -> Result:
+        method, folder = self.method, self.method.folder
+        torch.set_num_threads(method.settings.threads)
+        if not method.resume:
+            folder.create(method.settings)
+        say(f"{FOLDER}{folder.path}")
+        with folder.locked():
+            roster = self._open(initial_arrays)
+            rounds, first = method.settings.num_rounds, method.progress.round + 1
+            started = time.monotonic()
+            for server_round in range(first, rounds + 1):
+                roster.refresh()
+                detail = self._round(server_round)
+                pace = (time.monotonic() - started) / (server_round - first + 1)
+                say_round(server_round, rounds, pace * (rounds - server_round), detail)
+            roster.refresh()
+            self._close()
+        return self.result
+
+    def _open(self, initial_arrays: ArrayRecord) -> Roster:
+        method, folder = self.method, self.method.folder
+        if saved := folder.progress():
+            method.progress, method.state = saved, load_tensors(folder.checkpoint)
+            say(f"Resuming after round {saved.round}.")
+        roster = Roster(self.grid, method.request(), method.progress)
+        method.nodes = roster.nodes
+        roster.assemble()
+        self._settle_defaults()
+        if saved is None:
+            method.state = method.initial_state() | to_tensors(initial_arrays)
+            self._checkpoint()
+        folder.save_settings(method.settings)
+        folder.drop_metrics_from(method.progress.round)
+        if method.progress.round < method.settings.num_rounds:
+            folder.summary.unlink(missing_ok=True)  # It would describe a shorter run.
+        self.result.arrays = to_record(method.broadcast(method.state))
+        method.summary()
+        return roster
+
+    def _settle_defaults(self) -> None:
+        """Fill in the settings whose default depends on who enrolled."""
+        settings, progress = self.method.settings, self.method.progress
+        defaults: dict[str, Any] = {"clients": len(progress.members)} if progress.simulated else {}
+        if settings.alone is None:
+            wanted = self._has_real_sites() or settings.model.is_frozen
+            defaults["alone"] = wanted and settings.method != "local"
+        self.method.settings = settings.model_copy(update=defaults)
+
+    def _has_real_sites(self) -> bool:
+        method = self.method
+        return not method.progress.simulated or method.settings.data.partition in (
+            "natural",
+            "auto",
+        )
+
+    def _round(self, server_round: int) -> str:
+        method, started = self.method, time.perf_counter()
+        traffic = self._exchange(server_round, method.cohort(server_round))
+        evaluated = self._record_evaluation(server_round - 1, traffic)
+        self.result.arrays, metrics = method.aggregate_train(server_round, traffic.replies)
+        self.result.train_metrics_clientapp[server_round] = metrics
+        if self.evaluate_fn and (central := self.evaluate_fn(server_round, self.result.arrays)):
+            self.result.evaluate_metrics_serverapp[server_round] = central
+        method.progress.round = server_round
+        method.progress.pending = {
+            "round": server_round,
+            "seconds": time.perf_counter() - started,
+            "bytes": {"up": traffic.up, "down": traffic.down},
+            "loss_weights": method.loss_weights(server_round),
+            "train": dict(metrics),
+            "left_out": traffic.left_out,
+        }
+        self._checkpoint()
+        method.progress.pending["seconds"] = time.perf_counter() - started
+        loss = metrics.get("loss/cross_entropy")
+        detail = "" if loss is None else f", loss {loss:.3f}"
+        accuracies = [
+            f"{rule} {percent(value)}"
+            for rule in ("head", "prototype")
+            if isinstance(value := evaluated.get(f"validation/{rule}"), float)
+        ]
+        if accuracies:
+            detail += f"; validation after round {server_round - 1}: {', '.join(accuracies)}"
+        return detail
+
+    def _close(self) -> None:
+        method, folder = self.method, self.method.folder
+        last = method.progress.round
+        traffic = self._exchange(last + 1, list(method.progress.members))
+        self._record_evaluation(last, traffic)
+        rows = folder.read_metrics()
+        summary = summarise(method.settings, method.progress, method.scores, rows, traffic.down)
+        write_atomically(folder.summary, json.dumps(summary, indent=1) + "\n")
+        lines = ["", *closing_table(summary, self._has_real_sites()), f"{FOLDER}{folder.path}"]
+        for line in lines:
+            say(line)
+
+    def _exchange(self, server_round: int, required: list[str]) -> Traffic:
+        """Send the round's messages, and stop the run unless a quorum of `required` answers."""
+        method, arrays = self.method, self.result.arrays
+        settings, simulated = method.settings, method.progress.simulated
+        messages = [
+            *method.configure_train(server_round, arrays, self.train_config, self.grid),
+            *method.configure_evaluate(server_round, arrays, self.evaluate_config, self.grid),
+        ]
+        voters = {method.nodes[name] for name in required if name in method.nodes}
+        needed = settings.replies_needed(len(required))
+        by_node = {message.metadata.dst_node_id: message for message in messages}
+        exchange = Exchange(self.grid, by_node, method.accept)
+        exchange.run(
+            settings.deadline or (None if simulated else DEPLOYED_DEADLINE),
+            # A simulated node does not come back, so there is nothing to wait for.
+            lambda answered: simulated or len(answered & voters) >= needed,
+            poll_seconds(simulated),
+        )
+        failures = {
+            name: Rejected("it is offline") for name in required if name not in method.nodes
+        }
+        failures |= {
+            n: exchange.failures[i] for n, i in method.nodes.items() if i in exchange.failures
+        }
+        stage = f"round {server_round}" if server_round <= settings.num_rounds else "the evaluation"
+        # In a simulation any failure but divergence is a fault that would bias the results.
+        for name, why in failures.items():
+            if simulated and not why.diverged and settings.deadline is None:
+                kind = InputError if why.bad_input else RunError
+                raise kind(f"Client {name} failed in {stage}: {why}\n{self._how_to_resume()}")
+            warn(f"Left {name} out of {stage}: {why}")
+        if (answered := len(voters & set(exchange.results))) < needed:
+            missing = [name for name in required if name in failures]
+            raise RunError(
+                f"{stage.capitalize()} has {answered} usable replies of {len(required)}, and its "
+                f"quorum is {needed}. Missing: {listing(missing)}. For {missing[0]}, "
+                f"{failures[missing[0]]}\n{self._how_to_resume()}"
+            )
+        replies = list(exchange.results.values())
+        return Traffic(
+            replies,
+            {name: str(why) for name, why in failures.items()},
+            up=sum(map(payload_bytes, replies)),
+            down=sum(map(payload_bytes, messages)),
+        )
+
+    def _record_evaluation(self, evaluated_round: int, traffic: Traffic) -> MetricRecord:
+        """Complete the previous round's line in metrics.jsonl."""
+        method = self.method
+        metrics = method.aggregate_evaluate(evaluated_round, traffic.replies)
+        if method.scores:
+            self.result.evaluate_metrics_clientapp[evaluated_round] = metrics
+        if evaluated_round:
+            scores = mean_scores(method.scores.values()) if method.scores else {}
+            row = method.progress.pending | scores | {"evaluated": len(method.scores)}
+            method.folder.append_metrics(row)
+        return metrics
+
+    def _checkpoint(self) -> None:
+        method = self.method
+        progress = method.progress.model_dump_json()
+        save_tensors(method.folder.checkpoint, method.state, progress=progress)
+
+    def _how_to_resume(self) -> str:
+        method = self.method
+        link = "" if method.progress.simulated else " --superlink CONNECTION"
+        return (
+            f"The checkpoint holds {method.progress.round} rounds. Continue with: "
+            f"fedsap resume {shlex.quote(str(method.folder.path))}{link}"
+        )

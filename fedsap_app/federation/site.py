@@ -1,0 +1,179 @@
+"""Who a node is and where it keeps things: a real site, or one client of a simulation."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+from fedsap_app.config.schema import Settings
+from fedsap_app.data.census import take_census
+from fedsap_app.data.dataset import Indices
+from fedsap_app.data.partitions import Partition, partition, whole
+from fedsap_app.data.share import Share
+from fedsap_app.data.sources import open_source
+from fedsap_app.errors import InputError
+from fedsap_app.federation.records import Request
+from fedsap_app.files import write_atomically
+from fedsap_app.models.blueprint import Blueprint
+from fedsap_app.models.weights import Weights, locate_weights
+from fedsap_app.names import folder_name, tidy
+
+NodeConfig = Mapping[str, bool | float | int | str]
+
+
+@dataclass(frozen=True)
+class Site:
+    """A real site takes all of this from its node config; a simulated one, from the request."""
+
+    name: str
+    settings: Settings
+    state: Path
+    model_folder: Path
+    model_name: str
+    local_weights: str | None
+    device: str
+    threads: int
+    common: Path | None  # The images that every client is scored on, in simulation.
+
+    @property
+    def simulated(self) -> bool:
+        return self.common is not None
+
+    def weights(self, blueprint: Blueprint | None = None) -> Weights | None:
+        weights = locate_weights(self.model_name, self.local_weights)
+        if weights and blueprint and weights.digest != blueprint.weights_digest:
+            raise InputError(
+                f"{weights.tensors} has changed since the run began. Restore it, or start anew."
+            )
+        return weights
+
+    def share(self, path: Path | None = None) -> Share:
+        share = Share(**json.loads(_read_pinned(path or self.state / "share.json")))
+        if share.store_path and not share.store_path.exists():
+            open_source(self.settings.data)  # Refills the cache, if the source is still the same.
+            if not share.store_path.exists():
+                raise InputError(
+                    f"{self.settings.data.source} has changed since the run began. Restore it, or "
+                    "start a new run."
+                )
+        return share
+
+    def blueprint(self) -> Blueprint:
+        return Blueprint.model_validate_json(_read_pinned(self.state / "blueprint.json"))
+
+
+def is_real(node: NodeConfig) -> bool:
+    return "partition-id" not in node or any(key in node for key in ("site", "data", "state"))
+
+
+def real_site(node: NodeConfig, request: Request) -> Site:
+    if missing := [key for key in ("site", "data", "state") if not str(node.get(key, "")).strip()]:
+        raise InputError(
+            f"This node's config lacks {' and '.join(missing)}. Start it with --node-config "
+            """'site="NAME" data="FOLDER" state="FOLDER"'."""
+        )
+    settings = request.settings
+    data = settings.data.model_copy(
+        update={"source": str(Path(str(node["data"])).expanduser().resolve())}
+    )
+    state = Path(str(node["state"])).expanduser().resolve() / request.experiment
+    model_name = _model_name(settings, int(node.get("number", 0)))
+    bundled = Path(str(node.get("weights", ""))) / folder_name(model_name)
+    has_bundle = bool(node.get("weights")) and bundled.is_dir()
+    if settings.model.weights and not has_bundle:
+        raise InputError(
+            f"model.weights is a path on the server. Put this site's copy in {bundled}, or bundle "
+            "it with `fedsap deploy init --weights`."
+        )
+    return Site(
+        name=tidy(str(node["site"])),
+        settings=settings.model_copy(update={"data": data}),
+        state=state,
+        model_folder=state / "model",
+        model_name=model_name,
+        local_weights=str(bundled) if has_bundle else None,
+        device=str(node.get("device", "auto")),
+        threads=int(node.get("threads") or settings.threads),
+        common=None,
+    )
+
+
+def simulated_site(number: int, name: str, request: Request) -> Site:
+    settings, run = request.settings, Path(request.run_folder)
+    return Site(
+        name=name,
+        settings=settings,
+        state=run / "state" / str(number),
+        model_folder=run / "clients" / folder_name(name),
+        model_name=_model_name(settings, number),
+        local_weights=settings.model.weights,
+        device=settings.device,
+        threads=settings.threads,
+        common=run / "state" / "common.json",
+    )
+
+
+def enrolled_site(node: NodeConfig, request: Request) -> Site:
+    if is_real(node):
+        return real_site(node, request)
+    number = int(node["partition-id"])
+    return simulated_site(number, client_names(node, request)[number], request)
+
+
+def client_names(node: NodeConfig, request: Request) -> list[str]:
+    """The simulation's clients, fixed by the first node to ask."""
+    path = Path(request.run_folder) / "state" / "clients.json"
+    pin(path, lambda: json.dumps(_partition_for(node, request).names))
+    names: list[str] = json.loads(path.read_bytes())
+    return names
+
+
+def pin_images(site: Site, node: NodeConfig, request: Request) -> list[str]:
+    """Fix which images the site uses, so that files added later do not change a run under way.
+
+    Returns warnings about a real site's data. They name files, so they stay at the site.
+    """
+    path, settings = site.state / "share.json", site.settings
+    if site.common is None:
+        if path.exists():
+            return []
+        own = whole(open_source(settings.data, one_site=True), site.name, settings.seed)
+        pin(path, Share.of(own, own.rows(0)).to_json)
+        return take_census(own, settings.data.share_minimum).notes()
+
+    def share_of(rows: Callable[[Partition], Indices]) -> str:
+        divided = _partition_for(node, request)
+        return Share.of(divided, rows(divided)).to_json()
+
+    pin(path, lambda: share_of(lambda divided: divided.rows(divided.names.index(site.name))))
+    per_class = settings.data.common_per_class
+    pin(
+        site.common, lambda: share_of(lambda divided: divided.common_rows(per_class, settings.seed))
+    )
+    return []
+
+
+def pin(path: Path, make: Callable[[], str]) -> None:
+    if not path.exists():
+        write_atomically(path, make())
+
+
+def _read_pinned(path: Path) -> bytes:
+    if not path.exists():
+        raise InputError(f"{path} is missing. Restore that folder, or start a new run.")
+    return path.read_bytes()
+
+
+def _model_name(settings: Settings, number: int) -> str:
+    return settings.model.name[number % len(settings.model.name)]
+
+
+def _partition_for(node: NodeConfig, request: Request) -> Partition:
+    return _partition(request.model_dump_json(), int(node.get("num-partitions", 1)))
+
+
+@lru_cache(maxsize=1)
+def _partition(request_json: str, nodes: int) -> Partition:
+    settings = Request.model_validate_json(request_json).settings
+    return partition(open_source(settings.data), settings, nodes)

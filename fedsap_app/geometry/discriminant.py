@@ -1,0 +1,63 @@
+"""Linear discriminant analysis from moments that add exactly across clients."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fedsap_app.geometry.bank import class_sums
+from fedsap_app.geometry.rules import RULED_OUT
+
+
+@dataclass(frozen=True)
+class Moments:
+    counts: Tensor  # [classes]
+    sums: Tensor  # [classes, dim], float64
+    scatter: Tensor  # The upper triangle of Σ hhᵀ, row by row, float64
+
+    @classmethod
+    def of(cls, features: Tensor, labels: Tensor, num_classes: int) -> "Moments":
+        features = features.double()
+        sums, counts = class_sums(features, labels, num_classes)
+        rows, columns = torch.triu_indices(features.shape[1], features.shape[1])
+        return cls(counts, sums, (features.T @ features)[rows, columns])
+
+    def __add__(self, other: "Moments") -> "Moments":
+        return Moments(
+            self.counts + other.counts, self.sums + other.sums, self.scatter + other.scatter
+        )
+
+    def full_scatter(self) -> Tensor:
+        dim = self.sums.shape[1]
+        rows, columns = torch.triu_indices(dim, dim)
+        full = self.scatter.new_zeros(dim, dim)
+        full[rows, columns] = self.scatter
+        full[columns, rows] = self.scatter
+        return full
+
+
+def oracle_shrinkage(covariance: Tensor, images: int) -> float:
+    """The oracle-approximating shrinkage of Chen et al. 2010, without its 2/dim terms."""
+    dim = len(covariance)
+    mean_square, mean_variance = covariance.square().mean(), covariance.trace() / dim
+    spread = (images + 1) * (mean_square - mean_variance**2 / dim)
+    return min(float((mean_square + mean_variance**2) / spread), 1.0) if spread > 0 else 1.0
+
+
+def fit_discriminant(moments: Moments, shrinkage: float | None) -> tuple[Tensor, Tensor]:
+    """Weights [classes, dim] and biases [classes] of the scores hᵀS⁻¹μ − ½μᵀS⁻¹μ, without priors.
+
+    S is the pooled within-class covariance, moved towards a sphere by `shrinkage`; None derives
+    that from the moments. Classes without images are ruled out.
+    """
+    images, dim = int(moments.counts.sum()), moments.sums.shape[1]
+    means = moments.sums / moments.counts.clamp(min=1)[:, None]
+    within = (moments.full_scatter() - moments.sums.T @ means) / max(images, 1)
+    gamma = oracle_shrinkage(within, images) if shrinkage is None else shrinkage
+    variance = float(within.trace()) / dim
+    if variance < 1e-10:  # One image per class: all that is left is the nearest mean.
+        gamma, variance = 1.0, 1 / dim
+    sphere = variance * torch.eye(dim, dtype=within.dtype, device=within.device)
+    weights = torch.linalg.solve((1 - gamma) * within + gamma * sphere, means.T).T
+    biases = torch.where(moments.counts > 0, -(weights * means).sum(1) / 2, RULED_OUT)
+    return weights.float(), biases.float()

@@ -1,0 +1,50 @@
+"""Inference rules: how features and logits become class scores."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fedsap_app.geometry.bank import Bank
+
+RULED_OUT = -1e30  # Finite, so that a softmax over nothing but excluded classes is not NaN.
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What a client needs, besides its network, to name a class.
+
+    `head` is the network's own output, plus `log_prior` where a method has one. `prototype` is
+    the nearest prototype among the client's own classes. `all_classes` is the nearest of all
+    prototypes where there is a bank, and otherwise the head without the prior.
+    """
+
+    own: Tensor  # [classes], bool
+    bank: Bank | None = None
+    log_prior: Tensor | None = None
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return ("head", "prototype", "all_classes") if self.bank else ("head", "all_classes")
+
+    def scores(self, rule: str, features: Tensor, logits: Tensor) -> Tensor:
+        """Scores [images, classes]; the largest in a row is the prediction."""
+        if rule == "head":
+            return logits if self.log_prior is None else logits + self.log_prior
+        if self.bank is None:
+            return logits
+        prototypes, candidates = self.bank.prototypes, self.bank.present
+        if rule == "prototype":
+            candidates = candidates & self.own
+        # −‖h − P‖², less the ‖h‖² that every class shares.
+        closeness = 2 * features @ prototypes.T - prototypes.square().sum(1)
+        return torch.where(candidates, closeness, RULED_OUT)
+
+    def tensors(self) -> dict[str, Tensor]:
+        prior = {} if self.log_prior is None else {"log_prior": self.log_prior}
+        return {"own": self.own, **prior, **(vars(self.bank) if self.bank else {})}
+
+    @classmethod
+    def from_tensors(cls, tensors: dict[str, Tensor]) -> "Rules":
+        bank = Bank(tensors["prototypes"], tensors["present"]) if "present" in tensors else None
+        return cls(tensors["own"], bank, tensors.get("log_prior"))

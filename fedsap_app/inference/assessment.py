@@ -1,0 +1,107 @@
+"""Scoring a saved model on labelled images."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+
+from fedsap_app.data.catalogue import class_key, spelling
+from fedsap_app.data.dataset import SPLIT_WORDS
+from fedsap_app.data.folders import read_tree
+from fedsap_app.data.manifest import read_manifest
+from fedsap_app.errors import InputError, listing, suggest
+from fedsap_app.inference.folder import ModelCard
+from fedsap_app.names import csv_text, natural_order
+from fedsap_app.tables import percent, table
+
+WIDEST_MATRIX = 30
+Predict = Callable[[list[Path]], Iterable[tuple[str | None, str | None]]]  # Label, or problem.
+
+
+@dataclass(frozen=True)
+class Assessment:
+    rule: str
+    confusion: dict[str, dict[str, int]]  # [true class][predicted class]
+    unknown_classes: list[str]  # Not among the model's; their images count as wrong.
+    skipped: list[str]
+
+    @property
+    def images(self) -> int:
+        return sum(sum(row.values()) for row in self.confusion.values())
+
+    @property
+    def accuracy(self) -> float:
+        return sum(row.get(name, 0) for name, row in self.confusion.items()) / self.images
+
+    @property
+    def recall(self) -> dict[str, float]:
+        return {name: row.get(name, 0) / sum(row.values()) for name, row in self.confusion.items()}
+
+    @property
+    def balanced_accuracy(self) -> float:
+        return fmean(self.recall.values())
+
+    def __str__(self) -> str:
+        lines = table(
+            [
+                ["Rule", self.rule],
+                ["Images", self.images],
+                ["Accuracy", percent(self.accuracy)],
+                ["Balanced accuracy", percent(self.balanced_accuracy)],
+            ]
+        )
+        predicted = {name for row in self.confusion.values() for name in row}
+        names = sorted(predicted | set(self.confusion), key=natural_order)
+        columns = names if len(names) <= WIDEST_MATRIX else []
+        rows: list[list[object]] = [["Class", "correct", "recall"]]
+        rows[0] += [f"({number})" for number in range(1, len(columns) + 1)]
+        recall = self.recall
+        for number, name in enumerate(names, 1):
+            row = self.confusion.get(name, {})
+            hits = f"{row.get(name, 0)}/{sum(row.values())}"
+            cells = [row.get(other, ".") for other in columns]
+            rows.append([f"({number}) {name}", hits, percent(recall.get(name)), *cells])
+        legend = "Rows are true classes; numbered columns count the predictions."
+        lines += ["", *table(rows), "", legend if columns else "--json gives the confusion matrix."]
+        if self.unknown_classes:
+            lines.append(f"Unknown to the model, so all wrong: {listing(self.unknown_classes)}.")
+        return "\n".join(lines)
+
+
+def assess(
+    card: ModelCard, rule: str, source: Path, split: str | None, predict: Predict
+) -> Assessment:
+    source = source.expanduser().absolute()
+    if not source.exists():
+        raise InputError(f"There is no {source}. Give a class/image folder or a CSV manifest.")
+    if split is not None and split not in SPLIT_WORDS:
+        raise InputError(f"Unknown split {split!r}. {suggest(split, SPLIT_WORDS)}")
+    found = read_tree(source) if source.is_dir() else read_manifest(source)
+    entries = [e for e in found.entries if split is None or e.split == SPLIT_WORDS[split]]
+    naming = card.naming
+    known = {
+        class_key(written, naming): name
+        for name in card.classes
+        for written in (csv_text(name), name)  # The first is how images.csv spells it.
+    }
+    if entries and not any(class_key(entry.label, naming) in known for entry in entries):
+        raise InputError(
+            f"No class in {source} is one of the model's: {listing(card.classes)}. "
+            "Name each folder after its class."
+        )
+    confusion: dict[str, Counter[str]] = {}
+    skipped = list(found.skipped)
+    for entry, (label, problem) in zip(entries, predict([e.path for e in entries]), strict=True):
+        if label is None:
+            skipped.append(f"{entry.path}: {problem}")
+        else:
+            truth = known.get(class_key(entry.label, naming), spelling(entry.label, naming))
+            confusion.setdefault(truth, Counter())[label] += 1
+    if not confusion:
+        raise InputError(
+            f"{source} holds no readable, labelled {split + ' ' if split else ''}image. Arrange "
+            f"them as class/image. {listing(skipped, most=3)}"
+        )
+    rows = {name: dict(confusion[name]) for name in sorted(confusion, key=natural_order)}
+    return Assessment(rule, rows, [name for name in rows if name not in card.classes], skipped)

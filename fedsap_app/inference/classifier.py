@@ -1,0 +1,138 @@
+"""Naming images with a client's saved model."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedsap_app.data.dataset import Pixels
+from fedsap_app.data.folders import find_images
+from fedsap_app.data.images import UnreadableImage, conform, decode, from_array
+from fedsap_app.errors import InputError, suggest
+from fedsap_app.geometry.rules import Rules
+from fedsap_app.inference.assessment import Assessment, assess
+from fedsap_app.inference.export import export_onnx
+from fedsap_app.inference.folder import ENCODER, TENSORS, read_card
+from fedsap_app.models.network import FrozenEncoder, Network, as_input, build_network
+from fedsap_app.models.weights import locate_weights
+from fedsap_app.tensors import load_tensors, moved, under
+from fedsap_app.training.devices import choose_device
+
+BATCH = 32
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """For a file that cannot be read, `label` and `confidence` are None and `problem` says why."""
+
+    path: Path
+    label: str | None
+    confidence: float | None
+    problem: str | None = None
+
+
+class _Pipeline(nn.Module):
+    """Images in 0–1 to calibrated class probabilities."""
+
+    def __init__(
+        self, frozen: nn.Module, network: Network, rules: Rules, rule: str, temperature: float
+    ) -> None:
+        super().__init__()
+        self.frozen, self.network, self.rules = frozen, network, rules
+        self.rule, self.temperature = rule, temperature
+
+    def forward(self, images: Tensor) -> Tensor:
+        scores = self.rules.scores(self.rule, *self.network(self.frozen(images)))
+        return (scores / self.temperature).softmax(1)
+
+
+class Classifier:
+    """The model in `RUN/clients/ID`, under one inference rule.
+
+    `rule` is `head`, `prototype` or `all-classes`; None takes the folder's default.
+    """
+
+    def __init__(self, folder: str | Path, rule: str | None = None, device: str = "auto") -> None:
+        folder = Path(folder).expanduser().absolute()
+        self._card = card = read_card(folder)
+        self.classes = list(card.classes)
+        self.rule = (rule or card.default_rule).replace("_", "-")
+        key = self.rule.replace("-", "_")
+        if key not in card.temperatures:
+            known = [name.replace("_", "-") for name in card.temperatures]
+            raise InputError(f"A {card.method} model has no rule {rule!r}. {suggest(key, known)}")
+        self.calibrated = card.temperatures[key] is not None
+        self._device = choose_device(device)
+        tensors = moved(load_tensors(folder / TENSORS), self._device)
+        blueprint = card.blueprint
+        weights = locate_weights(blueprint.name, folder / ENCODER)
+        if weights and weights.digest != blueprint.weights_digest:
+            raise InputError(f"{weights.tensors} has changed. Copy the model folder again.")
+        network = build_network(blueprint, len(card.classes), weights)
+        network.load_state_dict(under("network/", tensors))
+        frozen = (
+            FrozenEncoder(blueprint, weights) if weights and blueprint.frozen else nn.Identity()
+        )
+        rules = Rules.from_tensors(under("rules/", tensors))
+        pipeline = _Pipeline(frozen, network, rules, key, card.temperatures[key] or 1.0)
+        self._pipeline = pipeline.to(self._device).eval()
+
+    def predict(self, *paths: str | Path) -> list[Prediction]:
+        """One prediction for each image file, and for each image anywhere below a folder."""
+        return list(self._predict_files(_expand(paths)))
+
+    def probabilities(self, images: Iterable[np.ndarray]) -> np.ndarray:
+        """Class probabilities [images, classes] for 8-bit arrays, H×W or H×W×3, of any size."""
+        pixels = [conform(from_array(image), self._card.blueprint.shape) for image in images]
+        parts = [self._run(pixels[start : start + BATCH]) for start in range(0, len(pixels), BATCH)]
+        return np.concatenate([np.zeros((0, len(self.classes)), np.float32), *parts])
+
+    def evaluate(self, source: str | Path, split: str | None = None) -> Assessment:
+        """Score a `class/image` folder or a manifest: all of it, or one of its splits."""
+        return assess(self._card, self.rule, Path(source), split, self._predict_labels)
+
+    def export_onnx(self, path: str | Path) -> None:
+        """Write one ONNX file with the class names and the preprocessing in its metadata."""
+        export_onnx(self._pipeline, self._card, self.rule, Path(path), self._device)
+
+    def _predict_labels(self, files: list[Path]) -> Iterator[tuple[str | None, str | None]]:
+        return ((result.label, result.problem) for result in self._predict_files(files))
+
+    def _predict_files(self, files: list[Path]) -> Iterator[Prediction]:
+        for start in range(0, len(files), BATCH):
+            chunk = files[start : start + BATCH]
+            pixels, problems = {}, {}
+            for path in chunk:
+                try:
+                    pixels[path] = decode(path, self._card.blueprint.shape)
+                except UnreadableImage as error:
+                    problems[path] = error.reason
+            rows = dict(zip(pixels, self._run([*pixels.values()]), strict=True)) if pixels else {}
+            for path in chunk:
+                if path in problems:
+                    yield Prediction(path, None, None, problems[path])
+                else:
+                    yield Prediction(
+                        path, self.classes[rows[path].argmax()], float(rows[path].max())
+                    )
+
+    @torch.no_grad()
+    def _run(self, pixels: list[Pixels]) -> np.ndarray:
+        images = as_input(torch.from_numpy(np.stack(pixels)).to(self._device))
+        probabilities: Tensor = self._pipeline(images)
+        return probabilities.cpu().numpy()
+
+
+def _expand(paths: Iterable[str | Path]) -> list[Path]:
+    files = []
+    for path in map(Path, paths):
+        if not path.exists():
+            raise InputError(f"There is no {path.absolute()}. Give image files or folders.")
+        found = find_images(path)[0] if path.is_dir() else [path]
+        if not found:
+            raise InputError(f"{path.absolute()} holds no JPEG, PNG, BMP, TIFF, WebP or GIF image.")
+        files += found
+    return files

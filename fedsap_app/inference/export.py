@@ -1,0 +1,48 @@
+"""Writing a classifier as one ONNX file."""
+
+import json
+import logging
+import warnings
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from fedsap_app.errors import InputError
+from fedsap_app.files import replacing
+from fedsap_app.inference.folder import ModelCard
+
+
+def export_onnx(
+    pipeline: nn.Module, card: ModelCard, rule: str, path: Path, device: torch.device
+) -> None:
+    if find_spec("onnxscript") is None:
+        raise InputError("ONNX export needs the onnx extra: pip install '.[onnx]'.")
+    if path.exists():
+        raise InputError(f"{path.absolute()} already exists. Remove it, or choose another name.")
+    height, width, channels = card.blueprint.shape
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"):  # The exporter's notes on its own internals.
+        program = torch.onnx.export(
+            pipeline,
+            (torch.zeros(2, channels, height, width, device=device),),
+            input_names=["images"],
+            output_names=["probabilities"],
+            dynamic_shapes=({0: torch.export.Dim("batch")},),
+            dynamo=True,
+            verbose=False,
+        )
+    assert program is not None
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # Stack traces, with this machine's paths in them.
+    program.model.metadata_props.update(
+        classes=json.dumps(card.classes),
+        rule=rule,
+        preprocessing=(
+            f"Convert to {'RGB' if channels == 3 else 'greyscale'}, resize to {width}x{height} "
+            "(bicubic, no crop), divide by 255, and order as [batch, channel, row, column]."
+        ),
+    )
+    with replacing(path) as scratch:
+        program.save(scratch, external_data=False)

@@ -1,0 +1,1 @@
+"""Starting runs from a program or the command line, on any engine."""

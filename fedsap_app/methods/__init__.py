@@ -1,0 +1,1 @@
+"""One file per method: its Strategy and its client side."""

@@ -1,0 +1,67 @@
+"""FedAvg (McMahan et al. 2017): one model, averaged over the round's participants."""
+
+from collections.abc import Sequence
+
+import torch
+
+from fedsap_app.federation.checks import Rejected, Update
+from fedsap_app.federation.strategy import Method
+from fedsap_app.tensors import Tensors
+from fedsap_app.training.learner import Learner
+
+
+def weighted_average(states: Sequence[Tensors], weights: Sequence[float]) -> Tensors:
+    """Average every tensor, batch-norm statistics included. Integer counters are rounded."""
+    shares = [weight / sum(weights) for weight in weights]
+    average = {}
+    for name, first in states[0].items():
+        total = torch.zeros_like(first, dtype=torch.float64)
+        for state, share in zip(states, shares, strict=True):
+            total.add_(state[name], alpha=share)
+        average[name] = (total if first.is_floating_point() else total.round()).to(first.dtype)
+    return average
+
+
+class FedAvgLearner(Learner):
+    @staticmethod
+    def is_shared(name: str) -> bool:
+        """Whether an entry of the network's state is averaged, or stays personal."""
+        return True
+
+    def receive(self, shared: Tensors) -> None:
+        state = self.network.state_dict()
+        self.network.load_state_dict(
+            {k: shared[k] if self.is_shared(k) else state[k] for k in state}
+        )
+
+    def upload(self) -> Tensors:
+        return {k: v for k, v in self.network.state_dict().items() if self.is_shared(k)}
+
+    def snapshot(self) -> Tensors:
+        return {k: v for k, v in self.network.state_dict().items() if not self.is_shared(k)}
+
+    def restore(self, snapshot: Tensors) -> None:
+        self.network.load_state_dict(snapshot, strict=False)
+
+
+class FedAvg(Method):
+    """Clients count in proportion to their training images."""
+
+    name = "fedavg"
+    learner: type[FedAvgLearner] = FedAvgLearner  # type: ignore[misc]
+
+    def initial_state(self) -> Tensors:
+        state = self.fresh_network().state_dict()
+        return {name: tensor for name, tensor in state.items() if self.learner.is_shared(name)}
+
+    def upload_template(self) -> Tensors:
+        return self.state
+
+    def check_upload(self, update: Update) -> None:
+        for name, tensor in update.tensors.items():
+            if name.endswith("running_var") and (tensor < 0).any():
+                raise Rejected(f"its {name} holds a negative variance")
+
+    def aggregate(self, state: Tensors, updates: Sequence[Update]) -> Tensors:
+        sizes = [update.client.train_images for update in updates]
+        return weighted_average([update.tensors for update in updates], sizes)

@@ -1,0 +1,82 @@
+"""FedProto (Tan et al. 2022), as its authors' code has it: personal models, shared class means."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from fedsap_app.config.methods import FedProtoOptions
+from fedsap_app.federation.checks import Update, check_counts
+from fedsap_app.federation.strategy import Method
+from fedsap_app.geometry.bank import Bank, class_sums, pool, shareable_means
+from fedsap_app.geometry.losses import alignment_loss
+from fedsap_app.geometry.rules import Rules
+from fedsap_app.models.network import Network
+from fedsap_app.tensors import Tensors, under
+from fedsap_app.training.learner import Learner
+from fedsap_app.training.loop import Batch
+
+
+class FedProtoLearner(Learner):
+    bank: Bank
+
+    def receive(self, shared: Tensors) -> None:
+        self.bank = Bank(shared["prototypes"], shared["present"])
+
+    def losses(self, batch: Batch) -> Tensors:
+        return {"alignment": alignment_loss(batch.features, batch.labels, self.bank)}
+
+    def upload(self) -> Tensors:
+        """Class means of the features that the last epoch produced."""
+        assert self.last_fit is not None
+        sums, counts = class_sums(self.last_fit.features, self.last_fit.labels, self.num_classes)
+        means, counts = shareable_means(sums, counts, self.settings.data.share_minimum)
+        return {"prototypes": means, "counts": counts}
+
+    def classifier(self) -> tuple[Network, Rules]:
+        network, rules = super().classifier()
+        return network, replace(rules, bank=self.bank)
+
+
+class FedProto(Method):
+    """With `fedproto.alignment=0`, clients train as in `local`.
+
+    The server keeps each client's last prototypes, so that a class stays in the bank while its
+    holders sit rounds out.
+    """
+
+    name = "fedproto"
+    learner = FedProtoLearner
+
+    @property
+    def options(self) -> FedProtoOptions:
+        return self.settings.fedproto
+
+    def initial_state(self) -> Tensors:
+        return {
+            "prototypes": torch.zeros(self.num_classes, self.feature_dim),
+            "present": torch.zeros(self.num_classes, dtype=torch.bool),
+        }
+
+    def broadcast(self, state: Tensors) -> Tensors:
+        return {"prototypes": state["prototypes"], "present": state["present"]}
+
+    def loss_weights(self, server_round: int) -> dict[str, float]:
+        return {"alignment": self.options.alignment}
+
+    def upload_template(self) -> Tensors:
+        counts = torch.zeros(self.num_classes, dtype=torch.int64)
+        return {"prototypes": self.state["prototypes"], "counts": counts}
+
+    def check_upload(self, update: Update) -> None:
+        check_counts(update, self.progress.classes)
+
+    def aggregate(self, state: Tensors, updates: Sequence[Update]) -> Tensors:
+        state = dict(state)
+        for update in updates:
+            held = update.tensors["counts"].nonzero().flatten()
+            state[f"classes/{update.client.name}"] = held
+            state[f"means/{update.client.name}"] = update.tensors["prototypes"][held]
+        classes, means = under("classes/", state), under("means/", state)
+        reports = [(classes[name], means[name]) for name in self.progress.members if name in means]
+        return state | vars(pool(reports, self.num_classes, self.options.bank, self.options.trim))

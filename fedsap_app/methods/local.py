@@ -1,0 +1,9 @@
+"""Training alone: the baseline that every federation has to beat."""
+
+from fedsap_app.federation.strategy import Method
+
+
+class Local(Method):
+    """Cross-entropy on each client's own images. Nothing is exchanged."""
+
+    name = "local"

@@ -1,0 +1,95 @@
+"""Pretrained encoders from timm and transformers. A missing weight is an error."""
+
+import inspect
+import json
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+from torch import Tensor, nn
+
+from fedsap_app.errors import InputError, listing
+from fedsap_app.models.weights import Weights
+
+
+@dataclass(frozen=True)
+class Backbone:
+    """A module from standardised images to features [batch, dim], and the input it expects."""
+
+    module: nn.Module
+    size: int
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+
+def load_backbone(name: str, weights: Weights, size: int | None) -> Backbone:
+    load = _from_timm if name.startswith("timm/") else _from_transformers
+    try:
+        return load(name.split("/", 1)[1], weights, size)
+    except (RuntimeError, ValueError, KeyError) as error:
+        reason = " ".join(str(error).split())[:200]
+        raise InputError(
+            f"{weights.tensors} does not fit model.name={name}: {reason}. Set model.weights to that "
+            "model's own weights, or change model.name."
+        ) from None
+
+
+def _from_timm(name: str, weights: Weights, size: int | None) -> Backbone:
+    import timm
+    from safetensors.torch import load_file
+
+    config = timm.get_pretrained_cfg(name)
+    if config is None:
+        raise ValueError("timm has no such model")
+    size = size or config.input_size[1]
+    stored = load_file(weights.tensors)
+    module = timm.create_model(
+        name,
+        pretrained=True,
+        # Handed the tensors, timm neither downloads nor unpickles.
+        pretrained_cfg_overlay={"state_dict": stored, "custom_load": False},
+        num_classes=0,
+        **({"img_size": size} if config.fixed_input_size else {}),
+    )
+    return Backbone(module, size, tuple(config.mean), tuple(config.std))
+
+
+class _Pooled(nn.Module):
+    def __init__(self, model: nn.Module, use_class_token: bool) -> None:
+        super().__init__()
+        self.model = model
+        self.use_class_token = use_class_token
+        resizable = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
+        self.options = {"interpolate_pos_encoding": True} if resizable else {}
+
+    def forward(self, images: Tensor) -> Tensor:
+        output = self.model(pixel_values=images, **self.options)
+        pooled = None if self.use_class_token else output.get("pooler_output")
+        features: Tensor = output.last_hidden_state[:, 0] if pooled is None else pooled.flatten(1)
+        return features
+
+
+def _from_transformers(name: str, weights: Weights, size: int | None) -> Backbone:
+    if find_spec("transformers") is None:
+        raise InputError(f"model.name=hf/{name} needs transformers: pip install '.[hf]'.")
+    import transformers
+    from safetensors.torch import load_file
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    config = transformers.AutoConfig.for_model(
+        **json.loads(weights.files["config.json"].read_bytes())
+    )
+    model, loading = transformers.MODEL_MAPPING[type(config)].from_pretrained(
+        None, config=config, state_dict=load_file(weights.tensors), output_loading_info=True
+    )
+    missing = [key for key in loading["missing_keys"] if "num_batches_tracked" not in key]
+    # A classifier's checkpoint has no pooling layer; its class token is the feature.
+    if unpooled := [key for key in missing if not key.startswith("pooler.")]:
+        raise ValueError(f"it lacks {listing(sorted(unpooled), most=3)}")
+    if missing:
+        model.pooler = None
+    processor = json.loads(weights.files["preprocessor_config.json"].read_bytes())
+    native = processor.get("crop_size") or processor["size"]
+    size = size or (min(native.values()) if isinstance(native, dict) else native)
+    mean, std = tuple(processor["image_mean"]), tuple(processor["image_std"])
+    return Backbone(_Pooled(model.float(), bool(missing)), size, mean, std)

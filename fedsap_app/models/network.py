@@ -1,0 +1,109 @@
+"""Assembling a client's network, and the frozen encoder in front of it, from a blueprint."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fedsap_app.models.backbones import load_backbone
+from fedsap_app.models.blueprint import Blueprint
+from fedsap_app.models.scratch import ENCODERS, HEAD_DROPOUT, output_width, projection
+from fedsap_app.models.weights import Weights
+
+
+def as_input(examples: Tensor) -> Tensor:
+    """Stored pixels [batch, height, width, channels] as floats in 0–1, channels first.
+
+    Features pass through. The permutation is a view, which leaves memory in channels-last order.
+    """
+    return examples.permute(0, 3, 1, 2) / 255 if examples.dtype == torch.uint8 else examples
+
+
+class Standardise(nn.Module):
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        super().__init__()
+        for name, values in ("mean", blueprint.mean), ("std", blueprint.std):
+            self.register_buffer(name, torch.tensor(values).view(1, -1, 1, 1), persistent=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return (images - self.mean) / self.std
+
+
+class Adapter(nn.Module):
+    """A residual layer on frozen features.
+
+    It starts as the identity, so that all clients begin in one feature space.
+    """
+
+    def __init__(self, dim: int, hidden: int) -> None:
+        super().__init__()
+        self.scale = math.sqrt(dim)  # From unit length to unit size per coordinate.
+        self.down, self.up = nn.Linear(dim, hidden), nn.Linear(hidden, dim, bias=False)
+        nn.init.zeros_(self.up.weight)
+
+    def forward(self, features: Tensor) -> Tensor:
+        features = features * self.scale
+        adapted: Tensor = features + self.up(F.relu(self.down(features)))
+        return adapted
+
+
+class Network(nn.Module):
+    """The trainable part: inputs to features [batch, dim] and logits [batch, classes]."""
+
+    def __init__(self, encoder: nn.Module, dim: int, num_classes: int, dropout: float = 0) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.dropout = nn.Dropout(dropout)
+        self.head = nn.Linear(dim, num_classes)
+
+    def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        features = self.encoder(inputs)
+        return features, self.head(self.dropout(features))
+
+
+class FrozenEncoder(nn.Module):
+    """Images in 0–1 to features of unit length."""
+
+    def __init__(self, blueprint: Blueprint, weights: Weights) -> None:
+        super().__init__()
+        self.encoder = _pretrained(blueprint, weights)
+        self.requires_grad_(False).eval()
+
+    def forward(self, images: Tensor) -> Tensor:
+        return F.normalize(self.encoder(images), dim=1)
+
+
+def build_network(blueprint: Blueprint, num_classes: int, weights: Weights | None) -> Network:
+    """A fresh network, drawn from torch's generator. `weights` matter only for fine-tuning."""
+    encoder: nn.Module
+    if blueprint.backbone_dim is None:
+        body = ENCODERS[blueprint.name](blueprint.shape, blueprint.features)
+        encoder = nn.Sequential(Standardise(blueprint), body)
+        dim = output_width(encoder, blueprint.shape)
+    else:
+        if not blueprint.frozen:
+            assert weights is not None
+            encoder = _pretrained(blueprint, weights).train()
+        elif blueprint.adapter:
+            encoder = Adapter(blueprint.backbone_dim, blueprint.adapter)
+        else:
+            encoder = nn.Identity()
+        encoder = nn.Sequential(encoder, projection(blueprint.backbone_dim, blueprint.features))
+        dim = blueprint.features or blueprint.backbone_dim
+    network = Network(encoder, dim, num_classes, HEAD_DROPOUT.get(blueprint.name, 0.0))
+    _to_channels_last(network)
+    return network
+
+
+def _to_channels_last(module: nn.Module) -> None:
+    module.to(memory_format=torch.channels_last)
+
+
+def _pretrained(blueprint: Blueprint, weights: Weights) -> nn.Module:
+    backbone = load_backbone(blueprint.name, weights, blueprint.shape[0])
+    _to_channels_last(backbone.module)
+    return nn.Sequential(Standardise(blueprint), backbone.module)

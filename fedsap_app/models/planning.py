@@ -1,0 +1,71 @@
+"""Working out a client's blueprint from the settings and the shape of its images."""
+
+from collections.abc import Sequence
+
+from fedsap_app.config.schema import Settings
+from fedsap_app.data.cache import Shelf
+from fedsap_app.errors import InputError
+from fedsap_app.files import file_digest
+from fedsap_app.models.backbones import load_backbone
+from fedsap_app.models.blueprint import Blueprint
+from fedsap_app.models.scratch import SMALLEST_SIDE, output_width
+from fedsap_app.models.weights import Weights
+
+FILE_SIDE = 32  # For image files under a model from scratch.
+ENLARGED_SIDE = 28  # For arrays that are too small for the model.
+MIXED_FEATURES = 128
+
+
+def plan_model(
+    settings: Settings, name: str, weights: Weights | None, native_shape: Sequence[int] | None
+) -> Blueprint:
+    model, data = settings.model, settings.data
+    features = model.features or (MIXED_FEATURES if len(set(model.name)) > 1 else None)
+    if weights is not None:
+        trainable = not settings.info.closed_form
+        return _describe_pretrained(name, weights, data.image_size).model_copy(
+            update={
+                "frozen": model.is_frozen,
+                "features": features if trainable else None,
+                "adapter": model.adapter if trainable and model.is_frozen else 0,
+            }
+        )
+    height, width, channels = native_shape or (FILE_SIDE, FILE_SIDE, 3)
+    if data.image_size:
+        height = width = data.image_size
+    if min(height, width) < SMALLEST_SIDE.get(name, 1):
+        if data.image_size:
+            raise InputError(
+                f"model.name={name} needs larger images. Set data.image-size={SMALLEST_SIDE[name]} "
+                "or more."
+            )
+        height = width = ENLARGED_SIDE
+    shape = (height, width, channels)
+    return Blueprint(name=name, shape=shape, mean=(data.mean,), std=(data.std,), features=features)
+
+
+def _describe_pretrained(name: str, weights: Weights, size: int | None) -> Blueprint:
+    """Cached, so that a run whose features are cached too never loads the encoder."""
+    shelf = Shelf("encoders")
+    key = repr((name, size, [file_digest(path) for path in weights.files.values()]))
+    if found := dict(shelf.find([key])):
+        return Blueprint.model_validate_json(found[key])
+    backbone = load_backbone(name, weights, size)
+    shape = (backbone.size, backbone.size, 3)
+    try:
+        dim = output_width(backbone.module, shape)
+    except (RuntimeError, ValueError, AssertionError) as error:
+        raise InputError(
+            f"model.name={name} cannot take {backbone.size}-pixel images ({error}). "
+            "Set data.image-size=null for its own size."
+        ) from None
+    blueprint = Blueprint(
+        name=name,
+        shape=shape,
+        mean=backbone.mean,
+        std=backbone.std,
+        backbone_dim=dim,
+        weights_digest=weights.digest,
+    )
+    shelf.store({key: blueprint.model_dump_json().encode()})
+    return blueprint

@@ -1,0 +1,99 @@
+"""Finding pretrained weights, on the Hub or on disk. Only safetensors files are read."""
+
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from fedsap_app.config.schema import PRETRAINED_PREFIXES
+from fedsap_app.errors import InputError, suggest
+from fedsap_app.files import file_digest
+
+TENSORS = "model.safetensors"
+HF_FILES = (TENSORS, "config.json", "preprocessor_config.json")
+
+
+@dataclass(frozen=True)
+class Weights:
+    files: dict[str, Path]  # By the name that each has on the Hub.
+
+    def __hash__(self) -> int:
+        return hash(self.tensors)
+
+    @property
+    def tensors(self) -> Path:
+        return self.files[TENSORS]
+
+    @property
+    def digest(self) -> str:
+        return file_digest(self.tensors)
+
+    def copy_to(self, folder: Path) -> None:
+        """Hard-link where possible, so that twenty clients' folders cost the disk one encoder."""
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, path in self.files.items():
+            try:
+                os.link(path.resolve(), folder / name)
+            except OSError:
+                shutil.copyfile(path, folder / name)
+
+
+def locate_weights(name: str, local: str | Path | None = None) -> Weights | None:
+    """The files of a pretrained model, downloaded if need be; None for a model from scratch."""
+    if not name.startswith(PRETRAINED_PREFIXES):
+        return None
+    wanted = HF_FILES if name.startswith("hf/") else (TENSORS,)
+    if local is None:
+        return Weights({file: _download(name, file) for file in wanted})
+    path = Path(local).expanduser().absolute()
+    folder = path if path.is_dir() else path.parent
+    files = {file: folder / file for file in wanted} | ({} if path.is_dir() else {TENSORS: path})
+    for file in files.values():
+        if not file.is_file():
+            raise InputError(
+                f"model.weights: there is no {file}. {name} needs {', '.join(wanted)}."
+            )
+    try:
+        with safe_open(files[TENSORS], "numpy"):
+            return Weights(files)
+    except SafetensorError:
+        raise InputError(
+            f"model.weights: {files[TENSORS]} is not a safetensors file. Pickled checkpoints are "
+            "never opened; convert yours with safetensors.torch.save_file."
+        ) from None
+
+
+def _download(name: str, file: str) -> Path:
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    repository = name.removeprefix("hf/")
+    try:
+        if name.startswith("timm/") and "." not in name:
+            repository = _timm_repository(name)
+        cached = try_to_load_from_cache(repository, file)
+        return Path(cached if isinstance(cached, str) else hf_hub_download(repository, file))
+    except InputError:
+        raise
+    except Exception as error:  # The Hub's client raises many unrelated types.
+        if name.startswith("timm/"):
+            _timm_repository(name)  # A misspelt name is the likelier cause, and the better message.
+        raise InputError(
+            f"Cannot get {file} for model.name={name} from huggingface.co "
+            f"({type(error).__name__}). Check the name and the connection, or set model.weights "
+            "to a local copy."
+        ) from None
+
+
+def _timm_repository(name: str) -> str:
+    import timm
+
+    known = timm.list_pretrained()
+    wanted = name.removeprefix("timm/")
+    if wanted not in known and wanted not in timm.list_models(pretrained=False):
+        raise InputError(f"timm has no model {wanted!r}. {suggest(wanted, known)}")
+    config = timm.get_pretrained_cfg(wanted)
+    if config is None or not config.hf_hub_id:
+        raise InputError(f"timm has no pretrained weights for {wanted}. Set model.weights=FILE.")
+    return str(config.hf_hub_id)

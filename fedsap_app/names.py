@@ -1,0 +1,36 @@
+"""Class and site names: matching them, ordering them, and keeping them plain text."""
+
+import re
+import unicodedata
+
+
+def tidy(name: str) -> str:
+    """Drop the differences that nobody can see: Unicode composition and stray spaces."""
+    return " ".join(unicodedata.normalize("NFC", name).split())
+
+
+def fold(name: str) -> str:
+    """The form under which `Cat` and `cat` are one name."""
+    return tidy(name).casefold()
+
+
+def natural_order(name: str) -> tuple[list[str | int], str]:
+    """Sort key that puts `2` before `10`."""
+    parts = re.split(r"([0-9]+)", name)
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
+
+
+def folder_name(name: str) -> str:
+    """One path component for any name; distinct names stay distinct."""
+    return re.sub(r'^\.|[/\\:*?"<>|%\x00-\x1f]', lambda bad: f"%{ord(bad[0]):02X}", name)
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that a name cannot drive a terminal or forge a log line."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def csv_text(text: str) -> str:
+    """Put an apostrophe before a cell that a spreadsheet would run as a formula."""
+    harmless = re.fullmatch(r"[-+]?[0-9]*\.?[0-9]*", text)
+    return f"'{text}" if text.startswith(tuple("=+-@\t\r")) and not harmless else text

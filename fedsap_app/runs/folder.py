@@ -1,0 +1,129 @@
+"""The run folder: creating it, finding things in it, and keeping a second writer out."""
+
+import json
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from fedsap_app.config.loading import Overrides, load_settings, override, to_yaml
+from fedsap_app.config.schema import Settings
+from fedsap_app.errors import InputError
+from fedsap_app.files import check_format, write_atomically
+from fedsap_app.runs.progress import FORMAT, Progress, read_progress
+
+ADJUSTABLE = ("rounds", "engine", "device", "workers", "eval_every", "deadline", "quorum", "wait")
+LOCK_SECONDS = 10
+
+
+def new_run_name(method: str) -> str:
+    return f"{datetime.now():%Y%m%d-%H%M%S}-{method}-{secrets.token_hex(2)}"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def at(cls, path: str | Path) -> "RunFolder":
+        return cls(Path(path).expanduser().resolve())
+
+    @classmethod
+    def fresh(cls, path: str | Path | None, method: str) -> "RunFolder":
+        """A place for a new run. Nothing is created yet."""
+        folder = cls.at(path or Path("runs") / new_run_name(method))
+        if folder.path.exists() and (folder.path.is_file() or any(folder.path.iterdir())):
+            raise InputError(
+                f"{folder.path} already exists, and a run folder is never overwritten. Choose "
+                f"another --out, or continue that run with: fedsap resume {folder.path}"
+            )
+        return folder
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.path / "checkpoint.safetensors"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def summary(self) -> Path:
+        return self.path / "summary.json"
+
+    def create(self, settings: Settings) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            with self.config.open("x", encoding="utf-8") as file:  # Of two racing runs, one fails.
+                file.write(to_yaml(settings))
+        except OSError as error:
+            raise InputError(
+                f"Cannot start a run in {self.path}: {error.strerror}. Choose another --out."
+            ) from None
+
+    def save_settings(self, settings: Settings) -> None:
+        write_atomically(self.config, to_yaml(settings))
+
+    def progress(self) -> Progress | None:
+        return read_progress(self.checkpoint) if self.checkpoint.exists() else None
+
+    def settings(self) -> Settings:
+        if not self.config.is_file():
+            raise InputError(f"{self.path} is not a run folder: it has no {self.config.name}.")
+        return load_settings(self.config)
+
+    def settings_to_resume(self, overrides: Overrides) -> Settings:
+        """The stored settings with those changes that leave the finished rounds valid."""
+        stored = self.settings().pinned()
+        settings = override(stored, overrides)
+        unadjusted = settings.model_copy(update={key: getattr(stored, key) for key in ADJUSTABLE})
+        if unadjusted != stored:
+            allowed = ", ".join(key.replace("_", "-") for key in ADJUSTABLE)
+            raise InputError(f"A resumed run can change only {allowed}. Start a new run instead.")
+        progress = self.progress()
+        if progress and settings.num_rounds < progress.round:
+            raise InputError(
+                f"rounds={settings.num_rounds}, but {self.path} has finished {progress.round}. "
+                f"Set rounds={progress.round} or more."
+            )
+        return settings
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        """The complete lines; a crash can leave half of the last."""
+        lines = self.metrics.read_bytes().split(b"\n")[:-1] if self.metrics.exists() else []
+        return [json.loads(line) for line in lines]
+
+    def append_metrics(self, row: dict[str, Any]) -> None:
+        with self.metrics.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(row) + "\n")
+
+    def drop_metrics_from(self, first_round: int) -> None:
+        kept = [row for row in self.read_metrics() if row["round"] < first_round]
+        write_atomically(self.metrics, "".join(json.dumps(row) + "\n" for row in kept))
+
+    def read_summary(self) -> dict[str, Any]:
+        summary: dict[str, Any] = json.loads(self.summary.read_bytes())
+        check_format(self.summary, summary.get("format"), FORMAT)
+        return summary
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The wait covers the moment that a killed run's processes take to go."""
+        lock = FileLock(self.path / ".lock")
+        try:
+            lock.acquire(timeout=LOCK_SECONDS)
+        except Timeout:
+            raise InputError(f"{self.path} is in use by a running job. Stop that first.") from None
+        try:
+            yield
+        finally:
+            lock.release()

@@ -1,0 +1,53 @@
+"""Where a run stands. With the method's tensors, this is the whole checkpoint."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError
+from safetensors import SafetensorError, safe_open
+
+from fedsap_app.errors import InputError
+from fedsap_app.files import check_format
+from fedsap_app.models.blueprint import Blueprint
+
+FORMAT = 1
+Name = Annotated[str, Field(min_length=1, max_length=200)]
+SnapshotName = Annotated[str, Field(pattern=r"^[0-9]{1,9}-[0-9a-f]{8}$")]
+
+
+class Profile(BaseModel):
+    """What a client says of itself at enrolment."""
+
+    name: Name
+    simulated: bool
+    classes: dict[Name, Name] = Field(max_length=100_000)  # From key to spelling.
+    counts: dict[Name, NonNegativeInt]  # Training images per held class; 0 where withheld.
+    train_images: int = Field(ge=1, le=10**8)
+    blueprint: Blueprint
+    feature_dim: PositiveInt
+    device: str
+
+
+class Progress(BaseModel):
+    format: int = FORMAT
+    experiment: str
+    round: int = 0  # The last one completed.
+    classes: dict[str, str] = Field(default_factory=dict)  # In label order.
+    members: dict[str, Profile] = Field(default_factory=dict)
+    snapshots: dict[str, str] = Field(default_factory=dict)  # Each member's last accepted one.
+    # The last round's metrics, which are written once the next exchange has evaluated it.
+    pending: dict[str, Any] = Field(default_factory=dict)
+
+    @property
+    def simulated(self) -> bool:
+        return all(member.simulated for member in self.members.values())
+
+
+def read_progress(checkpoint: Path) -> Progress:
+    try:
+        with safe_open(checkpoint, "numpy") as file:
+            metadata = file.metadata() or {}
+        check_format(checkpoint, metadata.get("format"), str(FORMAT))
+        return Progress.model_validate_json(metadata["progress"])
+    except (OSError, SafetensorError, ValidationError, KeyError):
+        raise InputError(f"{checkpoint} is damaged. Restore it, or start a new run.") from None

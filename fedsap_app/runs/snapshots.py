@@ -1,0 +1,40 @@
+"""A client's state between messages: immutable files, named by round and attempt."""
+
+import secrets
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedsap_app.errors import RunError
+from fedsap_app.tensors import Tensors, load_tensors, save_tensors
+
+
+@dataclass(frozen=True)
+class Snapshots:
+    folder: Path
+
+    def load(self, name: str) -> Tensors:
+        path = self.folder / f"{name}.safetensors"
+        if not path.exists():
+            raise RunError(
+                f"The snapshot {path} is missing. Restore that folder, or start a new run."
+            )
+        return load_tensors(path)
+
+    def save(self, server_round: int, tensors: Tensors) -> str:
+        """Each attempt gets its own name, so a repeated message replaces nothing."""
+        name = f"{server_round}-{secrets.token_hex(4)}"
+        save_tensors(self.folder / f"{name}.safetensors", tensors)
+        return name
+
+    def remove_before(self, name: str) -> None:
+        """Remove the rounds before a snapshot that the server has recorded durably.
+
+        Later ones stay: a message that arrives late must not remove what a newer one needs.
+        """
+        for path in self.folder.glob("[0-9]*.safetensors"):
+            if _round(path.name) < _round(name):
+                path.unlink(missing_ok=True)
+
+
+def _round(name: str) -> int:
+    return int(name.partition("-")[0])

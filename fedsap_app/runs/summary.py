@@ -1,0 +1,140 @@
+"""A run's results: `summary.json`, and the closing table made from it."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+from rich.filesize import decimal
+
+from fedsap_app.config.schema import Settings
+from fedsap_app.errors import listing
+from fedsap_app.runs.progress import FORMAT, Progress
+from fedsap_app.tables import percent, table
+from fedsap_app.training.scores import RULES, Scores
+
+MEASURES = ("accuracy", "balanced_accuracy", "validation")
+LONGEST_TABLE = 30
+
+
+def mean_scores(scores: Iterable[Scores]) -> dict[str, dict[str, float | None]]:
+    """The mean over the clients that have a figure, by measure and rule."""
+    rows = [score.model_dump(include=set(MEASURES)) for score in scores]
+
+    def mean(measure: str, rule: str) -> float | None:
+        values = [row[measure][rule] for row in rows if row[measure][rule] is not None]
+        return fmean(values) if values else None
+
+    return {measure: {rule: mean(measure, rule) for rule in RULES} for measure in MEASURES}
+
+
+def summarise(
+    settings: Settings,
+    progress: Progress,
+    scores: Mapping[str, Scores],
+    rows: Sequence[Mapping[str, Any]],
+    closing_bytes: int,
+) -> dict[str, Any]:
+    classes = list(progress.classes.values())
+    sent = {way: sum(row["bytes"][way] for row in rows) for way in ("up", "down")}
+    sent["down"] += closing_bytes
+    alone = [score.alone for score in scores.values() if score.alone]
+    rules = [rule for rule in RULES if any(rule in score.rules for score in scores.values())]
+    per_class = {rule: _per_class(classes, scores.values(), rule) for rule in rules}
+    held = {key for member in progress.members.values() for key in member.counts}
+    held_names = [name for key, name in progress.classes.items() if key in held]
+    return {
+        "format": FORMAT,
+        "method": settings.method,
+        "experiment": progress.experiment,
+        "rounds": progress.round,
+        "clients": len(progress.members),
+        "seconds_per_round": fmean(row["seconds"] for row in rows),
+        "bytes_per_round": {way: total / progress.round for way, total in sent.items()},
+        "bytes_total": sent,
+        **mean_scores(scores.values()),
+        "alone": mean_scores(alone) if alone else None,
+        "classes": classes,
+        "per_class": per_class,
+        "untested_classes": [n for n in held_names if n not in per_class.get("head", {})],
+        "not_evaluated": [name for name in progress.members if name not in scores],
+        "per_client": {
+            name: {
+                "train_images": member.train_images,
+                "class_counts": {progress.classes[key]: n for key, n in member.counts.items()},
+                **(scores[name].model_dump() if name in scores else {}),
+            }
+            for name, member in progress.members.items()
+        },
+    }
+
+
+def _per_class(classes: Sequence[str], scores: Iterable[Scores], rule: str) -> dict[str, Any]:
+    """Recall and the confusion matrix's row for each class, over all clients' own test images."""
+    predicted: dict[int, Counter[str]] = {}
+    for score in scores:
+        for true, guess, count in score.rules[rule].confusion if rule in score.rules else []:
+            predicted.setdefault(true, Counter())[classes[guess]] += count
+    return {
+        classes[true]: {
+            "images": row.total(),
+            "correct": row[classes[true]],
+            "recall": row[classes[true]] / row.total(),
+            "predicted_as": dict(row.most_common()),
+        }
+        for true, row in sorted(predicted.items())
+    }
+
+
+def closing_table(summary: Mapping[str, Any], by_site: bool) -> list[str]:
+    """With `by_site`, the sites and classes are real ones, and each gets a row."""
+    lines = [*_site_table(summary), "", *_class_table(summary), ""] if by_site else []
+    titles = {"head": "head", "prototype": "prototype", "all_classes": "all classes"}
+    columns = {
+        "test": summary["accuracy"],
+        "balanced": summary["balanced_accuracy"],
+        "validation": summary["validation"],
+    }
+    if summary["alone"]:
+        columns["test, alone"] = summary["alone"]["accuracy"]
+    rows = [[titles[r], *(percent(column[r]) for column in columns.values())] for r in RULES]
+    lines += table([["Mean accuracy", *columns], *rows])
+    up, down = (decimal(round(summary["bytes_per_round"][way])) for way in ("up", "down"))
+    lines += ["", f"Sent per round     {up} up, {down} down"]
+    lines.append(f"Seconds per round  {summary['seconds_per_round']:.2f}")
+    if summary["untested_classes"]:
+        lines.append(f"Too rare to test   {listing(summary['untested_classes'])}")
+    if summary["not_evaluated"]:
+        lines.append(f"Not evaluated      {listing(summary['not_evaluated'])}")
+    return lines
+
+
+def _site_table(summary: Mapping[str, Any]) -> list[str]:
+    sites = {name: site for name, site in summary["per_client"].items() if "accuracy" in site}
+    if len(sites) > LONGEST_TABLE:
+        return ["Each site's results are in summary.json."]
+    header = ["Site", "test images", "head", "alone", "balanced", "alone", "all classes", "alone"]
+    rows = [header]
+    for name, site in sites.items():
+        row = [name, site["test_images"]]
+        for measure, rule in (
+            ("accuracy", "head"),
+            ("balanced_accuracy", "head"),
+            ("accuracy", "all_classes"),
+        ):
+            row += [percent(s[measure][rule] if s else None) for s in (site, site["alone"])]
+        rows.append(row)
+    filled = [column for column in zip(*rows, strict=True) if set(column[1:]) != {"-"}]
+    return table(list(zip(*filled, strict=True)))
+
+
+def _class_table(summary: Mapping[str, Any]) -> list[str]:
+    classes = summary["per_class"].get("head", {})
+    if len(classes) > LONGEST_TABLE:
+        return ["Each class's recall and confusions are in summary.json."]
+    rows = [["Class (head)", "correct", "recall", "most often taken for"]]
+    for name, row in classes.items():
+        wrong = [f"{other} ({n})" for other, n in row["predicted_as"].items() if other != name]
+        fraction = f"{row['correct']}/{row['images']}"
+        rows.append([name, fraction, percent(row["recall"]), wrong[0] if wrong else "-"])
+    return table(rows)

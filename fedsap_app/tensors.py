@@ -1,0 +1,49 @@
+"""Named tensors, and their files."""
+
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from fedsap_app.errors import InputError
+from fedsap_app.files import check_format, write_atomically
+
+Tensors = dict[str, Tensor]
+FORMAT = 1
+
+
+def prefixed(prefix: str, tensors: Tensors) -> Tensors:
+    return {f"{prefix}{name}": tensor for name, tensor in tensors.items()}
+
+
+def under(prefix: str, tensors: Tensors) -> Tensors:
+    """The inverse of `prefixed`."""
+    return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
+
+
+def moved(tensors: Tensors, device: torch.device) -> Tensors:
+    return {name: tensor.to(device) for name, tensor in tensors.items()}
+
+
+def all_finite(tensors: Tensors) -> bool:
+    # A sum is NaN or infinite whenever a term is, and costs far less than a mask.
+    return all(bool(tensor.sum().isfinite()) for tensor in tensors.values())
+
+
+def save_tensors(path: Path, tensors: Tensors, **metadata: str) -> None:
+    packed = {
+        name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
+        for name, tensor in tensors.items()
+    }
+    write_atomically(path, save(packed, {"format": str(FORMAT), **metadata}))
+
+
+def load_tensors(path: Path) -> Tensors:
+    try:
+        with safe_open(path, "pt") as file:
+            check_format(path, (file.metadata() or {}).get("format"), str(FORMAT))
+            return {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"Cannot read {path}: {error}. Restore it from a copy.") from None

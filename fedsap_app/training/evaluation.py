@@ -1,0 +1,78 @@
+"""Scoring a client's classifier."""
+
+import torch
+from torch import Tensor
+
+from fedsap_app.geometry.calibration import fit_temperature
+from fedsap_app.geometry.metrics import accuracy, balanced_accuracy, confusion
+from fedsap_app.geometry.rules import Rules
+from fedsap_app.models.network import Network, as_input
+from fedsap_app.tensors import Tensors
+from fedsap_app.training.examples import ClientData, Examples
+from fedsap_app.training.scores import ByRule, OwnImages, Scores
+
+VALUES_PER_BATCH = 400_000
+
+
+@torch.no_grad()
+def embed(network: Network, inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """Features and logits in evaluation mode."""
+    head = network.eval().head
+    if not len(inputs):
+        return head.weight.new_zeros(0, head.in_features), head.weight.new_zeros(
+            0, len(head.weight)
+        )
+    size = max(8, VALUES_PER_BATCH // inputs[0].numel())
+    features, logits = zip(*(network(as_input(part)) for part in inputs.split(size)), strict=True)
+    return torch.cat(features), torch.cat(logits)
+
+
+def class_scores(network: Network, rules: Rules, examples: Examples) -> Tensors:
+    features, logits = embed(network, examples.inputs)
+    return {rule: rules.scores(rule, features, logits) for rule in rules.names}
+
+
+def evaluate(
+    network: Network,
+    rules: Rules,
+    data: ClientData,
+    common: ClientData | None = None,
+    detailed: bool = False,
+) -> Scores:
+    """Score the client's own images and, where given, those common to all clients."""
+
+    def predict(examples: Examples) -> Tensors:
+        return {r: s.argmax(1) for r, s in class_scores(network, rules, examples).items()}
+
+    def on_all_classes(examples: Examples) -> float | None:
+        return balanced_accuracy(predict(examples)["all_classes"], examples.labels)
+
+    test, validation, truth = predict(data.test), predict(data.validation), data.test.labels
+    own = [rule for rule in rules.names if rule != "all_classes"]
+    all_classes = on_all_classes(common.test) if common else None
+    return Scores(
+        accuracy=ByRule(**{r: accuracy(test[r], truth) for r in own}, all_classes=all_classes),
+        balanced_accuracy=ByRule(
+            **{r: balanced_accuracy(test[r], truth) for r in own}, all_classes=all_classes
+        ),
+        validation=ByRule(
+            **{r: accuracy(validation[r], data.validation.labels) for r in own},
+            all_classes=on_all_classes(common.validation) if common else None,
+        ),
+        test_images=len(truth),
+        rules={
+            rule: OwnImages(
+                accuracy=accuracy(predicted, truth),
+                balanced_accuracy=balanced_accuracy(predicted, truth),
+                confusion=confusion(predicted, truth, len(rules.own)),
+            )
+            for rule, predicted in test.items()
+            if detailed
+        },
+    )
+
+
+def calibrate(network: Network, rules: Rules, validation: Examples) -> dict[str, float | None]:
+    """Each rule's temperature."""
+    scores = class_scores(network, rules, validation)
+    return {rule: fit_temperature(scores[rule], validation.labels) for rule in rules.names}

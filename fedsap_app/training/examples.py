@@ -1,0 +1,88 @@
+"""A client's images as tensors that stay in memory: pixels, or a frozen encoder's features."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedsap_app.data.share import Share
+from fedsap_app.errors import InputError
+from fedsap_app.models.blueprint import Blueprint
+from fedsap_app.models.network import FrozenEncoder, as_input
+from fedsap_app.models.weights import Weights
+
+
+@dataclass(frozen=True)
+class Examples:
+    inputs: Tensor
+    labels: Tensor
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def to(self, device: torch.device) -> "Examples":
+        return Examples(self.inputs.to(device), self.labels.to(device))
+
+
+@dataclass(frozen=True)
+class ClientData:
+    train: Examples
+    validation: Examples
+    test: Examples
+
+    @classmethod
+    def of(cls, share: Share, inputs: Tensor, classes: Sequence[str]) -> "ClientData":
+        """Label the inputs by the federation's order of class keys."""
+        position = {key: index for index, key in enumerate(classes)}
+        labels = torch.tensor([position[key] for key in share.labels], dtype=torch.int64)
+        splits = torch.tensor(share.splits)
+        return cls(*(Examples(inputs[splits == s], labels[splits == s]) for s in range(3)))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.inputs.nbytes for part in (self.train, self.validation, self.test))
+
+    def to(self, device: torch.device) -> "ClientData":
+        return ClientData(self.train.to(device), self.validation.to(device), self.test.to(device))
+
+
+def check_fits(share: Share, blueprint: Blueprint, limit_gb: float) -> None:
+    size = len(share.refs) * math.prod(blueprint.input_shape) * (4 if blueprint.frozen else 1) / 1e9
+    if size > limit_gb:
+        raise InputError(
+            f"{len(share.refs)} images need {size:.1f} GB of memory, over data.resident-gb="
+            f"{limit_gb}. Lower data.image-size, use a frozen encoder, or raise data.resident-gb."
+        )
+
+
+def load_inputs(
+    share: Share, blueprint: Blueprint, weights: Weights | None, device: torch.device
+) -> tuple[Tensor, int]:
+    """The share's inputs on the CPU, and how many images the encoder had to compute."""
+    if not blueprint.frozen:
+        return torch.from_numpy(share.pixels(blueprint.shape)), 0
+    encoded = 0
+
+    def encode(positions: Sequence[int]) -> np.ndarray:
+        nonlocal encoded
+        encoded += len(positions)
+        assert weights is not None
+        pixels = torch.from_numpy(share.decode(positions, blueprint.shape)).to(device)
+        with torch.inference_mode():
+            features: Tensor = _encoder(blueprint, weights, device)(as_input(pixels))
+        return features.cpu().numpy()
+
+    recipe = blueprint.model_dump_json(include={"name", "shape", "mean", "std", "weights_digest"})
+    shelf = f"features-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}"
+    features = share.cached(shelf, blueprint.input_shape, np.float32, encode)
+    return torch.from_numpy(features), encoded
+
+
+@lru_cache(maxsize=1)
+def _encoder(blueprint: Blueprint, weights: Weights, device: torch.device) -> FrozenEncoder:
+    return FrozenEncoder(blueprint, weights).to(device)

@@ -1,0 +1,100 @@
+"""The one local training loop."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fedsap_app.config.schema import TrainSettings
+from fedsap_app.data.augment import augment
+from fedsap_app.models.network import Network, as_input
+from fedsap_app.tensors import Tensors
+from fedsap_app.training.examples import Examples
+
+
+@dataclass(frozen=True)
+class Batch:
+    inputs: Tensor
+    labels: Tensor
+    features: Tensor
+    logits: Tensor
+
+
+@dataclass(frozen=True)
+class Fit:
+    """What training leaves behind, besides the weights."""
+
+    metrics: dict[str, float]
+    features: Tensor  # As they were produced during the last epoch.
+    labels: Tensor
+
+
+def fit(
+    network: Network,
+    examples: Examples,
+    settings: TrainSettings,
+    extra_losses: Callable[[Batch], Tensors] = lambda batch: {},
+    weights: Mapping[str, float] | None = None,
+    parameters: Iterable[nn.Parameter] | None = None,
+) -> Fit:
+    """Minimise cross-entropy plus Σ weights[name] · extra_losses(batch)[name] by SGD.
+
+    Momentum starts from zero. A term of weight zero is measured but takes no part in the gradient.
+    The metrics are each term's mean, unweighted, and its gradient norm with respect to the features
+    of the first batch. Only `parameters` are trained, where given.
+    """
+    weights = {"cross_entropy": 1.0, **(weights or {})}
+    trained = list(network.parameters() if parameters is None else parameters)
+    optimiser = torch.optim.SGD(
+        trained, settings.lr, settings.momentum, weight_decay=settings.weight_decay, fused=True
+    )
+    network.train()
+    losses: dict[str, list[Tensor]] = defaultdict(list)
+    gradient_norms: Tensors = {}
+    for _ in range(settings.epochs):
+        seen: list[tuple[Tensor, Tensor]] = []
+        for rows in batches(len(examples), settings, examples.labels.device):
+            # Batch norm cannot train on a single image, so a lone one is shown twice.
+            shown = rows.repeat(2) if len(rows) == 1 else rows
+            inputs = as_input(augment(examples.inputs[shown], settings.augment))
+            batch = Batch(inputs, examples.labels[shown], *network(inputs))
+            terms = {"cross_entropy": F.cross_entropy(batch.logits, batch.labels)}
+            terms |= extra_losses(batch)
+            if not losses:
+                gradient_norms = _gradient_norms(terms, batch.features)
+            active = [weights[name] * term for name, term in terms.items() if weights[name]]
+            optimiser.zero_grad()
+            sum(active[1:], active[0]).backward(inputs=trained)
+            optimiser.step()
+            for name, term in terms.items():
+                losses[name].append(term.detach())
+            seen.append((batch.features.detach()[: len(rows)], batch.labels[: len(rows)]))
+    metrics = {f"loss/{name}": float(torch.stack(terms).mean()) for name, terms in losses.items()}
+    metrics |= {f"gradient/{name}": float(norm) for name, norm in gradient_norms.items()}
+    return Fit(metrics, torch.cat([h for h, _ in seen]), torch.cat([y for _, y in seen]))
+
+
+def batches(count: int, settings: TrainSettings, device: torch.device) -> list[Tensor]:
+    """One epoch's shuffled batches. A last batch of one image joins the batch before it."""
+    order = torch.randperm(count).to(device)
+    rows = list(order.split(settings.batch_size))
+    if len(rows) > 1 and len(rows[-1]) < settings.batch_size:
+        if settings.drop_last:
+            rows.pop()
+        elif len(rows[-1]) == 1:
+            rows[-2:] = [torch.cat(rows[-2:])]
+    return rows
+
+
+def _gradient_norms(terms: Tensors, features: Tensor) -> Tensors:
+    if not features.requires_grad:
+        return {}
+    norms = {}
+    for name, term in terms.items():
+        (gradient,) = torch.autograd.grad(term, features, retain_graph=True, allow_unused=True)
+        if gradient is not None:
+            norms[name] = gradient.norm()
+    return norms

@@ -1,0 +1,5 @@
+"""Flower's entry point on the server."""
+
+from fedsap_app.federation.server import app
+
+__all__ = ["app"]
