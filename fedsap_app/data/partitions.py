@@ -125,10 +125,10 @@ def _dirichlet(
         moved = min(minimum - sizes[poor], sizes[rich] - minimum, train[label, rich])
         train[label, [poor, rich]] += moved, -moved
     owners = np.empty(len(splits), np.intp)
-    for label, counts in enumerate(train):
+    for index, counts in enumerate(train):
         for split in TRAIN, VALIDATION, TEST:
-            rows = random.permutation(np.flatnonzero((dataset.labels == label) & (splits == split)))
-            each = _apportion(len(rows), counts if counts.any() else shares[label])
+            rows = random.permutation(np.flatnonzero((dataset.labels == index) & (splits == split)))
+            each = _apportion(len(rows), counts if counts.any() else shares[index])
             owners[rows] = np.repeat(np.arange(clients), each)
     return owners
 

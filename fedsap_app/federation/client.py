@@ -131,5 +131,4 @@ def _enrol(message: Message, node: NodeConfig) -> RecordDict:
         feature_dim=fresh_network(site, blueprint, 2).head.in_features,
         device=device.type,
     )
-    torch.optim.SGD([torch.zeros(1)])  # Its first use imports for seconds: not in a timed round.
     return pack(enrolment)

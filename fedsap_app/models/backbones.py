@@ -28,8 +28,8 @@ def load_backbone(name: str, weights: Weights, size: int | None) -> Backbone:
     except (RuntimeError, ValueError, KeyError) as error:
         reason = " ".join(str(error).split())[:200]
         raise InputError(
-            f"{weights.tensors} does not fit model.name={name}: {reason}. Set model.weights to that "
-            "model's own weights, or change model.name."
+            f"{weights.tensors} does not fit model.name={name}: {reason}. Set model.weights to "
+            "that model's own weights, or change model.name."
         ) from None
 
 

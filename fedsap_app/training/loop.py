@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.optim.sgd import sgd
 
 from fedsap_app.config.schema import TrainSettings
 from fedsap_app.data.augment import augment
@@ -48,9 +49,8 @@ def fit(
     """
     weights = {"cross_entropy": 1.0, **(weights or {})}
     trained = list(network.parameters() if parameters is None else parameters)
-    optimiser = torch.optim.SGD(
-        trained, settings.lr, settings.momentum, weight_decay=settings.weight_decay, fused=True
-    )
+    velocity: dict[Tensor, Tensor] = {}
+    network.zero_grad()
     network.train()
     losses: dict[str, list[Tensor]] = defaultdict(list)
     gradient_norms: Tensors = {}
@@ -66,9 +66,8 @@ def fit(
             if not losses:
                 gradient_norms = _gradient_norms(terms, batch.features)
             active = [weights[name] * term for name, term in terms.items() if weights[name]]
-            optimiser.zero_grad()
             sum(active[1:], active[0]).backward(inputs=trained)
-            optimiser.step()
+            _step(trained, velocity, settings)
             for name, term in terms.items():
                 losses[name].append(term.detach())
             seen.append((batch.features.detach()[: len(rows)], batch.labels[: len(rows)]))
@@ -87,6 +86,34 @@ def batches(count: int, settings: TrainSettings, device: torch.device) -> list[T
         elif len(rows[-1]) == 1:
             rows[-2:] = [torch.cat(rows[-2:])]
     return rows
+
+
+@torch.no_grad()
+def _step(
+    trained: list[nn.Parameter], velocity: dict[Tensor, Tensor], settings: TrainSettings
+) -> None:
+    """`torch.optim.SGD` in its functional form.
+
+    The class imports torch's compiler on first use, which costs a SuperNode seconds per message.
+    """
+    moving: list[Tensor] = [parameter for parameter in trained if parameter.grad is not None]
+    for parameter in moving if settings.momentum else ():
+        if parameter not in velocity:
+            velocity[parameter] = torch.zeros_like(parameter)
+    sgd(
+        moving,
+        [parameter.grad for parameter in trained if parameter.grad is not None],
+        [velocity.get(parameter) for parameter in moving],
+        fused=True,
+        lr=settings.lr,
+        momentum=settings.momentum,
+        weight_decay=settings.weight_decay,
+        dampening=0.0,
+        nesterov=False,
+        maximize=False,
+    )
+    for parameter in moving:
+        parameter.grad = None
 
 
 def _gradient_norms(terms: Tensors, features: Tensor) -> Tensors:
