@@ -10,6 +10,7 @@ run: install
 install: $(VENV)/.installed
 
 test: lint
+	sh tests/install-nginx.sh $(BIN)
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.installed-dev

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from fedsap_app.cli import evaluate, export, inspect, predict, resume, run
+from fedsap_app.cli import deploy, evaluate, export, inspect, predict, resume, run
 from fedsap_app.errors import FedSAPError
 from fedsap_app.names import printable
 
@@ -24,6 +24,7 @@ for command in (
     export.export,
 ):
     app.command()(command)
+app.add_typer(deploy.app, name="deploy")
 
 
 def main() -> None:

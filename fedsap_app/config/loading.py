@@ -76,15 +76,20 @@ def _read(source: str) -> dict[str, Any]:
         raise InputError(
             f"{source} is not a preset, and there is no file {path}. {suggest(source, presets())}"
         )
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise InputError(f"{path} is over 1 MB, the limit for settings. Data goes in data.source=.")
-    content = _parse_yaml(path.read_bytes(), str(path)) or {}
-    if not isinstance(content, dict):
-        raise InputError(f"{path} must hold `key: value` lines, such as `rounds: 20`.")
+    content = read_yaml(path)
     base = str(content.pop("preset", None) or "")
     if base and base not in presets():
         raise InputError(f"{path}: unknown preset {base!r}. {suggest(base, presets())}")
     return (_read(base) if base else {}) | _flatten(content)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise InputError(f"{path} is over 1 MB, the limit for settings. Data goes in data.source=.")
+    content = _parse_yaml(path.read_bytes(), str(path)) or {}
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold `key: value` lines, one for each setting.")
+    return content
 
 
 def _keys(section: type[BaseModel] = Settings, prefix: str = "") -> list[str]:
@@ -151,13 +156,19 @@ def _validate(base: dict[str, Any], overrides: Overrides) -> Settings:
     try:
         return Settings.model_validate(nested)
     except ValidationError as error:
-        raise InputError("\n".join(map(_explain, error.errors()))) from None
+        raise InputError(explain(error)) from None
 
 
-def _explain(error: ErrorDetails) -> str:
+def explain(error: ValidationError) -> str:
+    return "\n".join(map(_explain_one, error.errors()))
+
+
+def _explain_one(error: ErrorDetails) -> str:
     if error["type"] == "value_error":
         return str(error["ctx"]["error"])
     key = ".".join(part for part in error["loc"] if isinstance(part, str))
+    if error["type"] == "missing":
+        return f"{key} is missing. Add it."
     if error["type"] == "literal_error":
         choices = error["ctx"]["expected"].split("'")[1::2]
         return f"Unknown {key} {error['input']!r}. {suggest(str(error['input']), choices)}"

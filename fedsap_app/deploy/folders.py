@@ -1,0 +1,130 @@
+"""Writing one folder per machine."""
+
+import ipaddress
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from fedsap_app.deploy import layout
+from fedsap_app.deploy.credentials import server_credentials, site_keys
+from fedsap_app.deploy.gateway import nginx_config
+from fedsap_app.deploy.layout import ServerSettings, SiteSettings, read_settings, to_yaml
+from fedsap_app.errors import InputError
+from fedsap_app.files import shipped
+from fedsap_app.models.weights import Weights, locate_weights
+from fedsap_app.names import fold, folder_name, tidy
+
+START_SCRIPT = """\
+#!/bin/sh
+# Runs this machine's part of the federation until it is stopped, restarting whatever crashes.
+exec fedsap deploy start "$(dirname "$0")" "$@"
+"""
+
+
+def init(
+    host: str, sites: Sequence[str], out: Path, port: int, control_port: int, models: Sequence[str]
+) -> None:
+    """`models` are encoders to bundle, each as NAME or NAME=LOCAL_WEIGHTS."""
+    if out.exists() and (out.is_file() or any(out.iterdir())):
+        raise InputError(
+            f"{out} already exists, and its keys are never overwritten. Choose another --out, or "
+            f"extend it with: fedsap deploy add-site {out} NAME"
+        )
+    if port == control_port:
+        raise InputError(f"--port and --control-port are both {port}. Change one.")
+    server = ServerSettings(
+        host=host, port=port, listen=_listen_address(host), control_port=control_port
+    )
+    names = _checked_names(sites, taken=[])
+    bundles = dict(map(_bundle, models))
+    credentials = server_credentials(host)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=out.parent) as scratch:
+        root = Path(scratch) / "new"
+        folder = root / "server"
+        _write(folder / layout.SERVER_SETTINGS, to_yaml(server))
+        _write(folder / layout.AUTHORITY, credentials.authority)
+        _write(folder / layout.SERVER_CERTIFICATE, credentials.certificate)
+        _write(folder / layout.SERVER_KEY, credentials.key, 0o600)
+        _write(folder / "nginx.conf", nginx_config(server))
+        _write(folder / ".env", f"FEDSAP_PORT={port}\n")
+        _write_starters(folder, "server")
+        for name, weights in bundles.items():
+            weights.copy_to(folder / layout.WEIGHTS / folder_name(name))
+        for name in names:
+            add_site(root, name)
+        root.replace(out)
+
+
+def add_site(root: Path, name: str) -> Path:
+    """Write one more site's folder, and its public key into the server's. Nothing else changes."""
+    server_folder = root / "server"
+    if not (server_folder / layout.SERVER_SETTINGS).is_file():
+        raise InputError(f"{root} has no server/ folder. Give the --out of `fedsap deploy init`.")
+    server = read_settings(server_folder / layout.SERVER_SETTINGS, ServerSettings)
+    taken = [key.stem for key in (server_folder / layout.PUBLIC_KEYS).glob("*.pub")]
+    (name,) = _checked_names([name], taken)
+    folder = root / "sites" / name
+    if folder.exists():
+        raise InputError(f"{folder} already exists. Remove it to issue that site a new key.")
+    private, public = site_keys()
+    site = SiteSettings(site=name, server=server.address, number=len(taken))
+    _write(folder / layout.SITE_SETTINGS, to_yaml(site))
+    _write(folder / layout.SITE_KEY, private, 0o600)
+    shutil.copyfile(server_folder / layout.AUTHORITY, folder / layout.AUTHORITY)
+    _write_starters(folder, "site")
+    if (server_folder / layout.WEIGHTS).is_dir():
+        shutil.copytree(server_folder / layout.WEIGHTS, folder / layout.WEIGHTS)
+    _write(server_folder / layout.PUBLIC_KEYS / f"{name}.pub", public)
+    return folder
+
+
+def _write_starters(folder: Path, role: str) -> None:
+    _write(folder / "start.sh", START_SCRIPT, 0o755)
+    for source in shipped("docker").glob(f"compose.{role}*.yaml"):
+        shutil.copyfile(source, folder / source.name.replace(f".{role}", ""))
+
+
+def _write(path: Path, content: bytes | str, mode: int = 0o644) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+        file.write(content.encode() if isinstance(content, str) else content)
+
+
+def _listen_address(host: str) -> str:
+    """A federation on one machine stays on loopback."""
+    try:
+        number = ipaddress.ip_address("127.0.0.1" if host == "localhost" else host)
+    except ValueError:
+        if not re.fullmatch(r"[A-Za-z0-9]([A-Za-z0-9.-]{0,251}[A-Za-z0-9])?", host):
+            raise InputError(
+                f"--host {host!r} must be the server's name or address alone, such as "
+                "fl.example.org. A port goes in --port."
+            ) from None
+        return "0.0.0.0"
+    return str(number) if number.is_loopback else "::" if number.version == 6 else "0.0.0.0"
+
+
+def _checked_names(names: Sequence[str], taken: Sequence[str]) -> list[str]:
+    seen = {fold(name) for name in taken}
+    for name in map(tidy, names):
+        if not re.fullmatch(r"\w([\w .-]{0,62}\w)?", name):
+            raise InputError(
+                f"{name!r} cannot name a site. Use up to 64 letters and digits, with spaces, dots "
+                "or hyphens between them."
+            )
+        if fold(name) in seen:
+            raise InputError(f"There is already a site named {name}. Give each site its own name.")
+        seen.add(fold(name))
+    return [tidy(name) for name in names]
+
+
+def _bundle(model: str) -> tuple[str, Weights]:
+    name, _, local = model.partition("=")
+    weights = locate_weights(name, local or None)
+    if weights is None:
+        raise InputError(f"--weights {name} is not a pretrained model. Give timm/NAME or hf/NAME.")
+    return name, weights

@@ -1,0 +1,63 @@
+"""The files in a server's or a site's folder, and the settings among them."""
+
+from pathlib import Path
+from typing import TypeVar
+
+import yaml
+from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError
+
+from fedsap_app.config.loading import explain, read_yaml
+from fedsap_app.config.section import Section
+from fedsap_app.errors import InputError, suggest
+
+AUTHORITY = "ca.crt"
+SERVER_CERTIFICATE, SERVER_KEY, SERVER_SETTINGS = "server.crt", "server.key", "server.yaml"
+SITE_KEY, SITE_SETTINGS = "site.key", "site.yaml"
+PUBLIC_KEYS, WEIGHTS, OPERATOR, WORK = "keys", "weights", "operator", "work"
+CONNECTION = "federation"
+
+
+class ServerSettings(Section):
+    host: str
+    port: int = Field(ge=1, le=65535)
+    listen: str = Field(pattern=r"^[0-9a-fA-F.:]+$")
+    control_port: int = Field(ge=1, le=65535)
+
+    @property
+    def address(self) -> str:
+        return address(self.host, self.port)
+
+
+class SiteSettings(Section):
+    site: str
+    server: str
+    data: str = "data"
+    state: str = "state"
+    device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:[0-9]+)?)$")
+    threads: PositiveInt | None = None
+    number: NonNegativeInt = 0
+
+
+Machine = TypeVar("Machine", ServerSettings, SiteSettings)
+
+
+def address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def to_yaml(settings: Section) -> str:
+    return yaml.safe_dump(settings.model_dump(), sort_keys=False, allow_unicode=True)
+
+
+def read_settings(
+    path: Path, kind: type[Machine], changes: dict[str, str] | None = None
+) -> Machine:
+    values = read_yaml(path) | (changes or {})
+    known = [str(field.alias) for field in kind.model_fields.values()]
+    for key in values:
+        if key not in known:
+            raise InputError(f"{path}: unknown setting {key!r}. {suggest(str(key), known)}")
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        raise InputError(f"{path}: {explain(error)}") from None

@@ -1,0 +1,86 @@
+import re
+
+import pytest
+
+from fedsap_app import InputError, load_settings
+from fedsap_app.config.loading import _KEYS, presets, to_yaml
+from tests.support import ROOT
+
+
+def test_overrides_beat_the_file_and_the_file_beats_its_preset(tmp_path):
+    file = tmp_path / "mine.yaml"
+    file.write_text("preset: mnist\nrounds: 7\nseed: 5\ntrain.lr: 0.5\n")
+    settings = load_settings(file, ["seed=9", "train.batch_size=4"])
+    assert (settings.data.shots, settings.rounds, settings.seed) == (100, 7, 9)
+    assert (settings.train.lr, settings.train.batch_size) == (0.5, 4)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows(tmp_path, encoding):
+    file = tmp_path / "windows.yaml"
+    text = "train:\r\n  lr: 1e-3\r\ndata:\r\n  aliases:\r\n    NO: négatif\r\n    010: St. X\r\n"
+    file.write_bytes(text.encode(encoding))
+    settings = load_settings(file)
+    assert settings.train.lr == 0.001
+    assert settings.data.aliases == {"NO": "négatif", "010": "St. X"}
+
+
+@pytest.mark.parametrize(
+    ("override", "expected"),
+    [
+        ("train.lrr=1", "Did you mean train.lr?"),
+        ("lr=1", "Did you mean train.lr?"),
+        ("method=fedprotto", "Did you mean fedproto?"),
+        ("fedsap.ramp=cosin", "Did you mean cosine?"),
+        ("model.name=resnet", "Did you mean resnet18?"),
+        ("model=cnn", "model.name=cnn"),
+        ("rounds=0", "rounds=0 is not valid"),
+        ("train.lr=nan", "train.lr=nan is not valid"),
+        ("participation=1.5", "less than or equal to 1"),
+        ("rounds", "key=value"),
+        ("method=fedlda", "frozen pretrained encoder"),
+        ("model.frozen=true", "pretrained encoder"),
+        ("quorum=2.5", "whole number"),
+    ],
+)
+def test_a_mistake_names_its_remedy(override, expected):
+    with pytest.raises(InputError, match=re.escape(expected)):
+        load_settings(None, [override])
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("rounds: 1\nrounds: 2\n", "line 2: rounds is set twice"),
+        ("a:\n\tb: 1", "line 2"),
+        ("- 1", "key: value"),
+    ],
+)
+def test_a_broken_file_is_named(tmp_path, text, expected):
+    (tmp_path / "bad.yaml").write_text(text)
+    with pytest.raises(InputError, match=f"bad.yaml.*{expected}"):
+        load_settings(tmp_path / "bad.yaml")
+
+
+def test_methods_that_average_weights_refuse_mixed_models():
+    with pytest.raises(InputError, match="same model"):
+        load_settings(None, ["method=fedavg", "model.name=cnn,resnet18"])
+
+
+@pytest.mark.parametrize("preset", presets())
+def test_every_preset_survives_being_saved(tmp_path, preset):
+    settings = load_settings(preset, ["data.aliases.a.b=null?"]).pinned()
+    (tmp_path / "saved.yaml").write_text(to_yaml(settings))
+    assert to_yaml(load_settings(tmp_path / "saved.yaml")) == to_yaml(settings)
+
+
+@pytest.mark.parametrize(
+    ("quorum", "asked", "needed"), [(None, 2, 2), (None, 3, 2), (0.5, 5, 3), (1, 5, 1), (9, 5, 5)]
+)
+def test_quorum(quorum, asked, needed):
+    assert load_settings(None, {"quorum": quorum}).replies_needed(asked) == needed
+
+
+def test_every_setting_is_in_the_manual():
+    manual = (ROOT / "docs" / "settings.md").read_text()
+    assert [key for key in _KEYS if f"`{key}`" not in manual] == []

@@ -1,0 +1,117 @@
+import gzip
+import json
+
+import datasets
+import numpy as np
+import pytest
+from PIL import Image
+
+from fedsap_app import InputError
+from fedsap_app.config.schema import DataSettings
+from fedsap_app.data.dataset import TEST, TRAIN, VALIDATION
+from fedsap_app.data.hub import hub_id
+from fedsap_app.data.sources import open_source
+from tests.support import NAMES, digits
+
+X, Y = (array[:60] for array in digits())
+
+
+def opened(path, **settings):
+    dataset = open_source(DataSettings(source=str(path), **settings))
+    return dataset, np.load(dataset.store)[..., 0], np.array(list(dataset.classes))[dataset.labels]
+
+
+@pytest.mark.parametrize("suffix", ["", ".gz"])
+def test_idx(tmp_path, suffix):
+    for part, rows in ("train", slice(40)), ("t10k", slice(40, 60)):
+        for kind, array in ("images-idx3", X[rows]), ("labels-idx1", Y[rows].astype(np.uint8)):
+            raw = (
+                bytes([0, 0, 8, array.ndim])
+                + np.array(array.shape, ">u4").tobytes()
+                + array.tobytes()
+            )
+            (tmp_path / f"{part}-{kind}-ubyte{suffix}").write_bytes(
+                gzip.compress(raw) if suffix else raw
+            )
+    dataset, pixels, labels = opened(tmp_path)
+    assert (pixels == X).all()
+    assert (labels == Y.astype(str)).all()
+    assert dataset.splits.tolist() == [TRAIN] * 40 + [TEST] * 20
+    assert dataset.origins[41] == "test:1"
+    (tmp_path / f"t10k-labels-idx1-ubyte{suffix}").unlink()
+    with pytest.raises(InputError, match=r"t10k-labels.* is missing"):
+        opened(tmp_path)
+
+
+def test_keras_npz_with_names_and_writers(tmp_path):
+    names, writers = list("Aabcdefghi"), np.array(["w1", "w2"] * 30)
+    np.savez(tmp_path / "k.npz", x_train=X, y_train=Y, class_names=names, writer_train=writers)
+    dataset, pixels, labels = opened(tmp_path / "k.npz", aliases={"i": "h"})
+    assert (pixels == X).all()
+    assert labels[:10].tolist() == list("Aabcdefghh")
+    assert (dataset.sites == writers).all()
+
+
+def test_medmnist_npz(tmp_path):
+    parts = {"train": slice(40), "val": slice(40, 50), "test": slice(50, 60)}
+    arrays = {f"{k}_images": X[s] for k, s in parts.items()}
+    np.savez(tmp_path / "m.npz", **arrays, **{f"{k}_labels": Y[s, None] for k, s in parts.items()})
+    dataset, pixels, _ = opened(tmp_path / "m.npz")
+    assert (pixels == X).all()
+    assert dataset.splits.tolist() == [TRAIN] * 40 + [VALIDATION] * 10 + [TEST] * 10
+
+
+def test_leaf(tmp_path):
+    for split, rows in ("train", slice(40)), ("test", slice(40, 60)):
+        samples = {"x": (X[rows].reshape(-1, 64) / 255).tolist(), "y": Y[rows].tolist()}
+        (tmp_path / split).mkdir()
+        (tmp_path / split / "all.json").write_text(
+            json.dumps({"users": ["f1"], "user_data": {"f1": samples}})
+        )
+    dataset, pixels, _ = opened(tmp_path)
+    assert (pixels[dataset.splits == TRAIN] == X[:40]).all()
+    assert (pixels[dataset.splits == TEST] == X[40:]).all()
+    assert set(dataset.sites) == {"f1"}
+
+
+def test_a_hub_data_set_through_flwr_datasets(tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "hf")
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    features = datasets.Features(
+        image=datasets.Image(),
+        character=datasets.ClassLabel(names=NAMES),
+        writer_id=datasets.Value("string"),
+    )
+    for split, rows in ("train", slice(40)), ("test", slice(40, 60)):
+        columns = {"image": [Image.fromarray(x) for x in X[rows]], "character": Y[rows].tolist()}
+        columns["writer_id"] = ["w"] * len(X[rows])
+        datasets.Dataset.from_dict(columns, features).to_parquet(
+            tmp_path / "set" / f"{split}.parquet"
+        )
+    dataset, pixels, labels = opened(f"hf:{tmp_path / 'set'}")
+    assert (pixels == X).all()
+    assert labels.tolist() == [NAMES[y] for y in Y]
+    assert (dataset.splits == TEST).sum() == 20
+    assert dataset.has_sites
+
+
+def test_hub_names():
+    assert hub_id("CIFAR-10") == hub_id("uoft-cs/cifar10") == "uoft-cs/cifar10"
+    assert hub_id("fashion_mnist") == "zalando-datasets/fashion_mnist"
+    assert hub_id("data/mnist") is None
+
+
+@pytest.mark.parametrize(
+    ("arrays", "expected"),
+    [
+        ({"x_train": np.array([{}], object), "y_train": [0]}, "allow_pickle=False"),
+        ({"images": X}, "needs x_train"),
+        ({"x_train": X, "y_train": Y[:5]}, "one label each"),
+        ({"x_train": X - 300.0, "y_train": Y}, "pixel values"),
+        ({"x_train": X, "y_train": Y, "class_names": ["a"]}, "one for each class name"),
+    ],
+)
+def test_a_bad_npz_is_explained(tmp_path, arrays, expected):
+    np.savez(tmp_path / "bad.npz", **arrays)
+    with pytest.raises(InputError, match=f"bad.npz.*{expected}"):
+        opened(tmp_path / "bad.npz")

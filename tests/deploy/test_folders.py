@@ -1,0 +1,117 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from fedsap_app import InputError
+from fedsap_app.deploy import folders, machines
+from fedsap_app.models.weights import locate_weights
+from tests.support import RESNET, ROOT
+
+
+def init(out, sites=("a", "b"), host="fl.example.org", models=()):
+    folders.init(host, sites, out, 8443, 9093, models)
+    return out
+
+
+def contents(root):
+    return {path: path.read_bytes() for path in root.rglob("*") if path.is_file()}
+
+
+def test_each_private_key_is_only_where_it_belongs(tmp_path):
+    root = init(tmp_path / "fed")
+    keys = {path: text for path, text in contents(root).items() if b"PRIVATE KEY" in text}
+    names = {str(path.relative_to(root)) for path in keys}
+    assert names == {"server/server.key", "sites/a/site.key", "sites/b/site.key"}
+    assert len(set(keys.values())) == 3
+    assert {path.stat().st_mode & 0o777 for path in keys} == {0o600}
+    assert not any(str(tmp_path).encode() in text for text in contents(root).values())
+
+
+def test_adding_a_site_changes_nothing_else_and_bundles_the_weights(tmp_path):
+    root = init(tmp_path / "fed", ["a"], models=[RESNET])
+    before = contents(root)
+    site = folders.add_site(root, "Hôpital Nord")
+    assert before.items() <= contents(root).items()
+    assert (root / "server/keys/Hôpital Nord.pub").exists()
+    (bundle,) = (site / "weights").iterdir()
+    assert locate_weights(RESNET, bundle).digest == locate_weights(RESNET).digest
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"sites": ["a", "A"]}, "already a site named A"),
+        ({"sites": ["../x"]}, "cannot name a site"),
+        ({"sites": ["a", ""]}, "cannot name a site"),
+        ({"host": "x; return 200"}, "name or address alone"),
+        ({"host": "x:80"}, "--port"),
+        ({"models": ["cnn"]}, "not a pretrained model"),
+    ],
+)
+def test_bad_input_writes_nothing(tmp_path, options, expected):
+    with pytest.raises(InputError, match=expected):
+        init(tmp_path / "fed", **options)
+    assert not list(tmp_path.iterdir())
+
+
+def test_keys_are_never_overwritten(tmp_path):
+    with pytest.raises(InputError, match="add-site"):
+        init(init(tmp_path / "fed"))
+
+
+def test_a_site_with_a_mistake_does_not_start(tmp_path):
+    site = init(tmp_path / "fed", host="localhost") / "sites" / "a"
+    with pytest.raises(InputError, match="--data FOLDER"):
+        machines.start(site, {})
+    with (site / "site.yaml").open("a") as file:
+        file.write("devise: cpu\n")
+    with pytest.raises(InputError, match="Did you mean device"):
+        machines.start(site, {})
+
+
+def compose_config(*files):
+    for program in ["docker", "compose"], ["docker-compose"]:
+        if shutil.which(program[0]):
+            version = subprocess.run(
+                [*program, "version", "--short"], capture_output=True, text=True
+            )
+            if version.returncode == 0 and not version.stdout.startswith("1."):
+                command = [
+                    *program,
+                    *(f"--file={file}" for file in files),
+                    "config",
+                    "--format",
+                    "json",
+                ]
+                environment = os.environ | {"FEDSAP_USER": "1000:1000", "FEDSAP_DATA": "/images"}
+                return json.loads(subprocess.check_output(command, env=environment))["services"]
+    pytest.skip("needs Docker Compose 2 or newer")
+
+
+def test_the_compose_files_are_valid_and_publish_only_the_gateway(tmp_path):
+    root = init(tmp_path / "fed")
+    server = compose_config(root / "server/compose.yaml")["server"]
+    assert [port["target"] for port in server["ports"]] == [8443]
+    site = compose_config(root / "sites/a/compose.yaml")["site"]
+    assert site["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
+    assert "ports" not in site
+    on_cpu = compose_config(root / "sites/a/compose.yaml", root / "sites/a/compose.cpu.yaml")[
+        "site"
+    ]
+    assert "deploy" not in on_cpu
+    demo = compose_config(ROOT / "docker/compose.demo.yaml")
+    for service in server, site, on_cpu, demo["server"], demo["a"], demo["b"]:
+        assert service["command"][:2] == ["sh", "/machine/start.sh"]
+        assert service["restart"] == "unless-stopped"
+
+
+def test_the_demo_prepares_three_machines(tmp_path):
+    subprocess.run(
+        [sys.executable, ROOT / "docker/demo.py", tmp_path], check=True, capture_output=True
+    )
+    assert len(list(tmp_path.glob("*/start.sh"))) == 3
+    assert sorted(path.name for path in (tmp_path / "b/data").iterdir()) == list("456789")

@@ -1,0 +1,128 @@
+"""nginx, a SuperLink and SuperNodes on loopback, started from what `deploy init` wrote."""
+
+import http.client
+import os
+import shutil
+import ssl
+import subprocess
+from contextlib import ExitStack, contextmanager
+
+import psutil
+
+from fedsap_app import Classifier
+from fedsap_app.deploy.credentials import site_keys
+from fedsap_app.launch.superlink import flower_environment, free_port
+from tests.support import checkpoint, cli, same, small_run, wait_for, write_sites
+
+CLOSED = [
+    "/v1/control/list-runs",
+    "/v1/control/start-run",
+    "/v1/control/register-node",
+    "/v1/runtime/acquire-task",
+    "/v1/fleet/register-node",
+    "/v1/fleet/../control/list-runs",
+    "/v1/fleet/%2e%2e/control/list-runs",
+    "/v1/fleet/get-run/..%2f..%2fcontrol/list-runs",
+    "//v1/control/list-runs",
+    "/docs",
+]
+
+
+@contextmanager
+def machine(folder, *arguments):
+    log = folder / "output.log"
+    with log.open("wb") as output:
+        process = subprocess.Popen(
+            [folder / "start.sh", *arguments],
+            stdout=output,
+            stderr=output,
+            env=flower_environment(),
+            cwd="/",
+        )
+    try:
+        yield process, log.read_text
+    finally:
+        process.terminate()
+        process.wait(60)
+        print(log.read_text()[-3000:])
+
+
+def status_of(port, authority, path):
+    context = ssl.create_default_context(cafile=authority)
+    connection = http.client.HTTPSConnection("127.0.0.1", port, context=context, timeout=30)
+    try:
+        connection.request("POST", path, b"", {"Content-Type": "application/protobuf"})
+        return connection.getresponse().status
+    finally:
+        connection.close()
+
+
+def test_a_secured_federation_gives_the_simulations_bank(tmp_path):
+    data = write_sites(tmp_path / 'it\'s "data"', {"a": (0, 1, 2), "Site B": (2, 3)})
+    port, control, written = free_port(), free_port(), tmp_path / "written"
+    ports = ["--port", port, "--control-port", control]
+    assert (
+        cli(
+            "deploy", "init", "--host", "127.0.0.1", "--sites", "a", "--out", written, *ports
+        ).returncode
+        == 0
+    )
+    root = written.rename(tmp_path / "moved elsewhere")
+    server = root / "server"
+    with ExitStack() as stack:
+        server_process, server_log = stack.enter_context(machine(server))
+        wait_for(lambda: "ready" in server_log() or server_process.poll() is not None)
+        assert "ready" in server_log()
+
+        assert status_of(control, server / "ca.crt", "/v1/control/list-runs") == 200
+        assert {status_of(port, server / "ca.crt", path) for path in CLOSED} == {403}
+        assert status_of(port, server / "ca.crt", "/v1/fleet/pull-messages") == 401
+
+        stranger = shutil.copytree(root / "sites" / "a", root / "stranger")
+        (stranger / "site.key").write_bytes(site_keys()[0])
+        with machine(stranger, "--data", data / "a") as (_, log):
+            wait_for(lambda: "flower-supernode ended" in log())
+            assert "SuperNode ID" not in log()
+
+        assert cli("deploy", "add-site", root, "Site B").returncode == 0
+        wait_for(lambda: "Site Site B may connect" in server_log())
+        processes = [server_process] + [
+            stack.enter_context(
+                machine(root / "sites" / name, "--data", data / name, "--device", "cpu")
+            )[0]
+            for name in ("a", "Site B")
+        ]
+        operator = os.environ | {"FLWR_HOME": str(server / "operator")}
+        done = cli(
+            "run",
+            "clients=2",
+            "rounds=2",
+            "--superlink",
+            "federation",
+            "--out",
+            "first",
+            env=operator,
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        assert "Site B joined" in done.stdout
+
+        again = cli("run", "--superlink", "federation", "--out", "first", env=operator)
+        assert again.returncode == 2
+        assert "never overwritten" in again.stderr
+
+        family = [p for top in processes for p in psutil.Process(top.pid).children(recursive=True)]
+        listening = [
+            c.laddr
+            for c in psutil.net_connections()
+            if c.status == "LISTEN" and c.pid in {p.pid for p in family}
+        ]
+        assert {address.ip for address in listening} == {"127.0.0.1"}
+        assert {port, control} < {address.port for address in listening}
+    assert not any(p.is_running() and p.status() != "zombie" for p in family)
+
+    overrides = {"data.source": data, "data.partition": "natural", "clients": 2, "rounds": 2}
+    simulated = small_run(tmp_path / "simulated", overrides)
+    assert same(checkpoint(server / "first"), checkpoint(simulated.folder))
+    model = root / "sites" / "a" / "state" / "latest"
+    result = Classifier(model).evaluate(model / "images.csv", "test")
+    assert result.accuracy == simulated.summary["per_client"]["a"]["accuracy"]["head"]

@@ -1,0 +1,98 @@
+"""Frozen and fine-tuned encoders, FedLDA, and the feature cache."""
+
+import re
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+
+import fedsap_app
+from fedsap_app.federation.records import arrays_of
+from fedsap_app.federation.work import _resident
+from tests.support import FROZEN, FaultyGrid, checkpoint, same, site_node, write_class
+
+
+def own_images(source, out, overrides=None, quiet=True):
+    settings = FROZEN | {"data.source": source} | (overrides or {})
+    return fedsap_app.run("own-images", settings, out=out, quiet=quiet)
+
+
+def test_fedlda_is_the_same_for_any_partition_and_is_scikit_learns(sites, tmp_path):
+    fixed = {"data.share-minimum": 1, "fedlda.shrinkage": 0.2}
+    heads = []
+    for kind, clients in ("natural", 3), ("dirichlet", 7), ("iid", 1):
+        run = own_images(
+            sites, tmp_path / kind, fixed | {"data.partition": kind, "clients": clients}
+        )
+        heads.append({k: v for k, v in checkpoint(run.folder).items() if k.startswith("head/")})
+    torch.testing.assert_close(heads[0], heads[1])
+    torch.testing.assert_close(heads[0], heads[2])
+    pooled = next(
+        data.train for key, data in _resident.items() if key[1] == run.folder / "state/0/share.json"
+    )
+    reference = LinearDiscriminantAnalysis(solver="lsqr", shrinkage=0.2)
+    reference.fit(pooled.inputs.double().numpy(), pooled.labels.numpy())
+    np.testing.assert_allclose(heads[0]["head/weight"], reference.coef_, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("method", ["fedlda", "fedsap", "fedproto"])
+def test_a_site_names_classes_that_it_never_saw(sites, tmp_path, method):
+    run = own_images(sites, tmp_path / "run", {"method": method, "rounds": 3})
+    recall = fedsap_app.Classifier(run.folder / "clients/a").evaluate(sites / "b").recall
+    assert recall["three"] > 0.5
+    assert (
+        run.summary["alone"]["accuracy"]["all_classes"]
+        <= 0.75
+        < run.summary["accuracy"]["all_classes"]
+    )
+
+
+def test_only_new_images_are_encoded(sites, tmp_path, cold_cache, capsys):
+    def encoded(name, overrides=None):
+        own_images(sites, tmp_path / name, overrides, quiet=False)
+        return sum(map(int, re.findall(r"encoded (\d+) new", capsys.readouterr().out)))
+
+    assert encoded("first") == 270
+    write_class(sites / "a" / "zero", 0, 2, start=100)
+    write_class(sites / "b" / "nine", 9, 4)
+    write_class(sites / "d" / "one", 1, 5, start=100)
+    shutil.move(sites / "c", sites / "renamed")
+    assert encoded("grown") == 11
+    assert encoded("adapter", {"method": "fedsap", "rounds": 1, "seed": 1}) == 0
+    assert encoded("resized", {"data.image-size": 16}) == 281
+
+
+@pytest.mark.parametrize("method", ["fedlda", "fedproto"])
+def test_a_rare_class_enters_nothing_that_is_sent(sites, tmp_path, caplog, method):
+    def upload_of_a(name, rare_digit):
+        shutil.rmtree(sites / "a" / "rare", ignore_errors=True)
+        write_class(sites / "a" / "rare", rare_digit, 2)
+        sent = {}
+
+        def watch(grid, site, server_round, message):
+            reply = grid.deliver(message)
+            if (site, server_round) == ("a", 1):
+                sent.update({k: torch.tensor(a.numpy()) for k, a in arrays_of(reply).items()})
+            return [reply]
+
+        nodes = [site_node(tmp_path, site) for site in "ab"]
+        FaultyGrid(nodes, watch).serve(tmp_path / name, FROZEN | {"method": method, "rounds": 1})
+        return sent
+
+    sent, rare = upload_of_a("first", 7), 1  # The order is one, rare, three, two, zero.
+    assert sent["counts"][rare] == 0
+    assert not sent["sums" if method == "fedlda" else "prototypes"][rare].any()
+    assert "a shares nothing of rare" in caplog.text
+    if method == "fedlda":
+        assert same(sent, upload_of_a("second", 8))
+
+
+def test_fine_tuning_changes_the_encoder_and_the_saved_model_reproduces(sites, tmp_path):
+    overrides = {"method": "fedavg", "rounds": 1, "model.frozen": False, "alone": False}
+    run = own_images(sites, tmp_path / "run", overrides | {"train.batch-size": 32})
+    assert "encoder.0.1.conv1.weight" in checkpoint(run.folder)
+    model = run.folder / "clients" / "a"
+    result = fedsap_app.Classifier(model).evaluate(model / "images.csv", "test")
+    assert result.accuracy == run.summary["per_client"]["a"]["accuracy"]["head"]

@@ -1,0 +1,61 @@
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from fedsap_app import InputError, load_settings
+from fedsap_app.config.schema import ARCHITECTURES
+from fedsap_app.federation.records import to_record, to_tensors
+from fedsap_app.models.network import build_network
+from fedsap_app.models.planning import plan_model
+from fedsap_app.models.weights import locate_weights
+from fedsap_app.runs.snapshots import Snapshots
+from tests.support import RESNET, same
+
+
+def network(name, shape, weights=None, **overrides):
+    settings = load_settings(None, {"model.name": name, **overrides})
+    return build_network(plan_model(settings, name, weights, shape), 10, weights)
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_state_round_trips_through_a_message_and_a_snapshot(tmp_path, name):
+    model = network(name, (32, 32, 3))
+    model(torch.rand(2, 3, 32, 32))
+    state = model.state_dict()
+    snapshots = Snapshots(tmp_path)
+    restored = snapshots.load(snapshots.save(1, to_tensors(to_record(state))))
+    assert same(state, restored)
+    assert all(restored[key].dtype == tensor.dtype for key, tensor in state.items())
+
+
+@pytest.mark.parametrize(
+    ("name", "count"), [("cnn", 21_840), ("cnn-wide", 582_026), ("lenet", 44_470)]
+)
+def test_published_architectures_have_their_parameter_counts(name, count):
+    assert sum(p.numel() for p in network(name, (28, 28, 1)).parameters()) == count
+
+
+def test_fine_tuning_starts_from_the_pretrained_weights():
+    weights = locate_weights(RESNET)
+    model = network(RESNET, None, weights, **{"model.frozen": False, "data.image-size": 32})
+    assert torch.equal(next(model.parameters()), load_file(weights.tensors)["conv1.weight"])
+
+
+@pytest.mark.parametrize("name", [RESNET, "hf/facebook/dinov2-small"])
+def test_incomplete_weights_are_an_error_never_a_random_start(tmp_path, name):
+    real = locate_weights(name)
+    real.copy_to(tmp_path)
+    (tmp_path / "model.safetensors").unlink()
+    save_file(dict(list(load_file(real.tensors).items())[:5]), tmp_path / "model.safetensors")
+    with pytest.raises(InputError, match="does not fit"):
+        network(name, None, locate_weights(name, tmp_path))
+
+
+def test_pickled_and_missing_weights_are_refused(tmp_path):
+    torch.save({}, tmp_path / "w.pth")
+    with pytest.raises(InputError, match="never opened"):
+        locate_weights(RESNET, tmp_path / "w.pth")
+    with pytest.raises(InputError, match="there is no"):
+        locate_weights(RESNET, tmp_path / "absent.safetensors")
+    with pytest.raises(InputError, match="timm has no model"):
+        locate_weights("timm/resnet18x")

@@ -1,0 +1,115 @@
+"""Helpers that the tests share. The images are real: scikit-learn's handwritten digits."""
+
+import subprocess
+import sys
+import time
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+from sklearn.datasets import load_digits
+
+import fedsap_app
+from fedsap_app.federation.client import app
+from fedsap_app.federation.inline import InlineGrid
+from fedsap_app.federation.server import serve
+
+ROOT = Path(__file__).parent.parent
+FEDSAP = [sys.executable, "-m", "fedsap_app"]
+SMALL = {"engine": "inline", "device": "cpu", "clients": 4, "rounds": 3}
+RESNET = "timm/resnet18.a1_in1k"
+FROZEN = {"engine": "inline", "device": "cpu", "model.name": RESNET, "data.image-size": 32}
+NAMES = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
+
+
+@cache
+def digits():
+    data = load_digits()
+    return np.rint(data.images * 255 / 16).astype(np.uint8), data.target
+
+
+def write_class(folder, digit, count, start=0):
+    images, labels = digits()
+    folder.mkdir(parents=True, exist_ok=True)
+    for index in np.flatnonzero(labels == digit)[start : start + count]:
+        Image.fromarray(images[index]).save(folder / f"{index}.png")
+
+
+def write_sites(root, holdings, count=30):
+    """`holdings` maps each site to its digits. No image goes to two sites."""
+    for number, (site, held) in enumerate(holdings.items()):
+        for digit in held:
+            write_class(root / site / NAMES[digit], digit, count, start=number * count)
+    return root
+
+
+def small_run(out, overrides=None, preset=None):
+    return fedsap_app.run(preset, SMALL | (overrides or {}), out=out, quiet=True)
+
+
+def cli(*arguments, **options):
+    command = [*FEDSAP, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
+
+
+def checkpoint(folder):
+    return load_file(Path(folder) / "checkpoint.safetensors")
+
+
+def models(folder):
+    return {
+        f"{path.parent.name}/{name}": tensor
+        for path in sorted(Path(folder).glob("clients/*/model.safetensors"))
+        for name, tensor in load_file(path).items()
+    }
+
+
+def same(first, second):
+    assert first, "nothing to compare"
+    return first.keys() == second.keys() and all(torch.equal(first[k], second[k]) for k in first)
+
+
+def wait_for(condition, seconds=240):
+    give_up = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < give_up, "timed out"
+        time.sleep(0.05)
+
+
+def site_node(root, name, **extra):
+    paths = {"data": str(root / "data" / name), "state": str(root / "state" / name)}
+    return {"site": name, **paths, "device": "cpu", **extra}
+
+
+class FaultyGrid(InlineGrid):
+    """The real ClientApp behind a link that a test can make misbehave.
+
+    `fault(grid, site, round, message)` returns the replies to deliver; enrolment is round 0.
+    """
+
+    def __init__(self, nodes, fault=None):
+        super().__init__(app, nodes)
+        self.fault = fault
+        self.log = []
+
+    def pull_messages(self, message_ids):
+        replies = []
+        for message in [self.inbox.pop(i) for i in message_ids if i in self.inbox]:
+            config = self.nodes[message.metadata.dst_node_id]
+            site = config.get("site") or str(config["partition-id"])
+            server_round = int(message.metadata.group_id or 0)
+            self.log.append((site, server_round, message))
+            faulty = self.fault and self.fault(self, site, server_round, message)
+            replies += [self.deliver(message)] if faulty is None else faulty
+        return replies
+
+    def serve(self, out, overrides=None, resume=False):
+        settings = fedsap_app.load_settings(
+            None, {"rounds": 3, "device": "cpu"} | (overrides or {})
+        )
+        with self.running():
+            serve(self, settings, out, resume)
+        return out
