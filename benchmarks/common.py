@@ -1,15 +1,22 @@
 """What the benchmarks share: arguments, resumable runs and result files."""
 
 import argparse
+import contextlib
 import json
+import os
 import shutil
+import sys
+import time
 from pathlib import Path
 from statistics import fmean, stdev
+
+import psutil
 
 import fedsap_app
 
 RESULTS = Path(__file__).parent / "results"
 SEEDS = (0, 1, 2)
+FEDSAP = [sys.executable, "-m", "fedsap_app"]
 
 
 def arguments(description, *sources):
@@ -40,3 +47,19 @@ def record(name, results):
     RESULTS.mkdir(exist_ok=True)
     (RESULTS / f"{name}.json").write_text(text + "\n")
     print(text)
+
+
+def timed_command(command, cache, log):
+    """Wall seconds, and the largest resident memory of any one process below the command, in GB."""
+    environment = os.environ | {"FEDSAP_CACHE": str(cache)}
+    started, peak = time.monotonic(), 0
+    with log.open("w") as output:
+        process = psutil.Popen(list(map(str, command)), env=environment, stdout=output)
+        while process.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                family = [process, *process.children(recursive=True)]
+                peak = max(peak, *(member.memory_info().rss for member in family))
+            time.sleep(0.25)
+    if process.returncode:
+        raise SystemExit(f"The run failed; see {log}")
+    return {"seconds": round(time.monotonic() - started, 1), "peak_gb": round(peak / 1e9, 2)}

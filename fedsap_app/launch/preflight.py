@@ -1,7 +1,5 @@
 """Finding out in seconds, before Ray starts, whether a simulation can run."""
 
-from importlib.util import find_spec
-
 from fedsap_app.config.schema import Settings
 from fedsap_app.data.census import nothing_shared, take_census
 from fedsap_app.data.dataset import TRAIN
@@ -23,8 +21,6 @@ def check_run(settings: Settings, display: Display) -> Settings:
     if settings.info.shares_class_statistics and divided.counts[..., TRAIN].max() < minimum:
         raise InputError(nothing_shared(minimum))
     for name in settings.model.name:
-        if name.startswith("hf/") and find_spec("transformers") is None:
-            raise InputError(f"model.name={name} needs transformers: pip install '.[hf]'.")
         display.status(f"Finding {name}")
         locate_weights(name, settings.model.weights)
     for warning in take_census(divided, minimum).warnings:

@@ -1,14 +1,16 @@
 """Pretrained encoders from timm and transformers. A missing weight is an error."""
 
 import inspect
-import json
 from dataclasses import dataclass
-from importlib.util import find_spec
+from typing import Any
 
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from fedsap_app.errors import InputError, listing
+from fedsap_app.models.dinov2 import dinov2
 from fedsap_app.models.weights import Weights
+from fedsap_app.tensors import Tensors
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,7 @@ class Backbone:
 
 
 def load_backbone(name: str, weights: Weights, size: int | None) -> Backbone:
-    load = _from_timm if name.startswith("timm/") else _from_transformers
+    load = _from_timm if name.startswith("timm/") else _from_hf
     try:
         return load(name.split("/", 1)[1], weights, size)
     except (RuntimeError, ValueError, KeyError) as error:
@@ -35,7 +37,6 @@ def load_backbone(name: str, weights: Weights, size: int | None) -> Backbone:
 
 def _from_timm(name: str, weights: Weights, size: int | None) -> Backbone:
     import timm
-    from safetensors.torch import load_file
 
     config = timm.get_pretrained_cfg(name)
     if config is None:
@@ -46,10 +47,17 @@ def _from_timm(name: str, weights: Weights, size: int | None) -> Backbone:
         name,
         pretrained=True,
         # Handed the tensors, timm neither downloads nor unpickles.
-        pretrained_cfg_overlay={"state_dict": stored, "custom_load": False},
+        pretrained_cfg_overlay={"state_dict": dict(stored), "custom_load": False},
         num_classes=0,
         **({"img_size": size} if config.fixed_input_size else {}),
     )
+    # Without a classifier timm loads leniently. It does rename the keys of older checkpoints, so
+    # a key is missing only if no unused one can stand for it.
+    wanted = {key for key in module.state_dict() if "num_batches_tracked" not in key}
+    heads = (config.classifier,) if isinstance(config.classifier, str) else config.classifier or ()
+    unused = [key for key in set(stored) - set(module.state_dict()) if not key.startswith(heads)]
+    if len(missing := wanted - set(stored)) > len(unused):
+        raise ValueError(f"it lacks {listing(sorted(missing), most=3)}")
     return Backbone(module, size, tuple(config.mean), tuple(config.std))
 
 
@@ -68,19 +76,26 @@ class _Pooled(nn.Module):
         return features
 
 
-def _from_transformers(name: str, weights: Weights, size: int | None) -> Backbone:
-    if find_spec("transformers") is None:
-        raise InputError(f"model.name=hf/{name} needs transformers: pip install '.[hf]'.")
+def _from_hf(name: str, weights: Weights, size: int | None) -> Backbone:
+    config, processor = weights.read("config.json"), weights.read("preprocessor_config.json")
+    native = processor.get("crop_size") or processor["size"]
+    size = size or (min(native.values()) if isinstance(native, dict) else native)
+    stored = load_file(weights.tensors)
+    if weights.needs_transformers:
+        module = _from_transformers(config, stored)
+    else:
+        module = dinov2(config, stored, size)
+    return Backbone(module, size, tuple(processor["image_mean"]), tuple(processor["image_std"]))
+
+
+def _from_transformers(settings: dict[str, Any], stored: Tensors) -> nn.Module:
     import transformers
-    from safetensors.torch import load_file
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    config = transformers.AutoConfig.for_model(
-        **json.loads(weights.files["config.json"].read_bytes())
-    )
+    config = transformers.AutoConfig.for_model(**settings)
     model, loading = transformers.MODEL_MAPPING[type(config)].from_pretrained(
-        None, config=config, state_dict=load_file(weights.tensors), output_loading_info=True
+        None, config=config, state_dict=stored, output_loading_info=True
     )
     missing = [key for key in loading["missing_keys"] if "num_batches_tracked" not in key]
     # A classifier's checkpoint has no pooling layer; its class token is the feature.
@@ -88,8 +103,4 @@ def _from_transformers(name: str, weights: Weights, size: int | None) -> Backbon
         raise ValueError(f"it lacks {listing(sorted(unpooled), most=3)}")
     if missing:
         model.pooler = None
-    processor = json.loads(weights.files["preprocessor_config.json"].read_bytes())
-    native = processor.get("crop_size") or processor["size"]
-    size = size or (min(native.values()) if isinstance(native, dict) else native)
-    mean, std = tuple(processor["image_mean"]), tuple(processor["image_std"])
-    return Backbone(_Pooled(model.float(), bool(missing)), size, mean, std)
+    return _Pooled(model.float(), use_class_token=bool(missing))

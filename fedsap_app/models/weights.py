@@ -1,9 +1,12 @@
 """Finding pretrained weights, on the Hub or on disk. Only safetensors files are read."""
 
+import json
 import os
 import shutil
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
@@ -30,6 +33,19 @@ class Weights:
     def digest(self) -> str:
         return file_digest(self.tensors)
 
+    @property
+    def needs_transformers(self) -> bool:
+        if "config.json" not in self.files:
+            return False
+        config = self.read("config.json")
+        return bool(config.get("model_type") != "dinov2" or config.get("use_swiglu_ffn"))
+
+    def read(self, name: str) -> dict[str, Any]:
+        try:
+            return dict(json.loads(self.files[name].read_bytes()))
+        except (ValueError, TypeError):
+            raise InputError(f"{self.files[name]} is damaged. Copy it again.") from None
+
     def copy_to(self, folder: Path) -> None:
         """Hard-link where possible, so that twenty clients' folders cost the disk one encoder."""
         folder.mkdir(parents=True, exist_ok=True)
@@ -44,6 +60,13 @@ def locate_weights(name: str, local: str | Path | None = None) -> Weights | None
     """The files of a pretrained model, downloaded if need be; None for a model from scratch."""
     if not name.startswith(PRETRAINED_PREFIXES):
         return None
+    weights = _locate(name, local)
+    if weights.needs_transformers and find_spec("transformers") is None:
+        raise InputError(f"model.name={name} needs transformers: pip install '.[hf]'.")
+    return weights
+
+
+def _locate(name: str, local: str | Path | None) -> Weights:
     wanted = HF_FILES if name.startswith("hf/") else (TENSORS,)
     if local is None:
         return Weights({file: _download(name, file) for file in wanted})

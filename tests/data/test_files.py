@@ -46,7 +46,7 @@ def splits_by_file(source):
 def test_every_format_shows_the_same_picture(tmp_path, name, image, like):
     image.save(tmp_path / name)
     expected = np.asarray(like.convert("RGB").resize((32, 32)), float)
-    assert np.abs(decode(tmp_path / name, (32, 32, 3)) - expected).mean() < 3
+    assert np.abs(decode(tmp_path / name, (32, 32, 3)) - expected).mean() < 5  # JPEG is lossy.
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "tif"])

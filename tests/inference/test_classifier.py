@@ -16,7 +16,6 @@ KINDS = {
     "scratch": {
         "method": "fedsap",
         "model.name": "cnn-bn",
-        "model.frozen": False,
         "data.image-size": 16,
     },
     "timm": {"method": "fedsap", "rounds": 2},

@@ -5,6 +5,7 @@ from safetensors.torch import load_file, save_file
 from fedsap_app import InputError, load_settings
 from fedsap_app.config.schema import ARCHITECTURES
 from fedsap_app.federation.records import to_record, to_tensors
+from fedsap_app.models import backbones
 from fedsap_app.models.network import build_network
 from fedsap_app.models.planning import plan_model
 from fedsap_app.models.weights import locate_weights
@@ -49,6 +50,28 @@ def test_incomplete_weights_are_an_error_never_a_random_start(tmp_path, name):
     save_file(dict(list(load_file(real.tensors).items())[:5]), tmp_path / "model.safetensors")
     with pytest.raises(InputError, match="does not fit"):
         network(name, None, locate_weights(name, tmp_path))
+
+
+@pytest.mark.parametrize("size", [56, 60])
+def test_dinov2_in_timm_equals_dinov2_in_transformers(size):
+    weights = locate_weights("hf/facebook/dinov2-small")
+    ours = backbones.load_backbone("hf/facebook/dinov2-small", weights, size).module
+    theirs = backbones._from_transformers(weights.read("config.json"), load_file(weights.tensors))
+    images = torch.randn(2, 3, size, size, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(ours.eval()(images), theirs.eval()(images), atol=1e-3, rtol=1e-3)
+
+
+def test_another_transformers_model_from_a_local_folder(tmp_path):
+    import transformers
+
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
+    model = transformers.ViTForImageClassification(transformers.ViTConfig(**sizes)).eval()
+    model.save_pretrained(tmp_path)
+    transformers.ViTImageProcessor(size={"height": 32, "width": 32}).save_pretrained(tmp_path)
+    backbone = backbones.load_backbone("hf/my/vit", locate_weights("hf/my/vit", tmp_path), None)
+    images = torch.rand(2, 3, backbone.size, backbone.size)
+    expected = model.vit(images).last_hidden_state[:, 0]
+    torch.testing.assert_close(backbone.module.eval()(images), expected)
 
 
 def test_pickled_and_missing_weights_are_refused(tmp_path):

@@ -1,0 +1,120 @@
+"""`own-images` on Office-Caltech's four sites: accuracy against pooled data, and with --time, speed."""
+
+import csv
+import json
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import torch
+from common import FEDSAP, SEEDS, arguments, record, spread, summary_of, timed_command
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import balanced_accuracy_score
+
+from fedsap_app import Classifier
+from fedsap_app.data.images import decode
+from fedsap_app.data.share import Share
+from fedsap_app.geometry.discriminant import Moments, oracle_shrinkage
+from fedsap_app.models.blueprint import Blueprint
+from fedsap_app.models.weights import locate_weights
+from fedsap_app.tensors import load_tensors
+from fedsap_app.training.examples import load_inputs
+
+
+def pooled_features(run):
+    """The features and labels of all sites' training, validation and test images."""
+    features, labels, splits = [], [], []
+    for path in sorted(run.glob("state/*/share.json")):
+        share = Share(**json.loads(path.read_text()))
+        blueprint = Blueprint.model_validate_json(path.with_name("blueprint.json").read_text())
+        weights = locate_weights(blueprint.name)
+        features.append(load_inputs(share, blueprint, weights, torch.device("cpu"))[0])
+        labels += share.labels
+        splits += share.splits
+    x, y = np.concatenate(features).astype(float), np.array(labels)
+    return [(x[np.equal(splits, split)], y[np.equal(splits, split)]) for split in range(3)]
+
+
+def references(run):
+    """Pooled logistic regression, tuned on validation images; and agreement with scikit-learn."""
+    train, validation, test = pooled_features(run)
+    fits = [LogisticRegression(C=c, max_iter=2000).fit(*train) for c in (0.1, 1, 10, 100, 1000)]
+    best = max(
+        fits, key=lambda fit: balanced_accuracy_score(validation[1], fit.predict(validation[0]))
+    )
+    state = load_tensors(run / "checkpoint.safetensors")
+    moments = Moments(state["counts"], state["sums"], state["scatter"])
+    within = moments.full_scatter() - moments.sums.T @ (moments.sums / moments.counts[:, None])
+    shrinkage = oracle_shrinkage(within / len(train[1]), len(train[1]))
+    lda = LinearDiscriminantAnalysis(solver="lsqr", shrinkage=shrinkage).fit(*train)
+    theirs = (lda.decision_function(test[0]) - np.log(lda.priors_)).argmax(1)
+    ours = (test[0] @ state["head/weight"].numpy().T + state["head/bias"].numpy()).argmax(1)
+    return balanced_accuracy_score(test[1], best.predict(test[0])), np.mean(ours == theirs)
+
+
+def reproduction(run, summary, site):
+    """One site's accuracy on its test images, as reported and from its saved model."""
+    model = run / "clients" / site
+    with (model / "images.csv").open() as file:
+        truth = {
+            row["path"]: row["label"] for row in csv.DictReader(file) if row["split"] == "test"
+        }
+    classifier = Classifier(model)
+    with tempfile.TemporaryDirectory() as scratch:
+        classifier.export_onnx(Path(scratch) / "model.onnx")
+        session = onnxruntime.InferenceSession(Path(scratch) / "model.onnx")
+    size = session.get_inputs()[0].shape[-1]
+    images = np.stack([decode(Path(path), (size, size, 3)) for path in truth])
+    (scores,) = session.run(None, {"images": images.transpose(0, 3, 1, 2).astype("float32") / 255})
+    return {
+        "images": len(truth),
+        "reported": summary["per_client"][site]["rules"]["all_classes"]["accuracy"],
+        "predict": np.mean([p.label == truth[str(p.path)] for p in classifier.predict(*truth)]),
+        "onnxruntime": np.mean(np.array(classifier.classes)[scores.argmax(1)] == [*truth.values()]),
+    }
+
+
+def time_it(source):
+    with tempfile.TemporaryDirectory() as scratch:
+        root = Path(scratch)
+        command = [*FEDSAP, "run", "own-images", f"data.source={source}", "data.partition=natural"]
+        return {
+            state: timed_command([*command, "--out", root / state], root / "cache", root / "log")
+            for state in ("cold", "cached")
+        }
+
+
+def main():
+    parser = arguments(__doc__, "office-caltech")
+    parser.add_argument("--time", action="store_true", help="needs a quiet machine")
+    options = parser.parse_args()
+    if options.time:
+        return record("office-caltech-time", time_it(options.office_caltech))
+    runs = [options.work / "office-caltech" / str(seed) for seed in SEEDS]
+    settings = {"data.source": options.office_caltech, "data.partition": "natural"}
+    summaries = [
+        summary_of(run, "own-images", settings | {"seed": seed})
+        for run, seed in zip(runs, SEEDS, strict=True)
+    ]
+    pooled, agreement = zip(*map(references, runs), strict=True)
+    results = {
+        "own_images": spread(each["accuracy"]["head"] for each in summaries),
+        "own_images_alone": spread(each["alone"]["accuracy"]["head"] for each in summaries),
+        "all_classes": spread(each["accuracy"]["all_classes"] for each in summaries),
+        "all_classes_alone": spread(each["alone"]["accuracy"]["all_classes"] for each in summaries),
+        "all_classes_pooled_logistic_regression": spread(pooled),
+        "predictions_equal_to_scikit_learn_lda": spread(agreement),
+        "reproduction": [
+            reproduction(run, summary, site)
+            for run, summary, site in zip(
+                runs, summaries, ("caltech", "webcam", "amazon"), strict=True
+            )
+        ],
+    }
+    return record("office-caltech", results)
+
+
+if __name__ == "__main__":
+    main()
