@@ -1,4 +1,4 @@
-"""`own-images` on Office-Caltech's four sites: accuracy against pooled data, and with --time, speed."""
+"""`own-images` on Office-Caltech: accuracy against pooled data, and with --time, speed."""
 
 import csv
 import json

@@ -1,0 +1,83 @@
+"""A real federation on this machine, started from what `fedsap deploy init` wrote."""
+
+import contextlib
+import os
+import subprocess
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+from common import FEDSAP
+from PIL import Image
+from sklearn.datasets import load_digits
+
+from fedsap_app.launch.superlink import flower_environment, free_port
+
+
+def wait_for(condition, what, seconds=600):
+    give_up = time.monotonic() + seconds
+    while not (found := condition()):
+        if time.monotonic() > give_up:
+            raise SystemExit(f"FAILED: waited {seconds} seconds for {what}")
+        time.sleep(0.1)
+    return found
+
+
+class Testbed(contextlib.ExitStack):
+    """`prefix(machine)` is put before each of that machine's commands."""
+
+    def __init__(self, root, sites, host="127.0.0.1", prefix=lambda machine: []):
+        super().__init__()
+        self.root, self.sites, self.prefix = Path(root).resolve(), sites, prefix
+        self.server = self.root / "server"
+        self.machines = {}
+        options = ["--host", host, "--sites", ",".join(sites), "--out", self.root]
+        options += ["--port", str(free_port()), "--control-port", str(free_port())]
+        subprocess.run([*FEDSAP, "deploy", "init", *options], check=True, capture_output=True)
+        digits = load_digits()
+        for index, (pixels, label) in enumerate(zip(digits.images, digits.target, strict=True)):
+            number = index % len(sites)
+            if (label - 3 * number) % 10 < 6:
+                folder = self.site(sites[number]) / "data" / str(label)
+                folder.mkdir(parents=True, exist_ok=True)
+                Image.fromarray((pixels * 15).astype(np.uint8)).save(folder / f"{index}.png")
+
+    def site(self, name):
+        return self.root / "sites" / name
+
+    def start(self, site_environment=lambda name: {}):
+        self.machines["server"] = self._spawn("server", [self.server / "start.sh"], "server", {})
+        wait_for(lambda: "ready" in self.log("server"), "the server")
+        for name in self.sites:
+            command = [self.site(name) / "start.sh"]
+            self.machines[name] = self._spawn(name, command, name, site_environment(name))
+        for name in self.sites:
+            wait_for(lambda name=name: "SuperNode ID" in self.log(name), f"site {name}")
+
+    def operate(self, log, *command):
+        """Start an operator's command on the server."""
+        return self._spawn("server", command, log, {"FLWR_HOME": str(self.server / "operator")})
+
+    def log(self, name):
+        return (self.root / f"{name}.log").read_text()
+
+    def processes(self, machine, program):
+        found = []
+        for process in self.machines[machine].children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                if program in [Path(word).name for word in process.cmdline()[:2]]:
+                    found.append(process)
+        return found
+
+    def _spawn(self, machine, command, log, environment):
+        with (self.root / f"{log}.log").open("w") as output:
+            process = psutil.Popen(
+                [*self.prefix(machine), *map(os.fspath, command)],
+                env=flower_environment() | environment,
+                cwd=self.root,
+                stdout=output,
+                stderr=output,
+            )
+        self.callback(lambda: process.poll() is None and (process.terminate(), process.wait(60)))
+        return process
