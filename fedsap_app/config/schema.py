@@ -1,6 +1,7 @@
 """Every setting, with its type, range and default. `docs/settings.md` says what each one does."""
 
 import math
+from contextlib import suppress
 from typing import Literal, Self
 
 from pydantic import (
@@ -43,6 +44,8 @@ class DataSettings(Section):
     classes: Names = ()
     aliases: dict[str, str] = Field(default_factory=dict)
     match_case: bool = False
+    layout: Literal["auto", "class", "site-class"] = "auto"
+    white_level: PositiveInt | None = None
     share_minimum: PositiveInt = 3
     image_size: int | None = Field(None, ge=8, le=1024)
     mean: float = 0.5
@@ -111,7 +114,7 @@ class Settings(Section):
     workers: PositiveInt | None = None
     threads: PositiveInt = 1
     deadline: PositiveFloat | None = None
-    quorum: PositiveFloat | None = None
+    quorum: int | float | None = None
     wait: PositiveFloat = 300.0
     data: DataSettings = DataSettings()
     model: ModelSettings = ModelSettings()
@@ -127,12 +130,21 @@ class Settings(Section):
             raise ValueError(f"Unknown method {method!r}. {suggest(method, METHODS)}")
         return method
 
-    @field_validator("quorum")
+    @field_validator("quorum", mode="plain")
     @classmethod
-    def _share_or_count(cls, quorum: float | None) -> float | None:
-        if quorum is not None and quorum > 1 and quorum % 1:
-            raise ValueError(f"quorum={quorum} must be a share below 1 or a whole number of sites.")
-        return quorum
+    def _share_or_count(cls, quorum: object) -> int | float | None:
+        """`1` is one client, and `1.0` is all of them."""
+        text = str(quorum).strip()
+        if quorum is None:
+            return None
+        if text.isdecimal() and int(text) > 0:
+            return int(text)
+        with suppress(ValueError):
+            if 0 < float(text) <= 1:
+                return float(text)
+        raise ValueError(
+            f"quorum={quorum} must be a share up to 1.0, or a whole number of clients."
+        )
 
     @model_validator(mode="after")
     def _method_fits_model(self) -> Self:
@@ -163,7 +175,9 @@ class Settings(Section):
         """The quorum among `asked` clients: a majority, unless `quorum` is a share or a count."""
         if self.quorum is None:
             return min(asked, asked // 2 + 1)
-        return min(asked, math.ceil(self.quorum * asked if self.quorum < 1 else self.quorum))
+        if isinstance(self.quorum, int):
+            return min(asked, self.quorum)
+        return math.ceil(self.quorum * asked - 1e-9)
 
     def pinned(self) -> Self:
         """Make the schedule absolute, so that extending the run does not move it."""

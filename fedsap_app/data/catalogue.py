@@ -12,7 +12,7 @@ import numpy as np
 from fedsap_app.config.schema import DataSettings
 from fedsap_app.data.cache import Shelf
 from fedsap_app.data.dataset import TRAIN, Dataset
-from fedsap_app.data.images import UnreadableImage, decode
+from fedsap_app.data.images import UnreadableImage, probe
 from fedsap_app.errors import InputError, listing
 from fedsap_app.files import file_digest
 from fedsap_app.hardware import count_cores
@@ -36,6 +36,7 @@ class Listing:
 
     entries: list[Entry]
     skipped: list[str]
+    notes: tuple[str, ...] = ()
 
 
 def class_key(name: str, data: DataSettings) -> str:
@@ -76,6 +77,16 @@ def catalogue(source: Path, found: Listing, data: DataSettings) -> Dataset:
         written[key].add(tidy(label))
     classes = {key: max(spelling(name, data) for name in written[key]) for key in sorted(written)}
     position = {key: index for index, key in enumerate(classes)}
+    digests, levels = zip(*(result.split() for result, _ in readable), strict=True)
+    deep = np.array(levels) != "0"
+    # One level for all, so that a dim image stays dimmer than a bright one.
+    white = data.white_level or max(map(int, levels)) or None
+    notes = [*found.notes]
+    notes += [
+        f"{' and '.join(sorted(names))} count as one class, {classes[key]}."
+        for key, names in sorted(written.items())
+        if len(names) > 1
+    ]
     sites = {fold(site): site for site in sorted({tidy(entry.site) for entry in entries})}
     return Dataset(
         classes=classes,
@@ -83,20 +94,18 @@ def catalogue(source: Path, found: Listing, data: DataSettings) -> Dataset:
         splits=np.array([entry.split for entry in entries]),
         sites=np.array([sites[fold(entry.site)] for entry in entries]),
         origins=np.array([str(entry.path) for entry in entries]),
-        digests=np.array([digest for digest, _ in readable]),
+        digests=np.array(digests),
+        deep=deep,
+        white_level=white,
         groups=np.array([fold(entry.group) for entry in entries]),
         skipped=tuple(skipped),
-        notes=tuple(
-            f"{' and '.join(sorted(names))} count as one class, {classes[key]}."
-            for key, names in sorted(written.items())
-            if len(names) > 1
-        ),
+        notes=tuple(notes),
     )
 
 
 def _check(paths: Sequence[Path]) -> list[str | UnreadableImage]:
-    """Each file's digest. A file that passed before and has not changed is not opened again."""
-    shelf = Shelf("files")
+    """Each file's digest and white level. One that passed and is unchanged is not opened again."""
+    shelf = Shelf("checked-files")
     stamps = [_stamp(path) for path in paths]
     known: dict[str, str | UnreadableImage] = {k: v.decode() for k, v in shelf.find(stamps)}
     new = [(stamp, path) for stamp, path in zip(stamps, paths, strict=True) if stamp not in known]
@@ -119,7 +128,7 @@ def _stamp(path: Path) -> str:
 
 def _check_one(path: Path) -> str | UnreadableImage:
     try:
-        decode(path, (8, 8, 3))
+        white = probe(path)
     except UnreadableImage as error:
         return error
-    return file_digest(path)
+    return f"{file_digest(path)} {white}"

@@ -82,7 +82,7 @@ def take_census(partition: Partition, share_minimum: int) -> Census:
     held = totals.sum(1) > 0
     idle = set(dataset.sites[partition.splits != TRAIN]) - set(dataset.sites[partition.splits == 0])
     for names, text in (
-        (withheld, f"Under {share_minimum} training images, so not shared (data.share-minimum)"),
+        (withheld, f"Under {share_minimum} training images, so statistics are not shared"),
         (classes[held & (totals[:, TEST] == 0)], "Too rare to test"),
         (classes[held & (totals[:, TRAIN] == 0)], "Classes without training images"),
         (clients[counts[..., TEST].sum(1) == 0], "Clients without test images, so not scored"),

@@ -31,6 +31,8 @@ class Dataset:
     store: Path | None = None  # Array sources: the decoded pixels, row for row.
     digests: Texts | None = None  # File sources: each file's SHA-256.
     groups: Texts | None = None  # File sources: images with one value stay in one split.
+    deep: NDArray[np.bool_] | None = None  # File sources: which have over 8 bits.
+    white_level: int | None = None  # The value in those that becomes white.
     skipped: tuple[str, ...] = ()  # Files that were left out, each with the reason.
     notes: tuple[str, ...] = ()
 

@@ -8,15 +8,16 @@ from fedsap_app.data.catalogue import MAX_FILES, Entry, Listing
 from fedsap_app.data.dataset import SPLIT_WORDS, TRAIN
 from fedsap_app.data.images import SUFFIXES
 from fedsap_app.errors import InputError
+from fedsap_app.names import fold
 
 CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "icon\r"}
 Folders = tuple[str, ...]
 
 
-def find_images(root: Path) -> tuple[list[Path], list[str]]:
+def find_images(root: Path) -> tuple[list[Path], dict[Path, str]]:
     """The image files below `root` in order, and the other files with the reason for each."""
     images: list[Path] = []
-    skipped: list[str] = []
+    skipped: dict[Path, str] = {}
 
     def visit(folder: Path, above: frozenset[Path]) -> None:
         if (real := folder.resolve()) in above:  # A link back up the tree.
@@ -24,7 +25,7 @@ def find_images(root: Path) -> tuple[list[Path], list[str]]:
         try:
             children = sorted(os.scandir(folder), key=lambda child: child.name)
         except OSError as error:
-            skipped.append(f"{folder}: {error.strerror}")
+            skipped[folder] = str(error.strerror)
             return
         for child in children:
             path = folder / child.name
@@ -35,7 +36,7 @@ def find_images(root: Path) -> tuple[list[Path], list[str]]:
             elif path.suffix.lower() in SUFFIXES:
                 images.append(path)
             else:
-                skipped.append(f"{path}: not an image format that FedSAP reads")
+                skipped[path] = "not an image format that FedSAP reads"
         if len(images) + len(skipped) > MAX_FILES:
             raise InputError(f"{root} has over {MAX_FILES:,} files, the limit. Use a part of it.")
 
@@ -43,17 +44,28 @@ def find_images(root: Path) -> tuple[list[Path], list[str]]:
     return images, skipped
 
 
-def read_tree(root: Path, one_site: bool = False) -> Listing:
+def holds_images(root: Path) -> bool:
+    return any(
+        Path(name).suffix.lower() in SUFFIXES for *_, names in os.walk(root) for name in names
+    )
+
+
+def read_tree(root: Path, layout: str = "auto") -> Listing:
     """Read `[site/][split/]class/image`; folders below a class belong to that class.
 
-    Most images decide whether there is a level of sites, unless `one_site` rules it out.
+    Under the layout `auto`, most images decide whether there is a level of sites.
     """
-    images, skipped = find_images(root)
+    images, others = find_images(root)
+    skipped = [f"{path}: {reason}" for path, reason in others.items()]
     folders = [path.parts[len(root.parts) : -1] for path in images]
+    nested = [parts for parts in set(folders) if parts]
+    if nested and all(len(parts) > 1 and parts[-1].lower() in SPLIT_WORDS for parts in nested):
+        # It is class/split/image: put the split first.
+        folders = [(*parts[-1:], *parts[:-1]) for parts in folders]
     split_parents = _split_parents(set(folders))
     located = [_take_split(parts, split_parents) for parts in folders]
     depths = Counter(min(len(place[1]), 2) for place in located if place and place[1])
-    depth = 2 if depths[2] > depths[1] and not one_site else 1
+    depth = {"class": 1, "site-class": 2}.get(layout, 2 if depths[2] > depths[1] else 1)
     entries = []
     for path, place in zip(images, located, strict=True):
         if place is None:
@@ -63,6 +75,14 @@ def read_tree(root: Path, one_site: bool = False) -> Listing:
         else:
             split, parts = place
             entries.append(Entry(path, parts[depth - 1], split, parts[0] if depth == 2 else ""))
+    holdings = {(entry.site, fold(entry.label)) for entry in entries}
+    disjoint = len({label for _, label in holdings}) == len(holdings)
+    if layout == "auto" and disjoint and len({site for site, _ in holdings}) > 1:
+        note = (
+            f"{root} is read as site/class/image, but no two sites share a class. If the top "
+            "folders are the classes, set data.layout=class."
+        )
+        return Listing(entries, skipped, (note,))
     return Listing(entries, skipped)
 
 

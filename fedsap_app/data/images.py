@@ -23,20 +23,31 @@ class UnreadableImage(InputError):
         self.reason = reason
 
 
-def decode(path: Path, shape: Shape) -> Pixels:
-    """One file as upright 8-bit pixels of `shape`."""
+def decode(path: Path, shape: Shape, white: int | None = None) -> Pixels:
+    """One file as upright 8-bit pixels of `shape`. `white` scales images of over 8 bits."""
     with _opened(path) as image:
         # Large JPEGs decode several times faster at a fraction of their size.
         image.draft(None, (2 * max(shape), 2 * max(shape)))
-        return conform(image, shape)
+        return conform(image, shape, white)
 
 
-def conform(image: Image.Image, shape: Shape) -> Pixels:
+def probe(path: Path) -> int:
+    """Check that a file decodes. Returns the white level that it needs, or 0 if it needs none."""
+    with _opened(path) as image:
+        image.draft(None, (16, 16))
+        conform(image, (8, 8, 3))
+        return _white_level(np.asarray(image)) if _is_deep(image) else 0
+
+
+def conform(image: Image.Image, shape: Shape, white: int | None = None) -> Pixels:
     """Rotate by EXIF, reduce to 8 bits, lay transparency over white, and resize, uncropped."""
     height, width, channels = shape
     image = ImageOps.exif_transpose(image)
-    if image.mode.startswith(("I", "F")):
-        image = Image.fromarray(_eight_bit(np.asarray(image)))
+    if _is_deep(image):
+        values = np.nan_to_num(np.asarray(image))
+        needed = _white_level(values)
+        scale = 255 / (white or needed) if needed else 255.0
+        image = Image.fromarray(np.rint(values * scale).clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image.convert("L" if channels == 1 else "RGB")
@@ -47,13 +58,16 @@ def from_array(pixels: np.ndarray) -> Image.Image:
     return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
 
 
-def _eight_bit(values: np.ndarray) -> Pixels:
-    """Scale by the depth in use: many sensors store 12 bits in a 16-bit file."""
-    depths = (1, 255, 4095) if values.dtype.kind == "f" else (255, 4095)
-    values = np.nan_to_num(values.astype(np.float32)).clip(min=0)
-    brightest = float(values.max())
-    white = next((depth for depth in depths if brightest <= depth), max(brightest, 65535))
-    return np.rint(values * (255 / white)).astype(np.uint8)
+def _is_deep(image: Image.Image) -> bool:
+    return image.mode.startswith(("I", "F"))
+
+
+def _white_level(values: np.ndarray) -> int:
+    """The least depth that holds the values, as sensors put 12 bits in 16; 0 for floats in 0–1."""
+    brightest = float(np.nan_to_num(values).max())
+    if values.dtype.kind == "f" and brightest <= 1:
+        return 0
+    return next((level for level in (255, 4095) if brightest <= level), max(int(brightest), 65535))
 
 
 @contextmanager

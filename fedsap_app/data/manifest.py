@@ -53,7 +53,8 @@ def read_manifest(path: Path) -> Listing:
 
 def _rows(path: Path, text: str) -> list[tuple[int, dict[str, str]]]:
     for delimiter in ",;\t|":
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+        lines = io.StringIO(text)
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
         headers = ([fold(cell) for cell in row] for row in islice(reader, HEADER_WITHIN))
         header = next((names for names in headers if {"path", "label"} <= set(names)), None)
         if header is None:
@@ -61,15 +62,19 @@ def _rows(path: Path, text: str) -> list[tuple[int, dict[str, str]]]:
         if twice := [name for name in COLUMNS if header.count(name) > 1]:
             raise InputError(f"{path} has two {twice[0]} columns. Keep one.")
         rows = []
+        above = reader.line_num
+        # Strict from here on, so that a quote left open cannot swallow the rows below it.
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
         for cells in reader:
             cells = [cell.strip() for cell in cells]
-            if any(cells[len(header) :]) or "\n" in "".join(cells[: header.index("path") + 1]):
+            row, line = dict(zip(header, cells, strict=False)), above + reader.line_num
+            if any(cells[len(header) :]) or any("\n" in row.get(name, "") for name in COLUMNS):
                 raise InputError(
-                    f"{path}, line {reader.line_num}: the cells do not match the header. Put "
+                    f"{path}, line {line}: the cells do not match the header. Put "
                     f"quotes around a cell that contains {delimiter!r}, and close each quote."
                 )
             if any(cells) and [fold(cell) for cell in cells] != header:
-                rows.append((reader.line_num, dict(zip(header, cells, strict=False))))
+                rows.append((line, row))
         return rows
     raise InputError(
         f"{path} has no header row with path and label. Start it with: path,label,site,group "

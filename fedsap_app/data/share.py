@@ -30,6 +30,8 @@ class Share:
     store: str | None
     native_shape: list[int] | None  # Arrays have one; files come in any size.
     skipped: list[str]
+    deep: list[int]  # Positions of the files that `white_level` scales.
+    white_level: int | None
 
     @classmethod
     def of(cls, partition: Partition, rows: Indices) -> "Share":
@@ -44,6 +46,8 @@ class Share:
             store=store.name if store else None,
             native_shape=list(np.load(store, mmap_mode="r").shape[1:]) if store else None,
             skipped=list(dataset.skipped),
+            deep=[] if dataset.deep is None else np.flatnonzero(dataset.deep[rows]).tolist(),
+            white_level=dataset.white_level,
         )
 
     def to_json(self) -> str:
@@ -95,7 +99,8 @@ class Share:
 
     def _digests(self) -> list[str]:
         if self.store_path is None:
-            return self.refs
+            deep = set(self.deep)
+            return [f"{d} {self.white_level}" if i in deep else d for i, d in enumerate(self.refs)]
         pixels, prefix = np.load(self.store_path, mmap_mode="r"), repr(self.native_shape).encode()
         return [hashlib.sha256(prefix + pixels[int(r)].tobytes()).hexdigest() for r in self.refs]
 
@@ -105,4 +110,4 @@ class Share:
             raise InputError(
                 f"{path} has changed or gone since the run began. Restore it, or start a new run."
             )
-        return decode(path, shape)
+        return decode(path, shape, self.white_level)

@@ -12,9 +12,9 @@ from fedsap_app.config.schema import DataSettings
 from fedsap_app.data import arrays, hub
 from fedsap_app.data.catalogue import catalogue, spelling
 from fedsap_app.data.dataset import Dataset
-from fedsap_app.data.folders import read_tree
+from fedsap_app.data.folders import holds_images, read_tree
 from fedsap_app.data.manifest import read_manifest
-from fedsap_app.errors import InputError
+from fedsap_app.errors import InputError, listing
 from fedsap_app.files import file_digest
 
 BUILT_IN = "digits"
@@ -27,8 +27,15 @@ def absolute_source(source: str) -> str:
     return str(Path(source).expanduser().resolve())
 
 
+def namesake_warning(source: str) -> list[str]:
+    """A name means the built-in or Hub set even where a folder is called the same."""
+    if (source == BUILT_IN or hub.hub_id(source)) and Path(source).exists():
+        return [f"data.source={source} is the standard data set. For your folder, write ./{source}"]
+    return []
+
+
 def open_source(data: DataSettings, one_site: bool = False) -> Dataset:
-    """With `one_site`, a folder's first level is classes or splits, however deep it goes."""
+    """With `one_site`, the data is a real site's, where a guess about folders is not safe."""
     if data.source == BUILT_IN:
         return _renamed(arrays.stored(BUILT_IN, BUILT_IN, arrays.read_digits), data)
     if repository := hub.hub_id(data.source):
@@ -48,7 +55,14 @@ def open_source(data: DataSettings, one_site: bool = False) -> Dataset:
         key = hashlib.sha256(repr(contents).encode()).hexdigest()
         return _renamed(arrays.stored(key, str(path), read), data)
     if path.is_dir():
-        return catalogue(path, read_tree(path, one_site), data)
+        found_files = read_tree(path, data.layout)
+        if one_site and data.layout == "auto" and len({e.site for e in found_files.entries}) > 1:
+            # A wrong guess would send folder names, perhaps patients', to the server as classes.
+            raise InputError(
+                f"Most images in {path} lie two folders deep. Run with data.layout=class if the "
+                "top folders are the classes, or data.layout=site-class if the second level is."
+            )
+        return catalogue(path, found_files, data)
     raise InputError(
         f"data.source: cannot use {path}. Give a folder of images or of idx files, a .csv "
         "manifest, a .npz file or LEAF's .json."
@@ -62,7 +76,13 @@ def _array_files(path: Path) -> tuple[Sequence[Path], Callable[[], arrays.Conten
             return [path], lambda: arrays.read_npz(path)
         return ([path], lambda: arrays.read_leaf([path])) if path.suffix == ".json" else None
     if idx := [f for f in sorted(path.iterdir()) if arrays.IDX_IMAGES.search(f.name)]:
+        if len(sets := {arrays.IDX_IMAGES.split(file.name)[0] for file in idx}) > 1:
+            raise InputError(
+                f"{path} holds several idx sets ({listing(sorted(sets))}). Give each a folder."
+            )
         return [*idx, *map(arrays.idx_labels, idx)], lambda: arrays.read_idx(idx)
+    if holds_images(path):
+        return None
     if parquet := sorted([*path.glob("*.parquet"), *path.glob("data/*.parquet")]):
         return parquet, lambda: hub.read_hub(str(path))
     beside = [f for folder in (path, path / "train", path / "test") for f in folder.glob("*")]

@@ -1,6 +1,7 @@
 """The ClientApp: enrolment and tasks, with failures turned into replies."""
 
 import logging
+import traceback
 from collections import Counter
 from collections.abc import Callable
 
@@ -26,11 +27,13 @@ from fedsap_app.federation.records import (
 )
 from fedsap_app.federation.site import (
     NodeConfig,
+    UnusableImages,
     client_names,
     enrolled_site,
     is_real,
     pin,
     pin_images,
+    reading_images,
 )
 from fedsap_app.federation.work import Diverged, Work, fresh_network
 from fedsap_app.log import say, warn
@@ -62,24 +65,41 @@ def _reply(
 ) -> Message:
     if header(message, "code") != code_hash():  # The server sees our hash and explains.
         return Message(pack(Problem(text="it runs other code")), reply_to=message)
+    node = context.node_config
     try:
-        return Message(handle(message, context.node_config), reply_to=message)
-    except FedSAPError as error:
-        bad_input, diverged = isinstance(error, InputError), isinstance(error, Diverged)
-        problem = Problem(text=str(error), bad_input=bad_input, diverged=diverged)
-    except OSError as error:
-        problem = Problem(text=f"its disk failed: {error}. Check free space and permissions there.")
-    except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and "memory" not in str(error):
+        return Message(handle(message, node), reply_to=message)
+    except Exception as error:
+        problem = _describe(error, is_real(node))
+        if problem is None:
             raise
-        problem = Problem(
-            text="it ran out of memory. Lower train.batch-size, data.image-size or workers."
+        if is_real(node):
+            expected = isinstance(error, FedSAPError | OSError)
+            say(str(error) if expected else traceback.format_exc(), logging.ERROR)
+            if message.metadata.message_type == MessageType.QUERY:  # The server has no name yet.
+                problem.text = f"{node.get('site', 'unnamed')}: {problem.text}"
+        return Message(pack(problem), reply_to=message)
+
+
+def _describe(error: Exception, real: bool) -> Problem | None:
+    """What the server is told. From a real site, that is never a text that could name an image."""
+    if isinstance(error, UnusableImages) and real:
+        return Problem(text="its images cannot be used. Its own log says why.", bad_input=True)
+    if isinstance(error, FedSAPError):
+        bad_input, diverged = isinstance(error, InputError), isinstance(error, Diverged)
+        return Problem(text=str(error), bad_input=bad_input, diverged=diverged)
+    if isinstance(error, OSError):
+        cause = error.strerror if real else error
+        return Problem(text=f"its disk failed: {cause}. Check free space and permissions there.")
+    if isinstance(error, MemoryError) or (
+        isinstance(error, RuntimeError) and "memory" in str(error)
+    ):
+        return Problem(
+            text="it ran out of memory. Lower workers, or start a new run with a lower "
+            "train.batch-size or data.image-size."
         )
-    if is_real(context.node_config):
-        say(problem.text, logging.ERROR)
-        if message.metadata.message_type == MessageType.QUERY:  # The server has no name for us yet.
-            problem.text = f"{context.node_config.get('site', 'unnamed')}: {problem.text}"
-    return Message(pack(problem), reply_to=message)
+    return (
+        Problem(text=f"it raised {type(error).__name__}. Its own log says more.") if real else None
+    )
 
 
 def _perform(message: Message, node: NodeConfig) -> RecordDict:
@@ -104,9 +124,11 @@ def _enrol(message: Message, node: NodeConfig) -> RecordDict:
     site = enrolled_site(node, request)
     settings, device = site.settings, choose_device(site.device)
     torch.set_num_threads(site.threads)
-    for note in pin_images(site, node, request):
-        warn(note)
-    share, weights = site.share(), site.weights()
+    with reading_images():
+        for note in pin_images(site, node, request):
+            warn(note)
+        share = site.share()
+    weights = site.weights()
     pin(
         site.state / "blueprint.json",
         lambda: plan_model(
@@ -115,18 +137,23 @@ def _enrol(message: Message, node: NodeConfig) -> RecordDict:
     )
     blueprint = site.blueprint()
     check_fits(share, blueprint, settings.data.resident_gb)
-    _, enrolment.encoded = load_inputs(share, blueprint, site.weights(blueprint), device)
+    weights = site.weights(blueprint)
+    with reading_images():
+        _, enrolment.encoded = load_inputs(share, blueprint, weights, device)
     enrolment.skipped = len(share.skipped)
     if site.simulated and node["partition-id"] == 0:
         enrolment.notes = skipped_note(share.skipped, most=10)
     counts = Counter(key for key, s in zip(share.labels, share.splits, strict=True) if s == TRAIN)
     minimum = settings.data.share_minimum
+    shared = {key: n if n >= minimum else 0 for key, n in sorted(counts.items())}
+    # The true total would give a withheld count away. Averaging weights needs it, though.
+    tell_total = site.simulated or settings.info.shares_weights
     enrolment.profile = Profile(
         name=site.name,
         simulated=site.simulated,
         classes=share.classes,
-        counts={key: n if n >= minimum else 0 for key, n in sorted(counts.items())},
-        train_images=counts.total(),
+        counts=shared,
+        train_images=counts.total() if tell_total else sum(shared.values()),
         blueprint=blueprint,
         feature_dim=fresh_network(site, blueprint, 2).head.in_features,
         device=device.type,

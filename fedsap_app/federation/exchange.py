@@ -15,6 +15,7 @@ from fedsap_app.federation.checks import Rejected
 Result = TypeVar("Result")
 _CLIENT_FAILED = (ErrorCode.CLIENT_APP_RAISED_EXCEPTION, ErrorCode.LOAD_CLIENT_APP_EXCEPTION)
 RETRY_SECONDS = 5.0
+DEPLOYED_DEADLINE = 3600.0
 
 
 def poll_seconds(simulated: bool) -> float:

@@ -1,5 +1,6 @@
 """Enrolment: which node is which client, and the one label map that they all use."""
 
+import math
 import time
 from collections import Counter
 
@@ -10,7 +11,7 @@ from fedsap_app.data.catalogue import class_key, spelling
 from fedsap_app.data.census import nothing_shared
 from fedsap_app.errors import InputError, RunError, listing
 from fedsap_app.federation.checks import Rejected, read_body
-from fedsap_app.federation.exchange import collect, post, was_lost
+from fedsap_app.federation.exchange import DEPLOYED_DEADLINE, collect, post, was_lost
 from fedsap_app.federation.records import Enrolment, Request, pack
 from fedsap_app.hardware import Workers, count_gpus
 from fedsap_app.log import say, warn
@@ -38,22 +39,33 @@ class Roster:
         started = reminded = time.monotonic()
         while True:
             self._poll(strict=not known or self.progress.simulated)
-            wanted = len(known) or self._simulated_clients or self.settings.clients or 1
+            least = self.settings.quorum if isinstance(self.settings.quorum, int) else 1
+            wanted = len(known) or self._simulated_clients or self.settings.clients or least
             present = len(known & set(self.nodes)) if known else len(self.nodes)
-            overdue = time.monotonic() - started > self.settings.wait
+            waited = time.monotonic() - started
             if present >= wanted and not self._waiting:
                 break
-            if overdue and not self._waiting:
-                self._go_on_without(sorted(known - set(self.nodes)), present, wanted)
+            if waited > (self._patience() if self._waiting else self.settings.wait):
+                wanted = max(wanted, present + len(self._waiting))
+                self._go_on_without(sorted(known - set(self.nodes)), present, wanted, waited)
                 break
             if time.monotonic() - reminded > REMIND_SECONDS:
                 reminded = time.monotonic()
-                say(f"{present} of {max(wanted, present + len(self._waiting))} clients are ready.")
+                say(
+                    f"{present} of {max(wanted, present + len(self._waiting))} clients are ready"
+                    + ("; others are preparing their images." if self._waiting else ".")
+                )
             time.sleep(0.05)
         if not self.progress.classes:
             self.progress.classes = self._label_map()
             self._check_something_is_shared()
         self._mention_idle_gpus()
+
+    def _patience(self) -> float:
+        """How long a connected node may take to prepare its images."""
+        if self._simulated_clients or not self.nodes:
+            return math.inf
+        return max(self.settings.wait, self.settings.deadline or DEPLOYED_DEADLINE)
 
     def refresh(self) -> None:
         """Between rounds, let new and restarted sites in, without waiting for any."""
@@ -152,11 +164,11 @@ class Roster:
             warn(f"{name} left out {enrolment.skipped} unreadable files; its own log names them.")
         withheld = [profile.classes[key] for key, count in profile.counts.items() if not count]
         few_clients = (self._simulated_clients or 0) <= FEW or len(self.nodes) <= FEW
-        if withheld and self.settings.info.shares_class_statistics and few_clients:
-            say(
-                f"{name} shares nothing of {listing(withheld)}: fewer than data.share-minimum="
-                f"{self.settings.data.share_minimum} training images."
-            )
+        why = f"fewer than data.share-minimum={self.settings.data.share_minimum} training images"
+        if withheld and few_clients and self.settings.info.shares_class_statistics:
+            say(f"{name} shares nothing of {listing(withheld)}: {why}.")
+        elif withheld and few_clients and self.settings.info.shares_weights:
+            warn(f"{name} has {why} of {listing(withheld)}, yet they shape the weights it sends.")
 
     def _label_map(self) -> dict[str, str]:
         data, members = self.settings.data, self.progress.members.values()
@@ -179,8 +191,8 @@ class Roster:
         if self.settings.info.shares_class_statistics and not shared:
             raise InputError(nothing_shared(self.settings.data.share_minimum))
 
-    def _go_on_without(self, missing: list[str], present: int, wanted: int) -> None:
-        text = f"After wait={self.settings.wait:g} seconds, {present} of {wanted} clients are here"
+    def _go_on_without(self, missing: list[str], present: int, wanted: int, waited: float) -> None:
+        text = f"After {waited:.0f} seconds, {present} of {wanted} clients are here"
         text += (
             f"; missing: {listing(missing)}." if missing else f": {listing(self.nodes) or 'none'}."
         )

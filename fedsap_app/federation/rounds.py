@@ -14,7 +14,7 @@ from flwr.serverapp.strategy import Result
 
 from fedsap_app.errors import InputError, RunError, listing
 from fedsap_app.federation.checks import Rejected
-from fedsap_app.federation.exchange import Exchange, poll_seconds
+from fedsap_app.federation.exchange import DEPLOYED_DEADLINE, Exchange, poll_seconds
 from fedsap_app.federation.records import payload_bytes, to_record, to_tensors
 from fedsap_app.federation.roster import Roster
 from fedsap_app.files import write_atomically
@@ -25,8 +25,6 @@ from fedsap_app.tensors import load_tensors, save_tensors
 
 if TYPE_CHECKING:
     from fedsap_app.federation.strategy import Method
-
-DEPLOYED_DEADLINE = 3600.0
 
 
 @dataclass(frozen=True)
@@ -139,6 +137,13 @@ class Rounds:
         rows = folder.read_metrics()
         summary = summarise(method.settings, method.progress, method.scores, rows, traffic.down)
         write_atomically(folder.summary, json.dumps(summary, indent=1) + "\n")
+        if undelivered := summary["not_evaluated"]:
+            warn(f"No model was written at {listing(undelivered)}. {self._how_to_resume()}")
+        unheard = [
+            name for name in method.progress.members if name not in method.progress.snapshots
+        ]
+        if unheard:
+            warn(f"Took part in no round: {listing(unheard)}. Resuming with more rounds lets them.")
         lines = ["", *closing_table(summary, self._has_real_sites()), f"{FOLDER}{folder.path}"]
         for line in lines:
             say(line)
@@ -176,10 +181,11 @@ class Rounds:
             warn(f"Left {name} out of {stage}: {why}")
         if (answered := len(voters & set(exchange.results))) < needed:
             missing = [name for name in required if name in failures]
+            hopeless = simulated and all(failures[name].diverged for name in missing)
             raise RunError(
                 f"{stage.capitalize()} has {answered} usable replies of {len(required)}, and its "
                 f"quorum is {needed}. Missing: {listing(missing)}. For {missing[0]}, "
-                f"{failures[missing[0]]}\n{self._how_to_resume()}"
+                f"{failures[missing[0]]}" + ("" if hopeless else f"\n{self._how_to_resume()}")
             )
         replies = list(exchange.results.values())
         return Traffic(

@@ -1,7 +1,8 @@
 """Who a node is and where it keeps things: a real site, or one client of a simulation."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -20,6 +21,18 @@ from fedsap_app.models.weights import Weights, locate_weights
 from fedsap_app.names import folder_name, tidy
 
 NodeConfig = Mapping[str, bool | float | int | str]
+
+
+class UnusableImages(InputError):
+    """Its text can name files, so a real site keeps it to its own log."""
+
+
+@contextmanager
+def reading_images() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise UnusableImages(str(error)) from None
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import torch
 
 from fedsap_app.errors import RunError
 from fedsap_app.federation.records import Outcome, Task
-from fedsap_app.federation.site import Site
+from fedsap_app.federation.site import Site, reading_images
 from fedsap_app.inference.folder import ModelCard, write_model_folder
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.network import Network, build_network
@@ -69,9 +69,10 @@ class Work:
             state |= prefixed(prefix, learner.snapshot())
         losses = {"losses": torch.tensor(list(metrics.values()))}
         if not all_finite(under("own/", state) | prefixed("up/", upload) | losses):
-            raise Diverged("its training diverged (NaN or infinity). Lower train.lr.")
-        if task.snapshot:
-            self.snapshots.remove_before(task.snapshot)
+            raise Diverged(
+                "its training diverged (NaN or infinity). Start a new run with a lower train.lr."
+            )
+        self.snapshots.prune(task.snapshot, task.round)
         outcome.snapshot, outcome.metrics = self.snapshots.save(task.round, state), metrics
         return outcome, upload
 
@@ -102,8 +103,10 @@ class Work:
         """Kept between messages where the process lives on, the least recently used going first."""
         key = (self.task.experiment, path, self.blueprint, self.device)
         if key not in _resident:
-            share, blueprint = self.site.share(path), self.blueprint
-            inputs, _ = load_inputs(share, blueprint, self.site.weights(blueprint), self.device)
+            weights = self.site.weights(self.blueprint)
+            with reading_images():
+                share = self.site.share(path)
+                inputs, _ = load_inputs(share, self.blueprint, weights, self.device)
             data = ClientData.of(share, inputs, list(self.task.classes)).to(self.device)
             held = sum(other.nbytes for other in _resident.values())
             while _resident and held + data.nbytes > RESIDENT_BYTES:
@@ -120,7 +123,10 @@ class Work:
         scores = evaluate(network, rules, data, common, detailed=closing)
         if not closing:
             return scores
-        if self.alone:
+        trained, info = self.task.snapshot is not None, self.settings.info
+        if self.alone and (trained or info.closed_form):
+            if not trained:
+                self.alone.train({})
             solo, solo_rules = self.alone.classifier()
             scores.alone = evaluate(solo, solo_rules, data, common)
         share = self.site.share()
@@ -132,6 +138,7 @@ class Work:
             aliases=self.settings.data.aliases,
             match_case=self.settings.data.match_case or share.store is not None,
             blueprint=self.blueprint,
+            white_level=share.white_level,
             # Behind one frozen encoder the sites share a feature space, and can name every class.
             default_rule="all_classes" if self.blueprint.frozen else "head",
             temperatures=calibrate(network, rules, data.validation),
@@ -141,7 +148,8 @@ class Work:
         encoder = self.site.weights(self.blueprint)
         write_model_folder(self.site.model_folder, card, tensors, encoder, share)
         if not self.site.simulated:
-            _point_latest_at(self.site.model_folder)
+            if trained or info.shares_weights or info.closed_form:  # Else it is a random network.
+                _point_latest_at(self.site.model_folder)
             shared = self.learner.class_counts >= self.settings.data.share_minimum
             _withhold_rare_classes(scores, shared.tolist())
         return scores

@@ -77,14 +77,20 @@ def assess(
         raise InputError(f"There is no {source}. Give a class/image folder or a CSV manifest.")
     if split is not None and split not in SPLIT_WORDS:
         raise InputError(f"Unknown split {split!r}. {suggest(split, SPLIT_WORDS)}")
-    found = read_tree(source) if source.is_dir() else read_manifest(source)
-    entries = [e for e in found.entries if split is None or e.split == SPLIT_WORDS[split]]
     naming = card.naming
     known = {
         class_key(written, naming): name
         for name in card.classes
         for written in (csv_text(name), name)  # The first is how images.csv spells it.
     }
+    if source.is_dir():  # The model's class names settle which level of folders holds them.
+        found = max(
+            (read_tree(source, layout) for layout in ("class", "site-class")),
+            key=lambda tree: sum(class_key(e.label, naming) in known for e in tree.entries),
+        )
+    else:
+        found = read_manifest(source)
+    entries = [e for e in found.entries if split is None or e.split == SPLIT_WORDS[split]]
     if entries and not any(class_key(entry.label, naming) in known for entry in entries):
         raise InputError(
             f"No class in {source} is one of the model's: {listing(card.classes)}. "

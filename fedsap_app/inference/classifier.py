@@ -82,11 +82,14 @@ class Classifier:
 
     def predict(self, *paths: str | Path) -> list[Prediction]:
         """One prediction for each image file, and for each image anywhere below a folder."""
-        return list(self._predict_files(_expand(paths)))
+        files, others = _expand(paths)
+        refused = [Prediction(path, None, None, reason) for path, reason in others.items()]
+        return [*self._predict_files(files), *refused]
 
     def probabilities(self, images: Iterable[np.ndarray]) -> np.ndarray:
         """Class probabilities [images, classes] for 8-bit arrays, H×W or H×W×3, of any size."""
-        pixels = [conform(from_array(image), self._card.blueprint.shape) for image in images]
+        shape, white = self._card.blueprint.shape, self._card.white_level
+        pixels = [conform(from_array(image), shape, white) for image in images]
         parts = [self._run(pixels[start : start + BATCH]) for start in range(0, len(pixels), BATCH)]
         return np.concatenate([np.zeros((0, len(self.classes)), np.float32), *parts])
 
@@ -107,7 +110,7 @@ class Classifier:
             pixels, problems = {}, {}
             for path in chunk:
                 try:
-                    pixels[path] = decode(path, self._card.blueprint.shape)
+                    pixels[path] = decode(path, self._card.blueprint.shape, self._card.white_level)
                 except UnreadableImage as error:
                     problems[path] = error.reason
             rows = dict(zip(pixels, self._run([*pixels.values()]), strict=True)) if pixels else {}
@@ -126,13 +129,15 @@ class Classifier:
         return probabilities.cpu().numpy()
 
 
-def _expand(paths: Iterable[str | Path]) -> list[Path]:
-    files = []
+def _expand(paths: Iterable[str | Path]) -> tuple[list[Path], dict[Path, str]]:
+    files: list[Path] = []
+    others: dict[Path, str] = {}
     for path in map(Path, paths):
         if not path.exists():
             raise InputError(f"There is no {path.absolute()}. Give image files or folders.")
-        found = find_images(path)[0] if path.is_dir() else [path]
+        found, skipped = find_images(path) if path.is_dir() else ([path], {})
         if not found:
             raise InputError(f"{path.absolute()} holds no JPEG, PNG, BMP, TIFF, WebP or GIF image.")
         files += found
-    return files
+        others |= skipped
+    return files, others

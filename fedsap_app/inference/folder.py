@@ -32,6 +32,7 @@ class ModelCard(BaseModel):
     aliases: dict[str, str]
     match_case: bool
     blueprint: Blueprint
+    white_level: int | None
     default_rule: str
     temperatures: dict[str, float | None]  # By rule; None without validation images.
     scores: Scores

@@ -10,7 +10,7 @@ from fedsap_app.config.loading import Overrides, load_settings
 from fedsap_app.config.schema import Settings
 from fedsap_app.data.census import Census, take_census
 from fedsap_app.data.partitions import partition
-from fedsap_app.data.sources import open_source
+from fedsap_app.data.sources import namesake_warning, open_source
 from fedsap_app.launch.display import Display
 from fedsap_app.launch.flower import submit
 from fedsap_app.launch.preflight import check_machine, check_run
@@ -79,4 +79,6 @@ def inspect(config: str | Path | Settings | None = None, overrides: Overrides = 
     """What the data holds and who gets what. Print the result, or read its `counts`."""
     settings = load_settings(config, overrides)
     divided = partition(open_source(settings.data), settings)
-    return take_census(divided, settings.data.share_minimum)
+    census = take_census(divided, settings.data.share_minimum)
+    census.warnings.extend(namesake_warning(settings.data.source))
+    return census

@@ -4,7 +4,7 @@ from fedsap_app.config.schema import Settings
 from fedsap_app.data.census import nothing_shared, take_census
 from fedsap_app.data.dataset import TRAIN
 from fedsap_app.data.partitions import partition
-from fedsap_app.data.sources import open_source
+from fedsap_app.data.sources import namesake_warning, open_source
 from fedsap_app.errors import InputError
 from fedsap_app.hardware import count_gpus
 from fedsap_app.launch.display import Display
@@ -15,6 +15,8 @@ from fedsap_app.runs.progress import Progress
 def check_run(settings: Settings, display: Display) -> Settings:
     """Check the machine, data, partition and weights. Returns the settings with `clients` set."""
     check_machine(settings)
+    for warning in namesake_warning(settings.data.source):
+        display.show(f"Warning: {warning}")
     display.status("Reading the data")
     divided = partition(open_source(settings.data), settings)
     minimum = settings.data.share_minimum

@@ -42,6 +42,7 @@ def offline_environment(home: Path) -> dict[str, str]:
         "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_worker_niceness": "0",  # At Ray's default of 15, any other busy process starves a run.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     }
 

@@ -63,5 +63,5 @@ class FedAvg(Method):
                 raise Rejected(f"its {name} holds a negative variance")
 
     def aggregate(self, state: Tensors, updates: Sequence[Update]) -> Tensors:
-        sizes = [update.client.train_images for update in updates]
+        sizes = [max(update.client.train_images, 1) for update in updates]
         return weighted_average([update.tensors for update in updates], sizes)

@@ -8,7 +8,7 @@ import torch
 from fedsap_app.federation.checks import Rejected, Update, check_counts
 from fedsap_app.federation.strategy import Method
 from fedsap_app.geometry.discriminant import Moments, fit_discriminant
-from fedsap_app.geometry.rules import Rules
+from fedsap_app.geometry.rules import RULED_OUT, Rules
 from fedsap_app.models.network import Network
 from fedsap_app.tensors import Tensors, under
 from fedsap_app.training.learner import Learner
@@ -35,6 +35,26 @@ class FedLDALearner(SoloLDALearner):
     def receive(self, shared: Tensors) -> None:
         if shared:
             self.network.head.load_state_dict(shared)
+            self._add_unshared_classes()
+
+    @torch.no_grad()
+    def _add_unshared_classes(self) -> None:
+        """Keep own classes that nobody shared predictable here.
+
+        Each takes the scores of the shared own class that its images are mistaken for, plus the
+        margin by which this site's own analysis tells the two apart.
+        """
+        head, train = self.network.head, self.data.train
+        own, known = self.class_counts > 0, head.bias > RULED_OUT / 2
+        if not (own & ~known).any() or not (own & known).any():
+            return
+        moments = Moments.of(train.inputs, train.labels, self.num_classes)
+        weight, bias = fit_discriminant(moments, self.settings.fedlda.shrinkage)
+        for label in (own & ~known).nonzero().flatten():
+            scores = head(train.inputs[train.labels == label]).mean(0)
+            rival = torch.where(own & known, scores, RULED_OUT).argmax()
+            head.weight[label] = head.weight[rival] + weight[label] - weight[rival]
+            head.bias[label] = head.bias[rival] + bias[label] - bias[rival]
 
     def train(self, weights: Mapping[str, float]) -> dict[str, float]:
         return {}

@@ -13,6 +13,7 @@ from fedsap_app.geometry.losses import alignment_loss
 from fedsap_app.geometry.rules import Rules
 from fedsap_app.models.network import Network
 from fedsap_app.tensors import Tensors, under
+from fedsap_app.training.evaluation import embed
 from fedsap_app.training.learner import Learner
 from fedsap_app.training.loop import Batch
 
@@ -35,7 +36,15 @@ class FedProtoLearner(Learner):
 
     def classifier(self) -> tuple[Network, Rules]:
         network, rules = super().classifier()
-        return network, replace(rules, bank=self.bank)
+        bank, train = self.bank, self.data.train
+        rare = self.class_counts < self.settings.data.share_minimum
+        # An own class that was withheld, and that nobody else shared, gets a prototype here only.
+        if (unshared := rules.own & rare & ~bank.present).any():
+            rows = unshared[train.labels]
+            features, _ = embed(network, train.inputs[rows])
+            means, _ = shareable_means(*class_sums(features, train.labels[rows], len(rare)), 1)
+            bank = Bank(bank.prototypes + means, bank.present | unshared)
+        return network, replace(rules, bank=bank)
 
 
 class FedProto(Method):

@@ -1,5 +1,6 @@
 """Finding pretrained weights, on the Hub or on disk. Only safetensors files are read."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -21,6 +22,7 @@ HF_FILES = (TENSORS, "config.json", "preprocessor_config.json")
 @dataclass(frozen=True)
 class Weights:
     files: dict[str, Path]  # By the name that each has on the Hub.
+    from_hub: bool = False
 
     def __hash__(self) -> int:
         return hash(self.tensors)
@@ -47,12 +49,13 @@ class Weights:
             raise InputError(f"{self.files[name]} is damaged. Copy it again.") from None
 
     def copy_to(self, folder: Path) -> None:
-        """Hard-link where possible, so that twenty clients' folders cost the disk one encoder."""
+        """The Hub's cached files never change, so they are hard-linked where that is possible."""
         folder.mkdir(parents=True, exist_ok=True)
         for name, path in self.files.items():
-            try:
-                os.link(path.resolve(), folder / name)
-            except OSError:
+            if self.from_hub:
+                with contextlib.suppress(OSError):
+                    os.link(path.resolve(), folder / name)
+            if not (folder / name).exists():
                 shutil.copyfile(path, folder / name)
 
 
@@ -69,7 +72,7 @@ def locate_weights(name: str, local: str | Path | None = None) -> Weights | None
 def _locate(name: str, local: str | Path | None) -> Weights:
     wanted = HF_FILES if name.startswith("hf/") else (TENSORS,)
     if local is None:
-        return Weights({file: _download(name, file) for file in wanted})
+        return Weights({file: _download(name, file) for file in wanted}, from_hub=True)
     path = Path(local).expanduser().absolute()
     folder = path if path.is_dir() else path.parent
     files = {file: folder / file for file in wanted} | ({} if path.is_dir() else {TENSORS: path})

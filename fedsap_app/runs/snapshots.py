@@ -26,13 +26,14 @@ class Snapshots:
         save_tensors(self.folder / f"{name}.safetensors", tensors)
         return name
 
-    def remove_before(self, name: str) -> None:
-        """Remove the rounds before a snapshot that the server has recorded durably.
+    def prune(self, base: str | None, server_round: int) -> None:
+        """Remove what the server can no longer name, given that it builds this round on `base`.
 
-        Later ones stay: a message that arrives late must not remove what a newer one needs.
+        That is everything before this round but the base. Later rounds stay: a message that
+        arrives late must not remove what a newer one needs.
         """
         for path in self.folder.glob("[0-9]*.safetensors"):
-            if _round(path.name) < _round(name):
+            if path.stem != base and _round(path.name) < server_round:
                 path.unlink(missing_ok=True)
 
 

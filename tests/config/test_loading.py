@@ -4,6 +4,7 @@ import pytest
 
 from fedsap_app import InputError, load_settings
 from fedsap_app.config.loading import _KEYS, presets, to_yaml
+from fedsap_app.config.schema import Settings
 from tests.support import ROOT
 
 
@@ -75,10 +76,12 @@ def test_every_preset_survives_being_saved(tmp_path, preset):
 
 
 @pytest.mark.parametrize(
-    ("quorum", "asked", "needed"), [(None, 2, 2), (None, 3, 2), (0.5, 5, 3), (1, 5, 1), (9, 5, 5)]
+    ("quorum", "asked", "needed"),
+    [(None, 2, 2), (None, 3, 2), (0.5, 5, 3), ("1", 5, 1), ("1.0", 5, 5), (9, 5, 5)],
 )
 def test_quorum(quorum, asked, needed):
-    assert load_settings(None, {"quorum": quorum}).replies_needed(asked) == needed
+    sent = load_settings(None, {"quorum": quorum}).model_dump_json()
+    assert Settings.model_validate_json(sent).replies_needed(asked) == needed
 
 
 def test_every_setting_is_in_the_manual():

@@ -10,9 +10,11 @@ from sklearn.datasets import load_sample_image
 
 import fedsap_app
 from fedsap_app import InputError, load_settings
+from fedsap_app.config.schema import DataSettings
 from fedsap_app.data.dataset import TEST, TRAIN
 from fedsap_app.data.images import decode
-from fedsap_app.data.partitions import partition
+from fedsap_app.data.partitions import partition, whole
+from fedsap_app.data.share import Share
 from fedsap_app.data.sources import open_source
 from tests.support import write_class
 
@@ -57,6 +59,27 @@ def test_exif_rotation(tmp_path, suffix):
     assert (
         np.abs(decode(tmp_path / f"x.{suffix}", (64, 96, 3)) - np.asarray(PHOTO, float)).mean() < 8
     )
+
+
+def test_deep_images_share_one_white_level(tmp_path):
+    for name, value in ("dim", 200), ("bright", 4000):
+        (tmp_path / name).mkdir()
+        Image.fromarray(np.full((8, 8), value, np.uint16)).save(tmp_path / name / "x.png")
+
+    def brightness(**settings):
+        own = whole(open_source(DataSettings(source=str(tmp_path), **settings)), "", 0)
+        return sorted(Share.of(own, own.rows(0)).pixels((8, 8, 1))[:, 0, 0, 0])
+
+    assert brightness() == [12, 249]
+    assert brightness(white_level=65535) == [1, 16]
+
+
+def test_folders_below_a_class_are_pointed_out(tmp_path):
+    for digit in 0, 1:
+        write_class(tmp_path / str(digit) / f"patient{digit}", digit, 3)
+    (tmp_path / "info.json").write_text('{"num_samples": 6}')
+    assert any("data.layout=class" in warning for warning in census(tmp_path).warnings)
+    assert set(census(tmp_path, **{"data.layout": "class"}).counts["0"]) == {"0", "1"}
 
 
 def test_an_image_past_the_pixel_limit_is_refused(sites):
@@ -106,7 +129,9 @@ def test_classes_match_by_name_and_alias(tmp_path):
     assert "Cat" in census(tmp_path, **{"data.match-case": True}).counts["a"]
 
 
-@pytest.mark.parametrize("layout", ["{split}/{label}", "s/{split}/{label}", "{split}/s/{label}"])
+@pytest.mark.parametrize(
+    "layout", ["{split}/{label}", "s/{split}/{label}", "{split}/s/{label}", "{label}/{split}"]
+)
 def test_official_splits_are_kept(tmp_path, layout):
     for split, count, start in ("Train", 9, 0), ("val", 2, 10), ("test", 3, 20):
         for digit, label in enumerate(["car", "train"]):
@@ -183,6 +208,7 @@ def test_a_groups_images_stay_in_one_split(sites):
         ("path,label\né.png,a\n".encode("cp1252"), "CSV UTF-8"),
         (b"path,label\nx.png,a\nx.png,b\n", "line 3: x.png is listed twice"),
         (b"path,label\nx,y.png,a\n", "line 2: the cells do not match"),
+        (b'path,label,note\nx.png,a,"blurry\ny.png,b,\n', "Check its quotes"),
         (b"path,label\nx.png,a\n", "No such file"),
     ],
 )

@@ -9,6 +9,7 @@ import pytest
 import torch
 from flwr.app import Array, Error, Message
 from flwr.common.constant import ErrorCode
+from PIL import Image
 
 from fedsap_app import Classifier, FedSAP, InputError, RunError, load_settings
 from fedsap_app.federation import exchange, work
@@ -119,7 +120,7 @@ def test_impossible_moments_are_left_out_and_a_later_round_takes_the_site_in(nod
 
 
 def test_a_diverged_client_never_reaches_the_bank(tmp_path):
-    with pytest.raises(RunError, match=r"diverged.*Lower train\.lr"):
+    with pytest.raises(RunError, match=r"diverged.*lower train\.lr"):
         small_run(tmp_path / "run", {"train.lr": 1e30})
     assert not checkpoint(tmp_path / "run")["present"].any()
 
@@ -175,7 +176,7 @@ def test_below_quorum_the_run_stops_names_the_missing_and_resumes_exactly(nodes,
     ("error", "expected"),
     [
         (OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)), "No space left"),
-        (torch.OutOfMemoryError("CUDA out of memory"), "Lower train.batch-size"),
+        (torch.OutOfMemoryError("CUDA out of memory"), "lower train.batch-size"),
     ],
 )
 def test_a_site_that_runs_out_keeps_its_model(nodes, tmp_path, monkeypatch, error, expected):
@@ -242,9 +243,59 @@ def test_the_server_cannot_steer_a_site_out_of_its_state_folder(nodes, tmp_path)
         config = message.content["config"]
         config["body"] = json.dumps(json.loads(config["body"]) | {"experiment": "../../elsewhere"})
 
-    with pytest.raises(ValueError, match="experiment"):
+    with pytest.raises(RunError, match="a: it raised ValidationError"):
         FaultyGrid(nodes, at("a", 0, steer)).serve(tmp_path / "run", QUICK)
     assert not (tmp_path / "elsewhere").exists()
+
+
+def test_file_names_and_withheld_counts_stay_at_the_site(nodes, sites, tmp_path):
+    def everything_said(grid, site, server_round, message):
+        reply = grid.deliver(message)
+        said.append(reply.content["config"]["body"])
+        return [reply]
+
+    said = []
+    (sites / "a" / "one" / "Smith.png").touch()
+    write_class(sites / "a" / "rare", 7, 2)
+    out = FaultyGrid(nodes, everything_said).serve(tmp_path / "run", QUICK | {"rounds": 1})
+    profile = RunFolder(out).progress().members["a"]
+    assert (profile.counts["rare"], profile.train_images) == (0, sum(profile.counts.values()))
+    Image.new("1", (9000, 9000)).save(sites / "a" / "one" / "Smith.png")
+    with pytest.raises(InputError, match="a: its images cannot be used"):
+        FaultyGrid(nodes, everything_said).serve(tmp_path / "refused", QUICK)
+    assert "Smith" not in "".join(said)
+
+
+def test_a_site_does_not_guess_whether_subfolders_are_classes(tmp_path):
+    for digit in 0, 1:
+        write_class(tmp_path / "data" / "a" / str(digit) / f"patient{digit}", digit, 9)
+    grid = FaultyGrid([site_node(tmp_path, "a")])
+    with pytest.raises(InputError):
+        grid.serve(tmp_path / "guessed", QUICK)
+    out = grid.serve(tmp_path / "told", QUICK | {"data.layout": "class"})
+    assert RunFolder(out).read_summary()["classes"] == ["0", "1"]
+
+
+def test_a_site_that_misses_the_closing_gets_its_model_on_a_resume(nodes, tmp_path, caplog):
+    settings = QUICK | {"rounds": 1, "deadline": 1}
+    FaultyGrid(nodes, at("b", 2, lambda *_: [])).serve(tmp_path / "run", settings)
+    assert "No model was written at b" in caplog.text
+    assert not (tmp_path / "state/b/latest").exists()
+    FaultyGrid(nodes).serve(tmp_path / "run", settings, resume=True)
+    assert (tmp_path / "state/b/latest/model.json").exists()
+
+
+def test_a_site_that_is_always_rejected_does_not_fill_its_disk(nodes, tmp_path):
+    nan = tampered("prototypes", lambda x: x * np.nan)
+    always = lambda grid, site, r, m: nan(grid, m) if site == "b" and 1 < r < 6 else None  # noqa: E731
+    FaultyGrid(nodes, always).serve(tmp_path / "run", QUICK | {"rounds": 5})
+    assert sorted(path.name[0] for path in tmp_path.glob("state/b/2*/snapshots/*")) == ["1", "5"]
+
+
+def test_a_node_that_never_finishes_enrolling_is_not_waited_for_forever(nodes, tmp_path):
+    stuck = at("c", 0, lambda *_: [])
+    out = FaultyGrid(nodes, stuck).serve(tmp_path / "run", QUICK | {"wait": 1, "deadline": 1})
+    assert RunFolder(out).read_summary()["clients"] == 2
 
 
 def test_waiting_for_sites_ends_with_a_message(nodes, tmp_path):

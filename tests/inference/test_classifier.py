@@ -84,10 +84,12 @@ def test_names_stay_text_in_paths_and_csv(tmp_path):
     (model,) = (small_run(tmp_path / "run", overrides).folder / "clients").iterdir()
     assert model.name == "%2E.%2F..%2Fup"
     (tmp_path / "0" / "broken.png").touch()
+    (tmp_path / "0" / "phone.heic").touch()
     done = cli("predict", model, tmp_path / "0", tmp_path / "1")
     rows = list(csv.DictReader(io.StringIO(done.stdout)))
     assert (done.returncode, len(rows)) == (0, 40)
     assert {row["label"] for row in rows} == {"'=cmd()", "a, b"}
     assert "broken.png" in done.stderr
+    assert "phone.heic" in done.stderr
     result = json.loads(cli("evaluate", model, model / "images.csv", "--json").stdout)
     assert set(result["recall"]) == {"=cmd()", "a, b"}

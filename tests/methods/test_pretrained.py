@@ -6,12 +6,15 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from PIL import Image
+from sklearn.datasets import load_sample_image
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 import fedsap_app
 from fedsap_app.federation.records import arrays_of
 from fedsap_app.federation.work import _resident
-from tests.support import FROZEN, FaultyGrid, checkpoint, same, site_node, write_class
+from fedsap_app.models.weights import locate_weights
+from tests.support import FROZEN, RESNET, FaultyGrid, checkpoint, same, site_node, write_class
 
 
 def own_images(source, out, overrides=None, quiet=True):
@@ -87,6 +90,35 @@ def test_a_rare_class_enters_nothing_that_is_sent(sites, tmp_path, caplog, metho
     assert "a shares nothing of rare" in caplog.text
     if method == "fedlda":
         assert same(sent, upload_of_a("second", 8))
+
+
+@pytest.mark.parametrize("method", ["fedlda", "fedproto"])
+def test_a_site_still_predicts_the_rare_class_that_it_withholds(sites, tmp_path, method):
+    (rare := sites / "a" / "flower").mkdir()
+    photo = Image.fromarray(load_sample_image("flower.jpg"))
+    for angle in 0, 5:
+        photo.rotate(angle).save(rare / f"{angle}.png")
+    photo.rotate(-5).save(tmp_path / "new.png")
+    run = own_images(sites, tmp_path / "run", {"method": method, "rounds": 1})
+    here, elsewhere = (fedsap_app.Classifier(run.folder / "clients" / site) for site in "ab")
+    assert here.predict(tmp_path / "new.png")[0].label == "flower"
+    assert elsewhere.predict(tmp_path / "new.png")[0].label != "flower"
+    assert "flower" not in {p.label for p in here.predict(sites / "b")}
+
+
+def test_alone_does_not_depend_on_having_taken_part(sites, tmp_path):
+    everyone = own_images(sites, tmp_path / "everyone").summary
+    assert (
+        own_images(sites, tmp_path / "few", {"participation": 0.4}).summary["alone"]
+        == everyone["alone"]
+    )
+
+
+def test_a_model_outlives_the_local_weights_that_it_was_trained_with(sites, tmp_path):
+    local = shutil.copyfile(locate_weights(RESNET).tensors, tmp_path / "w.safetensors")
+    run = own_images(sites, tmp_path / "run", {"model.weights": local})
+    local.write_bytes(b"overwritten")
+    assert fedsap_app.Classifier(run.folder / "clients/a").evaluate(sites / "a").accuracy > 0.8
 
 
 def test_fine_tuning_changes_the_encoder_and_the_saved_model_reproduces(sites, tmp_path):

@@ -96,7 +96,7 @@ def test_images_are_decoded_once_even_across_fresh_processes(
 ):
     decoded, decode = [], share.decode
     monkeypatch.setattr(
-        share, "decode", lambda path, shape: decoded.append(path) or decode(path, shape)
+        share, "decode", lambda path, *rest: decoded.append(path) or decode(path, *rest)
     )
     forget = lambda *_: work._resident.clear()  # noqa: E731
     overrides = {"data.source": sites, "data.partition": "natural", "rounds": 2, "alone": False}
