@@ -5,13 +5,14 @@ import unicodedata
 
 
 def tidy(name: str) -> str:
-    """Drop the differences that nobody can see: Unicode composition and stray spaces."""
+    """Drop the differences that nobody can see: composition, control codes and stray spaces."""
+    name = re.sub(r"[\x00-\x1f\ufeff\u200b]", " ", name).encode(errors="backslashreplace").decode()
     return " ".join(unicodedata.normalize("NFC", name).split())
 
 
 def fold(name: str) -> str:
     """The form under which `Cat` and `cat` are one name."""
-    return tidy(name).casefold()
+    return unicodedata.normalize("NFKC", tidy(name)).casefold()
 
 
 def natural_order(name: str) -> tuple[list[str | int], str]:

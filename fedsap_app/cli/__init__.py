@@ -1,5 +1,6 @@
 """The `fedsap` command. Each command imports what it needs only when it runs."""
 
+import io
 import sys
 
 import typer
@@ -28,6 +29,8 @@ app.add_typer(deploy.app, name="deploy")
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # For names that the locale cannot spell.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except FedSAPError as error:

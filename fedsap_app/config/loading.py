@@ -86,7 +86,7 @@ def _read(source: str) -> dict[str, Any]:
 def read_yaml(path: Path) -> dict[str, Any]:
     if path.stat().st_size > MAX_FILE_BYTES:
         raise InputError(f"{path} is over 1 MB, the limit for settings. Data goes in data.source=.")
-    content = _parse_yaml(path.read_bytes(), str(path)) or {}
+    content = _parse_yaml(path.read_bytes(), str(path))
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold `key: value` lines, one for each setting.")
     return content

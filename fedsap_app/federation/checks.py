@@ -74,11 +74,11 @@ def read_upload(reply: Message, template: Mapping[str, torch.Tensor]) -> Tensors
     for name, expected in template.items():
         tensor = tensors[name]
         if tensor.shape != expected.shape:
-            raise Rejected(f"its {name} has shape {[*tensor.shape]}, not {[*expected.shape]}")
+            raise Rejected(f"it sent {name} of shape {[*tensor.shape]}, not {[*expected.shape]}")
         if tensor.dtype != expected.dtype:
-            raise Rejected(f"its {name} has dtype {tensor.dtype}, not {expected.dtype}")
+            raise Rejected(f"it sent {name} of dtype {tensor.dtype}, not {expected.dtype}")
         if tensor.is_floating_point() and not (tensor.abs().amax() <= LARGEST_VALUE):
-            raise Rejected(f"its {name} holds NaN, infinite or enormous values", diverged=True)
+            raise Rejected(f"it sent NaN, infinite or enormous values in {name}", diverged=True)
     return tensors
 
 

@@ -35,7 +35,7 @@ from fedsap_app.federation.site import (
     pin_images,
     reading_images,
 )
-from fedsap_app.federation.work import Diverged, Work, fresh_network
+from fedsap_app.federation.work import Diverged, Work
 from fedsap_app.log import say, warn
 from fedsap_app.models.planning import plan_model
 from fedsap_app.runs.progress import Profile
@@ -155,7 +155,7 @@ def _enrol(message: Message, node: NodeConfig) -> RecordDict:
         counts=shared,
         train_images=counts.total() if tell_total else sum(shared.values()),
         blueprint=blueprint,
-        feature_dim=fresh_network(site, blueprint, 2).head.in_features,
+        feature_dim=site.fresh_network(blueprint, 2).head.in_features,
         device=device.type,
     )
     return pack(enrolment)

@@ -7,9 +7,8 @@ from collections import Counter
 from flwr.app import Message, MessageType
 from flwr.serverapp import Grid
 
-from fedsap_app.data.catalogue import class_key, spelling
-from fedsap_app.data.census import nothing_shared
 from fedsap_app.errors import InputError, RunError, listing
+from fedsap_app.federation.admission import check_something_is_shared, label_map, objection
 from fedsap_app.federation.checks import Rejected, read_body
 from fedsap_app.federation.exchange import DEPLOYED_DEADLINE, collect, post, was_lost
 from fedsap_app.federation.records import Enrolment, Request, pack
@@ -57,8 +56,8 @@ class Roster:
                 )
             time.sleep(0.05)
         if not self.progress.classes:
-            self.progress.classes = self._label_map()
-            self._check_something_is_shared()
+            self.progress.classes = label_map(self.progress, self.settings)
+            check_something_is_shared(self.progress, self.settings)
         self._mention_idle_gpus()
 
     def _patience(self) -> float:
@@ -107,8 +106,15 @@ class Roster:
         if profile is None:
             self._ask_after[node] = float("inf")
             return
-        if objection := self._objection(profile):
-            raise Rejected(objection, bad_input=True)
+        for taken, holder in self.nodes.items():
+            # A name passes to a new node only once the old one is offline.
+            if fold(taken) == fold(profile.name) and (
+                holder in self._online or taken != profile.name
+            ):
+                text = f"two nodes claim the name {profile.name}. Give each site its own name."
+                raise Rejected(text, bad_input=True)
+        if reason := objection(profile, self.progress, self.settings):
+            raise Rejected(reason, bad_input=True)
         is_new = profile.name not in members
         members[profile.name], self.nodes[profile.name] = profile, node
         if is_new:
@@ -117,48 +123,17 @@ class Roster:
             }
             self._announce(profile, enrolment)
 
-    def _objection(self, profile: Profile) -> str | None:
-        name, members, classes = profile.name, self.progress.members, self.progress.classes
-        for taken, node in self.nodes.items():
-            if fold(taken) == fold(name) and (node in self._online or taken != name):
-                return f"two nodes claim the name {name}. Give each site its own name."
-        if not set(profile.counts) <= set(profile.classes) or (
-            sum(profile.counts.values()) > profile.train_images
-        ):
-            return f"{name} reports class counts that do not add up."
-        if name in members and members[name].counts != profile.counts:
-            return f"{name} has other images than it enrolled with. Restore its state folder."
-        if classes and (unknown := [n for key, n in profile.classes.items() if key not in classes]):
-            return (
-                f"{name} brings classes that this run does not have: {listing(unknown)}. Start a "
-                "new run, with data.classes or data.aliases if need be."
-            )
-        for other in members.values():
-            mine, theirs = profile.blueprint, other.blueprint
-            if profile.simulated != other.simulated:
-                return f"{name} and {other.name} must both have, or both lack, their own data."
-            if mine.name == theirs.name and mine.weights_digest != theirs.weights_digest:
-                return f"{name} has other pretrained weights than {other.name}. Use one copy."
-            if profile.feature_dim != other.feature_dim:
-                return f"{name} and {other.name} differ in feature width. Set model.features."
-            if self.settings.info.shares_weights and mine != theirs:
-                return f"{name} and {other.name} differ in image shape. Set data.image-size."
-        return None
-
     def _announce(self, profile: Profile, enrolment: Enrolment) -> None:
         name = profile.name
         for note in enrolment.notes if profile.simulated else ():
             warn(note)
         if (self._simulated_clients or 0) <= FEW or enrolment.encoded:
-            line = f"{name} joined with {profile.train_images} training images of "
-            line += f"{len(profile.counts)} classes, on {profile.device}"
+            encoded = (
+                f"; encoded {enrolment.encoded} new images" if profile.blueprint.frozen else ""
+            )
             say(
-                line
-                + (
-                    f"; encoded {enrolment.encoded} new images."
-                    if profile.blueprint.frozen
-                    else "."
-                )
+                f"{name} joined with {profile.train_images} training images of "
+                f"{len(profile.counts)} classes, on {profile.device}{encoded}."
             )
         if enrolment.skipped and not profile.simulated:
             warn(f"{name} left out {enrolment.skipped} unreadable files; its own log names them.")
@@ -169,27 +144,6 @@ class Roster:
             say(f"{name} shares nothing of {listing(withheld)}: {why}.")
         elif withheld and few_clients and self.settings.info.shares_weights:
             warn(f"{name} has {why} of {listing(withheld)}, yet they shape the weights it sends.")
-
-    def _label_map(self) -> dict[str, str]:
-        data, members = self.settings.data, self.progress.members.values()
-        classes: dict[str, str] = {}
-        for member in members:
-            for key, name in member.classes.items():
-                classes[key] = max(name, classes.get(key, name))
-        for name in data.classes:
-            if name not in classes:
-                classes[class_key(name, data)] = spelling(name, data)
-        if len(classes) < 2:
-            raise InputError(
-                f"The sites hold one class, {listing(classes.values())}, and a classifier needs "
-                "two. Check their folders, wait for more with clients=N, or set data.classes."
-            )
-        return {key: classes[key] for key in sorted(classes, key=natural_order)}
-
-    def _check_something_is_shared(self) -> None:
-        shared = any(any(member.counts.values()) for member in self.progress.members.values())
-        if self.settings.info.shares_class_statistics and not shared:
-            raise InputError(nothing_shared(self.settings.data.share_minimum))
 
     def _go_on_without(self, missing: list[str], present: int, wanted: int, waited: float) -> None:
         text = f"After {waited:.0f} seconds, {present} of {wanted} clients are here"

@@ -17,6 +17,7 @@ from fedsap_app.errors import InputError
 from fedsap_app.federation.records import Request
 from fedsap_app.files import write_atomically
 from fedsap_app.models.blueprint import Blueprint
+from fedsap_app.models.network import Network, build_network
 from fedsap_app.models.weights import Weights, locate_weights
 from fedsap_app.names import folder_name, tidy
 
@@ -60,6 +61,10 @@ class Site:
                 f"{weights.tensors} has changed since the run began. Restore it, or start anew."
             )
         return weights
+
+    def fresh_network(self, blueprint: Blueprint, num_classes: int) -> Network:
+        weights = None if blueprint.frozen else self.weights(blueprint)
+        return build_network(blueprint, num_classes, weights)
 
     def share(self, path: Path | None = None) -> Share:
         share = Share(**json.loads(_read_pinned(path or self.state / "share.json")))

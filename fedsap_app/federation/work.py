@@ -2,31 +2,26 @@
 
 import pkgutil
 import time
-from collections import OrderedDict
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
 from fedsap_app.errors import RunError
+from fedsap_app.federation import resident
 from fedsap_app.federation.records import Outcome, Task
-from fedsap_app.federation.site import Site, reading_images
+from fedsap_app.federation.site import Site
+from fedsap_app.geometry.rules import Rules
 from fedsap_app.inference.folder import ModelCard, write_model_folder
-from fedsap_app.models.blueprint import Blueprint
-from fedsap_app.models.network import Network, build_network
+from fedsap_app.models.network import Network
 from fedsap_app.runs.snapshots import Snapshots
 from fedsap_app.seeds import derive
 from fedsap_app.tensors import Tensors, all_finite, moved, prefixed, under
 from fedsap_app.training.devices import choose_device
 from fedsap_app.training.evaluation import calibrate, evaluate
-from fedsap_app.training.examples import ClientData, load_inputs
+from fedsap_app.training.examples import ClientData
 from fedsap_app.training.learner import Learner
 from fedsap_app.training.scores import Scores
-
-RESIDENT_BYTES = 500 * 10**6
-SPARE_NETWORKS = 8
-_spares: OrderedDict[tuple[object, ...], Network] = OrderedDict()
-_resident: OrderedDict[tuple[object, ...], ClientData] = OrderedDict()
 
 
 class Diverged(RunError):
@@ -84,36 +79,16 @@ class Work:
 
     def _network(self, role: str) -> Network:
         """A fresh start, or for a client with a snapshot a spare network to load that into."""
-        num_classes = len(self.task.classes)
         if self.task.snapshot:
-            key = (self.blueprint, num_classes, self.device, self.task.learner, role)
-            if key not in _spares:
-                _spares[key] = fresh_network(self.site, self.blueprint, num_classes).to(self.device)
-            _spares.move_to_end(key)
-            while len(_spares) > SPARE_NETWORKS:
-                _spares.popitem(last=False)
-            return _spares[key]
+            return resident.spare_network(self.site, self.task, role, self.blueprint, self.device)
         if self.settings.model.common_start:
             seed_torch(derive(self.settings.seed, "start"), self.device)
         else:
             self._seed("start")
-        return fresh_network(self.site, self.blueprint, num_classes).to(self.device)
+        return self.site.fresh_network(self.blueprint, len(self.task.classes)).to(self.device)
 
     def _data(self, path: Path) -> ClientData:
-        """Kept between messages where the process lives on, the least recently used going first."""
-        key = (self.task.experiment, path, self.blueprint, self.device)
-        if key not in _resident:
-            weights = self.site.weights(self.blueprint)
-            with reading_images():
-                share = self.site.share(path)
-                inputs, _ = load_inputs(share, self.blueprint, weights, self.device)
-            data = ClientData.of(share, inputs, list(self.task.classes)).to(self.device)
-            held = sum(other.nbytes for other in _resident.values())
-            while _resident and held + data.nbytes > RESIDENT_BYTES:
-                held -= _resident.popitem(last=False)[1].nbytes
-            _resident[key] = data
-        _resident.move_to_end(key)
-        return _resident[key]
+        return resident.client_data(self.site, self.task, path, self.blueprint, self.device)
 
     def _evaluate(self) -> Scores:
         closing, data = self.task.closing, self.learner.data
@@ -129,6 +104,15 @@ class Work:
                 self.alone.train({})
             solo, solo_rules = self.alone.classifier()
             scores.alone = evaluate(solo, solo_rules, data, common)
+        self._save_model(network, rules, scores)
+        if not self.site.simulated:
+            if trained or info.shares_weights or info.closed_form:  # Else it is a random network.
+                _point_latest_at(self.site.model_folder)
+            shared = self.learner.class_counts >= self.settings.data.share_minimum
+            _withhold_rare_classes(scores, shared.tolist())
+        return scores
+
+    def _save_model(self, network: Network, rules: Rules, scores: Scores) -> None:
         share = self.site.share()
         card = ModelCard(
             method=self.settings.method,
@@ -141,18 +125,12 @@ class Work:
             white_level=share.white_level,
             # Behind one frozen encoder the sites share a feature space, and can name every class.
             default_rule="all_classes" if self.blueprint.frozen else "head",
-            temperatures=calibrate(network, rules, data.validation),
+            temperatures=calibrate(network, rules, self.learner.data.validation),
             scores=scores,
         )
         tensors = prefixed("network/", network.state_dict()) | prefixed("rules/", rules.tensors())
         encoder = self.site.weights(self.blueprint)
         write_model_folder(self.site.model_folder, card, tensors, encoder, share)
-        if not self.site.simulated:
-            if trained or info.shares_weights or info.closed_form:  # Else it is a random network.
-                _point_latest_at(self.site.model_folder)
-            shared = self.learner.class_counts >= self.settings.data.share_minimum
-            _withhold_rare_classes(scores, shared.tolist())
-        return scores
 
 
 def seed_torch(seed: int, device: torch.device) -> None:
@@ -160,11 +138,6 @@ def seed_torch(seed: int, device: torch.device) -> None:
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.manual_seed_all(seed)
-
-
-def fresh_network(site: Site, blueprint: Blueprint, num_classes: int) -> Network:
-    weights = None if blueprint.frozen else site.weights(blueprint)
-    return build_network(blueprint, num_classes, weights)
 
 
 def _withhold_rare_classes(scores: Scores, shared: Sequence[bool]) -> None:

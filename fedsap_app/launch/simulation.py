@@ -22,9 +22,9 @@ def simulate(
         return
     gpus = 0 if settings.device == "cpu" else count_gpus()
     workers = Workers.plan(settings.clients, settings.threads, gpus, settings.workers)
-    sharing = f", sharing {gpus} GPUs" if gpus else ""
+    sharing = f", sharing {gpus} GPU{'s' * (gpus > 1)}" if gpus else ""
     display.show(
-        f"Starting Ray with {workers.count} workers of {workers.threads} threads{sharing}."
+        f"Starting Ray with workers={workers.count} and threads={workers.threads}{sharing}."
     )
     display.status("Starting Flower and Ray")
     if changes is None:

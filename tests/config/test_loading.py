@@ -55,6 +55,7 @@ def test_a_mistake_names_its_remedy(override, expected):
         ("rounds: 1\nrounds: 2\n", "line 2: rounds is set twice"),
         ("a:\n\tb: 1", "line 2"),
         ("- 1", "key: value"),
+        ("", "key: value"),
     ],
 )
 def test_a_broken_file_is_named(tmp_path, text, expected):

@@ -16,7 +16,7 @@ from fedsap_app.data.images import decode
 from fedsap_app.data.partitions import partition, whole
 from fedsap_app.data.share import Share
 from fedsap_app.data.sources import open_source
-from tests.support import write_class
+from tests.support import small_run, write_class
 
 PHOTO = Image.fromarray(load_sample_image("flower.jpg")).resize((96, 64))
 GREY = np.asarray(PHOTO.convert("L"))
@@ -137,6 +137,15 @@ def test_official_splits_are_kept(tmp_path, layout):
         for digit, label in enumerate(["car", "train"]):
             write_class(tmp_path / layout.format(split=split, label=label), digit, count, start)
     assert list(census(tmp_path).counts.values()) == [{"car": (9, 2, 3), "train": (9, 2, 3)}]
+
+
+def test_names_that_are_not_utf8_survive_a_run(tmp_path):
+    for digit, label in enumerate(["caf\udce9", "tea"]):
+        write_class(tmp_path / "data" / label, digit, 8)
+    run = small_run(
+        tmp_path / "run", {"data.source": tmp_path / "data", "data.partition": "auto", "clients": 1}
+    )
+    assert run.summary["classes"] == ["caf\\udce9", "tea"]
 
 
 def test_a_class_may_be_called_train(tmp_path):

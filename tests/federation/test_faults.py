@@ -12,7 +12,7 @@ from flwr.common.constant import ErrorCode
 from PIL import Image
 
 from fedsap_app import Classifier, FedSAP, InputError, RunError, load_settings
-from fedsap_app.federation import exchange, work
+from fedsap_app.federation import exchange, resident
 from fedsap_app.federation.inline import FIRST_NODE_ID, simulated_nodes
 from fedsap_app.federation.records import arrays_of
 from fedsap_app.models.weights import locate_weights
@@ -206,7 +206,7 @@ def test_a_site_that_returns_under_a_new_node_id_carries_on(nodes, tmp_path):
     def restart(grid, message):
         reply = grid.deliver(message)
         grid.nodes[999] = grid.nodes.pop(FIRST_NODE_ID + 2)
-        work._resident.clear()
+        resident.data.clear()
         return [reply]
 
     out = FaultyGrid(nodes, at("c", 1, restart)).serve(tmp_path / "run", QUICK)

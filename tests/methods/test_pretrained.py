@@ -11,8 +11,8 @@ from sklearn.datasets import load_sample_image
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 import fedsap_app
+from fedsap_app.federation import resident
 from fedsap_app.federation.records import arrays_of
-from fedsap_app.federation.work import _resident
 from fedsap_app.models.weights import locate_weights
 from tests.support import FROZEN, RESNET, FaultyGrid, checkpoint, same, site_node, write_class
 
@@ -33,7 +33,9 @@ def test_fedlda_is_the_same_for_any_partition_and_is_scikit_learns(sites, tmp_pa
     torch.testing.assert_close(heads[0], heads[1])
     torch.testing.assert_close(heads[0], heads[2])
     pooled = next(
-        data.train for key, data in _resident.items() if key[1] == run.folder / "state/0/share.json"
+        data.train
+        for key, data in resident.data.items()
+        if key[1] == run.folder / "state/0/share.json"
     )
     reference = LinearDiscriminantAnalysis(solver="lsqr", shrinkage=0.2)
     reference.fit(pooled.inputs.double().numpy(), pooled.labels.numpy())

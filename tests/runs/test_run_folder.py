@@ -8,7 +8,7 @@ import pytest
 import fedsap_app
 from fedsap_app import InputError, RunError
 from fedsap_app.data import share
-from fedsap_app.federation import work
+from fedsap_app.federation import resident
 from fedsap_app.federation.inline import simulated_nodes
 from fedsap_app.runs import folder
 from fedsap_app.runs.folder import RunFolder
@@ -98,7 +98,7 @@ def test_images_are_decoded_once_even_across_fresh_processes(
     monkeypatch.setattr(
         share, "decode", lambda path, *rest: decoded.append(path) or decode(path, *rest)
     )
-    forget = lambda *_: work._resident.clear()  # noqa: E731
+    forget = lambda *_: resident.data.clear()  # noqa: E731
     overrides = {"data.source": sites, "data.partition": "natural", "rounds": 2, "alone": False}
     FaultyGrid(simulated_nodes(3), forget).serve(tmp_path / "run", overrides)
     assert len(decoded) == len(set(decoded)) == 270

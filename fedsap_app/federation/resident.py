@@ -1,0 +1,53 @@
+"""What a process keeps between messages, so that it need not load or build it again.
+
+Nothing here is state: a SuperNode starts a new process for every message and computes the same.
+"""
+
+from collections import OrderedDict
+from pathlib import Path
+
+import torch
+
+from fedsap_app.federation.records import Task
+from fedsap_app.federation.site import Site, reading_images
+from fedsap_app.models.blueprint import Blueprint
+from fedsap_app.models.network import Network
+from fedsap_app.training.examples import ClientData, load_inputs
+
+DATA_BYTES = 500 * 10**6
+NETWORKS = 8
+
+# In both, the least recently used goes first.
+data: OrderedDict[tuple[object, ...], ClientData] = OrderedDict()
+networks: OrderedDict[tuple[object, ...], Network] = OrderedDict()
+
+
+def client_data(
+    site: Site, task: Task, share_path: Path, blueprint: Blueprint, device: torch.device
+) -> ClientData:
+    key = (task.experiment, share_path, blueprint, device)
+    if key not in data:
+        weights = site.weights(blueprint)
+        with reading_images():
+            share = site.share(share_path)
+            inputs, _ = load_inputs(share, blueprint, weights, device)
+        loaded = ClientData.of(share, inputs, list(task.classes)).to(device)
+        held = sum(other.nbytes for other in data.values())
+        while data and held + loaded.nbytes > DATA_BYTES:
+            held -= data.popitem(last=False)[1].nbytes
+        data[key] = loaded
+    data.move_to_end(key)
+    return data[key]
+
+
+def spare_network(
+    site: Site, task: Task, role: str, blueprint: Blueprint, device: torch.device
+) -> Network:
+    """A network with some other client's weights, all of which the caller must replace."""
+    key = (blueprint, len(task.classes), device, task.learner, role)
+    if key not in networks:
+        networks[key] = site.fresh_network(blueprint, len(task.classes)).to(device)
+    networks.move_to_end(key)
+    while len(networks) > NETWORKS:
+        networks.popitem(last=False)
+    return networks[key]
