@@ -5,6 +5,7 @@ The server and each site get a network namespace, joined by a bridge that leads 
 
 import contextlib
 import os
+import shutil
 import subprocess
 import tempfile
 import time
@@ -123,11 +124,15 @@ class Drill:
 
     def state_disk_full(self):
         ballast = self.bed.site("c") / "state" / "ballast"
-        with contextlib.suppress(OSError), ballast.open("wb", buffering=0) as file:
+        ballast.mkdir()
+        # Second links to the snapshots, or removing an old one would make room for the next.
+        for snapshot in ballast.parent.glob("2*/snapshots/[0-9]*"):
+            (ballast / snapshot.name).hardlink_to(snapshot)
+        with contextlib.suppress(OSError), (ballast / "zeros").open("wb", buffering=0) as file:
             while True:
                 file.write(bytes(4096))
         outcome = self.left_out("c", "No space left")
-        ballast.unlink()
+        shutil.rmtree(ballast)
         return outcome
 
     def node_killed(self):
