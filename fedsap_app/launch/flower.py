@@ -143,10 +143,11 @@ class _Flwr:
     def status(self, run_id: str, folder: Path | None) -> dict[str, Any]:
         try:
             run: dict[str, Any] = self.ask("ls", self.connection, "--run-id", run_id)["runs"][0]
-        except FedSAPError as error:
+        except FedSAPError:
             raise RunError(
-                f"Lost touch with run {run_id}. {error}\nIf the SuperLink died, restart it; "
-                f"`fedsap resume` then continues from {folder or 'the run folder'}"
+                f"The SuperLink {self.connection!r} stopped answering. If only the connection "
+                f"broke, run {run_id} goes on. If the SuperLink died, restart it, and `fedsap "
+                f"resume` continues from the checkpoint in {folder or 'the run folder'}"
             ) from None
         return run
 
