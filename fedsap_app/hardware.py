@@ -28,6 +28,14 @@ def count_gpus() -> int:
     return min(present, sum(entry.strip() not in ("", "-1") for entry in visible.split(",")))
 
 
+def gpu_environment(slot: int, gpus: int) -> dict[str, str]:
+    """Our environment, with one of the GPUs visible, in turn by `slot`."""
+    if not gpus:
+        return dict(os.environ)
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(gpus)))
+    return {**os.environ, "CUDA_VISIBLE_DEVICES": visible.split(",")[slot % gpus].strip()}
+
+
 @dataclass(frozen=True)
 class Workers:
     """How Ray's workers divide the machine."""

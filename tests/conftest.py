@@ -27,7 +27,11 @@ def sites(tmp_path):
 
 def pytest_collection_modifyitems(items):
     """Start the tests that run real servers first, so that the workers finish together."""
-    slow = [item for item in items if item.path.name in ("test_engines.py", "test_live.py")]
+    slow = [
+        item
+        for item in items
+        if item.path.name in ("test_engines.py", "test_live.py", "test_extending.py")
+    ]
     quick = [item for item in items if item not in slow]
     half = len(quick) // 2
-    items[:] = [*slow[:3], *quick[:half], *slow[3:], *quick[half:]]
+    items[:] = [*slow[:4], *quick[:half], *slow[4:], *quick[half:]]

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from fedsap_app.cli import deploy, evaluate, export, inspect, predict, resume, run
+from fedsap_app.cli import compare, deploy, evaluate, export, inspect, predict, report, resume, run
 from fedsap_app.errors import FedSAPError
 from fedsap_app.names import printable
 
@@ -19,6 +19,8 @@ app = typer.Typer(
 for command in (
     run.run,
     resume.resume,
+    compare.compare,
+    report.report,
     inspect.inspect,
     predict.predict,
     evaluate.evaluate,

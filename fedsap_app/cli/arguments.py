@@ -20,6 +20,10 @@ ModelFolder = Annotated[Path, typer.Argument(help="A client's folder: RUN/client
 Rule = Annotated[
     str | None, typer.Option(help="head, prototype or all-classes. Default: the model's own.")
 ]
+Trust = Annotated[
+    str | None,
+    typer.Option(metavar="MODULE:FUNCTION", help="Allow a model to be built by your own code."),
+]
 
 
 def settings_from(words: list[str] | None) -> "Settings":

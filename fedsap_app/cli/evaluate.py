@@ -5,13 +5,14 @@ from typing import Annotated
 
 import typer
 
-from fedsap_app.cli.arguments import ModelFolder, Rule
+from fedsap_app.cli.arguments import ModelFolder, Rule, Trust
 
 
 def evaluate(
     model: ModelFolder,
     images: Annotated[Path, typer.Argument(help="A class/image folder, or a CSV manifest.")],
     rule: Rule = None,
+    trust: Trust = None,
     split: Annotated[str | None, typer.Option(help="Only this split: train, val or test.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Write JSON instead.")] = False,
 ) -> None:
@@ -19,7 +20,7 @@ def evaluate(
     from fedsap_app.data.census import skipped_note
     from fedsap_app.inference.classifier import Classifier
 
-    result = Classifier(model, rule).evaluate(images, split)
+    result = Classifier(model, rule, trust=trust).evaluate(images, split)
     figures = ("rule", "images", "accuracy", "balanced_accuracy", "recall", "confusion", "skipped")
     print(json.dumps({name: getattr(result, name) for name in figures}) if as_json else result)
     for note in skipped_note(result.skipped):

@@ -3,17 +3,18 @@ from typing import Annotated
 
 import typer
 
-from fedsap_app.cli.arguments import ModelFolder, Rule
+from fedsap_app.cli.arguments import ModelFolder, Rule, Trust
 
 
 def export(
     model: ModelFolder,
     onnx: Annotated[Path, typer.Option(metavar="FILE", help="The new file to write.")],
     rule: Rule = None,
+    trust: Trust = None,
 ) -> None:
     """Write a client's model as one ONNX file."""
     from fedsap_app.inference.classifier import Classifier
 
-    classifier = Classifier(model, rule, device="cpu")
+    classifier = Classifier(model, rule, trust=trust, device="cpu")
     classifier.export_onnx(onnx)
     print(f"Wrote {onnx.absolute()} with the rule {classifier.rule}.")

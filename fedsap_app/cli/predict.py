@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from fedsap_app.cli.arguments import ModelFolder, Rule
+from fedsap_app.cli.arguments import ModelFolder, Rule, Trust
 from fedsap_app.errors import InputError
 from fedsap_app.names import csv_text
 
@@ -14,12 +14,13 @@ def predict(
     model: ModelFolder,
     images: Annotated[list[Path], typer.Argument(help="Image files, or folders to search.")],
     rule: Rule = None,
+    trust: Trust = None,
 ) -> None:
     """Name images. Writes CSV to standard output: path,label,confidence."""
     from fedsap_app.data.census import skipped_note
     from fedsap_app.inference.classifier import Classifier
 
-    classifier = Classifier(model, rule)
+    classifier = Classifier(model, rule, trust=trust)
     predictions = classifier.predict(*images)
     named = [(p.path, p.label, p.confidence) for p in predictions if p.label is not None]
     notes = skipped_note([f"{p.path}: {p.problem}" for p in predictions if p.problem])

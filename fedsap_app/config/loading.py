@@ -37,7 +37,9 @@ def presets() -> dict[str, Path]:
 
 def to_yaml(settings: Settings) -> str:
     """Settings as a file that repeats the run. Other methods' sections are left out."""
-    values = settings.model_dump(mode="json", exclude=set(METHODS) - {settings.method})
+    values = settings.model_dump(mode="json")
+    if settings.method in METHODS:  # A user's method may build on any of them.
+        values = {k: v for k, v in values.items() if k == settings.method or k not in METHODS}
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
 
 
@@ -103,7 +105,7 @@ def _keys(section: type[BaseModel] = Settings, prefix: str = "") -> list[str]:
 
 _KEYS = _keys()
 _SECTIONS = {key.split(".")[0] for key in _KEYS if "." in key}
-_ALIASES = "data.aliases"
+_FREE_FORM = ("data.aliases", "custom")  # Their keys are the user's own.
 
 
 def _flatten(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
@@ -112,9 +114,9 @@ def _flatten(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     for name, value in values.items():
         written = f"{prefix}{name}".strip()
         key = written.replace("_", "-")
-        if written.startswith(f"{_ALIASES}."):
+        if written.startswith(tuple(f"{group}." for group in _FREE_FORM)):
             flat[written] = value
-        elif key in _SECTIONS or key == _ALIASES:
+        elif key in _SECTIONS or key in _FREE_FORM:
             if not isinstance(value, Mapping | None):
                 example = next((k for k in _KEYS if k.startswith(f"{key}.")), f"{key}.NAME")
                 raise InputError(f"{key} is a group of settings. Write {example}={value}, say.")
@@ -148,7 +150,7 @@ def _parse_overrides(overrides: Overrides) -> Mapping[str, Any]:
 def _validate(base: dict[str, Any], overrides: Overrides) -> Settings:
     nested: dict[str, Any] = {}
     for key, value in (base | _flatten(_parse_overrides(overrides))).items():
-        *parents, leaf = key.split(".", 2)
+        *parents, leaf = key.split(".", 1 if key.startswith("custom.") else 2)
         place = nested
         for parent in parents:
             place = place.setdefault(parent, {})

@@ -3,7 +3,14 @@
 from dataclasses import dataclass
 from typing import Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from fedsap_app.config.section import Section
 
@@ -19,16 +26,34 @@ class MethodInfo:
     shares_weights: bool = False
     shares_class_statistics: bool = False
     closed_form: bool = False  # Solved in one round on frozen features, with no adapter.
+    two_depths: bool = False  # Shares features from inside the encoder too.
+    cosine_head: bool = False
+
+    @property
+    def needs_one_model(self) -> bool:
+        return self.shares_weights or self.closed_form or self.two_depths
+
+
+def _ours(strategy: str, **traits: bool) -> MethodInfo:
+    return MethodInfo(f"fedsap_app.methods.{strategy}", **traits)
 
 
 METHODS = {
-    "fedsap": MethodInfo("fedsap_app.methods.fedsap:FedSAP", shares_class_statistics=True),
-    "fedproto": MethodInfo("fedsap_app.methods.fedproto:FedProto", shares_class_statistics=True),
-    "local": MethodInfo("fedsap_app.methods.local:Local"),
-    "fedavg": MethodInfo("fedsap_app.methods.fedavg:FedAvg", shares_weights=True),
-    "fedlda": MethodInfo(
-        "fedsap_app.methods.fedlda:FedLDA", shares_class_statistics=True, closed_form=True
-    ),
+    "fedsap": _ours("fedsap:FedSAP", shares_class_statistics=True),
+    "fedproto": _ours("fedproto:FedProto", shares_class_statistics=True),
+    "local": _ours("local:Local"),
+    "fedavg": _ours("fedavg:FedAvg", shares_weights=True),
+    "fedlda": _ours("fedlda:FedLDA", shares_class_statistics=True, closed_form=True),
+    "fedprox": _ours("fedprox:FedProx", shares_weights=True),
+    "fedavg-ft": _ours("fedavg_ft:FedAvgFT", shares_weights=True),
+    "fedper": _ours("fedper:FedPer", shares_weights=True),
+    "fedrep": _ours("fedrep:FedRep", shares_weights=True),
+    "ditto": _ours("ditto:Ditto", shares_weights=True),
+    "moon": _ours("moon:Moon", shares_weights=True),
+    "fednh": _ours("fednh:FedNH", shares_weights=True, cosine_head=True),
+    "fedtgp": _ours("fedtgp:FedTGP", shares_class_statistics=True),
+    "fedpac": _ours("fedpac:FedPAC", shares_weights=True),
+    "fedmps": _ours("fedmps:FedMPS", shares_class_statistics=True, two_depths=True),
 }
 
 
@@ -62,3 +87,45 @@ class FedSAPOptions(FedProtoOptions):
 
 class FedLDAOptions(Section):
     shrinkage: float | None = Field(None, gt=0, le=1)
+
+
+class FedProxOptions(Section):
+    mu: NonNegativeFloat = 0.001
+
+
+class FineTuningOptions(Section):
+    epochs: PositiveInt = 1
+
+
+class FedRepOptions(Section):
+    head_epochs: PositiveInt = 1
+
+
+class DittoOptions(Section):
+    mu: NonNegativeFloat = 0.1
+    epochs: PositiveInt = 1
+
+
+class MoonOptions(Section):
+    mu: NonNegativeFloat = 1.0
+    temperature: PositiveFloat = 0.5
+
+
+class FedNHOptions(Section):
+    inertia: float = Field(0.9, ge=0, le=1)
+
+
+class FedTGPOptions(Section):
+    alignment: NonNegativeFloat = 10.0
+    margin_limit: NonNegativeFloat = 100.0
+    server_epochs: PositiveInt = 100
+
+
+class FedPACOptions(Section):
+    alignment: NonNegativeFloat = 1.0
+
+
+class FedMPSOptions(Section):
+    deep: NonNegativeFloat = 1.0
+    shallow: NonNegativeFloat = 1.0
+    soft_labels: NonNegativeFloat = 1.0

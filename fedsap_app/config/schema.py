@@ -16,13 +16,23 @@ from pydantic import (
 
 from fedsap_app.config.methods import (
     METHODS,
+    DittoOptions,
     FedLDAOptions,
+    FedMPSOptions,
+    FedNHOptions,
+    FedPACOptions,
     FedProtoOptions,
+    FedProxOptions,
+    FedRepOptions,
     FedSAPOptions,
+    FedTGPOptions,
+    FineTuningOptions,
     MethodInfo,
+    MoonOptions,
 )
 from fedsap_app.config.section import Names, Section
 from fedsap_app.errors import suggest
+from fedsap_app.plugins import is_import_path
 
 ARCHITECTURES = ("cnn-bn", "cnn", "cnn-wide", "lenet", "resnet18")
 PRETRAINED_PREFIXES = ("timm/", "hf/")
@@ -66,7 +76,8 @@ class ModelSettings(Section):
     @classmethod
     def _known(cls, names: tuple[str, ...]) -> tuple[str, ...]:
         for name in names:
-            if name not in ARCHITECTURES and not name.startswith(PRETRAINED_PREFIXES):
+            built_in = name in ARCHITECTURES or name.startswith(PRETRAINED_PREFIXES)
+            if not (built_in or is_import_path(name)):
                 choices = [*ARCHITECTURES, "timm/NAME", "hf/NAME"]
                 raise ValueError(f"Unknown model.name {name!r}. {suggest(name, choices)}")
         return names
@@ -122,11 +133,21 @@ class Settings(Section):
     fedsap: FedSAPOptions = FedSAPOptions()
     fedproto: FedProtoOptions = FedProtoOptions()
     fedlda: FedLDAOptions = FedLDAOptions()
+    fedprox: FedProxOptions = FedProxOptions()
+    fedavg_ft: FineTuningOptions = FineTuningOptions()
+    fedrep: FedRepOptions = FedRepOptions()
+    ditto: DittoOptions = DittoOptions()
+    moon: MoonOptions = MoonOptions()
+    fednh: FedNHOptions = FedNHOptions()
+    fedtgp: FedTGPOptions = FedTGPOptions()
+    fedpac: FedPACOptions = FedPACOptions()
+    fedmps: FedMPSOptions = FedMPSOptions()
+    custom: dict[str, str | float] = Field(default_factory=dict)
 
     @field_validator("method")
     @classmethod
     def _known(cls, method: str) -> str:
-        if method not in METHODS:
+        if method not in METHODS and not is_import_path(method):
             raise ValueError(f"Unknown method {method!r}. {suggest(method, METHODS)}")
         return method
 
@@ -153,7 +174,7 @@ class Settings(Section):
                 f"method={self.method} needs a frozen pretrained encoder. Use the own-images "
                 "preset, or set model.name=timm/resnet18.a1_in1k and model.frozen=true."
             )
-        if len(set(self.model.name)) > 1 and (self.info.shares_weights or self.info.closed_form):
+        if len(set(self.model.name)) > 1 and self.info.needs_one_model:
             raise ValueError(
                 f"method={self.method} needs the same model at every client. Give one model.name, "
                 "or use method=fedsap."
@@ -162,7 +183,11 @@ class Settings(Section):
 
     @property
     def info(self) -> MethodInfo:
-        return METHODS[self.method]
+        return METHODS.get(self.method) or MethodInfo(self.method)
+
+    @property
+    def plugins(self) -> list[str]:
+        return [name for name in (self.method, *self.model.name) if is_import_path(name)]
 
     @property
     def num_rounds(self) -> int:

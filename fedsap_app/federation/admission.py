@@ -30,7 +30,7 @@ def objection(profile: Profile, progress: Progress, settings: Settings) -> str |
             return f"{name} has other pretrained weights than {other.name}. Use one copy."
         if profile.feature_dim != other.feature_dim:
             return f"{name} and {other.name} differ in feature width. Set model.features."
-        if settings.info.shares_weights and mine != theirs:
+        if settings.info.needs_one_model and mine != theirs:
             return f"{name} and {other.name} differ in image shape. Set data.image-size."
     return None
 

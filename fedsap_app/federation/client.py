@@ -42,7 +42,7 @@ from fedsap_app.runs.progress import Profile
 from fedsap_app.training.devices import choose_device
 from fedsap_app.training.examples import check_fits, load_inputs
 
-app = ClientApp()
+app = client_app = ClientApp()
 
 
 @app.query()

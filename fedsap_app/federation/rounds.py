@@ -5,6 +5,7 @@ import shlex
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -20,6 +21,7 @@ from fedsap_app.federation.roster import Roster
 from fedsap_app.files import write_atomically
 from fedsap_app.log import FOLDER, say, say_round, warn
 from fedsap_app.runs.summary import closing_table, mean_scores, summarise
+from fedsap_app.seeds import derive
 from fedsap_app.tables import percent
 from fedsap_app.tensors import load_tensors, save_tensors
 
@@ -73,6 +75,7 @@ class Rounds:
         roster.assemble()
         self._settle_defaults()
         if saved is None:
+            torch.default_generator.manual_seed(derive(method.settings.seed, "server", 0))
             method.state = method.initial_state() | to_tensors(initial_arrays)
             self._checkpoint()
         folder.save_settings(method.settings)
@@ -183,9 +186,10 @@ class Rounds:
             missing = [name for name in required if name in failures]
             hopeless = simulated and all(failures[name].diverged for name in missing)
             raise RunError(
-                f"{stage.capitalize()} has {answered} usable replies of {len(required)}, and its "
-                f"quorum is {needed}. Missing: {listing(missing)}. For {missing[0]}, "
-                f"{failures[missing[0]]}" + ("" if hopeless else f"\n{self._how_to_resume()}")
+                f"{stage.capitalize()} has usable replies from {answered} of {len(required)}, and "
+                f"its quorum is {needed}. Missing: {listing(missing)}. For {missing[0]}, "
+                f"{str(failures[missing[0]]).rstrip('.')}."
+                + ("" if hopeless else f"\n{self._how_to_resume()}")
             )
         replies = list(exchange.results.values())
         return Traffic(
@@ -204,6 +208,8 @@ class Rounds:
         if evaluated_round:
             scores = mean_scores(method.scores.values()) if method.scores else {}
             row = method.progress.pending | scores | {"evaluated": len(method.scores)}
+            if shapes := [s.silhouette for s in method.scores.values() if s.silhouette is not None]:
+                row["silhouette"] = fmean(shapes)
             method.folder.append_metrics(row)
         return metrics
 

@@ -1,6 +1,5 @@
 """The ServerApp: from Flower's run config to a running Strategy."""
 
-import pkgutil
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
+from fedsap_app import plugins
 from fedsap_app.config.loading import load_settings, override
 from fedsap_app.config.schema import Settings
 from fedsap_app.errors import FedSAPError, InputError, RunError
@@ -31,7 +31,7 @@ def main(grid: Grid, context: Context) -> None:
 
 def serve(grid: Grid, settings: Settings, out: str | Path | None, resume: bool) -> None:
     try:
-        pkgutil.resolve_name(settings.info.strategy)(settings, out, resume).start(grid)
+        plugins.load(settings.info.strategy)(settings, out, resume).start(grid)
     except OSError as error:
         raise RunError(
             f"The server's disk failed: {error}. Check free space and permissions, then resume."

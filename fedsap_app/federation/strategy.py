@@ -12,6 +12,7 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
 from fedsap_app.config.loading import override
+from fedsap_app.config.methods import METHODS
 from fedsap_app.config.schema import Settings
 from fedsap_app.federation.checks import Update, check_outcome, read_body, read_upload
 from fedsap_app.federation.records import Outcome, Request, Task, pack, to_record
@@ -36,17 +37,19 @@ class Method(Strategy):
     All of a method's memory is in `state`, which is checkpointed after every round.
     """
 
-    name: ClassVar[str]
+    name: ClassVar[str] = "local"
     learner: ClassVar[type[Learner]] = Learner
 
     def __init__(
         self, settings: Settings | None = None, out: str | Path | None = None, resume: bool = False
     ) -> None:
-        settings = override(settings or Settings(method=self.name), {"method": self.name})
+        settings = settings or Settings(method=self.name)
+        if settings.method in METHODS:
+            settings = override(settings, {"method": self.name})
         self.settings = resolve(settings)
         self.resume = resume
-        self.folder = RunFolder.at(out or "") if resume else RunFolder.fresh(out, self.name)
-        self.progress = Progress(experiment=new_run_name(self.name))
+        self.folder = RunFolder.at(out or "") if resume else RunFolder.fresh(out, settings.method)
+        self.progress = Progress(experiment=new_run_name(settings.method))
         self.state: Tensors = {}
         self.nodes: dict[str, int] = {}
         self.scores: dict[str, Scores] = {}  # From the latest exchange.
@@ -62,6 +65,10 @@ class Method(Strategy):
     def broadcast(self, state: Tensors) -> Tensors:
         """What clients receive."""
         return state
+
+    def personal(self, state: Tensors, client: str) -> Tensors:
+        """What one client receives in addition, or instead where the names are the same."""
+        return {}
 
     def loss_weights(self, server_round: int) -> dict[str, float]:
         """The weight of each term in the learner's `losses`."""
@@ -177,6 +184,7 @@ class Method(Strategy):
     ) -> tuple[ArrayRecord, MetricRecord]:
         trained = [pair for pair in self._in_order(replies) if pair[0].snapshot]
         if trained:
+            torch.default_generator.manual_seed(derive(self.settings.seed, "server", server_round))
             self.state = self.aggregate(self.state, [update for _, update in trained])
         self.progress.snapshots |= {u.client.name: o.snapshot for o, u in trained if o.snapshot}
         metrics = [outcome.metrics for outcome, _ in trained]
@@ -229,7 +237,8 @@ class Method(Strategy):
                 continue
             task = common.model_copy(update={"snapshot": self.progress.snapshots.get(name)})
             self._asked[node] = name, task
-            content = pack(task, arrays)
+            own = to_record(self.personal(self.state, name))
+            content = pack(task, ArrayRecord({**arrays, **own}) if own else arrays)
             if extra:
                 content["extra"] = extra
             kind = MessageType.TRAIN if train else MessageType.EVALUATE

@@ -1,12 +1,12 @@
 """What a client does with a task: rebuild itself from disk, evaluate, train and save."""
 
-import pkgutil
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
+from fedsap_app import plugins
 from fedsap_app.errors import RunError
 from fedsap_app.federation import resident
 from fedsap_app.federation.records import Outcome, Task
@@ -14,6 +14,7 @@ from fedsap_app.federation.site import Site
 from fedsap_app.geometry.rules import Rules
 from fedsap_app.inference.folder import ModelCard, write_model_folder
 from fedsap_app.models.network import Network
+from fedsap_app.runs.features import keep_features
 from fedsap_app.runs.snapshots import Snapshots
 from fedsap_app.seeds import derive
 from fedsap_app.tensors import Tensors, all_finite, moved, prefixed, under
@@ -35,7 +36,7 @@ class Work:
         self.blueprint = site.blueprint()
         self.snapshots = Snapshots(site.state / "snapshots")
         data = self._data(site.state / "share.json")
-        self.learner: Learner = pkgutil.resolve_name(task.learner)(
+        self.learner: Learner = plugins.load(task.learner)(
             self._network("own"), data, self.settings
         )
         self.alone = self.learner.alone(self._network("alone")) if self.settings.alone else None
@@ -79,13 +80,16 @@ class Work:
 
     def _network(self, role: str) -> Network:
         """A fresh start, or for a client with a snapshot a spare network to load that into."""
+        blueprint = self.blueprint
+        if role == "alone":
+            blueprint = blueprint.model_copy(update={"cosine_head": False})
         if self.task.snapshot:
-            return resident.spare_network(self.site, self.task, role, self.blueprint, self.device)
+            return resident.spare_network(self.site, self.task, role, blueprint, self.device)
         if self.settings.model.common_start:
             seed_torch(derive(self.settings.seed, "start"), self.device)
         else:
             self._seed("start")
-        return self.site.fresh_network(self.blueprint, len(self.task.classes)).to(self.device)
+        return self.site.fresh_network(blueprint, len(self.task.classes)).to(self.device)
 
     def _data(self, path: Path) -> ClientData:
         return resident.client_data(self.site, self.task, path, self.blueprint, self.device)
@@ -96,6 +100,8 @@ class Work:
         self._seed("evaluate", self.task.round)
         network, rules = self.learner.classifier()
         scores = evaluate(network, rules, data, common, detailed=closing)
+        if self.site.simulated:
+            keep_features(self.site.state, self.settings, self.task.round - 1, network, rules, data)
         if not closing:
             return scores
         trained, info = self.task.snapshot is not None, self.settings.info

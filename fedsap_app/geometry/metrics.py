@@ -1,5 +1,7 @@
 """Accuracy from predictions [images] and labels [images]. Each is None without images."""
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -23,3 +25,19 @@ def confusion(predictions: Tensor, labels: Tensor, num_classes: int) -> list[tup
         (*divmod(cell, num_classes), count)
         for cell, count in zip(cells.tolist(), counts.tolist(), strict=True)
     ]
+
+
+def silhouette(features: Tensor, labels: Tensor) -> float | None:
+    """Rousseeuw's mean silhouette of features [images, dim]; None with fewer than two classes.
+
+    It is scikit-learn's figure, without the seconds that its import would add to every message.
+    """
+    classes, labels = labels.unique(return_inverse=True)
+    if len(classes) < 2:
+        return None
+    members = F.one_hot(labels).double()
+    sizes, totals = members.sum(0), torch.cdist(features.double(), features.double()) @ members
+    within = (totals * members).sum(1) / (sizes[labels] - 1).clamp(min=1)
+    nearest = (totals / sizes).masked_fill(members.bool(), torch.inf).amin(1)
+    each = ((nearest - within) / torch.maximum(nearest, within)).nan_to_num()
+    return float((each * (sizes[labels] > 1)).mean())

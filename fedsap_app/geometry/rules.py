@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fedsap_app.geometry.bank import Bank
@@ -22,6 +23,7 @@ class Rules:
     own: Tensor  # [classes], bool
     bank: Bank | None = None
     log_prior: Tensor | None = None
+    unit_features: bool = False  # Whether the bank holds means of normalised features.
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -36,15 +38,18 @@ class Rules:
         prototypes, candidates = self.bank.prototypes, self.bank.present
         if rule == "prototype":
             candidates = candidates & self.own
+        if self.unit_features:
+            features = F.normalize(features, dim=1)
         # −‖h − P‖², less the ‖h‖² that every class shares.
         closeness = 2 * features @ prototypes.T - prototypes.square().sum(1)
         return torch.where(candidates, closeness, RULED_OUT)
 
     def tensors(self) -> dict[str, Tensor]:
         prior = {} if self.log_prior is None else {"log_prior": self.log_prior}
-        return {"own": self.own, **prior, **(vars(self.bank) if self.bank else {})}
+        unit = {"unit_features": torch.tensor(True)} if self.unit_features else {}
+        return {"own": self.own, **prior, **unit, **(vars(self.bank) if self.bank else {})}
 
     @classmethod
     def from_tensors(cls, tensors: dict[str, Tensor]) -> "Rules":
         bank = Bank(tensors["prototypes"], tensors["present"]) if "present" in tensors else None
-        return cls(tensors["own"], bank, tensors.get("log_prior"))
+        return cls(tensors["own"], bank, tensors.get("log_prior"), "unit_features" in tensors)

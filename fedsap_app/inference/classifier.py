@@ -18,6 +18,7 @@ from fedsap_app.inference.export import export_onnx
 from fedsap_app.inference.folder import ENCODER, TENSORS, read_card
 from fedsap_app.models.network import FrozenEncoder, Network, as_input, build_network
 from fedsap_app.models.weights import locate_weights
+from fedsap_app.plugins import is_import_path, look_in_working_directory
 from fedsap_app.tensors import load_tensors, moved, under
 from fedsap_app.training.devices import choose_device
 
@@ -52,10 +53,17 @@ class _Pipeline(nn.Module):
 class Classifier:
     """The model in `RUN/clients/ID`, under one inference rule.
 
-    `rule` is `head`, `prototype` or `all-classes`; None takes the folder's default.
+    `rule` is `head`, `prototype` or `all-classes`; None takes the folder's default. `trust`
+    repeats the import path of a user's own architecture, which is called only if it is given.
     """
 
-    def __init__(self, folder: str | Path, rule: str | None = None, device: str = "auto") -> None:
+    def __init__(
+        self,
+        folder: str | Path,
+        rule: str | None = None,
+        device: str = "auto",
+        trust: str | None = None,
+    ) -> None:
         folder = Path(folder).expanduser().absolute()
         self._card = card = read_card(folder)
         self.classes = list(card.classes)
@@ -71,6 +79,14 @@ class Classifier:
         weights = locate_weights(blueprint.name, folder / ENCODER)
         if weights and weights.digest != blueprint.weights_digest:
             raise InputError(f"{weights.tensors} has changed. Copy the model folder again.")
+        if is_import_path(blueprint.name) and blueprint.name != trust:
+            # Otherwise a model folder from elsewhere could name any function to be called.
+            raise InputError(
+                f"This model is built by calling {blueprint.name}. If you trust that, add "
+                f"--trust {blueprint.name} (in Python, trust=...)."
+            )
+        if trust:
+            look_in_working_directory(trust)
         network = build_network(blueprint, len(card.classes), weights)
         network.load_state_dict(under("network/", tensors))
         frozen = (

@@ -9,6 +9,7 @@ from fedsap_app.errors import InputError
 from fedsap_app.hardware import count_gpus
 from fedsap_app.launch.display import Display
 from fedsap_app.models.weights import locate_weights
+from fedsap_app.plugins import look_in_working_directory
 from fedsap_app.runs.progress import Progress
 
 
@@ -33,5 +34,7 @@ def check_run(settings: Settings, display: Display) -> Settings:
 def check_machine(settings: Settings, progress: Progress | None = None) -> None:
     if progress and not progress.simulated:
         raise InputError("That run belongs to real sites. Add --superlink CONNECTION.")
+    for name in settings.plugins:
+        look_in_working_directory(name)
     if settings.device == "cuda" and not count_gpus():
         raise InputError("device=cuda, but nvidia-smi lists no GPU here. Set device=auto or cpu.")

@@ -2,6 +2,7 @@
 
 import logging
 import shlex
+from pathlib import Path
 
 from fedsap_app.config.schema import Settings
 from fedsap_app.hardware import Workers, count_gpus
@@ -31,7 +32,7 @@ def simulate(
         request = {"config": settings.model_dump_json(), "out": str(folder.path)}
     else:
         request = {"resume": str(folder.path), "set": shlex.join(changes)}
-    with private_superlink() as environment:
+    with private_superlink(Path.cwd() if settings.plugins else None) as environment:
         federation = workers.federation_config(settings.clients)
         submit(request, CONNECTION, display, environment, federation)
 

@@ -58,12 +58,15 @@ def is_listening(port: int) -> bool:
 
 
 @contextmanager
-def private_superlink() -> Iterator[dict[str, str]]:
+def private_superlink(plugin_folder: Path | None = None) -> Iterator[dict[str, str]]:
     """Yield the environment in which `flwr` reaches it as `CONNECTION`."""
     short = len(tempfile.gettempdir()) <= LONGEST_SOCKET_FOLDER
     home = Path(tempfile.mkdtemp(prefix="fedsap-", dir=None if short else "/tmp"))
     port = free_port()
     environment = offline_environment(home) | {"RAY_TMPDIR": str(home), "RAY_ADDRESS": "local"}
+    if plugin_folder:
+        folders = [*environment.get("PYTHONPATH", "").split(os.pathsep), str(plugin_folder)]
+        environment["PYTHONPATH"] = os.pathsep.join(str(Path(f).absolute()) for f in folders if f)
     (home / "flwr").mkdir()
     (home / "flwr" / "config.toml").write_text(
         f'[superlink]\ndefault = "{CONNECTION}"\n\n'

@@ -1,6 +1,7 @@
 """FedAvg (McMahan et al. 2017): one model, averaged over the round's participants."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import torch
 
@@ -48,7 +49,7 @@ class FedAvg(Method):
     """Clients count in proportion to their training images."""
 
     name = "fedavg"
-    learner: type[FedAvgLearner] = FedAvgLearner  # type: ignore[misc]
+    learner: ClassVar[type[FedAvgLearner]] = FedAvgLearner
 
     def initial_state(self) -> Tensors:
         state = self.fresh_network().state_dict()

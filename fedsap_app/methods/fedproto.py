@@ -2,8 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import ClassVar
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from fedsap_app.config.methods import FedProtoOptions
 from fedsap_app.federation.checks import Update, check_counts
@@ -18,8 +21,15 @@ from fedsap_app.training.learner import Learner
 from fedsap_app.training.loop import Batch
 
 
+def reported(update: Update) -> tuple[Tensor, Tensor]:
+    """The classes [held] that an upload covers, and their prototypes [held, dim]."""
+    held = update.tensors["counts"].nonzero().flatten()
+    return held, update.tensors["prototypes"][held]
+
+
 class FedProtoLearner(Learner):
     bank: Bank
+    unit_features = False
 
     def receive(self, shared: Tensors) -> None:
         self.bank = Bank(shared["prototypes"], shared["present"])
@@ -30,8 +40,12 @@ class FedProtoLearner(Learner):
     def upload(self) -> Tensors:
         """Class means of the features that the last epoch produced."""
         assert self.last_fit is not None
-        sums, counts = class_sums(self.last_fit.features, self.last_fit.labels, self.num_classes)
-        means, counts = shareable_means(sums, counts, self.settings.data.share_minimum)
+        return self.class_means(self.last_fit.features, self.last_fit.labels)
+
+    def class_means(self, features: Tensor, labels: Tensor, minimum: int | None = None) -> Tensors:
+        features = F.normalize(features, dim=1) if self.unit_features else features
+        sums, counts = class_sums(features, labels, self.num_classes)
+        means, counts = shareable_means(sums, counts, minimum or self.settings.data.share_minimum)
         return {"prototypes": means, "counts": counts}
 
     def classifier(self) -> tuple[Network, Rules]:
@@ -42,9 +56,9 @@ class FedProtoLearner(Learner):
         if (unshared := rules.own & rare & ~bank.present).any():
             rows = unshared[train.labels]
             features, _ = embed(network, train.inputs[rows])
-            means, _ = shareable_means(*class_sums(features, train.labels[rows], len(rare)), 1)
+            means = self.class_means(features, train.labels[rows], minimum=1)["prototypes"]
             bank = Bank(bank.prototypes + means, bank.present | unshared)
-        return network, replace(rules, bank=bank)
+        return network, replace(rules, bank=bank, unit_features=self.unit_features)
 
 
 class FedProto(Method):
@@ -55,11 +69,12 @@ class FedProto(Method):
     """
 
     name = "fedproto"
-    learner = FedProtoLearner
+    learner: ClassVar[type[Learner]] = FedProtoLearner
 
     @property
     def options(self) -> FedProtoOptions:
-        return self.settings.fedproto
+        """Methods that build on this one pool by the plain mean."""
+        return self.settings.fedproto if self.name == "fedproto" else FedProtoOptions()
 
     def initial_state(self) -> Tensors:
         return {
@@ -83,9 +98,8 @@ class FedProto(Method):
     def aggregate(self, state: Tensors, updates: Sequence[Update]) -> Tensors:
         state = dict(state)
         for update in updates:
-            held = update.tensors["counts"].nonzero().flatten()
-            state[f"classes/{update.client.name}"] = held
-            state[f"means/{update.client.name}"] = update.tensors["prototypes"][held]
+            name = update.client.name
+            state[f"classes/{name}"], state[f"means/{name}"] = reported(update)
         classes, means = under("classes/", state), under("means/", state)
         reports = [(classes[name], means[name]) for name in self.progress.members if name in means]
         return state | vars(pool(reports, self.num_classes, self.options.bank, self.options.trim))

@@ -15,6 +15,7 @@ class Blueprint(BaseModel):
     features: int | None = None  # None keeps the architecture's own width.
     frozen: bool = False
     adapter: int = 0
+    cosine_head: bool = False
     backbone_dim: int | None = None  # This and the next are set for pretrained encoders only.
     weights_digest: str | None = None
 

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fedsap_app import plugins
 from fedsap_app.models.backbones import load_backbone
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.scratch import ENCODERS, HEAD_DROPOUT, output_width, projection
@@ -51,6 +52,17 @@ class Adapter(nn.Module):
         return adapted
 
 
+class CosineHead(nn.Linear):
+    """Logits s · W ĥ, with a learned scale s that starts at 1."""
+
+    def __init__(self, dim: int, num_classes: int) -> None:
+        super().__init__(dim, num_classes, bias=False)
+        self.scale = nn.Parameter(torch.ones(()))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.scale * super().forward(F.normalize(features, dim=1))
+
+
 class Network(nn.Module):
     """The trainable part: inputs to features [batch, dim] and logits [batch, classes]."""
 
@@ -81,7 +93,8 @@ def build_network(blueprint: Blueprint, num_classes: int, weights: Weights | Non
     """A fresh network, drawn from torch's generator. `weights` matter only for fine-tuning."""
     encoder: nn.Module
     if blueprint.backbone_dim is None:
-        body = ENCODERS[blueprint.name](blueprint.shape, blueprint.features)
+        build = ENCODERS.get(blueprint.name) or plugins.load(blueprint.name)
+        body = build(blueprint.shape, blueprint.features)
         encoder = nn.Sequential(Standardise(blueprint), body)
         dim = output_width(encoder, blueprint.shape)
     else:
@@ -95,6 +108,8 @@ def build_network(blueprint: Blueprint, num_classes: int, weights: Weights | Non
         encoder = nn.Sequential(encoder, projection(blueprint.backbone_dim, blueprint.features))
         dim = blueprint.features or blueprint.backbone_dim
     network = Network(encoder, dim, num_classes, HEAD_DROPOUT.get(blueprint.name, 0.0))
+    if blueprint.cosine_head:
+        network.head = CosineHead(dim, num_classes)
     _to_channels_last(network)
     return network
 

@@ -25,6 +25,7 @@ def plan_model(
         trainable = not settings.info.closed_form
         return _describe_pretrained(name, weights, data.image_size).model_copy(
             update={
+                "cosine_head": settings.info.cosine_head,
                 "frozen": model.is_frozen,
                 "features": features if trainable else None,
                 "adapter": model.adapter if trainable and model.is_frozen else 0,
@@ -41,7 +42,14 @@ def plan_model(
             )
         height = width = ENLARGED_SIDE
     shape = (height, width, channels)
-    return Blueprint(name=name, shape=shape, mean=(data.mean,), std=(data.std,), features=features)
+    return Blueprint(
+        name=name,
+        shape=shape,
+        mean=(data.mean,),
+        std=(data.std,),
+        features=features,
+        cosine_head=settings.info.cosine_head,
+    )
 
 
 def _describe_pretrained(name: str, weights: Weights, size: int | None) -> Blueprint:

@@ -22,7 +22,8 @@ LOCK_SECONDS = 10
 
 
 def new_run_name(method: str) -> str:
-    return f"{datetime.now():%Y%m%d-%H%M%S}-{method}-{secrets.token_hex(2)}"
+    name = method.rpartition(":")[2].lower()
+    return f"{datetime.now():%Y%m%d-%H%M%S}-{name}-{secrets.token_hex(2)}"
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fedsap_app.geometry.calibration import fit_temperature
-from fedsap_app.geometry.metrics import accuracy, balanced_accuracy, confusion
+from fedsap_app.geometry.metrics import accuracy, balanced_accuracy, confusion, silhouette
 from fedsap_app.geometry.rules import Rules
 from fedsap_app.models.network import Network, as_input
 from fedsap_app.tensors import Tensors
@@ -12,6 +12,11 @@ from fedsap_app.training.examples import ClientData, Examples
 from fedsap_app.training.scores import ByRule, OwnImages, Scores
 
 VALUES_PER_BATCH = 400_000
+SILHOUETTE_IMAGES = 500
+
+
+def evenly_spaced(count: int, most: int) -> slice:
+    return slice(None, None, max(1, -(-count // most)))
 
 
 @torch.no_grad()
@@ -47,7 +52,10 @@ def evaluate(
     def on_all_classes(examples: Examples) -> float | None:
         return balanced_accuracy(predict(examples)["all_classes"], examples.labels)
 
-    test, validation, truth = predict(data.test), predict(data.validation), data.test.labels
+    test, truth = predict(data.test), data.test.labels
+    features, logits = embed(network, data.validation.inputs)
+    validation = {rule: rules.scores(rule, features, logits).argmax(1) for rule in rules.names}
+    sample = evenly_spaced(len(features), SILHOUETTE_IMAGES)
     own = [rule for rule in rules.names if rule != "all_classes"]
     all_classes = on_all_classes(common.test) if common else None
     return Scores(
@@ -60,6 +68,7 @@ def evaluate(
             all_classes=on_all_classes(common.validation) if common else None,
         ),
         test_images=len(truth),
+        silhouette=silhouette(features[sample], data.validation.labels[sample]),
         rules={
             rule: OwnImages(
                 accuracy=accuracy(predicted, truth),

@@ -40,12 +40,14 @@ def fit(
     extra_losses: Callable[[Batch], Tensors] = lambda batch: {},
     weights: Mapping[str, float] | None = None,
     parameters: Iterable[nn.Parameter] | None = None,
+    clip: float | None = None,
 ) -> Fit:
     """Minimise cross-entropy plus Σ weights[name] · extra_losses(batch)[name] by SGD.
 
     Momentum starts from zero. A term of weight zero is measured but takes no part in the gradient.
     The metrics are each term's mean, unweighted, and its gradient norm with respect to the features
-    of the first batch. Only `parameters` are trained, where given.
+    of the first batch. Only `parameters` are trained, where given, and their gradient is
+    shortened to the norm `clip`.
     """
     weights = {"cross_entropy": 1.0, **(weights or {})}
     trained = list(network.parameters() if parameters is None else parameters)
@@ -66,8 +68,11 @@ def fit(
             if not losses:
                 gradient_norms = _gradient_norms(terms, batch.features)
             active = [weights[name] * term for name, term in terms.items() if weights[name]]
-            sum(active[1:], active[0]).backward(inputs=trained)
-            _step(trained, velocity, settings)
+            if trained:  # A frozen encoder without an adapter has no parameters.
+                sum(active[1:], active[0]).backward(inputs=trained)
+                if clip:
+                    nn.utils.clip_grad_norm_(trained, clip)
+                _step(trained, velocity, settings)
             for name, term in terms.items():
                 losses[name].append(term.detach())
             seen.append((batch.features.detach()[: len(rows)], batch.labels[: len(rows)]))

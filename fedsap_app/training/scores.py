@@ -31,5 +31,6 @@ class Scores(BaseModel):
     balanced_accuracy: ByRule
     validation: ByRule
     test_images: NonNegativeInt
+    silhouette: float | None = Field(None, ge=-1, le=1)  # Of the validation images' features.
     rules: dict[str, OwnImages] = Field(default_factory=dict)  # After the last round only.
     alone: "Scores | None" = None

@@ -1,0 +1,132 @@
+"""FedMPS: contrast with prototypes at two depths, and soft labels from a head on the server."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fedsap_app.federation.checks import Update
+from fedsap_app.geometry.bank import Bank, class_sums, shareable_means
+from fedsap_app.methods.fedproto import FedProto, FedProtoLearner, reported
+from fedsap_app.models.network import Network
+from fedsap_app.tensors import Tensors, prefixed, under
+from fedsap_app.training.loop import Batch
+
+TEMPERATURE, BASE_TEMPERATURE, SOFTENING = 0.5, 0.07, 5.0
+SERVER_LR, SERVER_EPOCHS, SERVER_BATCH = 0.001, 6, 4
+
+
+def prototype_contrast(features: Tensor, labels: Tensor, bank: Bank) -> Tensor:
+    """Supervised contrast over unit features [batch, dim] stacked with their prototypes."""
+    known = bank.present[labels]
+    rows = torch.cat([features[known], bank.prototypes[labels[known]]])
+    labels = labels[known].repeat(2)
+    itself = torch.eye(len(rows), dtype=torch.bool, device=rows.device)
+    log_shares = (rows @ rows.T / TEMPERATURE).masked_fill(itself, -1e9).log_softmax(1)
+    alike = (labels[:, None] == labels) & ~itself
+    per_anchor = -(log_shares * alike).sum(1) / alike.sum(1)
+    return per_anchor.sum() / max(len(rows), 1) * (TEMPERATURE / BASE_TEMPERATURE)
+
+
+def soft_label_loss(logits: Tensor, labels: Tensor, soft: Tensor, present: Tensor) -> Tensor:
+    """mean KL(softmax(soft[y] / 5) ‖ softmax(logits / 5)) over the samples of present classes."""
+    teacher, student = ((x / SOFTENING).log_softmax(1) for x in (soft[labels], logits))
+    divergences = F.kl_div(student, teacher, log_target=True, reduction="none").sum(1)
+    return (divergences * present[labels]).sum() / present[labels].sum().clamp(min=1)
+
+
+def first_block(network: Network) -> nn.Module:
+    """The module whose output is the shallow feature: the first ReLU, or else the whole encoder."""
+    relus = (module for module in network.encoder.modules() if isinstance(module, nn.ReLU))
+    return next(relus, network.encoder)
+
+
+class FedMPSLearner(FedProtoLearner):
+    unit_features = True
+
+    def receive(self, shared: Tensors) -> None:
+        super().receive(shared)
+        self.shallow_bank = Bank(shared["shallow/prototypes"], shared["present"])
+        self.soft_labels = shared["soft_labels"]
+
+    def train(self, weights: Mapping[str, float]) -> dict[str, float]:
+        self.outputs: list[Tensor] = []
+        self.shallow_seen: list[tuple[Tensor, Tensor]] = []
+        with first_block(self.network).register_forward_hook(
+            lambda module, inputs, output: self.outputs.append(output)
+        ):
+            return super().train(weights)
+
+    def losses(self, batch: Batch) -> Tensors:
+        shallow, labels = F.normalize(self.outputs[0].flatten(1), dim=1), batch.labels
+        self.outputs.clear()
+        self.shallow_seen.append(class_sums(shallow.detach(), labels, self.num_classes))
+        return {
+            "deep": prototype_contrast(F.normalize(batch.features, dim=1), labels, self.bank),
+            "shallow": prototype_contrast(shallow, labels, self.shallow_bank),
+            "soft_labels": soft_label_loss(
+                batch.logits, labels, self.soft_labels, self.bank.present
+            ),
+        }
+
+    def upload(self) -> Tensors:
+        deep = super().upload()
+        last_epoch = self.shallow_seen[-len(self.shallow_seen) // self.settings.train.epochs :]
+        sums, counts = (torch.stack(column).sum(0) for column in zip(*last_epoch, strict=True))
+        shallow = shareable_means(sums, counts, 1)[0] * (deep["counts"] > 0)[:, None]
+        return deep | {"shallow": shallow}
+
+
+class FedMPS(FedProto):
+    name = "fedmps"
+    learner = FedMPSLearner
+
+    def loss_weights(self, server_round: int) -> dict[str, float]:
+        options = self.settings.fedmps
+        return {
+            "deep": options.deep,
+            "shallow": options.shallow,
+            "soft_labels": options.soft_labels,
+        }
+
+    def initial_state(self) -> Tensors:
+        network, widths = self.fresh_network().eval(), []
+        first_block(network).register_forward_hook(lambda _, __, out: widths.append(out.numel()))
+        shape = next(iter(self.progress.members.values())).blueprint.input_shape
+        network(torch.zeros(1, *shape[-1:], *shape[:-1]))
+        return super().initial_state() | {
+            "shallow/prototypes": torch.zeros(self.num_classes, widths[0]),
+            "soft_labels": torch.zeros(self.num_classes, self.num_classes),
+            **prefixed("server-head/", network.head.state_dict()),
+        }
+
+    def broadcast(self, state: Tensors) -> Tensors:
+        return super().broadcast(state) | {
+            k: state[k] for k in ("shallow/prototypes", "soft_labels")
+        }
+
+    def upload_template(self) -> Tensors:
+        return super().upload_template() | {"shallow": self.state["shallow/prototypes"]}
+
+    def aggregate(self, state: Tensors, updates: Sequence[Update]) -> Tensors:
+        renamed = [
+            replace(u, tensors=u.tensors | {"prototypes": u.tensors["shallow"]}) for u in updates
+        ]
+        shallow = super().aggregate(under("shallow/", state), renamed)
+        state = super().aggregate(state, updates) | prefixed("shallow/", shallow)
+        labels, uploaded = (
+            torch.cat(column) for column in zip(*map(reported, updates), strict=True)
+        )
+        head = nn.Linear(self.feature_dim, self.num_classes)
+        head.load_state_dict(under("server-head/", state))
+        optimiser = torch.optim.Adam(head.parameters(), SERVER_LR)
+        for _ in range(SERVER_EPOCHS if len(labels) else 0):
+            for rows in torch.randperm(len(labels)).split(SERVER_BATCH):
+                optimiser.zero_grad()
+                F.cross_entropy(head(uploaded[rows]), labels[rows]).backward()
+                optimiser.step()
+        # The head is linear, so a class's mean logits are the logits of its mean prototype.
+        soft_labels = head(state["prototypes"]).detach()
+        return state | prefixed("server-head/", head.state_dict()) | {"soft_labels": soft_labels}

@@ -1,0 +1,1 @@
+"""Tables, figures and the HTML page, made from a run or comparison folder alone."""

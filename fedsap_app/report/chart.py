@@ -1,0 +1,48 @@
+"""A figure together with its explanation and its numbers."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import matplotlib as mpl
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+BELOW: Any = "outside lower center"
+STYLE: Any = {
+    "font.size": 9,
+    "axes.titlesize": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "text.parse_math": False,  # A class may be called $x$.
+    "pdf.fonttype": 42,
+}
+
+
+@dataclass
+class Chart:
+    name: str
+    title: str
+    caption: str
+    figure: Figure = field(default_factory=lambda: Figure(layout="constrained"))
+    numbers: list[dict[str, object]] = field(default_factory=list)
+
+    def panels(self, count: int, per_row: int = 3, height: float = 3.0) -> list[Axes]:
+        columns = min(count, per_row)
+        rows = -(-count // columns)
+        self.figure.set_size_inches(9 if columns > 1 else 6.5, height * rows)
+        return [self.figure.add_subplot(rows, columns, n + 1) for n in range(count)]
+
+    def legend(self) -> None:
+        handles: dict[str, Artist] = {}
+        for axes in self.figure.axes:
+            lines, labels = axes.get_legend_handles_labels()
+            handles |= dict(zip(labels, lines, strict=True))
+        columns = 10 if max(map(len, handles), default=0) < 5 else 4
+        self.figure.legend(handles.values(), handles, loc=BELOW, ncols=columns)
+
+
+def colour(index: int) -> tuple[float, float, float, float]:
+    """Ten strong colours, then their ten pale partners."""
+    return mpl.colormaps["tab20"](2 * (index % 10) + index // 10 % 2)

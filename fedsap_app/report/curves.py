@@ -1,0 +1,132 @@
+"""Figures of what changed from round to round. Each line is the mean over seeds."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
+from statistics import fmean
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.ticker import LogFormatter, MaxNLocator
+
+from fedsap_app.report.chart import Chart, colour
+from fedsap_app.report.subject import Group, Subject
+
+Row = dict[str, Any]
+Read = Callable[[Group, Row], float | None]
+
+
+def curves(subject: Subject) -> Iterator[Chart]:
+    groups = subject.distinct
+    if not any(len(group.metrics[0]) > 1 for group in groups):
+        return
+    yield _accuracy(groups)
+    rows = [row for group in groups for row in group.metrics[0]]
+    weighted = sorted({name for row in rows for name in row["loss_weights"]})
+    terms = sorted({k.removeprefix("loss/") for r in rows for k in r["train"] if "loss/" in k})
+    yield _by_round(
+        Chart("curriculum", "Curriculum", "The weight that the server gave each loss term."),
+        groups,
+        {name: _field("loss_weights", name) for name in weighted},
+    )
+    yield _by_round(
+        Chart("losses", "Loss terms", "Each term before weighting, as the mean over clients."),
+        groups,
+        {name.replace("_", "-"): _field("train", f"loss/{name}") for name in terms},
+    )
+    yield _by_round(
+        Chart(
+            "gradients",
+            "The maturity gap",
+            "Gradient norms at the features, on each client's first batch of a round. Where "
+            "weighted alignment outweighs cross-entropy early, immature prototypes steer training.",
+        ),
+        groups,
+        {
+            "cross-entropy": _field("train", "gradient/cross_entropy"),
+            "alignment, weighted": _weighted_alignment,
+            "alignment, unweighted": _field("train", "gradient/alignment"),
+        }
+        if "alignment" in weighted
+        else {},
+    )
+    yield _by_round(
+        Chart(
+            "silhouette",
+            "Silhouette",
+            "How well each client's validation features cluster by class, from −1 to 1.",
+        ),
+        groups,
+        {"silhouette": lambda group, row: row.get("silhouette")},
+    )
+
+
+def _field(section: str, name: str) -> Read:
+    return lambda group, row: row[section].get(name)
+
+
+def _weighted_alignment(group: Group, row: Row) -> float | None:
+    norm = row["train"].get("gradient/alignment")
+    return None if norm is None else norm * row["loss_weights"]["alignment"]
+
+
+def _series(group: Group, read: Read) -> dict[int, float]:
+    values: dict[int, list[float]] = {}
+    for row in (row for rows in group.metrics for row in rows):
+        if (value := read(group, row)) is not None:
+            values.setdefault(row["round"], []).append(value)
+    return {number: fmean(each) for number, each in sorted(values.items())}
+
+
+def _by_round(chart: Chart, groups: Sequence[Group], quantities: dict[str, Read]) -> Chart:
+    if not quantities:
+        return chart
+    for axes, (name, read) in zip(chart.panels(len(quantities)), quantities.items(), strict=True):
+        for index, group in enumerate(groups):
+            series = _series(group, read)
+            _line(axes, list(series), list(series.values()), group, index)
+            chart.numbers += [
+                {"run": group.label, "quantity": name, "round": number, "value": value}
+                for number, value in series.items()
+            ]
+        axes.set(title=name, xlabel="round")
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    chart.legend()
+    return chart
+
+
+def _accuracy(groups: Sequence[Group]) -> Chart:
+    chart = Chart(
+        "accuracy",
+        "Accuracy by round and by bytes sent",
+        "Test accuracy on each client's own images, as the mean over clients. Bytes count both "
+        "directions and all clients.",
+    )
+    by_round, by_bytes = chart.panels(2, height=3.4)
+    for index, group in enumerate(groups):
+        rule = "head" if group.rule == "all_classes" else group.rule
+        series = _series(group, lambda _, row, rule=rule: row.get("accuracy", {}).get(rule))  # type: ignore[misc]
+        per_round = _series(group, lambda _, row: sum(row["bytes"].values()) / 1e6)
+        sent = dict(zip(per_round, accumulate(per_round.values()), strict=True))
+        percent = [100 * value for value in series.values()]
+        _line(by_round, list(series), percent, group, index)
+        if any(sent.values()):
+            _line(by_bytes, [sent[number] for number in series], percent, group, index)
+        elif percent:
+            by_bytes.axhline(percent[-1], color=colour(index), linestyle=":")
+        chart.numbers += [
+            {"run": group.label, "rule": rule, "round": n, "megabytes": sent[n], "accuracy": value}
+            for n, value in zip(series, percent, strict=True)
+        ]
+    by_round.set(xlabel="round", ylabel="accuracy (%)")
+    by_round.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    by_bytes.set(xlabel="megabytes sent; dotted: final accuracy with none", xscale="log")
+    by_bytes.sharey(by_round)
+    by_bytes.xaxis.set_major_formatter("{x:g}")
+    by_bytes.xaxis.set_minor_formatter(LogFormatter(minor_thresholds=(0.5, 0.2)))
+    chart.legend()
+    return chart
+
+
+def _line(axes: Axes, x: Sequence[float], y: Sequence[float], group: Group, index: int) -> None:
+    if x:
+        axes.plot(x, y, color=colour(index), label=group.label, marker="." if len(x) < 12 else "")

@@ -1,0 +1,85 @@
+"""t-SNE of simulated clients' features, with the prototypes, at several rounds."""
+
+import numpy as np
+from safetensors.numpy import load_file
+
+from fedsap_app.report.chart import Chart, colour
+from fedsap_app.report.subject import Group, Subject
+
+MOST_METHODS, MOST_ROUNDS, FEWEST_POINTS = 4, 3, 10
+
+
+def embedding_chart(subject: Subject) -> Chart:
+    chart = Chart(
+        "tsne",
+        "Features and prototypes",
+        "t-SNE of test images, each seen through its own client's model, for the first seed. Stars "
+        "are prototypes. Where one colour forms one cluster, clients agree on that class. Each "
+        "panel is laid out by itself, so positions do not carry over.",
+    )
+    rows = [(g, rounds) for g in subject.distinct if (rounds := _rounds(g))][:MOST_METHODS]
+    if not rows:
+        return chart
+    from sklearn.manifold import TSNE
+
+    columns = max(len(rounds) for _, rounds in rows)
+    panels = chart.panels(len(rows) * columns, columns, height=3.0 if columns > 1 else 5.0)
+    for axes in panels:
+        axes.set_axis_off()
+    for row, (group, rounds) in enumerate(rows):
+        classes = group.first.read_summary()["classes"]
+        for axes, number in zip(panels[row * columns :], rounds, strict=False):
+            points, labels, is_prototype = _points(group, number)
+            if len(points) < FEWEST_POINTS or not points.std(0).any():
+                continue
+            tsne = TSNE(perplexity=min(30, len(points) // 3), max_iter=500, random_state=0)
+            places = tsne.fit_transform(points)
+            for label in np.unique(labels):
+                images, star = (
+                    places[(labels == label) & kind].T for kind in (~is_prototype, is_prototype)
+                )
+                name = classes[label] if len(classes) <= 20 else None
+                axes.scatter(
+                    images[0], images[1], s=9, color=colour(label), linewidths=0, label=name
+                )
+                axes.scatter(
+                    star[0],
+                    star[1],
+                    s=130,
+                    color=colour(label),
+                    marker="*",
+                    edgecolors="black",
+                    zorder=3,
+                )
+            axes.set_title(f"{group.label}, round {number}")
+            chart.numbers += [
+                {
+                    "run": group.label,
+                    "round": number,
+                    "class": classes[c],
+                    "prototype": p,
+                    "x": x,
+                    "y": y,
+                }
+                for c, p, (x, y) in zip(labels, is_prototype.tolist(), places.tolist(), strict=True)
+            ]
+    chart.legend()
+    return chart
+
+
+def _rounds(group: Group) -> list[int]:
+    kept = sorted({int(path.stem) for path in group.first.path.glob("state/*/features/[0-9]*")})
+    picks = np.linspace(0, len(kept) - 1, min(len(kept), MOST_ROUNDS))
+    return [kept[round(pick)] for pick in picks]
+
+
+def _points(group: Group, number: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    paths = sorted(group.first.path.glob(f"state/*/features/{number}.safetensors"))
+    samples = [load_file(path) for path in paths]
+    points, labels = ([sample[key] for sample in samples] for key in ("features", "labels"))
+    images = sum(map(len, labels))
+    if "present" in samples[0]:
+        points.append(samples[0]["prototypes"][samples[0]["present"]])
+        labels.append(np.flatnonzero(samples[0]["present"]))
+    every = np.concatenate(labels)
+    return np.concatenate(points), every, np.arange(len(every)) >= images

@@ -1,0 +1,139 @@
+"""The table of results, as Markdown, CSV and LaTeX."""
+
+import csv
+import io
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean, stdev
+
+from rich.filesize import decimal
+
+from fedsap_app.names import csv_text
+from fedsap_app.report.subject import Group, Subject
+
+RECONSTRUCTION = "fedsap is a reconstruction from the paper's abstract and captions."
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A mean in percentage points, and half the width of its 95% interval."""
+
+    mean: float
+    margin: float | None
+
+    @classmethod
+    def of(cls, fractions: Sequence[float | None]) -> "Estimate | None":
+        from scipy.stats import t
+
+        values = [100 * value for value in fractions if value is not None]
+        if len(values) < 2:
+            return cls(values[0], None) if values else None
+        error = stdev(values) / len(values) ** 0.5
+        return cls(fmean(values), float(t.ppf(0.975, len(values) - 1)) * error)
+
+
+@dataclass(frozen=True)
+class Results:
+    header: list[str]
+    rows: list[list[str]]
+    notes: list[str]
+    numbers: list[dict[str, object]]
+
+    def markdown(self) -> str:
+        rows = [
+            [re.sub(r"([|<>\[\]*`\\])", r"\\\1", c) for c in r] for r in [self.header, *self.rows]
+        ]
+        widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
+        rows.insert(1, ["-" * width for width in widths])
+        lines = [" | ".join(c.ljust(w) for c, w in zip(row, widths, strict=True)) for row in rows]
+        return "\n".join([*(f"| {line} |" for line in lines), "", *self.notes]) + "\n"
+
+    def latex(self) -> str:
+        header, *rows = (" & ".join(map(_latex, row)) + r" \\" for row in [self.header, *self.rows])
+        columns = "l" + "r" * (len(self.header) - 1)
+        lines = [rf"\begin{{tabular}}{{{columns}}}", r"\hline", header, r"\hline", *rows, r"\hline"]
+        return "\n".join([*lines, r"\end{tabular}", "", *map(_latex, self.notes)]) + "\n"
+
+
+def to_csv(rows: Sequence[dict[str, object]]) -> str:
+    text = io.StringIO()
+    writer = csv.DictWriter(
+        text, list(dict.fromkeys(k for r in rows for k in r)), lineterminator="\n"
+    )
+    writer.writeheader()
+    writer.writerows(
+        {k: csv_text(v) if isinstance(v, str) else v for k, v in r.items()} for r in rows
+    )
+    return text.getvalue()
+
+
+def tabulate(subject: Subject) -> Results:
+    first = subject.groups[0].entry.method
+    references = list(dict.fromkeys(["local", first])) if subject.is_comparison else []
+    tuning = any(group.entry.trials > 1 for group in subject.groups)
+    titles = ["Accuracy", *(f"Minus {method}" for method in references), "All classes"]
+    rows, numbers = [], []
+    for group in subject.groups:
+        entry, summaries = group.entry, list(group.summaries.values())
+        if not summaries:
+            rows.append([group.label, "failed", *["-"] * (len(titles) + 2 + tuning), "0"])
+            numbers.append({"method": entry.method, **entry.varied, "seeds": 0})
+            continue
+        estimates = [
+            Estimate.of([summary["accuracy"][group.rule] for summary in summaries]),
+            *(_paired(group, subject.peer(group, method)) for method in references),
+            Estimate.of([summary["accuracy"]["all_classes"] for summary in summaries]),
+        ]
+        sent = fmean(sum(summary["bytes_per_round"].values()) for summary in summaries)
+        seconds = fmean(summary["seconds_per_round"] for summary in summaries)
+        tuned = ", ".join(f"{key}={value}" for key, value in entry.tuned.items())
+        cells = [
+            _show(e, title.startswith("Minus")) for title, e in zip(titles, estimates, strict=True)
+        ]
+        cells += [decimal(round(sent)), f"{seconds:.2f}"]
+        cells += [f"{tuned or 'nothing'} (best of {entry.trials})"] * tuning
+        rows.append([group.label, group.rule, *cells, str(len(summaries))])
+        row: dict[str, object] = {"method": entry.method, **entry.varied, "rule": group.rule}
+        for title, estimate in zip(titles, estimates, strict=True):
+            key = title.lower().replace(" ", "_")
+            row |= {key: estimate and estimate.mean, f"{key}_95": estimate and estimate.margin}
+        row |= {"bytes_per_round": sent, "seconds_per_round": seconds, "seeds": len(summaries)}
+        row |= {"tuned": tuned, "trials": entry.trials}
+        numbers.append(row | {"note": RECONSTRUCTION if entry.method == "fedsap" else ""})
+    header = ["Method", "Rule", *titles, "Sent per round", "Seconds per round"]
+    return Results([*header, *["Tuned"] * tuning, "Seeds"], rows, _notes(subject, tuning), numbers)
+
+
+def _paired(group: Group, other: Group | None) -> Estimate | None:
+    if other is None or other is group:
+        return None
+    pairs = [
+        (summary["accuracy"][group.rule], other.summaries[seed]["accuracy"][other.rule])
+        for seed, summary in group.summaries.items()
+        if seed in other.summaries
+    ]
+    return Estimate.of([ours - theirs for ours, theirs in pairs if None not in (ours, theirs)])
+
+
+def _show(estimate: Estimate | None, signed: bool) -> str:
+    if estimate is None:
+        return "-"
+    mean = f"{estimate.mean:+.1f}" if signed else f"{estimate.mean:.1f}"
+    return mean if estimate.margin is None else f"{mean} ± {estimate.margin:.1f}"
+
+
+def _notes(subject: Subject, tuning: bool) -> list[str]:
+    notes = ["Test accuracy in percent after the last round, as the mean over clients."]
+    if subject.is_comparison:
+        notes.append("± is a 95% t-interval over seeds; differences are paired by seed.")
+    if tuning:
+        notes.append("Settings were chosen on the first seed's validation images.")
+    if any(group.entry.method == "fedsap" for group in subject.groups):
+        notes.append(RECONSTRUCTION)
+    return notes + [f"{name} failed: {reason}" for name, reason in subject.failures.items()]
+
+
+def _latex(text: str) -> str:
+    words = {"\\": r"\textbackslash{}", "~": r"\~{}", "^": r"\^{}", "±": r"$\pm$"}
+    return re.sub(r"[\\~^±&%$#_{}]", lambda found: words.get(found[0], f"\\{found[0]}"), text)

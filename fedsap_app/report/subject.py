@@ -1,0 +1,112 @@
+"""What a report is about: groups of runs that differ only in their seed."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from fedsap_app.errors import InputError
+from fedsap_app.files import check_format
+from fedsap_app.runs.folder import RunFolder
+
+COMPARISON = "comparison.json"
+FORMAT = 1
+
+
+class Entry(BaseModel):
+    method: str
+    varied: dict[str, str] = Field(default_factory=dict)
+    tuned: dict[str, str] = Field(default_factory=dict)
+    trials: int = 1
+    runs: list[str]  # Folders relative to the comparison's, one per seed.
+
+
+class Comparison(BaseModel):
+    format: int = FORMAT
+    rule: str
+    entries: list[Entry] = Field(default_factory=list)
+    failures: dict[str, str] = Field(default_factory=dict)
+
+
+def rule_for(summary: Mapping[str, Any], rule: str) -> str:
+    """A method without prototypes is scored by its head."""
+    return "head" if summary["accuracy"][rule] is None else rule
+
+
+@dataclass
+class Group:
+    entry: Entry
+    runs: dict[int, RunFolder]  # The finished ones, by their place among the seeds.
+    wanted_rule: str
+
+    @property
+    def label(self) -> str:
+        varied = ", ".join(f"{k.removeprefix('method.')}={v}" for k, v in self.entry.varied.items())
+        return f"{self.entry.method} ({varied})" if varied else self.entry.method
+
+    @cached_property
+    def summaries(self) -> dict[int, dict[str, Any]]:
+        return {seed: run.read_summary() for seed, run in self.runs.items()}
+
+    @cached_property
+    def metrics(self) -> list[list[dict[str, Any]]]:
+        return [run.read_metrics() for run in self.runs.values()]
+
+    @property
+    def first(self) -> RunFolder:
+        return next(iter(self.runs.values()))
+
+    @property
+    def rule(self) -> str:
+        return rule_for(next(iter(self.summaries.values())), self.wanted_rule)
+
+
+@dataclass(frozen=True)
+class Subject:
+    folder: Path
+    groups: list[Group]
+    failures: dict[str, str]
+    is_comparison: bool
+
+    @classmethod
+    def open(cls, folder: Path) -> "Subject":
+        if is_comparison := (folder / COMPARISON).is_file():
+            content = json.loads((folder / COMPARISON).read_bytes())
+            check_format(folder / COMPARISON, content.get("format"), FORMAT)
+            study = Comparison.model_validate(content)
+            unfinished = "Run the same `fedsap compare` again."
+        else:
+            entry = Entry(method=RunFolder(folder).settings().method, runs=["."])
+            study = Comparison(rule="head", entries=[entry])
+            unfinished = f"Finish it with: fedsap resume {folder}"
+        groups = []
+        for entry in study.entries:
+            runs = enumerate(RunFolder(folder / name) for name in entry.runs)
+            groups.append(Group(entry, {n: r for n, r in runs if r.summary.exists()}, study.rule))
+        if not (study.failures or any(group.runs for group in groups)):
+            raise InputError(f"{folder} has no finished run. {unfinished}")
+        return cls(folder, groups, study.failures, is_comparison)
+
+    @property
+    def distinct(self) -> list[Group]:
+        """The groups with results, without those that an axis left unchanged."""
+        by_run: dict[Path, Group] = {}
+        for group in self.groups:
+            if group.runs:
+                by_run.setdefault(group.first.path, group)
+        shared = [g.first.path for g in self.groups if g.runs]
+        return [
+            Group(g.entry.model_copy(update={"varied": {}}), g.runs, g.wanted_rule)
+            if shared.count(path) > 1
+            else g
+            for path, g in by_run.items()
+        ]
+
+    def peer(self, group: Group, method: str) -> Group | None:
+        """`method` at the same point of the varied axes."""
+        same = (g for g in self.groups if g.entry.method == method and g.runs)
+        return next((g for g in same if group.entry.varied.items() <= g.entry.varied.items()), None)

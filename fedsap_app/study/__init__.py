@@ -1,0 +1,1 @@
+"""Comparisons: planning their runs, running them side by side, and choosing settings."""

@@ -1,0 +1,105 @@
+"""`compare`: tune on the first seed's validation images, then run every seed."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from fedsap_app.config.loading import Overrides, load_settings
+from fedsap_app.config.schema import Settings
+from fedsap_app.errors import InputError, RunError, suggest
+from fedsap_app.files import write_atomically
+from fedsap_app.launch.display import Display
+from fedsap_app.launch.preflight import check_run
+from fedsap_app.report.subject import COMPARISON, Comparison, Entry, rule_for
+from fedsap_app.runs.folder import new_run_name
+from fedsap_app.runs.resolving import resolve
+from fedsap_app.study.plan import Axes, Cell, Trial, plan, run_name
+from fedsap_app.study.pool import Pool
+from fedsap_app.training.scores import RULES
+
+
+def compare(
+    config: str | Path | Settings | None = None,
+    overrides: Overrides = (),
+    *,
+    methods: Sequence[str],
+    seeds: int = 3,
+    vary: Axes | None = None,
+    tune: Axes | None = None,
+    rule: str = "head",
+    out: str | Path | None = None,
+    quiet: bool = False,
+) -> Path:
+    """Write the comparison's tables and report, and return its folder.
+
+    If runs fail, the rest are still reported, and then `RunError` is raised.
+    """
+    if (rule := rule.replace("-", "_")) not in RULES:
+        raise InputError(f"Unknown rule {rule!r}. {suggest(rule, RULES)}")
+    base = resolve(load_settings(config, overrides))
+    root = Path(out or Path("runs") / new_run_name("comparison")).expanduser().resolve()
+    if (
+        root.exists()
+        and not (root / COMPARISON).exists()
+        and (root.is_file() or any(root.iterdir()))
+    ):
+        raise InputError(f"{root} exists and is not a comparison. Choose another --out.")
+    with Display(quiet) as display:
+        cells = _checked(plan(base, methods, seeds, vary or {}, tune or {}))
+        trials = [trial.runs[0] for cell in cells for trial in cell.trials]
+        planned = [*trials, *(run for cell in cells for run in cell.trials[0].runs)]
+        rounds = {run_name(run): run.num_rounds for run in planned}
+        if not (root / COMPARISON).exists():
+            write_atomically(root / COMPARISON, Comparison(rule=rule).model_dump_json())
+        display.show(f"{len(rounds)} runs in {root}")
+        pool = Pool(root / "runs", display, sum(rounds.values()))
+        pool.run([*trials, *(run for c in cells if len(c.trials) == 1 for run in c.trials[0].runs)])
+        chosen = [max(cell.trials, key=lambda trial: _merit(trial, pool, rule)) for cell in cells]
+        pool.run([run for trial in chosen for run in trial.runs])
+        entries = [
+            Entry(
+                method=cell.method,
+                varied=cell.varied,
+                tuned=trial.tuned,
+                trials=len(cell.trials),
+                runs=[f"runs/{run_name(run)}" for run in trial.runs],
+            )
+            for cell, trial in zip(cells, chosen, strict=True)
+        ]
+        result = Comparison(rule=rule, entries=entries, failures=pool.failures)
+        write_atomically(root / COMPARISON, result.model_dump_json(indent=1))
+        display.status("Drawing the report")
+        from fedsap_app.report.page import write_report
+
+        page = write_report(root)
+        for line in [
+            "",
+            *(root / "results.md").read_text("utf-8").splitlines(),
+            "",
+            f"Report: {page}",
+        ]:
+            display.show(line)
+    if pool.failures:
+        raise RunError(f"{len(pool.failures)} runs failed. The same command tries them again.")
+    return root
+
+
+def _checked(cells: list[Cell]) -> list[Cell]:
+    """Refuse a study with an impossible run before any starts, and settle each run's clients."""
+    clients: dict[str, int | None] = {}
+    for runs in (trial.runs for cell in cells for trial in cell.trials):
+        for index, run in enumerate(map(resolve, runs)):
+            key = run.model_dump_json(
+                include={"method", "seed", "clients", "data", "model", "device"}
+            )
+            if key not in clients:
+                clients[key] = check_run(run, Display(quiet=True)).clients
+            runs[index] = run.model_copy(update={"clients": clients[key]})
+    return cells
+
+
+def _merit(trial: Trial, pool: Pool, rule: str) -> float:
+    folder = pool.folder(trial.runs[0])
+    if not folder.summary.exists():
+        return -1.0
+    summary = folder.read_summary()
+    return float(summary["validation"][rule_for(summary, rule)] or 0.0)

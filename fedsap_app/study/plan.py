@@ -1,0 +1,91 @@
+"""From methods, seeds and axes to the settings of every run."""
+
+import hashlib
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+
+from fedsap_app.config.loading import override, to_yaml
+from fedsap_app.config.methods import METHODS
+from fedsap_app.config.schema import Settings
+from fedsap_app.errors import InputError
+
+Axes = Mapping[str, Sequence[str]]
+OWN_SECTION = "method."
+MAX_RUNS = 10_000
+
+
+@dataclass(frozen=True)
+class Trial:
+    tuned: dict[str, str]
+    runs: list[Settings]  # One per seed.
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One row of the result: a method at one point of the varied axes."""
+
+    method: str
+    varied: dict[str, str]
+    trials: list[Trial]
+
+
+def parse_axes(words: Sequence[str]) -> dict[str, list[str]]:
+    axes = {}
+    for word in words:
+        key, _, values = word.partition("=")
+        if not values or key in ("method", "seed") or key in axes:
+            raise InputError(
+                f"Cannot use the axis {word!r}. Write KEY=A,B once per key; methods and seeds have "
+                "--methods and --seeds."
+            )
+        axes[key] = list(dict.fromkeys(values.split(",")))
+    return axes
+
+
+def run_name(settings: Settings) -> str:
+    """Named by content, so that runs with equal settings are one run, now or after a restart."""
+    digest = hashlib.sha256(to_yaml(settings).encode()).hexdigest()[:8]
+    return f"{re.sub(r'[^A-Za-z0-9-]', '-', settings.method)}-seed{settings.seed}-{digest}"
+
+
+def plan(base: Settings, methods: Sequence[str], seeds: int, vary: Axes, tune: Axes) -> list[Cell]:
+    methods = list(dict.fromkeys([*methods, "local"]))
+    if both := set(vary) & set(tune):
+        raise InputError(f"{both.pop()} is both varied and tuned. Choose one.")
+    if len(methods) * seeds * len(_points(vary)) * len(_points(tune)) > MAX_RUNS:
+        raise InputError(f"That is over {MAX_RUNS:,} runs, the limit. Use fewer values or seeds.")
+    for key in (*vary, *tune):
+        if key.startswith(OWN_SECTION) and not any(_keyed({key: ""}, m) for m in methods):
+            raise InputError(
+                f"None of the methods has the setting {key.removeprefix(OWN_SECTION)}."
+            )
+    cells = []
+    for varied, method in product(_points(vary), methods):
+        trials: dict[str, Trial] = {}
+        for tuned in _points(tune):
+            changes = {"method": method, "engine": "inline", "alone": False}
+            settings = override(base, changes | _keyed(varied | tuned, method))
+            runs = [override(settings, {"seed": base.seed + n}).pinned() for n in range(seeds)]
+            # Trials that differ only in another method's settings are the same trial.
+            trials.setdefault(run_name(runs[0]), Trial(_keyed(tuned, method), runs))
+        cells.append(Cell(method, varied, list(trials.values())))
+    return cells
+
+
+def _points(axes: Axes) -> list[dict[str, str]]:
+    return [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
+
+
+def _keyed(values: Mapping[str, str], method: str) -> dict[str, str]:
+    """The values that concern `method`, with `method.KEY` spelt as its own KEY if it has one."""
+    own = Settings().model_dump().get(method, {})
+    keyed: dict[str, str] = {}
+    for key, value in values.items():
+        section, _, leaf = key.partition(".")
+        if key.startswith(OWN_SECTION):
+            keyed |= {f"{method}.{leaf}": value} if leaf in own else {}
+        elif section == method or section not in METHODS or method not in METHODS:
+            keyed[key] = value
+    return keyed

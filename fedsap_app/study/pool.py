@@ -1,0 +1,98 @@
+"""Running many inline simulations side by side, each in a process of its own."""
+
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import timedelta
+from pathlib import Path
+
+from fedsap_app.config.schema import Settings
+from fedsap_app.hardware import Workers, count_gpus, gpu_environment
+from fedsap_app.launch.display import Display
+from fedsap_app.runs.folder import RunFolder
+from fedsap_app.study.plan import run_name
+
+LOG = "log.txt"
+
+
+@dataclass
+class Pool:
+    """`rounds_planned` covers the whole study, for the estimate of the time left."""
+
+    root: Path
+    display: Display
+    rounds_planned: int
+    failures: dict[str, str] = field(default_factory=dict)
+    _settled: dict[str, int] = field(default_factory=dict)
+    _rounds_run: int = 0
+    _started: float = field(default_factory=time.monotonic)
+
+    def folder(self, settings: Settings) -> RunFolder:
+        return RunFolder(self.root / run_name(settings))
+
+    def run(self, runs: Sequence[Settings]) -> None:
+        """Skip what is finished, resume what was begun, and record failures without stopping."""
+        queue = []
+        for name, settings in {run_name(settings): settings for settings in runs}.items():
+            if self.folder(settings).summary.exists():
+                self._settled[name] = settings.num_rounds
+            elif name not in self._settled:
+                queue.append(settings)
+        if not queue:
+            return
+        first = queue[0]
+        gpus = 0 if first.device == "cpu" else count_gpus()
+        slots = Workers.plan(len(queue), first.threads, gpus, first.workers).count
+        active: dict[int, tuple[Settings, subprocess.Popen[bytes], int]] = {}
+        try:
+            while queue or active:
+                for slot in set(range(slots)) - set(active):
+                    if queue:
+                        settings = queue.pop(0)
+                        before = len(self.folder(settings).read_metrics())
+                        active[slot] = settings, self._start(settings, slot, gpus), before
+                time.sleep(0.5)
+                for slot, (settings, process, before) in list(active.items()):
+                    if process.poll() is not None:
+                        del active[slot]
+                        verdict = self._settle(settings, process.returncode, before)
+                        self.display.show(f"{verdict} {self._time_left(active)}")
+                self.display.status(self._time_left(active))
+        finally:
+            for _, process, _ in active.values():
+                process.kill()
+                process.wait()
+
+    def _start(self, settings: Settings, slot: int, gpus: int) -> subprocess.Popen[bytes]:
+        folder = self.folder(settings)
+        if not folder.config.exists():
+            folder.create(settings)
+        with (folder.path / LOG).open("wb") as log:
+            return subprocess.Popen(
+                [sys.executable, "-P", "-m", "fedsap_app", "resume", folder.path],
+                env=gpu_environment(slot, gpus),
+                stdout=log,
+                stderr=log,
+            )
+
+    def _settle(self, settings: Settings, status: int, before: int) -> str:
+        name, folder = run_name(settings), self.folder(settings)
+        self._settled[name] = settings.num_rounds
+        self._rounds_run += len(folder.read_metrics()) - before
+        if status == 0:
+            return f"Finished {name}."
+        lines = (folder.path / LOG).read_text(errors="replace").splitlines()
+        reason = next((line for line in reversed(lines) if "Error" in line), f"status {status}")
+        self.failures[name] = reason.removeprefix("Error: ")
+        return f"Failed: {name}; see {folder.path / LOG}."
+
+    def _time_left(self, active: dict[int, tuple[Settings, subprocess.Popen[bytes], int]]) -> str:
+        begun = [(len(self.folder(s).read_metrics()), before) for s, _, before in active.values()]
+        run = self._rounds_run + sum(now - before for now, before in begun)
+        left = self.rounds_planned - sum(self._settled.values()) - sum(now for now, _ in begun)
+        if run <= 0:
+            return "Estimating the time left."
+        seconds = max(left, 0) * (time.monotonic() - self._started) / run
+        return f"About {timedelta(seconds=round(seconds))} left."

@@ -1,0 +1,72 @@
+import csv
+import json
+import re
+
+import pytest
+
+import fedsap_app
+from fedsap_app import InputError, RunError, load_settings
+from fedsap_app.report.results import Estimate
+from fedsap_app.runs.folder import RunFolder
+from fedsap_app.study.plan import plan, run_name
+from tests.support import cli
+
+
+def test_an_axis_touches_only_the_methods_that_have_it():
+    vary, tune = {"method.alignment": ["1", "10"]}, {"fedsap.scale": ["8", "32"]}
+    cells = plan(load_settings(), ["fedsap", "fedproto"], 2, vary, tune)
+    assert [(c.method, len(c.trials)) for c in cells[3:]] == [
+        ("fedsap", 2),
+        ("fedproto", 1),
+        ("local", 1),
+    ]
+    assert cells[4].trials[0].runs[1].fedproto.alignment == 10
+    runs = {run_name(run) for cell in cells for trial in cell.trials for run in trial.runs}
+    assert len(runs) == 2 * (4 + 2 + 1)
+
+
+def test_the_interval_is_students():
+    estimate = Estimate.of([0.70, 0.72, 0.74])
+    assert (estimate.mean, estimate.margin) == pytest.approx((72, 4.3027 * 2 / 3**0.5), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"methods": ["fedsapp"]}, "Did you mean fedsap"),
+        ({"vary": {"data.shots": ["4", "900"]}}, "data.shots=900"),
+        ({"tune": {"method.mu": ["1"]}}, "None of the methods"),
+    ],
+)
+def test_an_impossible_study_is_refused_before_any_run(tmp_path, options, expected):
+    with pytest.raises(InputError, match=expected):
+        fedsap_app.compare(**{"methods": ["fedsap"], "out": tmp_path / "study"} | options)
+    assert not (tmp_path / "study").exists()
+
+
+def test_a_study_tunes_survives_a_failure_pairs_seeds_and_skips_finished_runs(tmp_path):
+    settings = {"clients": 3, "rounds": 2, "device": "cpu"}
+    with pytest.raises(RunError, match="1 runs failed"):
+        fedsap_app.compare(
+            None, settings, methods=["fedsap"], seeds=2, out=tmp_path, quiet=True,
+            tune={"fedsap.separation": ["1e38", "0.1"]},
+        )  # fmt: skip
+    entries = json.loads((tmp_path / "comparison.json").read_text())["entries"]
+    assert entries[0]["tuned"] == {"fedsap.separation": "0.1"}
+    ours, alone = ([RunFolder(tmp_path / run).read_summary() for run in e["runs"]] for e in entries)
+    holdings = [[c["class_counts"] for c in s["per_client"].values()] for s in (*ours, *alone)]
+    assert holdings[:2] == holdings[2:]
+    assert holdings[0] != holdings[1]
+    gains = [
+        a["accuracy"]["head"] - b["accuracy"]["head"] for a, b in zip(ours, alone, strict=True)
+    ]
+    with (tmp_path / "results.csv").open() as file:
+        assert float(next(csv.DictReader(file))["minus_local"]) == pytest.approx(50 * sum(gains))
+    for name in "results.md", "results.tex", "report.html":
+        assert re.search(r"(?s)reconstruction.*failed", (tmp_path / name).read_text())
+
+    words = [f"{key}={value}" for key, value in settings.items()]
+    again = cli("compare", *words, "--methods", "fedsap", "--seeds", 2, "--out", tmp_path)
+    assert again.returncode == 0, again.stderr
+    assert "Finished" not in again.stdout
+    assert "| fedsap" in again.stdout
