@@ -40,7 +40,7 @@ class Chart:
             lines, labels = axes.get_legend_handles_labels()
             handles |= dict(zip(labels, lines, strict=True))
         columns = 10 if max(map(len, handles), default=0) < 5 else 4
-        self.figure.legend(handles.values(), handles, loc=BELOW, ncols=columns)
+        self.figure.legend(handles.values(), handles, loc=BELOW, ncols=columns, markerscale=2)
 
 
 def colour(index: int) -> tuple[float, float, float, float]:

@@ -25,7 +25,8 @@ def embedding_chart(subject: Subject) -> Chart:
     columns = max(len(rounds) for _, rounds in rows)
     panels = chart.panels(len(rows) * columns, columns, height=3.0 if columns > 1 else 5.0)
     for axes in panels:
-        axes.set_axis_off()
+        axes.set(xticks=[], yticks=[])
+        axes.spines[:].set(visible=True, color="0.85")
     for row, (group, rounds) in enumerate(rows):
         classes = group.first.read_summary()["classes"]
         for axes, number in zip(panels[row * columns :], rounds, strict=False):
