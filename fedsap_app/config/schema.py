@@ -51,6 +51,7 @@ class DataSettings(Section):
     shots: PositiveInt = 16
     spread: NonNegativeInt = 0
     alpha: PositiveFloat = 0.1
+    test_share: float | None = Field(None, gt=0, lt=1)
     classes: Names = ()
     aliases: dict[str, str] = Field(default_factory=dict)
     match_case: bool = False
@@ -119,6 +120,7 @@ class Settings(Section):
     clients: int | None = Field(None, ge=1, le=MAX_CLIENTS)
     participation: float = Field(1.0, gt=0, le=1)
     eval_every: PositiveInt = 1
+    eval_sampled: NonNegativeInt = 0
     alone: bool | None = None
     engine: Literal["ray", "inline"] = "ray"
     device: Device = "auto"
@@ -195,6 +197,14 @@ class Settings(Section):
 
     def cohort_size(self, clients: int) -> int:
         return max(1, round(self.participation * clients))
+
+    def evaluates(self, done: int) -> bool:
+        """Whether every client is scored once `done` rounds are over."""
+        return done > 0 and (done % self.eval_every == 0 or done == self.rounds)
+
+    def evaluates_sampled(self, done: int) -> bool:
+        """Whether the next round's clients are scored before they train."""
+        return max(1, self.num_rounds - self.eval_sampled) <= done < self.num_rounds
 
     def replies_needed(self, asked: int) -> int:
         """The quorum among `asked` clients: a majority, unless `quorum` is a share or a count."""

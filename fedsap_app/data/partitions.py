@@ -8,7 +8,7 @@ import numpy as np
 from fedsap_app.config.schema import DEFAULT_CLIENTS, MAX_CLIENTS, Settings
 from fedsap_app.data.dataset import TEST, TRAIN, VALIDATION, Dataset, Indices
 from fedsap_app.data.nway import n_way
-from fedsap_app.data.splits import assign_splits
+from fedsap_app.data.splits import assign_splits, pooled
 from fedsap_app.errors import InputError
 from fedsap_app.names import natural_order
 from fedsap_app.seeds import derive
@@ -43,9 +43,10 @@ class Partition:
         return counts
 
 
-def whole(dataset: Dataset, name: str, seed: int) -> Partition:
+def whole(dataset: Dataset, name: str, seed: int, test_share: float | None = None) -> Partition:
     """Everything to one client: a real site's own data."""
-    splits = assign_splits(dataset, seed)
+    dataset = pooled(dataset) if test_share else dataset
+    splits = assign_splits(dataset, seed, test_share)
     if not (splits == TRAIN).any():
         raise InputError("The data has only validation or test images. Add a train/ folder.")
     return Partition(dataset, [name], np.zeros(len(splits), np.intp), splits)
@@ -54,7 +55,8 @@ def whole(dataset: Dataset, name: str, seed: int) -> Partition:
 def partition(dataset: Dataset, settings: Settings, nodes: int = DEFAULT_CLIENTS) -> Partition:
     """`nodes` is the number of clients where neither the settings nor the data give one."""
     data, clients = settings.data, settings.clients
-    splits = whole(dataset, "", settings.seed).splits
+    undivided = whole(dataset, "", settings.seed, data.test_share)
+    dataset, splits = undivided.dataset, undivided.splits
     random = np.random.default_rng(derive(settings.seed, "partition"))
     if len(dataset.classes) < 2:
         raise InputError(

@@ -1,5 +1,7 @@
 """Holding out the validation and test images that a source does not name itself."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from fedsap_app.data.dataset import TEST, TRAIN, VALIDATION, Dataset, Indices
@@ -10,7 +12,12 @@ VALIDATION_SHARE = 0.125  # Of what the test images leave, which makes 70/10/20.
 KEPT_FOR_TRAINING = 3
 
 
-def assign_splits(dataset: Dataset, seed: int) -> Indices:
+def pooled(dataset: Dataset) -> Dataset:
+    """Forget the official splits, as some published protocols do."""
+    return replace(dataset, splits=np.full_like(dataset.splits, TRAIN))
+
+
+def assign_splits(dataset: Dataset, seed: int, test_share: float | None = None) -> Indices:
     """Each row's split. Official validation and test images stay what they are.
 
     Every training image gets a position in [0, 1); the lowest go to test and the next to
@@ -22,7 +29,7 @@ def assign_splits(dataset: Dataset, seed: int) -> Indices:
     for rows in _rows_by(dataset.sites):
         # A site's folder has its own layout, whereas an array has one split for all its writers.
         official = dataset.splits[rows] if is_files else dataset.splits
-        test_below = 0.0 if (official == TEST).any() else TEST_SHARE
+        test_below = 0.0 if (official == TEST).any() else test_share or TEST_SHARE
         validation_share = 0.0 if (official == VALIDATION).any() else VALIDATION_SHARE
         validation_below = test_below + (1 - test_below) * validation_share
         rows = rows[dataset.splits[rows] == TRAIN]

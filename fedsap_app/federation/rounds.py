@@ -20,7 +20,7 @@ from fedsap_app.federation.records import payload_bytes, to_record, to_tensors
 from fedsap_app.federation.roster import Roster
 from fedsap_app.files import write_atomically
 from fedsap_app.log import FOLDER, say, say_round, warn
-from fedsap_app.runs.summary import closing_table, mean_scores, summarise
+from fedsap_app.runs.summary import closing_table, mean_scores, pooled_accuracy, summarise
 from fedsap_app.seeds import derive
 from fedsap_app.tables import percent
 from fedsap_app.tensors import load_tensors, save_tensors
@@ -210,6 +210,8 @@ class Rounds:
             row = method.progress.pending | scores | {"evaluated": len(method.scores)}
             if shapes := [s.silhouette for s in method.scores.values() if s.silhouette is not None]:
                 row["silhouette"] = fmean(shapes)
+            if method.settings.evaluates_sampled(evaluated_round):
+                row["sampled"] = pooled_accuracy(method.sampled_scores)
             method.folder.append_metrics(row)
         return metrics
 

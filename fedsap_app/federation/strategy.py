@@ -53,6 +53,7 @@ class Method(Strategy):
         self.state: Tensors = {}
         self.nodes: dict[str, int] = {}
         self.scores: dict[str, Scores] = {}  # From the latest exchange.
+        self.sampled_scores: list[Scores] = []  # Of the clients that went on to train in it.
         self._asked: dict[int, tuple[str, Task]] = {}
         self._accepted: dict[int, tuple[Outcome, Update]] = {}
         self._template: Tensors | None = None
@@ -161,7 +162,7 @@ class Method(Strategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         """Messages for the clients that sit the round out, when an evaluation is due."""
-        due = self._evaluates(server_round)
+        due = self.settings.evaluates(server_round - 1)
         names = [name for name, node in self.nodes.items() if due and node not in self._asked]
         return self._messages(names, server_round, arrays, config, train=False)
 
@@ -193,7 +194,10 @@ class Method(Strategy):
         return to_record(self.broadcast(self.state)), MetricRecord(dict(means))
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord:
-        self.scores = {u.client.name: o.scores for o, u in self._in_order(replies) if o.scores}
+        scored = [(u.client.name, o.scores, o) for o, u in self._in_order(replies) if o.scores]
+        self.sampled_scores = [scores for _, scores, outcome in scored if outcome.snapshot]
+        everyone = self.settings.evaluates(server_round)
+        self.scores = {name: scores for name, scores, _ in scored if everyone}
         return MetricRecord(
             {
                 f"{measure}/{rule}": value
@@ -207,10 +211,6 @@ class Method(Strategy):
         senders = {reply.metadata.src_node_id for reply in replies} & set(self._accepted)
         nodes = (self.nodes.get(name) for name in self.progress.members)
         return [self._accepted[node] for node in nodes if node in senders]
-
-    def _evaluates(self, server_round: int) -> bool:
-        done = server_round - 1
-        return done > 0 and (done % self.settings.eval_every == 0 or done == self.settings.rounds)
 
     def _messages(
         self,
@@ -226,7 +226,8 @@ class Method(Strategy):
             learner=f"{self.learner.__module__}:{self.learner.__qualname__}",
             classes=self.progress.classes,
             snapshot=None,
-            evaluate=self._evaluates(server_round),
+            evaluate=self.settings.evaluates(server_round - 1)
+            or (train and self.settings.evaluates_sampled(server_round - 1)),
             train=train,
             closing=server_round > self.settings.num_rounds,
             loss_weights=self.loss_weights(server_round) if train else {},

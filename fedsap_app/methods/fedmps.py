@@ -20,14 +20,16 @@ SERVER_LR, SERVER_EPOCHS, SERVER_BATCH = 0.001, 6, 4
 
 def prototype_contrast(features: Tensor, labels: Tensor, bank: Bank) -> Tensor:
     """Supervised contrast over unit features [batch, dim] stacked with their prototypes."""
+    rows = torch.cat([features, bank.prototypes[labels]])
+    labels = labels.repeat(2)
+    # Rows without a prototype are masked: selecting the others would make the host wait for a GPU.
     known = bank.present[labels]
-    rows = torch.cat([features[known], bank.prototypes[labels[known]]])
-    labels = labels[known].repeat(2)
     itself = torch.eye(len(rows), dtype=torch.bool, device=rows.device)
-    log_shares = (rows @ rows.T / TEMPERATURE).masked_fill(itself, -1e9).log_softmax(1)
-    alike = (labels[:, None] == labels) & ~itself
-    per_anchor = -(log_shares * alike).sum(1) / alike.sum(1)
-    return per_anchor.sum() / max(len(rows), 1) * (TEMPERATURE / BASE_TEMPERATURE)
+    counted = known[:, None] & known & ~itself
+    log_shares = (rows @ rows.T / TEMPERATURE).masked_fill(~counted, -1e9).log_softmax(1)
+    alike = (labels[:, None] == labels) & counted
+    per_anchor = -(log_shares * alike).sum(1) / alike.sum(1).clamp(min=1)
+    return per_anchor.sum() / known.sum().clamp(min=1) * (TEMPERATURE / BASE_TEMPERATURE)
 
 
 def soft_label_loss(logits: Tensor, labels: Tensor, soft: Tensor, present: Tensor) -> Tensor:

@@ -28,6 +28,23 @@ def mean_scores(scores: Iterable[Scores]) -> dict[str, dict[str, float | None]]:
     return {measure: {rule: mean(measure, rule) for rule in RULES} for measure in MEASURES}
 
 
+def pooled_accuracy(scores: Sequence[Scores]) -> dict[str, float]:
+    """Accuracy by rule over all these clients' test images together, so large clients count more."""
+    pooled = {}
+    for rule in "head", "prototype":
+        tested = [s for s in scores if getattr(s.accuracy, rule) is not None and s.test_images]
+        if tested:
+            sizes = [s.test_images for s in tested]
+            pooled[rule] = fmean([getattr(s.accuracy, rule) for s in tested], sizes)
+    return pooled
+
+
+def _sampled(settings: Settings, rows: Sequence[Mapping[str, Any]]) -> dict[str, float] | None:
+    each = [row.get("sampled", {}) for row in rows if settings.evaluates_sampled(row["round"])]
+    rules = [rule for rule in RULES if any(rule in row for row in each)]
+    return {rule: fmean(row[rule] for row in each if rule in row) for rule in rules} or None
+
+
 def summarise(
     settings: Settings,
     progress: Progress,
@@ -54,6 +71,7 @@ def summarise(
         "bytes_total": sent,
         **mean_scores(scores.values()),
         "alone": mean_scores(alone) if alone else None,
+        "sampled": _sampled(settings, rows),
         "classes": classes,
         "per_class": per_class,
         "untested_classes": [n for n in held_names if n not in per_class.get("head", {})],
@@ -99,6 +117,9 @@ def closing_table(summary: Mapping[str, Any], by_site: bool) -> list[str]:
         columns["test, alone"] = summary["alone"]["accuracy"]
     rows = [[titles[r], *(percent(column[r]) for column in columns.values())] for r in RULES]
     lines += table([["Mean accuracy", *columns], *rows])
+    if sampled := summary.get("sampled"):
+        each = ", ".join(f"{rule} {percent(value)}" for rule, value in sampled.items())
+        lines += ["", f"Sampled clients before training, pooled, over the last rounds: {each}"]
     up, down = (decimal(round(summary["bytes_per_round"][way])) for way in ("up", "down"))
     lines += ["", f"Sent per round     {up} up, {down} down"]
     lines.append(f"Seconds per round  {summary['seconds_per_round']:.2f}")
