@@ -20,21 +20,29 @@ def shipped(folder: str) -> Path:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path that becomes `path`, flushed to disk, if the block succeeds."""
+def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
+    """Yield a scratch path that becomes `path` if the block succeeds.
+
+    Without `durable`, it survives a crash of the process, but not a power cut until `flush`.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{secrets.token_hex(4)}.{path.name}")
     try:
         yield scratch
-        with scratch.open("rb+") as written:
-            os.fsync(written.fileno())
+        if durable:
+            flush(scratch)
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
 
 
-def write_atomically(path: Path, content: bytes | str) -> None:
-    with replacing(path) as scratch:
+def flush(path: Path) -> None:
+    with path.open("rb+") as written:
+        os.fsync(written.fileno())
+
+
+def write_atomically(path: Path, content: bytes | str, durable: bool = True) -> None:
+    with replacing(path, durable) as scratch:
         scratch.write_bytes(content.encode() if isinstance(content, str) else content)
 
 

@@ -5,14 +5,46 @@ import os
 import shutil
 import subprocess
 from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
 
 WORKERS_PER_GPU = 4
+MOST_THREADS = 8  # Small batches keep no more busy.
+WORKER_BYTES = 10**9  # PyTorch, resident images and a ResNet-18 in training.
+CUDA_WORKER_BYTES = 2 * 10**9
+RESERVED_BYTES = 2 * 10**9  # The server, Flower and Ray.
+NODES_PER_WORKER = 8  # Flower hands a node one message every tenth of a second.
+CGROUP = Path("/sys/fs/cgroup")
 
 
 def count_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """Those that this process may use, within its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    quota, period = _limit("cpu.max") or (cores or 1, 1)
+    return min(cores or 1, math.ceil(quota / period))
+
+
+def total_memory() -> int:
+    return min([psutil.virtual_memory().total, *_limit("memory.max")])
+
+
+def _limit(name: str) -> list[int]:
+    words = (CGROUP / name).read_text().split() if (CGROUP / name).is_file() else []
+    return [] if "max" in words else [int(word) for word in words]
+
+
+def choose_threads(participants: int) -> int:
+    """Threads for each client: one, unless there are more cores than clients that can run at once.
+
+    Rounding depends on it, so it is the same for every engine and number of workers.
+    """
+    cores = count_cores()
+    return min(MOST_THREADS, cores // min(cores, participants, _workers_that_fit(WORKER_BYTES)))
+
+
+def _workers_that_fit(each: int) -> int:
+    return max(1, (total_memory() - RESERVED_BYTES) // each)
 
 
 def count_gpus() -> int:
@@ -47,6 +79,7 @@ class Workers:
     @classmethod
     def plan(cls, clients: int, threads: int, gpus: int, wanted: int | None = None) -> "Workers":
         count = max(1, count_cores() // threads)
+        count = min(count, _workers_that_fit(CUDA_WORKER_BYTES if gpus else WORKER_BYTES))
         if gpus:
             count = min(count, gpus * WORKERS_PER_GPU)
         count = min(wanted or count, clients)
@@ -54,10 +87,17 @@ class Workers:
         share = math.floor(1000 / math.ceil(count / gpus)) / 1000 if gpus else 0.0
         return cls(count, threads, share)
 
-    def federation_config(self, nodes: int) -> str:
-        """The value for `flwr run --federation-config`."""
+    def federation_config(self, nodes: int, own_ray: bool = True) -> str:
+        """The value for `flwr run --federation-config`. An existing cluster knows its own size."""
         return (
             f"num-supernodes={nodes} client-resources-num-cpus={self.threads} "
-            f"client-resources-num-gpus={self.gpu_share} "
-            f"init-args-num-cpus={self.count * self.threads}"
+            f"client-resources-num-gpus={self.gpu_share}"
+        ) + own_ray * f" init-args-num-cpus={self.count * self.threads}"
+
+    def explain(self, gpus: int) -> str:
+        cores = count_cores()
+        sharing = f", sharing {gpus} GPU{'s' * (gpus > 1)}" if gpus else ""
+        return (
+            f"workers={self.count} and threads={self.threads}{sharing}, on {cores} "
+            f"core{'s' * (cores > 1)} and {total_memory() / 1e9:.0f} GB"
         )

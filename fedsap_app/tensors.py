@@ -12,6 +12,7 @@ from fedsap_app.files import check_format, write_atomically
 
 Tensors = dict[str, Tensor]
 FORMAT = 1
+CPU = torch.device("cpu")
 
 
 def prefixed(prefix: str, tensors: Tensors) -> Tensors:
@@ -24,7 +25,12 @@ def under(prefix: str, tensors: Tensors) -> Tensors:
 
 
 def moved(tensors: Tensors, device: torch.device) -> Tensors:
-    return {name: tensor.to(device) for name, tensor in tensors.items()}
+    """Copies from a GPU are queued together and waited for once."""
+    copies = {name: tensor.to(device, non_blocking=True) for name, tensor in tensors.items()}
+    if device == CPU:
+        for source in {tensor.device for tensor in tensors.values() if tensor.is_cuda}:
+            torch.cuda.current_stream(source).synchronize()
+    return copies
 
 
 def all_finite(tensors: Tensors) -> bool:
@@ -32,12 +38,12 @@ def all_finite(tensors: Tensors) -> bool:
     return all(bool(tensor.sum().isfinite()) for tensor in tensors.values())
 
 
-def save_tensors(path: Path, tensors: Tensors, **metadata: str) -> None:
+def save_tensors(path: Path, tensors: Tensors, durable: bool = True, **metadata: str) -> None:
     packed = {
-        name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
-        for name, tensor in tensors.items()
+        name: tensor.detach().clone(memory_format=torch.contiguous_format)
+        for name, tensor in moved(tensors, CPU).items()
     }
-    write_atomically(path, save(packed, {"format": str(FORMAT), **metadata}))
+    write_atomically(path, save(packed, {"format": str(FORMAT), **metadata}), durable)
 
 
 def load_tensors(path: Path) -> Tensors:

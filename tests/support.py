@@ -19,9 +19,16 @@ from fedsap_app.federation.server import serve
 
 ROOT = Path(__file__).parent.parent
 FEDSAP = [sys.executable, "-m", "fedsap_app"]
-SMALL = {"engine": "inline", "device": "cpu", "clients": 4, "rounds": 3}
+QUICK = {"report": False, "label-free.probe-epochs": 2, "label-free.fine-tune-epochs": 1}
+SMALL = {"engine": "inline", "device": "cpu", "clients": 4, "rounds": 3, "threads": 1, **QUICK}
 RESNET = "timm/resnet18.a1_in1k"
-FROZEN = {"engine": "inline", "device": "cpu", "model.name": RESNET, "data.image-size": 32}
+FROZEN = {
+    "engine": "inline",
+    "device": "cpu",
+    "model.name": RESNET,
+    "data.image-size": 32,
+    "report": False,
+}
 NAMES = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 
 
@@ -72,6 +79,14 @@ def same(first, second):
     return first.keys() == second.keys() and all(torch.equal(first[k], second[k]) for k in first)
 
 
+def close(first, second, tolerance=1e-4):
+    """Equal within rounding."""
+    assert first, "nothing to compare"
+    return first.keys() == second.keys() and all(
+        torch.allclose(first[k].double(), second[k].double(), tolerance, tolerance) for k in first
+    )
+
+
 def wait_for(condition, seconds=240):
     give_up = time.monotonic() + seconds
     while not condition():
@@ -108,7 +123,7 @@ class FaultyGrid(InlineGrid):
 
     def serve(self, out, overrides=None, resume=False):
         settings = fedsap_app.load_settings(
-            None, {"rounds": 3, "device": "cpu"} | (overrides or {})
+            None, {"rounds": 3, "device": "cpu", **QUICK} | (overrides or {})
         )
         with self.running():
             serve(self, settings, out, resume)

@@ -26,10 +26,15 @@ Trust = Annotated[
 ]
 
 
+def split_words(words: list[str] | None) -> tuple[str | None, list[str]]:
+    """The preset or file, if there is one, and the overrides."""
+    words = words or []
+    if words and ("=" not in words[0] or Path(words[0]).is_file()):
+        return words[0], words[1:]
+    return None, words
+
+
 def settings_from(words: list[str] | None) -> "Settings":
     from fedsap_app.config.loading import load_settings
 
-    words = words or []
-    if words and ("=" not in words[0] or Path(words[0]).is_file()):
-        return load_settings(words[0], words[1:])
-    return load_settings(None, words)
+    return load_settings(*split_words(words))

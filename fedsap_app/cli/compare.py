@@ -3,13 +3,13 @@ from typing import Annotated
 
 import typer
 
-from fedsap_app.cli.arguments import Words, settings_from
+from fedsap_app.cli.arguments import Words, settings_from, split_words
 
 
 def compare(
-    methods: Annotated[str, typer.Option(metavar="A,B,C", help="`local` is always added.")],
     words: Words = None,
-    seeds: Annotated[int, typer.Option(min=1, help="How many seeds.")] = 3,
+    methods: Annotated[str, typer.Option(metavar="A,B,C", help="`local` is always added.")] = "",
+    seeds: Annotated[int | None, typer.Option(min=1, help="How many. Default: 3.")] = None,
     vary: Annotated[
         list[str] | None, typer.Option(metavar="KEY=A,B", help="Report every value.")
     ] = None,
@@ -17,17 +17,22 @@ def compare(
         list[str] | None,
         typer.Option(metavar="KEY=A,B", help="Choose a value per method, on validation data."),
     ] = None,
-    rule: Annotated[str, typer.Option(help="head, prototype or all-classes.")] = "head",
+    rule: Annotated[
+        str | None, typer.Option(help="head (the default), prototype, all-classes or linear-probe.")
+    ] = None,
     out: Annotated[Path | None, typer.Option(help="A new folder, or one to continue.")] = None,
 ) -> None:
-    """Run several methods on identical partitions, and tabulate the differences."""
-    settings = settings_from(words)
+    """Run several methods on identical partitions, and tabulate the differences.
+
+    The study-* presets bring their own methods and axes.
+    """
+    settings_from(words)  # A mistake is reported before the slow imports.
     from fedsap_app.study import comparison
     from fedsap_app.study.plan import parse_axes
 
     comparison.compare(
-        settings,
-        methods=[method.strip() for method in methods.split(",")],
+        *split_words(words),
+        methods=[method.strip() for method in methods.split(",") if method.strip()],
         seeds=seeds,
         vary=parse_axes(vary or []),
         tune=parse_axes(tune or []),

@@ -9,8 +9,8 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from fedsap_app.config.methods import METHODS
 from fedsap_app.config.schema import Settings
+from fedsap_app.config.study import Study
 from fedsap_app.errors import InputError, suggest
 from fedsap_app.files import shipped
 
@@ -37,9 +37,8 @@ def presets() -> dict[str, Path]:
 
 def to_yaml(settings: Settings) -> str:
     """Settings as a file that repeats the run. Other methods' sections are left out."""
-    values = settings.model_dump(mode="json")
-    if settings.method in METHODS:  # A user's method may build on any of them.
-        values = {k: v for k, v in values.items() if k == settings.method or k not in METHODS}
+    unused = settings.unused_sections
+    values = {k: v for k, v in settings.model_dump(mode="json").items() if k not in unused}
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
 
 
@@ -72,7 +71,28 @@ def _parse_yaml(text: bytes | str, origin: str) -> Any:
         raise InputError(f"{origin} is not UTF-8 text. Save it as UTF-8.") from None
 
 
+def load_study(source: str | Path | Settings | None) -> Study:
+    """The `compare` section of a preset or file, which is empty for most."""
+    if not source or isinstance(source, Settings):
+        return Study()
+    sections = [content["compare"] for content in _layers(str(source)) if "compare" in content]
+    try:
+        return Study.model_validate(sections[-1] if sections else {})
+    except ValidationError as error:
+        raise InputError(
+            f"{source}, under compare: {explain(error)} It holds {', '.join(Study.model_fields)}."
+        ) from None
+
+
 def _read(source: str) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for content in _layers(source):
+        flat |= _flatten({key: value for key, value in content.items() if key != "compare"})
+    return flat
+
+
+def _layers(source: str) -> list[dict[str, Any]]:
+    """The contents of a file, after those of the presets that it builds on."""
     path = presets().get(source) or Path(source).expanduser().absolute()
     if not path.is_file():
         raise InputError(
@@ -82,7 +102,7 @@ def _read(source: str) -> dict[str, Any]:
     base = str(content.pop("preset", None) or "")
     if base and base not in presets():
         raise InputError(f"{path}: unknown preset {base!r}. {suggest(base, presets())}")
-    return (_read(base) if base else {}) | _flatten(content)
+    return [*(_layers(base) if base else []), content]
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
@@ -106,6 +126,7 @@ def _keys(section: type[BaseModel] = Settings, prefix: str = "") -> list[str]:
 _KEYS = _keys()
 _SECTIONS = {key.split(".")[0] for key in _KEYS if "." in key}
 _FREE_FORM = ("data.aliases", "custom")  # Their keys are the user's own.
+_FORMS = {"fedcmd.layer": "fc1, fc2 and so on, or classifier", "ray-address": "HOST:PORT"}
 
 
 def _flatten(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
@@ -171,6 +192,8 @@ def _explain_one(error: ErrorDetails) -> str:
     key = ".".join(part for part in error["loc"] if isinstance(part, str))
     if error["type"] == "missing":
         return f"{key} is missing. Add it."
+    if error["type"] == "string_pattern_mismatch" and key in _FORMS:
+        return f"{key}={error['input']} is not valid. Write {_FORMS[key]}."
     if error["type"] == "literal_error":
         choices = error["ctx"]["expected"].split("'")[1::2]
         return f"Unknown {key} {error['input']!r}. {suggest(str(error['input']), choices)}"

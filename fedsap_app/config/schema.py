@@ -17,6 +17,8 @@ from pydantic import (
 from fedsap_app.config.methods import (
     METHODS,
     DittoOptions,
+    FedCMDOptions,
+    FedDecorrOptions,
     FedLDAOptions,
     FedMPSOptions,
     FedNHOptions,
@@ -25,10 +27,14 @@ from fedsap_app.config.methods import (
     FedProxOptions,
     FedRepOptions,
     FedSAPOptions,
+    FedSimCLROptions,
     FedTGPOptions,
     FineTuningOptions,
+    LabelFreeOptions,
     MethodInfo,
     MoonOptions,
+    SemiOptions,
+    SSDOptions,
 )
 from fedsap_app.config.section import Names, Section
 from fedsap_app.errors import suggest
@@ -52,6 +58,7 @@ class DataSettings(Section):
     spread: NonNegativeInt = 0
     alpha: PositiveFloat = 0.1
     test_share: float | None = Field(None, gt=0, lt=1)
+    labelled: float = Field(1.0, gt=0, le=1)
     classes: Names = ()
     aliases: dict[str, str] = Field(default_factory=dict)
     match_case: bool = False
@@ -85,13 +92,13 @@ class ModelSettings(Section):
 
     @model_validator(mode="after")
     def _pretrained_where_needed(self) -> Self:
-        if self.frozen and not self.pretrained:
+        if self.frozen and not (self.pretrained or self.weights):
             raise ValueError(
                 "model.frozen=true needs a pretrained encoder. Set model.name=timm/NAME or "
                 "hf/NAME, or model.frozen=false."
             )
-        if self.weights and not (self.pretrained and len(self.name) == 1):
-            raise ValueError("model.weights needs a single model.name: timm/NAME or hf/NAME.")
+        if self.weights and len(self.name) > 1:
+            raise ValueError("model.weights needs a single model.name. Name the one that it fits.")
         return self
 
     @property
@@ -111,6 +118,8 @@ class TrainSettings(Section):
     epochs: PositiveInt = 1
     drop_last: bool = False
     augment: Augmentation = "none"
+    precision: Literal["float32", "bf16"] = "float32"
+    graphs: bool | None = None
 
 
 class Settings(Section):
@@ -125,7 +134,10 @@ class Settings(Section):
     engine: Literal["ray", "inline"] = "ray"
     device: Device = "auto"
     workers: PositiveInt | None = None
-    threads: PositiveInt = 1
+    threads: PositiveInt | None = None
+    together: PositiveInt = 1
+    ray_address: str | None = Field(None, pattern=r"^[\w.\[\]:-]+:[0-9]+$")
+    report: bool = True
     deadline: PositiveFloat | None = None
     quorum: int | float | None = None
     wait: PositiveFloat = 300.0
@@ -144,6 +156,12 @@ class Settings(Section):
     fedtgp: FedTGPOptions = FedTGPOptions()
     fedpac: FedPACOptions = FedPACOptions()
     fedmps: FedMPSOptions = FedMPSOptions()
+    fedcmd: FedCMDOptions = FedCMDOptions()
+    ssd: SSDOptions = SSDOptions()
+    fedsimclr: FedSimCLROptions = FedSimCLROptions()
+    feddecorr: FedDecorrOptions = FedDecorrOptions()
+    semi: SemiOptions = SemiOptions()
+    label_free: LabelFreeOptions = LabelFreeOptions()
     custom: dict[str, str | float] = Field(default_factory=dict)
 
     @field_validator("method")
@@ -176,6 +194,11 @@ class Settings(Section):
                 f"method={self.method} needs a frozen pretrained encoder. Use the own-images "
                 "preset, or set model.name=timm/resnet18.a1_in1k and model.frozen=true."
             )
+        if self.info.label_free and self.model.is_frozen:
+            raise ValueError(
+                f"method={self.method} trains the encoder, and this one is frozen. Set "
+                "model.frozen=false, or model.name=resnet18."
+            )
         if len(set(self.model.name)) > 1 and self.info.needs_one_model:
             raise ValueError(
                 f"method={self.method} needs the same model at every client. Give one model.name, "
@@ -194,6 +217,22 @@ class Settings(Section):
     @property
     def num_rounds(self) -> int:
         return self.rounds or (1 if self.info.closed_form else DEFAULT_ROUNDS)
+
+    @property
+    def unused_sections(self) -> set[str]:
+        """The groups of settings that the method ignores. A user's method may build on any."""
+        if self.method not in METHODS:
+            return set()
+        shared = {"semi": self.info.pseudo_labels, "label-free": self.info.label_free}
+        return {*METHODS, *(name for name, used in shared.items() if not used)} - {self.method}
+
+    @property
+    def uses_graphs(self) -> bool:
+        """By default, only code that is known to allow it is replayed as a CUDA graph."""
+        if self.train.graphs is not None:
+            return self.train.graphs
+        known = self.model.is_frozen or set(self.model.name) <= set(ARCHITECTURES)
+        return known and self.info.replayable
 
     def cohort_size(self, clients: int) -> int:
         return max(1, round(self.participation * clients))
@@ -215,6 +254,7 @@ class Settings(Section):
         return math.ceil(self.quorum * asked - 1e-9)
 
     def pinned(self) -> Self:
-        """Make the schedule absolute, so that extending the run does not move it."""
+        """Make the schedules absolute, so that extending the run does not move them."""
         rounds = self.num_rounds
-        return self.model_copy(update={"rounds": rounds, "fedsap": self.fedsap.pinned(rounds)})
+        schedules = {key: getattr(self, key).pinned(rounds) for key in ("fedsap", "semi", "fedcmd")}
+        return self.model_copy(update={"rounds": rounds, **schedules})

@@ -11,7 +11,7 @@ import numpy as np
 
 from fedsap_app.config.schema import DataSettings
 from fedsap_app.data.cache import Shelf
-from fedsap_app.data.dataset import TRAIN, Dataset
+from fedsap_app.data.dataset import NO_LABEL, TRAIN, UNLABELLED, UNLABELLED_WORDS, Dataset
 from fedsap_app.data.images import UnreadableImage, probe
 from fedsap_app.errors import InputError, listing
 from fedsap_app.files import file_digest
@@ -28,6 +28,10 @@ class Entry:
     split: int = TRAIN
     site: str = ""
     group: str = ""
+
+    @property
+    def is_labelled(self) -> bool:
+        return fold(self.label) not in UNLABELLED_WORDS
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,8 @@ def catalogue(source: Path, found: Listing, data: DataSettings) -> Dataset:
     for entry, result in zip(found.entries, _check([e.path for e in found.entries]), strict=True):
         if isinstance(result, UnreadableImage):
             skipped.append(f"{entry.path}: {result.reason}")
+        elif not entry.is_labelled and entry.split != TRAIN:
+            skipped.append(f"{entry.path}: held out, but without a label")
         else:
             readable.append((result, entry))
     if not readable:
@@ -71,7 +77,7 @@ def catalogue(source: Path, found: Listing, data: DataSettings) -> Dataset:
     # Ordered by content, so that names and locations have no effect on training.
     readable.sort(key=lambda pair: (pair[0], pair[1].path))
     entries = [entry for _, entry in readable]
-    keys = {label: class_key(label, data) for label in {entry.label for entry in entries}}
+    keys = {label: class_key(label, data) for label in {e.label for e in entries if e.is_labelled}}
     written = defaultdict(set)
     for label, key in keys.items():
         written[key].add(tidy(label))
@@ -90,8 +96,8 @@ def catalogue(source: Path, found: Listing, data: DataSettings) -> Dataset:
     sites = {fold(site): site for site in sorted({tidy(entry.site) for entry in entries})}
     return Dataset(
         classes=classes,
-        labels=np.array([position[keys[entry.label]] for entry in entries]),
-        splits=np.array([entry.split for entry in entries]),
+        labels=np.array([position[keys[e.label]] if e.is_labelled else NO_LABEL for e in entries]),
+        splits=np.array([entry.split if entry.is_labelled else UNLABELLED for entry in entries]),
         sites=np.array([sites[fold(entry.site)] for entry in entries]),
         origins=np.array([str(entry.path) for entry in entries]),
         digests=np.array(digests),

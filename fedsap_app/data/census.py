@@ -1,10 +1,11 @@
 """Describing a partition: who holds what, and what a user should know before training."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from fedsap_app.data.dataset import SPLITS, TEST, TRAIN
+from fedsap_app.config.schema import Settings
+from fedsap_app.data.dataset import NO_LABEL, SPLITS, TEST, TRAIN, UNLABELLED
 from fedsap_app.data.partitions import Partition
 from fedsap_app.errors import listing
 from fedsap_app.names import natural_order, printable
@@ -20,16 +21,18 @@ class Census:
     counts: dict[str, dict[str, tuple[int, int, int]]]  # [client][class]: train, validation, test
     skipped: list[str]
     warnings: list[str]
+    unlabelled: dict[str, int] = field(default_factory=dict)  # For the clients that have any.
 
     def __str__(self) -> str:
         classes = sorted(
             {name for held in self.counts.values() for name in held}, key=natural_order
         )
         totals = {
-            client: "/".join(map(str, np.sum(list(held.values()), 0)))
+            client: "/".join(map(str, np.sum([(0, 0, 0), *held.values()], 0)))
             for client, held in self.counts.items()
         }
         images = sum(sum(cell) for held in self.counts.values() for cell in held.values())
+        images += sum(self.unlabelled.values())
         lines = [f"{images} images, {len(classes)} classes, {len(totals)} clients."]
         lines += ["Counts are train/validation/test.", ""]
         cells = {
@@ -46,6 +49,9 @@ class Census:
             for client, held in cells.items():
                 each = ", ".join(f"{name} {cell}" for name, cell in held.items())
                 lines.append(printable(f"{client} ({totals[client]}): {each}"))
+        if self.unlabelled:
+            each = ", ".join(f"{count} at {client}" for client, count in self.unlabelled.items())
+            lines += ["", printable(f"Without labels: {each}.")]
         return "\n".join([*lines, *(f"\nWarning: {note}" for note in self.notes())])
 
     def notes(self, most_files: int | None = None) -> list[str]:
@@ -70,17 +76,22 @@ def nothing_shared(minimum: int) -> str:
     )
 
 
-def take_census(partition: Partition, share_minimum: int) -> Census:
-    dataset, counts = partition.dataset, partition.counts
+def take_census(partition: Partition, settings: Settings) -> Census:
+    dataset, counts, share_minimum = (
+        partition.dataset,
+        partition.counts,
+        settings.data.share_minimum,
+    )
     classes, clients = np.array(list(dataset.classes.values())), np.array(partition.names)
-    warnings = [*dataset.notes, *_duplicates(partition)]
+    warnings = [*dataset.notes, *_duplicates(partition), *_about_labels(partition, settings)]
     train, totals = counts[..., TRAIN], counts.sum(0)
     withheld = [
         f"{classes[label]} at {clients[client]}"
         for client, label in np.argwhere((train > 0) & (train < share_minimum))
     ]
     held = totals.sum(1) > 0
-    idle = set(dataset.sites[partition.splits != TRAIN]) - set(dataset.sites[partition.splits == 0])
+    training = np.isin(partition.splits, (TRAIN, UNLABELLED) if settings.info.label_free else TRAIN)
+    idle = set(dataset.sites[~training]) - {"", *dataset.sites[training]}
     for names, text in (
         (withheld, f"Under {share_minimum} training images, so statistics are not shared"),
         (classes[held & (totals[:, TEST] == 0)], "Too rare to test"),
@@ -94,7 +105,26 @@ def take_census(partition: Partition, share_minimum: int) -> Census:
         name: {str(classes[c]): tuple(row[c].tolist()) for c in np.flatnonzero(row.sum(1))}
         for name, row in zip(partition.names, counts, strict=True)
     }
-    return Census(by_client, list(dataset.skipped), warnings)
+    owners = partition.owners[(partition.splits == UNLABELLED) & (partition.owners >= 0)]
+    unlabelled = {partition.names[n]: int(c) for n, c in enumerate(np.bincount(owners)) if c}
+    return Census(by_client, list(dataset.skipped), warnings, unlabelled)
+
+
+def _about_labels(partition: Partition, settings: Settings) -> list[str]:
+    bare, wanted, warnings = partition.splits == UNLABELLED, settings.data.labelled, []
+    if unused := int((bare & (partition.owners < 0)).sum()):
+        warnings.append(
+            f"{unused} unlabelled images are left out: they belong to no client's site, or to a "
+            "group that is held out."
+        )
+    kept = int(partition.counts[..., TRAIN].sum())
+    total = kept + int((bare & (partition.dataset.labels != NO_LABEL)).sum())
+    if kept > 1.1 * wanted * total:
+        warnings.append(
+            f"data.labelled={wanted:g} leaves {kept / total:.0%} labelled, because a client keeps "
+            f"data.share-minimum={settings.data.share_minimum} labels of each of its classes."
+        )
+    return warnings
 
 
 def _duplicates(partition: Partition) -> list[str]:
@@ -106,11 +136,12 @@ def _duplicates(partition: Partition) -> list[str]:
     for row in np.flatnonzero(partition.owners >= 0).tolist():
         copies.setdefault(dataset.digests[row], []).append(row)
     warnings = []
-    for column, crossing in (partition.splits, "splits"), (dataset.labels, "classes"):
+    splits = np.where(partition.splits == UNLABELLED, TRAIN, partition.splits)
+    for column, crossing in (splits, "splits"), (dataset.labels, "classes"):
         sets = [
             " = ".join(f"{dataset.origins[row]} ({SPLITS[partition.splits[row]]})" for row in rows)
             for rows in copies.values()
-            if len(set(column[rows])) > 1
+            if len(set(column[rows]) - {NO_LABEL}) > 1
         ]
         if sets:
             warnings.append(

@@ -10,8 +10,10 @@ Indices = NDArray[np.intp]
 Pixels = NDArray[np.uint8]  # [images, height, width, channels]
 Texts = NDArray[np.str_]
 
-SPLITS = ("train", "validation", "test")
-TRAIN, VALIDATION, TEST = range(3)
+SPLITS = ("train", "validation", "test", "unlabelled")
+TRAIN, VALIDATION, TEST, UNLABELLED = range(4)
+NO_LABEL = -1
+UNLABELLED_WORDS = ("unlabelled", "unlabeled")
 SPLIT_WORDS = {
     **dict.fromkeys(("train", "training"), TRAIN),
     **dict.fromkeys(("val", "valid", "validation"), VALIDATION),
@@ -24,7 +26,7 @@ class Dataset:
     """One row per image. A source without an official split puts every row in TRAIN."""
 
     classes: dict[str, str]  # From the key that matches a class across sites to its spelling.
-    labels: Indices  # Positions in `classes`.
+    labels: Indices  # Positions in `classes`, or NO_LABEL in the split UNLABELLED.
     splits: Indices
     sites: Texts  # Empty strings where the source has none.
     origins: Texts  # A file's path, or the row's place in the source, such as `test:17`.

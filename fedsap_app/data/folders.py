@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 from fedsap_app.data.catalogue import MAX_FILES, Entry, Listing
-from fedsap_app.data.dataset import SPLIT_WORDS, TRAIN
+from fedsap_app.data.dataset import SPLIT_WORDS, TRAIN, UNLABELLED_WORDS
 from fedsap_app.data.images import SUFFIXES
 from fedsap_app.errors import InputError
 from fedsap_app.names import fold
@@ -53,11 +53,17 @@ def holds_images(root: Path) -> bool:
 def read_tree(root: Path, layout: str = "auto") -> Listing:
     """Read `[site/][split/]class/image`; folders below a class belong to that class.
 
-    Under the layout `auto`, most images decide whether there is a level of sites.
+    Under the layout `auto`, most images decide whether there is a level of sites. Images without
+    labels lie in `[site/]unlabelled/`; in a tree without any folder, all are taken as such.
     """
     images, others = find_images(root)
     skipped = [f"{path}: {reason}" for path, reason in others.items()]
-    folders = [path.parts[len(root.parts) : -1] for path in images]
+    below = {path: path.parts[len(root.parts) : -1] for path in images}
+    if not any(below.values()):
+        below = dict.fromkeys(images, UNLABELLED_WORDS[:1])
+    bare = {path: above for path in images if (above := _above_unlabelled(below[path])) is not None}
+    images = [path for path in images if path not in bare]
+    folders = [below[path] for path in images]
     nested = [parts for parts in set(folders) if parts]
     if nested and all(len(parts) > 1 and parts[-1].lower() in SPLIT_WORDS for parts in nested):
         # It is class/split/image: put the split first.
@@ -65,8 +71,12 @@ def read_tree(root: Path, layout: str = "auto") -> Listing:
     split_parents = _split_parents(set(folders))
     located = [_take_split(parts, split_parents) for parts in folders]
     depths = Counter(min(len(place[1]), 2) for place in located if place and place[1])
+    depths = depths or Counter(1 + bool(parts) for _, parts in bare.values())
     depth = {"class": 1, "site-class": 2}.get(layout, 2 if depths[2] > depths[1] else 1)
-    entries = []
+    entries = [
+        Entry(path, UNLABELLED_WORDS[0], split, parts[0] if depth == 2 and parts else "")
+        for path, (split, parts) in bare.items()
+    ]
     for path, place in zip(images, located, strict=True):
         if place is None:
             skipped.append(f"{path}: beside train/, but not in train/, val/ or test/")
@@ -75,7 +85,7 @@ def read_tree(root: Path, layout: str = "auto") -> Listing:
         else:
             split, parts = place
             entries.append(Entry(path, parts[depth - 1], split, parts[0] if depth == 2 else ""))
-    holdings = {(entry.site, fold(entry.label)) for entry in entries}
+    holdings = {(entry.site, fold(entry.label)) for entry in entries if entry.is_labelled}
     disjoint = len({label for _, label in holdings}) == len(holdings)
     if layout == "auto" and disjoint and len({site for site, _ in holdings}) > 1:
         note = (
@@ -84,6 +94,16 @@ def read_tree(root: Path, layout: str = "auto") -> Listing:
         )
         return Listing(entries, skipped, (note,))
     return Listing(entries, skipped)
+
+
+def _above_unlabelled(parts: Folders) -> tuple[int, Folders] | None:
+    """For an image below a folder named unlabelled: the split, and the other folders above that."""
+    words = [fold(part) for part in parts]
+    level = next((n for n, word in enumerate(words) if word in UNLABELLED_WORDS), None)
+    if level is None:
+        return None
+    split = next((SPLIT_WORDS[word] for word in words[:level] if word in SPLIT_WORDS), TRAIN)
+    return split, tuple(part for part in parts[:level] if fold(part) not in SPLIT_WORDS)
 
 
 def _split_parents(folders: set[Folders]) -> set[Folders]:

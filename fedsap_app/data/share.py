@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from fedsap_app.data.cache import Shelf, cache_root
-from fedsap_app.data.dataset import Indices, Pixels
+from fedsap_app.data.dataset import NO_LABEL, Indices, Pixels
 from fedsap_app.data.images import Shape, conform, decode, from_array
 from fedsap_app.data.partitions import Partition
 from fedsap_app.errors import InputError
@@ -23,7 +23,7 @@ class Share:
     """Plain lists with one item per image, so that it can be stored as JSON."""
 
     classes: dict[str, str]  # Every class of the source, held or not.
-    labels: list[str]  # Keys of `classes`.
+    labels: list[str]  # Keys of `classes`; empty where there is none.
     splits: list[int]
     origins: list[str]
     refs: list[str]  # A file's digest, or a row of `store`.
@@ -39,7 +39,7 @@ class Share:
         keys, store = list(dataset.classes), dataset.store
         return cls(
             classes=dataset.classes,
-            labels=[keys[label] for label in dataset.labels[rows]],
+            labels=["" if label == NO_LABEL else keys[label] for label in dataset.labels[rows]],
             splits=partition.splits[rows].tolist(),
             origins=dataset.origins[rows].tolist(),
             refs=(rows.astype(str) if dataset.digests is None else dataset.digests[rows]).tolist(),

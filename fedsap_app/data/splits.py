@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedsap_app.data.dataset import TEST, TRAIN, VALIDATION, Dataset, Indices
+from fedsap_app.data.dataset import TEST, TRAIN, UNLABELLED, VALIDATION, Dataset, Indices
 from fedsap_app.seeds import derive
 
 TEST_SHARE = 0.2
@@ -14,7 +14,7 @@ KEPT_FOR_TRAINING = 3
 
 def pooled(dataset: Dataset) -> Dataset:
     """Forget the official splits, as some published protocols do."""
-    return replace(dataset, splits=np.full_like(dataset.splits, TRAIN))
+    return replace(dataset, splits=np.where(dataset.splits == UNLABELLED, UNLABELLED, TRAIN))
 
 
 def assign_splits(dataset: Dataset, seed: int, test_share: float | None = None) -> Indices:
@@ -45,6 +45,27 @@ def assign_splits(dataset: Dataset, seed: int, test_share: float | None = None) 
     return splits
 
 
+def shows_held_out_group(dataset: Dataset, splits: Indices) -> np.ndarray:
+    """Which unlabelled images belong to a group, such as a patient, that is held out."""
+    leaking = np.zeros(len(splits), bool)
+    if dataset.groups is not None:
+        for rows in _rows_by(dataset.sites):
+            groups = dataset.groups[rows]
+            held_out = groups[np.isin(splits[rows], (VALIDATION, TEST)) & (groups != "")]
+            leaking[rows] = np.isin(groups, held_out) & (splits[rows] == UNLABELLED)
+    return leaking
+
+
+def hide_labels(
+    dataset: Dataset, splits: Indices, owners: Indices, share: float, least: int, seed: int
+) -> None:
+    """Leave `share` of each client's training images of a class labelled, and `least` at least."""
+    order = np.random.default_rng(derive(seed, "labelled")).permutation(len(splits))
+    order = order[(splits[order] == TRAIN) & (owners[order] >= 0)]
+    for same in _rows_by(owners[order] * len(dataset.classes) + dataset.labels[order]):
+        splits[order[same[max(least, round(share * len(same))) :]]] = UNLABELLED
+
+
 def _by_content(dataset: Dataset, seed: int) -> np.ndarray:
     """Positions that depend on nothing but the image, or its group: new images move no old one."""
     assert dataset.digests is not None and dataset.groups is not None
@@ -71,7 +92,7 @@ def _follow_official_groups(dataset: Dataset, splits: Indices) -> None:
         groups, official = dataset.groups[rows], dataset.splits[rows]
         for split in VALIDATION, TEST:
             named = groups[(official == split) & (groups != "")]
-            splits[rows[np.isin(groups, named)]] = split
+            splits[rows[np.isin(groups, named) & (official != UNLABELLED)]] = split
 
 
 def _rows_by(values: np.ndarray) -> list[Indices]:

@@ -126,5 +126,7 @@ def _bundle(model: str) -> tuple[str, Weights]:
     name, _, local = model.partition("=")
     weights = locate_weights(name, local or None)
     if weights is None:
-        raise InputError(f"--weights {name} is not a pretrained model. Give timm/NAME or hf/NAME.")
+        raise InputError(
+            f"--weights {name} is not a pretrained model. Give timm/NAME, hf/NAME or NAME=RUN_DIR."
+        )
     return name, weights

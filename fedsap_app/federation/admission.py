@@ -17,7 +17,9 @@ def objection(profile: Profile, progress: Progress, settings: Settings) -> str |
         return f"{name} reports class counts that do not add up."
     if name in members and members[name].counts != profile.counts:
         return f"{name} has other images than it enrolled with. Restore its state folder."
-    if classes and (unknown := [n for key, n in profile.classes.items() if key not in classes]):
+    if (classes or progress.round) and (
+        unknown := [n for key, n in profile.classes.items() if key not in classes]
+    ):
         return (
             f"{name} brings classes that this run does not have: {listing(unknown)}. Start a "
             "new run, with data.classes or data.aliases if need be."
@@ -44,7 +46,7 @@ def label_map(progress: Progress, settings: Settings) -> dict[str, str]:
     for name in data.classes:
         if name not in classes:
             classes[class_key(name, data)] = spelling(name, data)
-    if len(classes) < 2:
+    if len(classes) < 2 and not settings.info.label_free:
         raise InputError(
             f"The sites hold one class, {listing(classes.values())}, and a classifier needs "
             "two. Check their folders, wait for more with clients=N, or set data.classes."

@@ -10,7 +10,7 @@ from flwr.app import Context, Message, MessageType, RecordDict
 from flwr.clientapp import ClientApp
 
 from fedsap_app.data.census import skipped_note
-from fedsap_app.data.dataset import TRAIN
+from fedsap_app.data.dataset import TRAIN, UNLABELLED
 from fedsap_app.errors import FedSAPError, InputError
 from fedsap_app.federation.records import (
     Enrolment,
@@ -35,6 +35,7 @@ from fedsap_app.federation.site import (
     pin_images,
     reading_images,
 )
+from fedsap_app.federation.stand_ins import node_of
 from fedsap_app.federation.work import Diverged, Work
 from fedsap_app.log import say, warn
 from fedsap_app.models.planning import plan_model
@@ -47,25 +48,25 @@ app = client_app = ClientApp()
 
 @app.query()
 def enrol(message: Message, context: Context) -> Message:
-    return _reply(message, context, _enrol)
+    return reply(message, context, _enrol)
 
 
 @app.train()
 def train(message: Message, context: Context) -> Message:
-    return _reply(message, context, _perform)
+    return reply(message, context, _perform)
 
 
 @app.evaluate()
 def evaluate(message: Message, context: Context) -> Message:
-    return _reply(message, context, _perform)
+    return reply(message, context, _perform)
 
 
-def _reply(
+def reply(
     message: Message, context: Context, handle: Callable[[Message, NodeConfig], RecordDict]
 ) -> Message:
     if header(message, "code") != code_hash():  # The server sees our hash and explains.
         return Message(pack(Problem(text="it runs other code")), reply_to=message)
-    node = context.node_config
+    node = node_of(message, context)
     try:
         return Message(handle(message, node), reply_to=message)
     except Exception as error:
@@ -102,14 +103,22 @@ def _describe(error: Exception, real: bool) -> Problem | None:
     )
 
 
-def _perform(message: Message, node: NodeConfig) -> RecordDict:
+def begin(message: Message, node: NodeConfig, seat: int = 0) -> Work:
+    """Do all that a task asks for, up to training."""
     task = unpack(message, Task)
     site = enrolled_site(node, task)
     torch.set_num_threads(site.threads)
-    outcome, upload = Work(site, task).perform(to_tensors(arrays_of(message)))
-    if task.closing and not site.simulated:
-        say(f"This site's model is in {site.model_folder}")
-    return pack(outcome, to_record(upload))
+    work = Work(site, task, seat)
+    work.begin(to_tensors(arrays_of(message)))
+    return work
+
+
+def _perform(message: Message, node: NodeConfig) -> RecordDict:
+    work = begin(message, node)
+    upload = work.finish(work.train()) if work.task.train else {}
+    if work.task.closing and not work.site.simulated:
+        say(f"This site's model is in {work.site.model_folder}")
+    return pack(work.outcome, to_record(upload))
 
 
 def _enrol(message: Message, node: NodeConfig) -> RecordDict:
@@ -128,15 +137,15 @@ def _enrol(message: Message, node: NodeConfig) -> RecordDict:
         for note in pin_images(site, node, request):
             warn(note)
         share = site.share()
-    weights = site.weights()
     pin(
         site.state / "blueprint.json",
         lambda: plan_model(
-            settings, site.model_name, weights, share.native_shape
+            settings, site.model_name, site.weights(), share.native_shape
         ).model_dump_json(),
     )
     blueprint = site.blueprint()
-    check_fits(share, blueprint, settings.data.resident_gb)
+    for held in (share, site.share(site.pooled)) if site.pooled else (share,):
+        check_fits(held, blueprint, settings.data.resident_gb)
     weights = site.weights(blueprint)
     with reading_images():
         _, enrolment.encoded = load_inputs(share, blueprint, weights, device)
@@ -154,6 +163,7 @@ def _enrol(message: Message, node: NodeConfig) -> RecordDict:
         classes=share.classes,
         counts=shared,
         train_images=counts.total() if tell_total else sum(shared.values()),
+        unlabelled_images=share.splits.count(UNLABELLED),
         blueprint=blueprint,
         feature_dim=site.fresh_network(blueprint, 2).head.in_features,
         device=device.type,

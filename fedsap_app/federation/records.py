@@ -28,8 +28,8 @@ class Task(Request):
     round: int
     learner: str  # Import path of the method's client side.
     classes: dict[str, str]
-    # The snapshot to build on. The server has checkpointed it, so older ones can go.
-    snapshot: SnapshotName | None
+    snapshot: SnapshotName | None  # The one to build on.
+    durable: SnapshotName | None = None  # The one that the server's checkpoint on disk needs.
     evaluate: bool = False
     train: bool = False
     closing: bool = False  # Evaluate in full, and write the model folder.

@@ -7,47 +7,53 @@ from collections import OrderedDict
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from fedsap_app.federation.records import Task
 from fedsap_app.federation.site import Site, reading_images
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.network import Network
-from fedsap_app.training.examples import ClientData, load_inputs
+from fedsap_app.training.examples import ClientData, hidden_labels, load_inputs
 
 DATA_BYTES = 500 * 10**6
 NETWORKS = 8
 
 # In both, the least recently used goes first.
-data: OrderedDict[tuple[object, ...], ClientData] = OrderedDict()
-networks: OrderedDict[tuple[object, ...], Network] = OrderedDict()
+data: OrderedDict[tuple[object, ...], tuple[ClientData, Tensor]] = OrderedDict()
+networks: OrderedDict[tuple[object, ...], dict[int, Network]] = OrderedDict()
 
 
 def client_data(
     site: Site, task: Task, share_path: Path, blueprint: Blueprint, device: torch.device
-) -> ClientData:
+) -> tuple[ClientData, Tensor]:
+    """The data and, apart from it, the labels that a benchmark hides."""
     key = (task.experiment, share_path, blueprint, device)
     if key not in data:
-        weights = site.weights(blueprint)
+        weights = site.weights(blueprint) if blueprint.frozen else None
         with reading_images():
             share = site.share(share_path)
             inputs, _ = load_inputs(share, blueprint, weights, device)
         loaded = ClientData.of(share, inputs, list(task.classes)).to(device)
-        held = sum(other.nbytes for other in data.values())
+        held = sum(other.nbytes for other, _ in data.values())
         while data and held + loaded.nbytes > DATA_BYTES:
-            held -= data.popitem(last=False)[1].nbytes
-        data[key] = loaded
+            held -= data.popitem(last=False)[1][0].nbytes
+        data[key] = loaded, hidden_labels(share, list(task.classes))
     data.move_to_end(key)
     return data[key]
 
 
 def spare_network(
-    site: Site, task: Task, role: str, blueprint: Blueprint, device: torch.device
+    site: Site, task: Task, role: str, blueprint: Blueprint, device: torch.device, seat: int
 ) -> Network:
-    """A network with some other client's weights, all of which the caller must replace."""
+    """A network with some other client's weights, all of which the caller must replace.
+
+    Clients that are at work at the same time have different seats.
+    """
     key = (blueprint, len(task.classes), device, task.learner, role)
-    if key not in networks:
-        networks[key] = site.fresh_network(blueprint, len(task.classes)).to(device)
+    seats = networks.setdefault(key, {})
+    if seat not in seats:
+        seats[seat] = site.fresh_network(blueprint, len(task.classes)).to(device)
     networks.move_to_end(key)
     while len(networks) > NETWORKS:
         networks.popitem(last=False)
-    return networks[key]
+    return seats[seat]

@@ -131,9 +131,11 @@ class Roster:
             encoded = (
                 f"; encoded {enrolment.encoded} new images" if profile.blueprint.frozen else ""
             )
+            extra = profile.unlabelled_images
+            unlabelled = f" and {extra} without labels" if extra else ""
             say(
                 f"{name} joined with {profile.train_images} training images of "
-                f"{len(profile.counts)} classes, on {profile.device}{encoded}."
+                f"{len(profile.counts)} classes{unlabelled}, on {profile.device}{encoded}."
             )
         if enrolment.skipped and not profile.simulated:
             warn(f"{name} left out {enrolment.skipped} unreadable files; its own log names them.")
@@ -160,7 +162,9 @@ class Roster:
             return
         if gpus := count_gpus():
             clients = len(self.progress.members)
-            flag = Workers.plan(clients, self.settings.threads, gpus).federation_config(clients)
+            flag = Workers.plan(clients, self.settings.threads or 1, gpus).federation_config(
+                clients
+            )
             warn(
                 "This machine's GPU is idle. With a CUDA build of PyTorch, add to `flwr run`: "
                 f"--federation-config '{flag}'"

@@ -4,6 +4,7 @@ import json
 import shlex
 import time
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result
 
+from fedsap_app.config.methods import METHODS
 from fedsap_app.errors import InputError, RunError, listing
 from fedsap_app.federation.checks import Rejected
 from fedsap_app.federation.exchange import DEPLOYED_DEADLINE, Exchange, poll_seconds
@@ -20,10 +22,11 @@ from fedsap_app.federation.records import payload_bytes, to_record, to_tensors
 from fedsap_app.federation.roster import Roster
 from fedsap_app.files import write_atomically
 from fedsap_app.log import FOLDER, say, say_round, warn
-from fedsap_app.runs.summary import closing_table, mean_scores, pooled_accuracy, summarise
+from fedsap_app.runs.checkpoints import Checkpoints
+from fedsap_app.runs.closing import closing_table, round_detail
+from fedsap_app.runs.summary import mean_scores, pooled_accuracy, summarise
 from fedsap_app.seeds import derive
-from fedsap_app.tables import percent
-from fedsap_app.tensors import load_tensors, save_tensors
+from fedsap_app.tensors import load_tensors
 
 if TYPE_CHECKING:
     from fedsap_app.federation.strategy import Method
@@ -48,11 +51,12 @@ class Rounds:
 
     def run(self, initial_arrays: ArrayRecord) -> Result:
         method, folder = self.method, self.method.folder
-        torch.set_num_threads(method.settings.threads)
+        torch.set_num_threads(method.settings.threads or 1)
         if not method.resume:
             folder.create(method.settings)
         say(f"{FOLDER}{folder.path}")
-        with folder.locked():
+        self.checkpoints = Checkpoints(folder)
+        with folder.locked(), closing(self.checkpoints):
             roster = self._open(initial_arrays)
             rounds, first = method.settings.num_rounds, method.progress.round + 1
             started = time.monotonic()
@@ -69,6 +73,7 @@ class Rounds:
         method, folder = self.method, self.method.folder
         if saved := folder.progress():
             method.progress, method.state = saved, load_tensors(folder.checkpoint)
+            self.checkpoints.durable = dict(saved.snapshots)
             say(f"Resuming after round {saved.round}.")
         roster = Roster(self.grid, method.request(), method.progress)
         method.nodes = roster.nodes
@@ -77,14 +82,25 @@ class Rounds:
         if saved is None:
             torch.default_generator.manual_seed(derive(method.settings.seed, "server", 0))
             method.state = method.initial_state() | to_tensors(initial_arrays)
-            self._checkpoint()
+            self.checkpoints.save(method.progress, method.state)
+            self.checkpoints.wait()
         folder.save_settings(method.settings)
         folder.drop_metrics_from(method.progress.round)
         if method.progress.round < method.settings.num_rounds:
             folder.summary.unlink(missing_ok=True)  # It would describe a shorter run.
         self.result.arrays = to_record(method.broadcast(method.state))
         method.summary()
+        self._mention_unlabelled()
         return roster
+
+    def _mention_unlabelled(self) -> None:
+        settings, members = self.method.settings, self.method.progress.members.values()
+        if not (images := sum(member.unlabelled_images for member in members)):
+            return
+        if settings.info.pseudo_labels:
+            say(f"{images} unlabelled images get pseudo-labels after round {settings.semi.start}.")
+        elif not settings.info.label_free and settings.method in METHODS:
+            say(f"{settings.method} does not use the {images} unlabelled images; fedsap would.")
 
     def _settle_defaults(self) -> None:
         """Fill in the settings whose default depends on who enrolled."""
@@ -92,7 +108,9 @@ class Rounds:
         defaults: dict[str, Any] = {"clients": len(progress.members)} if progress.simulated else {}
         if settings.alone is None:
             wanted = self._has_real_sites() or settings.model.is_frozen
-            defaults["alone"] = wanted and settings.method != "local"
+            defaults["alone"] = (
+                wanted and settings.method != "local" and not settings.info.label_free
+            )
         self.method.settings = settings.model_copy(update=defaults)
 
     def _has_real_sites(self) -> bool:
@@ -106,6 +124,7 @@ class Rounds:
         method, started = self.method, time.perf_counter()
         traffic = self._exchange(server_round, method.cohort(server_round))
         evaluated = self._record_evaluation(server_round - 1, traffic)
+        self.checkpoints.wait()  # The last round's, which was written meanwhile.
         self.result.arrays, metrics = method.aggregate_train(server_round, traffic.replies)
         self.result.train_metrics_clientapp[server_round] = metrics
         if self.evaluate_fn and (central := self.evaluate_fn(server_round, self.result.arrays)):
@@ -119,26 +138,19 @@ class Rounds:
             "train": dict(metrics),
             "left_out": traffic.left_out,
         }
-        self._checkpoint()
+        self.checkpoints.save(method.progress, method.state)
         method.progress.pending["seconds"] = time.perf_counter() - started
-        loss = metrics.get("loss/cross_entropy")
-        detail = "" if loss is None else f", loss {loss:.3f}"
-        accuracies = [
-            f"{rule} {percent(value)}"
-            for rule in ("head", "prototype")
-            if isinstance(value := evaluated.get(f"validation/{rule}"), float)
-        ]
-        if accuracies:
-            detail += f"; validation after round {server_round - 1}: {', '.join(accuracies)}"
-        return detail
+        return round_detail(method.progress.pending, dict(evaluated))
 
     def _close(self) -> None:
         method, folder = self.method, self.method.folder
         last = method.progress.round
+        self.checkpoints.wait()
         traffic = self._exchange(last + 1, list(method.progress.members))
         self._record_evaluation(last, traffic)
         rows = folder.read_metrics()
         summary = summarise(method.settings, method.progress, method.scores, rows, traffic.down)
+        summary["findings"] = method.conclude(method.state)
         write_atomically(folder.summary, json.dumps(summary, indent=1) + "\n")
         if undelivered := summary["not_evaluated"]:
             warn(f"No model was written at {listing(undelivered)}. {self._how_to_resume()}")
@@ -147,14 +159,21 @@ class Rounds:
         ]
         if unheard:
             warn(f"Took part in no round: {listing(unheard)}. Resuming with more rounds lets them.")
-        lines = ["", *closing_table(summary, self._has_real_sites()), f"{FOLDER}{folder.path}"]
-        for line in lines:
+        for line in ["", *closing_table(summary, self._has_real_sites())]:
             say(line)
+        if method.settings.report:
+            from fedsap_app.report.page import write_report
+
+            say(f"Report             {write_report(folder.path)}")
+        else:
+            (folder.path / "report.html").unlink(missing_ok=True)  # It would show a shorter run.
+        say(f"{FOLDER}{folder.path}")
 
     def _exchange(self, server_round: int, required: list[str]) -> Traffic:
         """Send the round's messages, and stop the run unless a quorum of `required` answers."""
         method, arrays = self.method, self.result.arrays
         settings, simulated = method.settings, method.progress.simulated
+        method.durable = self.checkpoints.durable
         messages = [
             *method.configure_train(server_round, arrays, self.train_config, self.grid),
             *method.configure_evaluate(server_round, arrays, self.evaluate_config, self.grid),
@@ -214,11 +233,6 @@ class Rounds:
                 row["sampled"] = pooled_accuracy(method.sampled_scores)
             method.folder.append_metrics(row)
         return metrics
-
-    def _checkpoint(self) -> None:
-        method = self.method
-        progress = method.progress.model_dump_json()
-        save_tensors(method.folder.checkpoint, method.state, progress=progress)
 
     def _how_to_resume(self) -> str:
         method = self.method

@@ -11,6 +11,7 @@ from fedsap_app import plugins
 from fedsap_app.config.loading import load_settings, override
 from fedsap_app.config.schema import Settings
 from fedsap_app.errors import FedSAPError, InputError, RunError
+from fedsap_app.federation.stand_ins import StandIns
 from fedsap_app.log import say_failure
 from fedsap_app.runs.folder import RunFolder
 
@@ -20,6 +21,8 @@ app = ServerApp()
 @app.main()
 def main(grid: Grid, context: Context) -> None:
     config = {key: str(value) for key, value in context.run_config.items() if value != ""}
+    if "stand-in-for" in config:  # Our launcher's simulation.
+        grid = StandIns(grid, int(config["stand-in-for"]))
     try:
         out = config.get("resume") or config.get("out")
         serve(grid, settings_from(config), out, resume="resume" in config)

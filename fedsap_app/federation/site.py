@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
-from fedsap_app.config.schema import Settings
+from fedsap_app.config.schema import PRETRAINED_PREFIXES, Settings
 from fedsap_app.data.census import take_census
 from fedsap_app.data.dataset import Indices
 from fedsap_app.data.partitions import Partition, partition, whole
@@ -54,6 +54,13 @@ class Site:
     def simulated(self) -> bool:
         return self.common is not None
 
+    @property
+    def pooled(self) -> Path | None:
+        """All clients' images with their labels, which the first one probes the encoder with."""
+        if self.common and self.settings.info.label_free and self.state.name == "0":
+            return self.common.with_name("pooled.json")
+        return None
+
     def weights(self, blueprint: Blueprint | None = None) -> Weights | None:
         weights = locate_weights(self.model_name, self.local_weights)
         if weights and blueprint and weights.digest != blueprint.weights_digest:
@@ -98,7 +105,8 @@ def real_site(node: NodeConfig, request: Request) -> Site:
     state = Path(str(node["state"])).expanduser().resolve() / request.experiment
     model_name = _model_name(settings, int(node.get("number", 0)))
     bundled = Path(str(node.get("weights", ""))) / folder_name(model_name)
-    has_bundle = bool(node.get("weights")) and bundled.is_dir()
+    wants_weights = settings.model.weights or model_name.startswith(PRETRAINED_PREFIXES)
+    has_bundle = bool(wants_weights and node.get("weights")) and bundled.is_dir()
     if settings.model.weights and not has_bundle:
         raise InputError(
             f"model.weights is a path on the server. Put this site's copy in {bundled}, or bundle "
@@ -112,7 +120,7 @@ def real_site(node: NodeConfig, request: Request) -> Site:
         model_name=model_name,
         local_weights=str(bundled) if has_bundle else None,
         device=str(node.get("device", "auto")),
-        threads=int(node.get("threads") or settings.threads),
+        threads=int(node.get("threads") or settings.threads or 1),
         common=None,
     )
 
@@ -127,7 +135,7 @@ def simulated_site(number: int, name: str, request: Request) -> Site:
         model_name=_model_name(settings, number),
         local_weights=settings.model.weights,
         device=settings.device,
-        threads=settings.threads,
+        threads=settings.threads or 1,
         common=run / "state" / "common.json",
     )
 
@@ -156,9 +164,9 @@ def pin_images(site: Site, node: NodeConfig, request: Request) -> list[str]:
     if site.common is None:
         if path.exists():
             return []
-        own = whole(open_source(settings.data, one_site=True), site.name, settings.seed)
+        own = whole(open_source(settings.data, one_site=True), site.name, settings)
         pin(path, Share.of(own, own.rows(0)).to_json)
-        return take_census(own, settings.data.share_minimum).notes()
+        return take_census(own, settings).notes()
 
     def share_of(rows: Callable[[Partition], Indices]) -> str:
         divided = _partition_for(node, request)
@@ -169,6 +177,9 @@ def pin_images(site: Site, node: NodeConfig, request: Request) -> list[str]:
     pin(
         site.common, lambda: share_of(lambda divided: divided.common_rows(per_class, settings.seed))
     )
+    if site.pooled:
+        revealed = _partition_for(node, request).revealed()
+        pin(site.pooled, Share.of(revealed, revealed.rows(0)).to_json)
     return []
 
 

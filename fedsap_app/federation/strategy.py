@@ -18,6 +18,7 @@ from fedsap_app.federation.checks import Update, check_outcome, read_body, read_
 from fedsap_app.federation.records import Outcome, Request, Task, pack, to_record
 from fedsap_app.federation.rounds import Rounds
 from fedsap_app.log import say
+from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.network import Network, build_network
 from fedsap_app.models.weights import locate_weights
 from fedsap_app.runs.folder import RunFolder, new_run_name
@@ -54,6 +55,7 @@ class Method(Strategy):
         self.nodes: dict[str, int] = {}
         self.scores: dict[str, Scores] = {}  # From the latest exchange.
         self.sampled_scores: list[Scores] = []  # Of the clients that went on to train in it.
+        self.durable: dict[str, str] = {}  # The snapshots that the checkpoint on disk needs.
         self._asked: dict[int, tuple[str, Task]] = {}
         self._accepted: dict[int, tuple[Outcome, Update]] = {}
         self._template: Tensors | None = None
@@ -86,6 +88,10 @@ class Method(Strategy):
         """The next state. `updates` are checked, and ordered by client id."""
         return state
 
+    def conclude(self, state: Tensors) -> dict[str, object]:
+        """After the last round: what to add to `summary.json`, under `findings`."""
+        return {}
+
     def cohort(self, server_round: int) -> list[str]:
         """The clients that train in a round. Seed and round decide, so a resume draws the same."""
         names = list(self.progress.members)
@@ -103,9 +109,13 @@ class Method(Strategy):
     def feature_dim(self) -> int:
         return self._any_member().feature_dim
 
+    @property
+    def blueprint(self) -> Blueprint:
+        return self._any_member().blueprint
+
     def fresh_network(self) -> Network:
         """The common starting point, for methods that share weights."""
-        blueprint = self._any_member().blueprint
+        blueprint = self.blueprint
         weights = (
             None
             if blueprint.frozen
@@ -190,8 +200,11 @@ class Method(Strategy):
         self.progress.snapshots |= {u.client.name: o.snapshot for o, u in trained if o.snapshot}
         metrics = [outcome.metrics for outcome, _ in trained]
         names = sorted({name for each in metrics for name in each})
-        means = {name: fmean(each[name] for each in metrics if name in each) for name in names}
-        return to_record(self.broadcast(self.state)), MetricRecord(dict(means))
+        combined = MetricRecord()
+        for name in names:
+            combine = sum if name.startswith("count/") else fmean
+            combined[name] = combine([each[name] for each in metrics if name in each])
+        return to_record(self.broadcast(self.state)), combined
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord:
         scored = [(u.client.name, o.scores, o) for o, u in self._in_order(replies) if o.scores]
@@ -233,10 +246,13 @@ class Method(Strategy):
             loss_weights=self.loss_weights(server_round) if train else {},
         )
         messages = []
-        for name in names:
+        members, snapshots = self.progress.members, self.progress.snapshots
+        # The largest first, so that no worker is left with a long task at the end of a round.
+        for name in sorted(names, key=lambda name: -self._workload(members[name])):
             if (node := self.nodes.get(name)) is None:
                 continue
-            task = common.model_copy(update={"snapshot": self.progress.snapshots.get(name)})
+            kept = {"snapshot": snapshots.get(name), "durable": self.durable.get(name)}
+            task = common.model_copy(update=kept)
             self._asked[node] = name, task
             own = to_record(self.personal(self.state, name))
             content = pack(task, ArrayRecord({**arrays, **own}) if own else arrays)
@@ -245,6 +261,9 @@ class Method(Strategy):
             kind = MessageType.TRAIN if train else MessageType.EVALUATE
             messages.append(Message(content, node, kind, group_id=str(server_round)))
         return messages
+
+    def _workload(self, client: Profile) -> int:
+        return client.train_images + client.unlabelled_images * self.settings.info.label_free
 
     def _any_member(self) -> Profile:
         return next(iter(self.progress.members.values()))

@@ -5,24 +5,28 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from fedsap_app import plugins
 from fedsap_app.errors import RunError
 from fedsap_app.federation import resident
 from fedsap_app.federation.records import Outcome, Task
 from fedsap_app.federation.site import Site
+from fedsap_app.geometry.pseudo_labels import REJECTED
 from fedsap_app.geometry.rules import Rules
-from fedsap_app.inference.folder import ModelCard, write_model_folder
+from fedsap_app.inference.folder import ModelCard, save_encoder, write_model_folder
+from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.network import Network
 from fedsap_app.runs.features import keep_features
 from fedsap_app.runs.snapshots import Snapshots
 from fedsap_app.seeds import derive
-from fedsap_app.tensors import Tensors, all_finite, moved, prefixed, under
+from fedsap_app.tensors import CPU, Tensors, all_finite, moved, prefixed, under
 from fedsap_app.training.devices import choose_device
 from fedsap_app.training.evaluation import calibrate, evaluate
 from fedsap_app.training.examples import ClientData
 from fedsap_app.training.learner import Learner
-from fedsap_app.training.scores import Scores
+from fedsap_app.training.probes import assess
+from fedsap_app.training.scores import ByRule, Scores
 
 
 class Diverged(RunError):
@@ -30,47 +34,79 @@ class Diverged(RunError):
 
 
 class Work:
-    def __init__(self, site: Site, task: Task) -> None:
-        self.site, self.task, self.settings = site, task, site.settings
+    """`begin`, and for a task that trains, `train` and `finish`."""
+
+    def __init__(self, site: Site, task: Task, seat: int = 0) -> None:
+        self.site, self.task, self.seat, settings = site, task, seat, site.settings
+        train = settings.train.model_copy(update={"graphs": settings.uses_graphs})
+        self.settings = settings.model_copy(update={"train": train})
         self.device = choose_device(site.device)
         self.blueprint = site.blueprint()
         self.snapshots = Snapshots(site.state / "snapshots")
-        data = self._data(site.state / "share.json")
-        self.learner: Learner = plugins.load(task.learner)(
-            self._network("own"), data, self.settings
-        )
-        self.alone = self.learner.alone(self._network("alone")) if self.settings.alone else None
+        self.outcome = Outcome()
+        data, self.hidden_labels = self._data(site.state / "share.json")
+        network = self._network("own", self.blueprint)
+        self.learner: Learner = plugins.load(task.learner)(network, data, self.settings)
+        self.alone = None
+        if settings.alone and len(data.train):
+            plain = self.blueprint.model_copy(update={"cosine_head": False})
+            self.alone = self.learner.alone(self._network("alone", plain))
         if task.snapshot:
             saved = moved(self.snapshots.load(task.snapshot), self.device)
             for prefix, learner in self._learners().items():
                 learner.restore(under(prefix, saved))
 
-    def perform(self, shared: Tensors) -> tuple[Outcome, Tensors]:
-        task, outcome = self.task, Outcome()
+    @property
+    def training_seed(self) -> int:
+        return derive(self.settings.seed, "train", self.task.round, self.site.name)
+
+    def begin(self, shared: Tensors) -> None:
+        task = self.task
         self.learner.receive(moved(shared, self.device))
         if task.evaluate:
-            outcome.scores = self._evaluate()
-        if not task.train:
-            return outcome, {}
-        started = time.perf_counter()
-        if self.alone:
-            self._seed("train", task.round)
+            self.outcome.scores = self._evaluate()
+        if task.closing:
+            self._conclude()
+        if task.train or task.closing:
+            self.snapshots.prune((task.snapshot, task.durable), task.round)
+        if task.train and self.alone:
+            seed_torch(self.training_seed, self.device)
             self.alone.train({})
-        self._seed("train", task.round)
-        metrics = self.learner.train(task.loss_weights)
-        upload = self.learner.upload()
-        metrics["seconds"] = time.perf_counter() - started
-        state: Tensors = {}
+
+    def train(self) -> dict[str, float]:
+        started = time.perf_counter()
+        seed_torch(self.training_seed, self.device)
+        metrics = self.learner.train(self.task.loss_weights)
+        return metrics | {"seconds": time.perf_counter() - started}
+
+    def finish(self, metrics: dict[str, float]) -> Tensors:
+        """Save the snapshot, and return the upload."""
+        started = time.perf_counter()
+        tensors = prefixed("up/", self.learner.upload())
         for prefix, learner in self._learners().items():
-            state |= prefixed(prefix, learner.snapshot())
+            tensors |= prefixed(f"kept/{prefix}", learner.snapshot())
+        tensors = moved(tensors, CPU)
+        metrics = metrics | self._count_guesses()
+        metrics["seconds"] += time.perf_counter() - started
+        upload, state = under("up/", tensors), under("kept/", tensors)
         losses = {"losses": torch.tensor(list(metrics.values()))}
         if not all_finite(under("own/", state) | prefixed("up/", upload) | losses):
             raise Diverged(
                 "its training diverged (NaN or infinity). Start a new run with a lower train.lr."
             )
-        self.snapshots.prune(task.snapshot, task.round)
-        outcome.snapshot, outcome.metrics = self.snapshots.save(task.round, state), metrics
-        return outcome, upload
+        durable = not self.site.simulated  # Else the server flushes it before its checkpoint.
+        self.outcome.snapshot = self.snapshots.save(self.task.round, state, durable)
+        self.outcome.metrics = metrics
+        return upload
+
+    def _count_guesses(self) -> dict[str, float]:
+        if self.learner.pseudo_labels is None:
+            return {}
+        guesses, truth = self.learner.pseudo_labels.cpu(), self.hidden_labels
+        counts = {"unlabelled": len(guesses), "accepted": int((guesses != REJECTED).sum())}
+        if self.site.simulated and (truth >= 0).all():
+            counts["right"] = int((guesses == truth).sum())
+        return {f"count/{name}": count for name, count in counts.items()}
 
     def _learners(self) -> dict[str, Learner]:
         return {"own/": self.learner} | ({"alone/": self.alone} if self.alone else {})
@@ -78,25 +114,28 @@ class Work:
     def _seed(self, *purpose: str | int) -> None:
         seed_torch(derive(self.settings.seed, *purpose, self.site.name), self.device)
 
-    def _network(self, role: str) -> Network:
+    def _network(self, role: str, blueprint: Blueprint) -> Network:
         """A fresh start, or for a client with a snapshot a spare network to load that into."""
-        blueprint = self.blueprint
-        if role == "alone":
-            blueprint = blueprint.model_copy(update={"cosine_head": False})
         if self.task.snapshot:
-            return resident.spare_network(self.site, self.task, role, blueprint, self.device)
+            return resident.spare_network(
+                self.site, self.task, role, blueprint, self.device, self.seat
+            )
         if self.settings.model.common_start:
             seed_torch(derive(self.settings.seed, "start"), self.device)
         else:
             self._seed("start")
         return self.site.fresh_network(blueprint, len(self.task.classes)).to(self.device)
 
-    def _data(self, path: Path) -> ClientData:
+    def _data(self, path: Path) -> tuple[ClientData, Tensor]:
         return resident.client_data(self.site, self.task, path, self.blueprint, self.device)
 
     def _evaluate(self) -> Scores:
         closing, data = self.task.closing, self.learner.data
-        common = self._data(self.site.common) if closing and self.site.common else None
+        if not len(data.train):  # Without labels there is no classifier to score.
+            return Scores(
+                accuracy=ByRule(), balanced_accuracy=ByRule(), validation=ByRule(), test_images=0
+            )
+        common = self._data(self.site.common)[0] if closing and self.site.common else None
         self._seed("evaluate", self.task.round)
         network, rules = self.learner.classifier()
         scores = evaluate(network, rules, data, common, detailed=closing)
@@ -112,11 +151,24 @@ class Work:
             scores.alone = evaluate(solo, solo_rules, data, common)
         self._save_model(network, rules, scores)
         if not self.site.simulated:
-            if trained or info.shares_weights or info.closed_form:  # Else it is a random network.
-                _point_latest_at(self.site.model_folder)
-            shared = self.learner.class_counts >= self.settings.data.share_minimum
-            _withhold_rare_classes(scores, shared.tolist())
+            _withhold_rare_classes(scores, self.learner.shareable.tolist())
         return scores
+
+    def _conclude(self) -> None:
+        site, info, network = self.site, self.settings.info, self.learner.network
+        if info.label_free:
+            save_encoder(site.model_folder, self.blueprint, network.encoder.state_dict())
+        if site.pooled and self.outcome.scores and site.share(site.pooled).refs:
+            pooled, _ = self._data(site.pooled)
+            seed_torch(derive(self.settings.seed, "start"), self.device)
+            untrained = site.fresh_network(self.blueprint, len(self.task.classes)).to(self.device)
+            if len(pooled.test) > 1:
+                self.outcome.scores.representation = assess(
+                    network, untrained, pooled, self.settings
+                )
+        is_random = self.task.snapshot is None and not (info.shares_weights or info.closed_form)
+        if not (site.simulated or is_random):
+            _point_latest_at(site.model_folder)
 
     def _save_model(self, network: Network, rules: Rules, scores: Scores) -> None:
         share = self.site.share()

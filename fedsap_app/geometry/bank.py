@@ -17,10 +17,15 @@ class Bank:
     present: Tensor  # [classes], bool
 
 
+def class_counts(labels: Tensor, num_classes: int) -> Tensor:
+    """`bincount`, which on a GPU would make the host wait for the largest label."""
+    return labels.new_zeros(num_classes).index_add_(0, labels, torch.ones_like(labels))
+
+
 def class_sums(features: Tensor, labels: Tensor, num_classes: int) -> tuple[Tensor, Tensor]:
     """Per-class sums [classes, dim] and counts [classes] of features [images, dim]."""
     sums = features.new_zeros(num_classes, features.shape[1]).index_add_(0, labels, features)
-    return sums, torch.bincount(labels, minlength=num_classes)
+    return sums, class_counts(labels, num_classes)
 
 
 def shareable_means(sums: Tensor, counts: Tensor, minimum: int) -> tuple[Tensor, Tensor]:

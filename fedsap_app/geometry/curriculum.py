@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from fedsap_app.config.methods import Ramp
+from fedsap_app.config.methods import Ramp, Schedule
 
 _SHAPES: dict[Ramp, Callable[[float], float]] = {
     "linear": lambda u: u,
@@ -19,3 +19,9 @@ def ramp(shape: Ramp, server_round: int, start: int, end: int) -> float:
     """The share of full alignment in a round, counted from 1: 0 up to `start`, 1 from `end`."""
     progress = (server_round - start) / max(end - start, 1)
     return _SHAPES[shape](min(max(progress, 0.0), 1.0))
+
+
+def share_of(schedule: Schedule, server_round: int, rounds: int) -> float:
+    pinned = schedule.pinned(rounds)
+    assert pinned.start is not None and pinned.end is not None
+    return ramp(pinned.ramp, server_round, pinned.start, pinned.end)

@@ -15,6 +15,12 @@ def alignment_loss(features: Tensor, labels: Tensor, bank: Bank) -> Tensor:
     return ((features - bank.prototypes[labels]) * bank.present[labels, None]).square().mean()
 
 
+def sphere_alignment_loss(features: Tensor, labels: Tensor, bank: Bank) -> Tensor:
+    """Alignment of directions alone: Σ‖ĥ − P̂_y‖² / batch."""
+    unit = Bank(F.normalize(bank.prototypes, dim=1), bank.present)
+    return alignment_loss(F.normalize(features, dim=1), labels, unit) * features.shape[1]
+
+
 def separation_loss(features: Tensor, labels: Tensor, bank: Bank, scale: float) -> Tensor:
     """Cross-entropy over `scale` × the cosines to the prototypes, which serve as proxies.
 

@@ -90,7 +90,8 @@ def assess(
         )
     else:
         found = read_manifest(source)
-    entries = [e for e in found.entries if split is None or e.split == SPLIT_WORDS[split]]
+    labelled = [entry for entry in found.entries if entry.is_labelled]
+    entries = [e for e in labelled if split is None or e.split == SPLIT_WORDS[split]]
     if entries and not any(class_key(entry.label, naming) in known for entry in entries):
         raise InputError(
             f"No class in {source} is one of the model's: {listing(card.classes)}. "

@@ -76,7 +76,9 @@ class Classifier:
         self._device = choose_device(device)
         tensors = moved(load_tensors(folder / TENSORS), self._device)
         blueprint = card.blueprint
-        weights = locate_weights(blueprint.name, folder / ENCODER)
+        weights = locate_weights(
+            blueprint.name, folder / ENCODER if blueprint.weights_digest else None
+        )
         if weights and weights.digest != blueprint.weights_digest:
             raise InputError(f"{weights.tensors} has changed. Copy the model folder again.")
         if is_import_path(blueprint.name) and blueprint.name != trust:

@@ -9,10 +9,11 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from fedsap_app.config.schema import DataSettings
-from fedsap_app.data.dataset import SPLITS
+from fedsap_app.data.dataset import SPLITS, TRAIN, UNLABELLED
 from fedsap_app.data.share import Share
 from fedsap_app.errors import InputError, listing
 from fedsap_app.files import check_format, write_atomically
+from fedsap_app.models import trained
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.weights import Weights
 from fedsap_app.names import csv_text
@@ -65,13 +66,26 @@ def _write_image_list(path: Path, share: Share) -> None:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(["row" if share.store else "path", "label", "split"])
         for origin, key, split in zip(share.origins, share.labels, share.splits, strict=True):
-            writer.writerow([origin, csv_text(share.classes[key]), SPLITS[split]])
+            if split == UNLABELLED:  # As a manifest spells it.
+                writer.writerow([origin, SPLITS[UNLABELLED], SPLITS[TRAIN]])
+            else:
+                writer.writerow([origin, csv_text(share.classes[key]), SPLITS[split]])
+
+
+def save_encoder(folder: Path, blueprint: Blueprint, tensors: Tensors) -> None:
+    """Let `model.weights=FOLDER` start another run from this encoder."""
+    save_tensors(folder / trained.FILE, tensors, blueprint=blueprint.model_dump_json())
 
 
 def read_card(folder: Path) -> ModelCard:
     path = folder / CARD
     if not path.is_file():
         below = [str(card.parent) for p in ("*", "*/*") for card in folder.glob(f"{p}/{CARD}")]
+        if (folder / trained.FILE).is_file() and not below:
+            raise InputError(
+                f"{folder} holds an encoder but no classifier, for lack of labelled images. "
+                f"Train one with: fedsap run model.weights={folder}"
+            )
         remedy = f"Choose from: {listing(sorted(below), 4)}." if below else "Give RUN/clients/ID."
         raise InputError(f"{folder} is not a client's model folder: it has no {CARD}. {remedy}")
     try:

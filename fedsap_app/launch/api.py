@@ -79,6 +79,6 @@ def inspect(config: str | Path | Settings | None = None, overrides: Overrides = 
     """What the data holds and who gets what. Print the result, or read its `counts`."""
     settings = load_settings(config, overrides)
     divided = partition(open_source(settings.data), settings)
-    census = take_census(divided, settings.data.share_minimum)
+    census = take_census(divided, settings)
     census.warnings.extend(namesake_warning(settings.data.source))
     return census

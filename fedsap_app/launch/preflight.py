@@ -1,12 +1,14 @@
 """Finding out in seconds, before Ray starts, whether a simulation can run."""
 
+import socket
+
 from fedsap_app.config.schema import Settings
 from fedsap_app.data.census import nothing_shared, take_census
 from fedsap_app.data.dataset import TRAIN
 from fedsap_app.data.partitions import partition
 from fedsap_app.data.sources import namesake_warning, open_source
 from fedsap_app.errors import InputError
-from fedsap_app.hardware import count_gpus
+from fedsap_app.hardware import choose_threads, count_gpus
 from fedsap_app.launch.display import Display
 from fedsap_app.models.weights import locate_weights
 from fedsap_app.plugins import look_in_working_directory
@@ -14,7 +16,8 @@ from fedsap_app.runs.progress import Progress
 
 
 def check_run(settings: Settings, display: Display) -> Settings:
-    """Check the machine, data, partition and weights. Returns the settings with `clients` set."""
+    """Check the machine, data, partition and weights. Returns the settings with `clients` and
+    `threads` set."""
     check_machine(settings)
     for warning in namesake_warning(settings.data.source):
         display.show(f"Warning: {warning}")
@@ -26,9 +29,11 @@ def check_run(settings: Settings, display: Display) -> Settings:
     for name in settings.model.name:
         display.status(f"Finding {name}")
         locate_weights(name, settings.model.weights)
-    for warning in take_census(divided, minimum).warnings:
+    for warning in take_census(divided, settings).warnings:
         display.show(f"Warning: {warning}")
-    return settings.model_copy(update={"clients": len(divided.names)})
+    clients = len(divided.names)
+    threads = 1 if settings.ray_address else choose_threads(settings.cohort_size(clients))
+    return settings.model_copy(update={"clients": clients, "threads": settings.threads or threads})
 
 
 def check_machine(settings: Settings, progress: Progress | None = None) -> None:
@@ -36,5 +41,18 @@ def check_machine(settings: Settings, progress: Progress | None = None) -> None:
         raise InputError("That run belongs to real sites. Add --superlink CONNECTION.")
     for name in settings.plugins:
         look_in_working_directory(name)
-    if settings.device == "cuda" and not count_gpus():
+    if settings.ray_address and settings.engine == "ray":
+        _check_cluster(settings.ray_address)
+    elif settings.device == "cuda" and not count_gpus():
         raise InputError("device=cuda, but nvidia-smi lists no GPU here. Set device=auto or cpu.")
+
+
+def _check_cluster(address: str) -> None:
+    host, _, port = address.rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
+    except (OSError, OverflowError) as error:
+        raise InputError(
+            f"Nothing answers at ray-address={address} ({error}). Start the cluster with "
+            "`ray start --head`, or set ray-address=null."
+        ) from None

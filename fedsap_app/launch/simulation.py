@@ -5,12 +5,14 @@ import shlex
 from pathlib import Path
 
 from fedsap_app.config.schema import Settings
-from fedsap_app.hardware import Workers, count_gpus
+from fedsap_app.hardware import NODES_PER_WORKER, WORKERS_PER_GPU, Workers, count_gpus
 from fedsap_app.launch.display import Display
 from fedsap_app.launch.flower import submit
 from fedsap_app.launch.superlink import CONNECTION, private_superlink
 from fedsap_app.log import MARK, logger
 from fedsap_app.runs.folder import RunFolder
+
+CLUSTER_WORKERS = 32  # How many to keep supplied with messages, unless `workers` says.
 
 
 def simulate(
@@ -21,20 +23,33 @@ def simulate(
     if settings.engine == "inline":
         _run_inline(settings, settings.clients, folder, changes is not None, display)
         return
-    gpus = 0 if settings.device == "cpu" else count_gpus()
-    workers = Workers.plan(settings.clients, settings.threads, gpus, settings.workers)
-    sharing = f", sharing {gpus} GPU{'s' * (gpus > 1)}" if gpus else ""
-    display.show(
-        f"Starting Ray with workers={workers.count} and threads={workers.threads}{sharing}."
-    )
+    if settings.together > 1:
+        display.show(f"Warning: together={settings.together} has no effect without engine=inline.")
+    federation = _size_ray(settings, settings.clients, display)
     display.status("Starting Flower and Ray")
     if changes is None:
         request = {"config": settings.model_dump_json(), "out": str(folder.path)}
     else:
         request = {"resume": str(folder.path), "set": shlex.join(changes)}
-    with private_superlink(Path.cwd() if settings.plugins else None) as environment:
-        federation = workers.federation_config(settings.clients)
-        submit(request, CONNECTION, display, environment, federation)
+    request["stand-in-for"] = str(settings.clients)
+    with private_superlink(Path.cwd() if settings.plugins else None, settings.ray_address) as env:
+        submit(request, CONNECTION, display, env, federation)
+
+
+def _size_ray(settings: Settings, clients: int, display: Display) -> str:
+    """Flower's federation config."""
+    threads = settings.threads or 1
+    if settings.ray_address:
+        # Ray starts a worker for every `threads` of the cluster's cores that also gets its share.
+        share = 1 / WORKERS_PER_GPU if settings.device == "cuda" else 0.0
+        workers = Workers(settings.workers or CLUSTER_WORKERS, threads, share)
+        display.show(f"Using the Ray cluster at {settings.ray_address}, with threads={threads}.")
+    else:
+        gpus = 0 if settings.device == "cpu" else count_gpus()
+        workers = Workers.plan(clients, threads, gpus, settings.workers)
+        display.show(f"Starting Ray with {workers.explain(gpus)}.")
+    nodes = min(clients, NODES_PER_WORKER * max(workers.count, 4))
+    return workers.federation_config(nodes, own_ray=not settings.ray_address)
 
 
 class _ToDisplay(logging.Handler):
@@ -53,12 +68,20 @@ def _run_inline(
     from fedsap_app.federation.client import app
     from fedsap_app.federation.inline import InlineGrid, simulated_nodes
     from fedsap_app.federation.server import serve
+    from fedsap_app.federation.together import TogetherGrid
 
+    grid, line = InlineGrid(app, simulated_nodes(clients)), f"threads={settings.threads or 1}"
+    if settings.together > 1 and settings.info.stackable:
+        grid = TogetherGrid(simulated_nodes(clients), settings.together)
+        line += f", and up to {settings.together} clients of one shape and size together"
+    elif settings.together > 1:
+        line += f"; {settings.method} cannot train clients together"
+    display.show(f"Running in this process, with {line}.")
     handler = _ToDisplay(display)
     logger.addHandler(handler)
     logger.propagate = False
     try:
-        with InlineGrid(app, simulated_nodes(clients)).running() as grid:
+        with grid.running():
             serve(grid, settings, folder.path, resume)
     finally:
         logger.removeHandler(handler)

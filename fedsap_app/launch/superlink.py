@@ -58,12 +58,18 @@ def is_listening(port: int) -> bool:
 
 
 @contextmanager
-def private_superlink(plugin_folder: Path | None = None) -> Iterator[dict[str, str]]:
+def private_superlink(
+    plugin_folder: Path | None = None, ray_address: str | None = None
+) -> Iterator[dict[str, str]]:
     """Yield the environment in which `flwr` reaches it as `CONNECTION`."""
     short = len(tempfile.gettempdir()) <= LONGEST_SOCKET_FOLDER
     home = Path(tempfile.mkdtemp(prefix="fedsap-", dir=None if short else "/tmp"))
     port = free_port()
     environment = offline_environment(home) | {"RAY_TMPDIR": str(home), "RAY_ADDRESS": "local"}
+    if ray_address:
+        environment["RAY_ADDRESS"] = ray_address
+        del environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]  # It confines Ray to loopback.
+        environment |= {k: v for k, v in os.environ.items() if k.startswith("RAY_ENABLE_")}
     if plugin_folder:
         folders = [*environment.get("PYTHONPATH", "").split(os.pathsep), str(plugin_folder)]
         environment["PYTHONPATH"] = os.pathsep.join(str(Path(f).absolute()) for f in folders if f)

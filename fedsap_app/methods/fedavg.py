@@ -7,6 +7,7 @@ import torch
 
 from fedsap_app.federation.checks import Rejected, Update
 from fedsap_app.federation.strategy import Method
+from fedsap_app.runs.progress import Profile
 from fedsap_app.tensors import Tensors
 from fedsap_app.training.learner import Learner
 
@@ -63,6 +64,9 @@ class FedAvg(Method):
             if name.endswith("running_var") and (tensor < 0).any():
                 raise Rejected(f"its {name} holds a negative variance")
 
+    def size_of(self, client: Profile) -> int:
+        return max(client.train_images, 1)
+
     def aggregate(self, state: Tensors, updates: Sequence[Update]) -> Tensors:
-        sizes = [max(update.client.train_images, 1) for update in updates]
-        return weighted_average([update.tensors for update in updates], sizes)
+        sizes = [self.size_of(update.client) for update in updates]
+        return state | weighted_average([update.tensors for update in updates], sizes)

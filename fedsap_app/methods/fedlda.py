@@ -61,7 +61,7 @@ class FedLDALearner(SoloLDALearner):
 
     def upload(self) -> Tensors:
         train = self.data.train
-        shared = (self.class_counts >= self.settings.data.share_minimum)[train.labels]
+        shared = self.shareable[train.labels]
         return vars(Moments.of(train.inputs[shared], train.labels[shared], self.num_classes))
 
     def alone(self, network: Network) -> Learner:

@@ -96,7 +96,7 @@ class FedMPS(FedProto):
     def initial_state(self) -> Tensors:
         network, widths = self.fresh_network().eval(), []
         first_block(network).register_forward_hook(lambda _, __, out: widths.append(out.numel()))
-        shape = next(iter(self.progress.members.values())).blueprint.input_shape
+        shape = self.blueprint.input_shape
         network(torch.zeros(1, *shape[-1:], *shape[:-1]))
         return super().initial_state() | {
             "shallow/prototypes": torch.zeros(self.num_classes, widths[0]),

@@ -50,7 +50,7 @@ class FedPACLearner(FedProtoLearner):
 
     def train(self, weights: Mapping[str, float]) -> dict[str, float]:
         train = self.data.train
-        shared = (self.class_counts >= self.settings.data.share_minimum)[train.labels]
+        shared = self.shareable[train.labels]
         features, _ = embed(self.network, train.inputs[shared])
         self.statistics = feature_statistics(features, train.labels[shared], self.num_classes)
         self.last_fit = fit_head_then_encoder(self, 1, weights)

@@ -1,6 +1,6 @@
 """FedProto (Tan et al. 2022), as its authors' code has it: personal models, shared class means."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import ClassVar
 
@@ -12,13 +12,16 @@ from fedsap_app.config.methods import FedProtoOptions
 from fedsap_app.federation.checks import Update, check_counts
 from fedsap_app.federation.strategy import Method
 from fedsap_app.geometry.bank import Bank, class_sums, pool, shareable_means
-from fedsap_app.geometry.losses import alignment_loss
+from fedsap_app.geometry.curriculum import share_of
+from fedsap_app.geometry.losses import alignment_loss, sphere_alignment_loss
+from fedsap_app.geometry.pseudo_labels import pseudo_labels
 from fedsap_app.geometry.rules import Rules
 from fedsap_app.models.network import Network
 from fedsap_app.tensors import Tensors, under
 from fedsap_app.training.evaluation import embed
+from fedsap_app.training.examples import Examples
 from fedsap_app.training.learner import Learner
-from fedsap_app.training.loop import Batch
+from fedsap_app.training.loop import Batch, Guesses
 
 
 def reported(update: Update) -> tuple[Tensor, Tensor]:
@@ -29,16 +32,37 @@ def reported(update: Update) -> tuple[Tensor, Tensor]:
 
 class FedProtoLearner(Learner):
     bank: Bank
-    unit_features = False
+    unit_features = False  # Whether prototypes are means of normalised features.
+
+    @property
+    def on_sphere(self) -> bool:
+        return self.settings.fedproto.sphere and "fedproto" not in self.settings.unused_sections
 
     def receive(self, shared: Tensors) -> None:
         self.bank = Bank(shared["prototypes"], shared["present"])
+        self.unit_features = self.unit_features or self.on_sphere
 
     def losses(self, batch: Batch) -> Tensors:
-        return {"alignment": alignment_loss(batch.features, batch.labels, self.bank)}
+        align = sphere_alignment_loss if self.on_sphere else alignment_loss
+        return {"alignment": align(batch.features, batch.labels, self.bank)}
+
+    def guess(self, weights: Mapping[str, float]) -> Guesses | None:
+        """Label the undistorted images once a round, from the bank that has just arrived."""
+        images, options = self.data.unlabelled, self.settings.semi
+        if not (weights.get("unlabelled") and len(images)):
+            return None
+        candidates = self.bank.present & ((self.class_counts > 0) | (options.classes == "all"))
+        self.pseudo_labels = pseudo_labels(
+            embed(self.network, images)[0],
+            self.bank.prototypes,
+            candidates,
+            options.scale,
+            options.threshold,
+        )
+        return Guesses(Examples(images, self.pseudo_labels), options.ratio)
 
     def upload(self) -> Tensors:
-        """Class means of the features that the last epoch produced."""
+        """Class means of the features that the last epoch produced for labelled images."""
         assert self.last_fit is not None
         return self.class_means(self.last_fit.features, self.last_fit.labels)
 
@@ -51,9 +75,8 @@ class FedProtoLearner(Learner):
     def classifier(self) -> tuple[Network, Rules]:
         network, rules = super().classifier()
         bank, train = self.bank, self.data.train
-        rare = self.class_counts < self.settings.data.share_minimum
         # An own class that was withheld, and that nobody else shared, gets a prototype here only.
-        if (unshared := rules.own & rare & ~bank.present).any():
+        if (unshared := rules.own & ~self.shareable & ~bank.present).any():
             rows = unshared[train.labels]
             features, _ = embed(network, train.inputs[rows])
             means = self.class_means(features, train.labels[rows], minimum=1)["prototypes"]
@@ -86,7 +109,12 @@ class FedProto(Method):
         return {"prototypes": state["prototypes"], "present": state["present"]}
 
     def loss_weights(self, server_round: int) -> dict[str, float]:
-        return {"alignment": self.options.alignment}
+        weights, settings = {"alignment": self.options.alignment}, self.settings
+        members = self.progress.members.values()
+        if settings.info.pseudo_labels and any(member.unlabelled_images for member in members):
+            share = share_of(settings.semi, server_round, settings.num_rounds)
+            weights["unlabelled"] = share * settings.semi.weight
+        return weights
 
     def upload_template(self) -> Tensors:
         counts = torch.zeros(self.num_classes, dtype=torch.int64)

@@ -4,7 +4,7 @@ This is a reconstruction from the paper's abstract and captions, not a reproduct
 """
 
 from fedsap_app.config.methods import FedSAPOptions
-from fedsap_app.geometry.curriculum import ramp
+from fedsap_app.geometry.curriculum import share_of
 from fedsap_app.geometry.losses import separation_loss
 from fedsap_app.methods.fedproto import FedProto, FedProtoLearner
 from fedsap_app.tensors import Tensors
@@ -12,6 +12,10 @@ from fedsap_app.training.loop import Batch
 
 
 class FedSAPLearner(FedProtoLearner):
+    @property
+    def on_sphere(self) -> bool:
+        return self.settings.fedsap.sphere
+
     def losses(self, batch: Batch) -> Tensors:
         scale = self.settings.fedsap.scale
         separation = separation_loss(batch.features, batch.labels, self.bank, scale)
@@ -30,6 +34,6 @@ class FedSAP(FedProto):
 
     def loss_weights(self, server_round: int) -> dict[str, float]:
         options = self.options
-        assert options.start is not None and options.end is not None
-        share = ramp(options.ramp, server_round, options.start, options.end)
-        return {"alignment": share * options.alignment, "separation": options.separation}
+        share = share_of(options, server_round, self.settings.num_rounds)
+        own = {"alignment": share * options.alignment, "separation": options.separation}
+        return super().loss_weights(server_round) | own

@@ -16,8 +16,8 @@ class Blueprint(BaseModel):
     frozen: bool = False
     adapter: int = 0
     cosine_head: bool = False
-    backbone_dim: int | None = None  # This and the next are set for pretrained encoders only.
-    weights_digest: str | None = None
+    backbone_dim: int | None = None  # Set for encoders from the Hub, and for frozen ones.
+    weights_digest: str | None = None  # Set unless the encoder starts afresh.
 
     @property
     def input_shape(self) -> tuple[int, ...]:

@@ -7,10 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fedsap_app import plugins
+from fedsap_app.config.schema import PRETRAINED_PREFIXES
 from fedsap_app.models.backbones import load_backbone
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.scratch import ENCODERS, HEAD_DROPOUT, output_width, projection
 from fedsap_app.models.weights import Weights
+from fedsap_app.tensors import load_tensors
 
 
 def as_input(examples: Tensor) -> Tensor:
@@ -82,7 +84,7 @@ class FrozenEncoder(nn.Module):
 
     def __init__(self, blueprint: Blueprint, weights: Weights) -> None:
         super().__init__()
-        self.encoder = _pretrained(blueprint, weights)
+        self.encoder = build_encoder(blueprint, weights)
         self.requires_grad_(False).eval()
 
     def forward(self, images: Tensor) -> Tensor:
@@ -93,32 +95,40 @@ def build_network(blueprint: Blueprint, num_classes: int, weights: Weights | Non
     """A fresh network, drawn from torch's generator. `weights` matter only for fine-tuning."""
     encoder: nn.Module
     if blueprint.backbone_dim is None:
-        build = ENCODERS.get(blueprint.name) or plugins.load(blueprint.name)
-        body = build(blueprint.shape, blueprint.features)
-        encoder = nn.Sequential(Standardise(blueprint), body)
+        encoder = build_encoder(blueprint, weights)
         dim = output_width(encoder, blueprint.shape)
     else:
         if not blueprint.frozen:
-            assert weights is not None
-            encoder = _pretrained(blueprint, weights).train()
+            encoder = build_encoder(blueprint, weights).train()
         elif blueprint.adapter:
             encoder = Adapter(blueprint.backbone_dim, blueprint.adapter)
         else:
             encoder = nn.Identity()
         encoder = nn.Sequential(encoder, projection(blueprint.backbone_dim, blueprint.features))
         dim = blueprint.features or blueprint.backbone_dim
+    num_classes = max(num_classes, 1)  # Sites without labels have none.
     network = Network(encoder, dim, num_classes, HEAD_DROPOUT.get(blueprint.name, 0.0))
     if blueprint.cosine_head:
         network.head = CosineHead(dim, num_classes)
-    _to_channels_last(network)
+    _channels_last(network)
     return network
 
 
-def _to_channels_last(module: nn.Module) -> None:
+def build_encoder(blueprint: Blueprint, weights: Weights | None) -> nn.Module:
+    """From images in 0–1 to features: pretrained, trained by an earlier run, or fresh."""
+    from_hub = blueprint.name.startswith(PRETRAINED_PREFIXES)
+    if from_hub:
+        assert weights is not None
+        body = load_backbone(blueprint.name, weights, blueprint.shape[0]).module
+    else:
+        build = ENCODERS.get(blueprint.name) or plugins.load(blueprint.name)
+        body = build(blueprint.shape, blueprint.features)
+    encoder: nn.Module = nn.Sequential(Standardise(blueprint), body)
+    if weights and not from_hub:
+        encoder.load_state_dict(load_tensors(weights.tensors))
+    return _channels_last(encoder)
+
+
+def _channels_last(module: nn.Module) -> nn.Module:
     module.to(memory_format=torch.channels_last)
-
-
-def _pretrained(blueprint: Blueprint, weights: Weights) -> nn.Module:
-    backbone = load_backbone(blueprint.name, weights, blueprint.shape[0])
-    _to_channels_last(backbone.module)
-    return nn.Sequential(Standardise(blueprint), backbone.module)
+    return module

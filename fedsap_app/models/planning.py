@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 
-from fedsap_app.config.schema import Settings
+from fedsap_app.config.schema import PRETRAINED_PREFIXES, Settings
 from fedsap_app.data.cache import Shelf
 from fedsap_app.errors import InputError
 from fedsap_app.files import file_digest
+from fedsap_app.models import trained
 from fedsap_app.models.backbones import load_backbone
 from fedsap_app.models.blueprint import Blueprint
+from fedsap_app.models.network import build_encoder
 from fedsap_app.models.scratch import SMALLEST_SIDE, output_width
 from fedsap_app.models.weights import Weights
 
@@ -23,11 +25,17 @@ def plan_model(
     features = model.features or (MIXED_FEATURES if len(set(model.name)) > 1 else None)
     if weights is not None:
         trainable = not settings.info.closed_form
-        return _describe_pretrained(name, weights, data.image_size).model_copy(
+        if name.startswith(PRETRAINED_PREFIXES):
+            source = _describe_pretrained(name, weights, data.image_size)
+            features = features if trainable else None
+        else:
+            source = _describe_trained(name, weights, settings)
+            features = source.features
+        return source.model_copy(
             update={
                 "cosine_head": settings.info.cosine_head,
                 "frozen": model.is_frozen,
-                "features": features if trainable else None,
+                "features": features,
                 "adapter": model.adapter if trainable and model.is_frozen else 0,
             }
         )
@@ -50,6 +58,22 @@ def plan_model(
         features=features,
         cosine_head=settings.info.cosine_head,
     )
+
+
+def _describe_trained(name: str, weights: Weights, settings: Settings) -> Blueprint:
+    """The encoder keeps the size, width and scaling of pixels that it was trained with."""
+    source = trained.describe(weights.tensors, name)
+    dim = output_width(build_encoder(source, None), source.shape)
+    for key, wanted, fixed in (
+        ("data.image-size", settings.data.image_size, source.shape[0]),
+        ("model.features", settings.model.features, dim),
+    ):
+        if wanted not in (None, fixed):
+            raise InputError(
+                f"{key}={wanted}, but the encoder in model.weights has {fixed}. Set {key}=null."
+            )
+    frozen_dim = dim if settings.model.is_frozen else None
+    return source.model_copy(update={"backbone_dim": frozen_dim, "weights_digest": weights.digest})
 
 
 def _describe_pretrained(name: str, weights: Weights, size: int | None) -> Blueprint:

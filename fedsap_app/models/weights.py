@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from fedsap_app.config.schema import PRETRAINED_PREFIXES
 from fedsap_app.errors import InputError, suggest
 from fedsap_app.files import file_digest
+from fedsap_app.models import trained
 
 TENSORS = "model.safetensors"
 HF_FILES = (TENSORS, "config.json", "preprocessor_config.json")
@@ -60,13 +61,23 @@ class Weights:
 
 
 def locate_weights(name: str, local: str | Path | None = None) -> Weights | None:
-    """The files of a pretrained model, downloaded if need be; None for a model from scratch."""
+    """The files of a pretrained model, downloaded if need be; None for a fresh start."""
     if not name.startswith(PRETRAINED_PREFIXES):
-        return None
+        return None if local is None else _locate_trained(name, Path(local))
     weights = _locate(name, local)
     if weights.needs_transformers and find_spec("transformers") is None:
         raise InputError(f"model.name={name} needs transformers: pip install '.[hf]'.")
     return weights
+
+
+def _locate_trained(name: str, path: Path) -> Weights:
+    """A run's or a client's folder, a copy made by `copy_to`, or the file itself."""
+    path = path.expanduser().absolute()
+    if path.is_dir():
+        is_copy = (path / TENSORS).exists() and not (path / trained.FILE).exists()
+        path /= TENSORS if is_copy else trained.FILE
+    trained.describe(path, name)
+    return Weights({TENSORS: path})
 
 
 def _locate(name: str, local: str | Path | None) -> Weights:

@@ -65,11 +65,15 @@ def _gains(subject: Subject) -> Chart:
 
 def _holdings(group: Group) -> Chart:
     summary = next(iter(group.summaries.values()))
-    chart = Chart("holdings", "Who holds which class", "Training images, for the first seed.")
+    chart = Chart(
+        "holdings", "Who holds which class", "Labelled training images, for the first seed."
+    )
     clients, classes = list(summary["per_client"]), summary["classes"]
     counts = [
         [summary["per_client"][c]["class_counts"].get(k, 0) for c in clients] for k in classes
     ]
+    if not classes:
+        return chart
     (axes,) = chart.panels(1, height=3.6)
     _matrix(chart, axes, np.array(counts), classes, clients, "images", cmap="Blues", vmin=0)
     axes.set(xlabel="client", ylabel="class")

@@ -1,6 +1,6 @@
 """Figures of what changed from round to round. Each line is the mean over seeds."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate
 from statistics import fmean
 from typing import Any
@@ -23,10 +23,14 @@ def curves(subject: Subject) -> Iterator[Chart]:
     rows = [row for group in groups for row in group.metrics[0]]
     weighted = sorted({name for row in rows for name in row["loss_weights"]})
     terms = sorted({k.removeprefix("loss/") for r in rows for k in r["train"] if "loss/" in k})
+    guessing = (
+        [r["round"] for r in g.metrics[0] if "count/accepted" in r["train"]] for g in groups
+    )
+    starts = {rounds[0] for rounds in guessing if rounds}
     yield _by_round(
         Chart("curriculum", "Curriculum", "The weight that the server gave each loss term."),
         groups,
-        {name: _field("loss_weights", name) for name in weighted},
+        {name.replace("_", "-"): _field("loss_weights", name) for name in weighted},
     )
     yield _by_round(
         Chart("losses", "Loss terms", "Each term before weighting, as the mean over clients."),
@@ -53,11 +57,34 @@ def curves(subject: Subject) -> Iterator[Chart]:
         Chart(
             "silhouette",
             "Silhouette",
-            "How well each client's validation features cluster by class, from −1 to 1.",
+            "How well each client's validation features cluster by class, from −1 to 1."
+            + (" Pseudo-labelling starts at the dashed line." if starts else ""),
         ),
         groups,
         {"silhouette": lambda group, row: row.get("silhouette")},
+        starts,
     )
+    yield _by_round(
+        Chart(
+            "pseudo-labels",
+            "Pseudo-labels",
+            "The share of unlabelled images that passed the threshold and, where a simulation hid "
+            "the true labels, the share of those that were right.",
+        ),
+        groups,
+        {
+            "accepted (%)": _share("count/accepted", "count/unlabelled"),
+            "right (%)": _share("count/right", "count/accepted"),
+        },
+    )
+
+
+def _share(part: str, whole: str) -> Read:
+    def read(group: Group, row: Row) -> float | None:
+        train = row["train"]
+        return 100 * train[part] / train[whole] if part in train and train.get(whole) else None
+
+    return read
 
 
 def _field(section: str, name: str) -> Read:
@@ -77,7 +104,12 @@ def _series(group: Group, read: Read) -> dict[int, float]:
     return {number: fmean(each) for number, each in sorted(values.items())}
 
 
-def _by_round(chart: Chart, groups: Sequence[Group], quantities: dict[str, Read]) -> Chart:
+def _by_round(
+    chart: Chart, groups: Sequence[Group], quantities: dict[str, Read], marks: Iterable[int] = ()
+) -> Chart:
+    quantities = {
+        n: read for n, read in quantities.items() if any(_series(g, read) for g in groups)
+    }
     if not quantities:
         return chart
     for axes, (name, read) in zip(chart.panels(len(quantities)), quantities.items(), strict=True):
@@ -88,6 +120,8 @@ def _by_round(chart: Chart, groups: Sequence[Group], quantities: dict[str, Read]
                 {"run": group.label, "quantity": name, "round": number, "value": value}
                 for number, value in series.items()
             ]
+        for number in marks:
+            axes.axvline(number, color="0.5", linestyle="--", linewidth=0.8)
         axes.set(title=name, xlabel="round")
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     chart.legend()
@@ -103,7 +137,7 @@ def _accuracy(groups: Sequence[Group]) -> Chart:
     )
     by_round, by_bytes = chart.panels(2, height=3.4)
     for index, group in enumerate(groups):
-        rule = "head" if group.rule == "all_classes" else group.rule
+        rule = "prototype" if group.rule == "prototype" else "head"
         series = _series(group, lambda _, row, rule=rule: row.get("accuracy", {}).get(rule))  # type: ignore[misc]
         per_round = _series(group, lambda _, row: sum(row["bytes"].values()) / 1e6)
         sent = dict(zip(per_round, accumulate(per_round.values()), strict=True))
@@ -117,6 +151,8 @@ def _accuracy(groups: Sequence[Group]) -> Chart:
             {"run": group.label, "rule": rule, "round": n, "megabytes": sent[n], "accuracy": value}
             for n, value in zip(series, percent, strict=True)
         ]
+    if not chart.numbers:
+        return chart
     by_round.set(xlabel="round", ylabel="accuracy (%)")
     by_round.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     by_bytes.set(xlabel="megabytes sent; dotted: final accuracy with none", xscale="log")

@@ -13,8 +13,9 @@ from fedsap_app.report.chart import STYLE, Chart
 from fedsap_app.report.clients import client_charts
 from fedsap_app.report.curves import curves
 from fedsap_app.report.embedding import embedding_chart
-from fedsap_app.report.results import tabulate, to_csv
+from fedsap_app.report.results import tabulate, tabulate_encoders, to_csv
 from fedsap_app.report.subject import Subject
+from fedsap_app.report.votes import votes_chart
 
 # In a Python file, because a Flower bundle cannot carry HTML.
 TEMPLATE = """<!doctype html>
@@ -33,11 +34,11 @@ td { white-space: nowrap } th:first-child, td:first-child { text-align: left }
 </style>
 <h1>{{ title }}</h1>
 <p>{{ setting }}</p>
-<div class="wide"><table>
+{% for results in tables %}<div class="wide"><table>
 <tr>{% for cell in results.header %}<th>{{ cell }}</th>{% endfor %}</tr>
 {% for row in results.rows %}<tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>
 {% endfor %}</table></div>
-<p>{{ results.notes | join(" ") }}</p>
+<p>{{ results.notes | join(" ") }}</p>{% endfor %}
 {% for chart, picture in charts %}
 <h2>{{ chart.title }}</h2>
 <p>{{ chart.caption }}</p>
@@ -53,13 +54,21 @@ td { white-space: nowrap } th:first-child, td:first-child { text-align: left }
 def write_report(folder: str | Path) -> Path:
     """Write the page of a finished run or comparison, and return its path."""
     subject = Subject.open(Path(folder).expanduser().resolve())
-    root, results = subject.folder, tabulate(subject)
-    write_atomically(root / "results.md", results.markdown())
-    write_atomically(root / "results.tex", results.latex())
-    write_atomically(root / "results.csv", to_csv(results.numbers))
+    root, tables = subject.folder, [tabulate(subject)]
+    write_atomically(root / "results.csv", to_csv(tables[0].numbers))
+    if encoders := tabulate_encoders(subject):
+        tables.append(encoders)
+        write_atomically(root / "encoders.csv", to_csv(encoders.numbers))
+    write_atomically(root / "results.md", "\n".join(table.markdown() for table in tables))
+    write_atomically(root / "results.tex", "\n".join(table.latex() for table in tables))
     with mpl.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        charts = [*curves(subject), *client_charts(subject), embedding_chart(subject)]
+        charts = [
+            *curves(subject),
+            votes_chart(subject),
+            *client_charts(subject),
+            embedding_chart(subject),
+        ]
         pictures = [(chart, _save(chart, root / "figures")) for chart in charts if chart.numbers]
     methods = dict.fromkeys(group.entry.method for group in subject.groups)
     first = subject.distinct[0].first if subject.distinct else None
@@ -69,7 +78,7 @@ def write_report(folder: str | Path) -> Path:
         .render(
             title=", ".join(methods),
             setting=_setting(subject) if first else "No run finished.",
-            results=results,
+            tables=tables,
             charts=pictures,
             config=first and first.config.read_text("utf-8"),
         )

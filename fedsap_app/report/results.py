@@ -10,7 +10,8 @@ from statistics import fmean, stdev
 from rich.filesize import decimal
 
 from fedsap_app.names import csv_text
-from fedsap_app.report.subject import Group, Subject
+from fedsap_app.report.subject import PROBE, Group, Subject, figure
+from fedsap_app.training.scores import REPRESENTATION
 
 RECONSTRUCTION = "fedsap is a reconstruction from the paper's abstract and captions."
 
@@ -23,10 +24,10 @@ class Estimate:
     margin: float | None
 
     @classmethod
-    def of(cls, fractions: Sequence[float | None]) -> "Estimate | None":
+    def of(cls, fractions: Sequence[float | None], scale: float = 100) -> "Estimate | None":
         from scipy.stats import t
 
-        values = [100 * value for value in fractions if value is not None]
+        values = [scale * value for value in fractions if value is not None]
         if len(values) < 2:
             return cls(values[0], None) if values else None
         error = stdev(values) / len(values) ** 0.5
@@ -81,7 +82,7 @@ def tabulate(subject: Subject) -> Results:
             numbers.append({"method": entry.method, **entry.varied, "seeds": 0})
             continue
         estimates = [
-            Estimate.of([summary["accuracy"][group.rule] for summary in summaries]),
+            Estimate.of([figure(summary, group.rule) for summary in summaries]),
             *(_paired(group, subject.peer(group, method)) for method in references),
             Estimate.of([summary["accuracy"]["all_classes"] for summary in summaries]),
         ]
@@ -105,28 +106,57 @@ def tabulate(subject: Subject) -> Results:
     return Results([*header, *["Tuned"] * tuning, "Seeds"], rows, _notes(subject, tuning), numbers)
 
 
+def tabulate_encoders(subject: Subject) -> Results | None:
+    """The measures of the encoders that were trained without labels, if there are any."""
+    rows, numbers = [], []
+    for group in subject.distinct:
+        seeds = [s["representation"] for s in group.summaries.values() if s.get("representation")]
+        if not seeds:
+            continue
+        cells: list[str] = []
+        row: dict[str, object] = {"method": group.entry.method, **group.entry.varied}
+        for key, (_, is_accuracy) in REPRESENTATION.items():
+            estimate = Estimate.of([seed[key] for seed in seeds], 100 if is_accuracy else 1)
+            cells.append(_show(estimate, signed=False, digits=1 if is_accuracy else 2))
+            row |= {key: estimate and estimate.mean, f"{key}_95": estimate and estimate.margin}
+        rows.append([group.label, *cells])
+        numbers.append(row)
+    header = ["Encoder", *(title for title, _ in REPRESENTATION.values())]
+    note = "On all clients' test images together. Higher is better; uniformity cannot pass about 4."
+    return Results(header, rows, [note], numbers) if rows else None
+
+
 def _paired(group: Group, other: Group | None) -> Estimate | None:
-    if other is None or other is group:
-        return None
+    if other is None or other is group or (group.rule == PROBE) != (other.rule == PROBE):
+        return None  # A probe is tested on all classes, and a client on its own.
     pairs = [
-        (summary["accuracy"][group.rule], other.summaries[seed]["accuracy"][other.rule])
+        (figure(summary, group.rule), figure(other.summaries[seed], other.rule))
         for seed, summary in group.summaries.items()
         if seed in other.summaries
     ]
-    return Estimate.of([ours - theirs for ours, theirs in pairs if None not in (ours, theirs)])
+    return Estimate.of([a - b for a, b in pairs if a is not None and b is not None])
 
 
-def _show(estimate: Estimate | None, signed: bool) -> str:
+def _show(estimate: Estimate | None, signed: bool, digits: int = 1) -> str:
     if estimate is None:
         return "-"
-    mean = f"{estimate.mean:+.1f}" if signed else f"{estimate.mean:.1f}"
-    return mean if estimate.margin is None else f"{mean} ± {estimate.margin:.1f}"
+    mean = f"{estimate.mean:{'+' * signed}.{digits}f}"
+    return mean if estimate.margin is None else f"{mean} ± {estimate.margin:.{digits}f}"
 
 
 def _notes(subject: Subject, tuning: bool) -> list[str]:
     notes = ["Test accuracy in percent after the last round, as the mean over clients."]
     if subject.is_comparison:
         notes.append("± is a 95% t-interval over seeds; differences are paired by seed.")
+    if any(group.runs and group.rule == PROBE for group in subject.groups):
+        notes.append("A linear probe is instead trained and tested on all clients' images.")
+    for group in subject.distinct:
+        layers = [s.get("findings", {}).get("personal_layer") for s in group.summaries.values()]
+        if any(layers):
+            each = ", ".join(layer or "none yet" for layer in layers)
+            notes.append(
+                f"The personal layer of {group.label}{', by seed' * (len(layers) > 1)}: {each}."
+            )
     if tuning:
         notes.append("Settings were chosen on the first seed's validation images.")
     if any(group.entry.method == "fedsap" for group in subject.groups):

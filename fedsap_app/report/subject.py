@@ -15,6 +15,7 @@ from fedsap_app.runs.folder import RunFolder
 
 COMPARISON = "comparison.json"
 FORMAT = 1
+PROBE = "linear_probe"
 
 
 class Entry(BaseModel):
@@ -33,8 +34,18 @@ class Comparison(BaseModel):
 
 
 def rule_for(summary: Mapping[str, Any], rule: str) -> str:
-    """A method without prototypes is scored by its head."""
-    return "head" if summary["accuracy"][rule] is None else rule
+    """A method that lacks the rule is scored by its head."""
+    return "head" if figure(summary, rule) is None else rule
+
+
+def figure(summary: Mapping[str, Any], rule: str, measure: str = "accuracy") -> float | None:
+    """`measure` is `accuracy`, on test images, or `validation`."""
+    if rule == PROBE:
+        key = PROBE if measure == "accuracy" else f"{PROBE}_{measure}"
+        probed: float | None = (summary.get("representation") or {}).get(key)
+        return probed
+    scored: float | None = summary[measure][rule]
+    return scored
 
 
 @dataclass

@@ -17,7 +17,10 @@ from fedsap_app.errors import InputError
 from fedsap_app.files import check_format, write_atomically
 from fedsap_app.runs.progress import FORMAT, Progress, read_progress
 
-ADJUSTABLE = ("rounds", "engine", "device", "workers", "eval_every", "deadline", "quorum", "wait")
+ADJUSTABLE = (
+    *("rounds", "eval_every", "eval_sampled", "report", "deadline", "quorum", "wait"),
+    *("engine", "device", "workers", "together", "ray_address"),
+)
 LOCK_SECONDS = 10
 
 

@@ -23,6 +23,7 @@ class Profile(BaseModel):
     classes: dict[Name, Name] = Field(max_length=100_000)  # From key to spelling.
     counts: dict[Name, NonNegativeInt]  # Training images per held class; 0 where withheld.
     train_images: int = Field(ge=0, le=10**8)
+    unlabelled_images: int = Field(0, ge=0, le=10**8)
     blueprint: Blueprint
     feature_dim: PositiveInt
     device: str

@@ -1,20 +1,15 @@
-"""A run's results: `summary.json`, and the closing table made from it."""
+"""A run's results: `summary.json`."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from rich.filesize import decimal
-
 from fedsap_app.config.schema import Settings
-from fedsap_app.errors import listing
 from fedsap_app.runs.progress import FORMAT, Progress
-from fedsap_app.tables import percent, table
 from fedsap_app.training.scores import RULES, Scores
 
 MEASURES = ("accuracy", "balanced_accuracy", "validation")
-LONGEST_TABLE = 30
 
 
 def mean_scores(scores: Iterable[Scores]) -> dict[str, dict[str, float | None]]:
@@ -29,7 +24,7 @@ def mean_scores(scores: Iterable[Scores]) -> dict[str, dict[str, float | None]]:
 
 
 def pooled_accuracy(scores: Sequence[Scores]) -> dict[str, float]:
-    """Accuracy by rule over all these clients' test images together, so large clients count more."""
+    """Accuracy by rule over all these clients' test images together: large clients count more."""
     pooled = {}
     for rule in "head", "prototype":
         tested = [s for s in scores if getattr(s.accuracy, rule) is not None and s.test_images]
@@ -58,6 +53,7 @@ def summarise(
     alone = [score.alone for score in scores.values() if score.alone]
     rules = [rule for rule in RULES if any(rule in score.rules for score in scores.values())]
     per_class = {rule: _per_class(classes, scores.values(), rule) for rule in rules}
+    probed = (s.representation.model_dump() for s in scores.values() if s.representation)
     held = {key for member in progress.members.values() for key in member.counts}
     held_names = [name for key, name in progress.classes.items() if key in held]
     return {
@@ -71,6 +67,7 @@ def summarise(
         "bytes_total": sent,
         **mean_scores(scores.values()),
         "alone": mean_scores(alone) if alone else None,
+        "representation": next(probed, None),
         "sampled": _sampled(settings, rows),
         "classes": classes,
         "per_class": per_class,
@@ -79,8 +76,9 @@ def summarise(
         "per_client": {
             name: {
                 "train_images": member.train_images,
+                "unlabelled_images": member.unlabelled_images,
                 "class_counts": {progress.classes[key]: n for key, n in member.counts.items()},
-                **(scores[name].model_dump() if name in scores else {}),
+                **(scores[name].model_dump(exclude={"representation"}) if name in scores else {}),
             }
             for name, member in progress.members.items()
         },
@@ -102,60 +100,3 @@ def _per_class(classes: Sequence[str], scores: Iterable[Scores], rule: str) -> d
         }
         for true, row in sorted(predicted.items())
     }
-
-
-def closing_table(summary: Mapping[str, Any], by_site: bool) -> list[str]:
-    """With `by_site`, the sites and classes are real ones, and each gets a row."""
-    lines = [*_site_table(summary), "", *_class_table(summary), ""] if by_site else []
-    titles = {"head": "head", "prototype": "prototype", "all_classes": "all classes"}
-    columns = {
-        "test": summary["accuracy"],
-        "balanced": summary["balanced_accuracy"],
-        "validation": summary["validation"],
-    }
-    if summary["alone"]:
-        columns["test, alone"] = summary["alone"]["accuracy"]
-    rows = [[titles[r], *(percent(column[r]) for column in columns.values())] for r in RULES]
-    lines += table([["Mean accuracy", *columns], *rows])
-    if sampled := summary.get("sampled"):
-        each = ", ".join(f"{rule} {percent(value)}" for rule, value in sampled.items())
-        lines += ["", f"Sampled clients before training, pooled, over the last rounds: {each}"]
-    up, down = (decimal(round(summary["bytes_per_round"][way])) for way in ("up", "down"))
-    lines += ["", f"Sent per round     {up} up, {down} down"]
-    lines.append(f"Seconds per round  {summary['seconds_per_round']:.2f}")
-    if summary["untested_classes"]:
-        lines.append(f"Too rare to test   {listing(summary['untested_classes'])}")
-    if summary["not_evaluated"]:
-        lines.append(f"Not evaluated      {listing(summary['not_evaluated'])}")
-    return lines
-
-
-def _site_table(summary: Mapping[str, Any]) -> list[str]:
-    sites = {name: site for name, site in summary["per_client"].items() if "accuracy" in site}
-    if len(sites) > LONGEST_TABLE:
-        return ["Each site's results are in summary.json."]
-    header = ["Site", "test images", "head", "alone", "balanced", "alone", "all classes", "alone"]
-    rows = [header]
-    for name, site in sites.items():
-        row = [name, site["test_images"]]
-        for measure, rule in (
-            ("accuracy", "head"),
-            ("balanced_accuracy", "head"),
-            ("accuracy", "all_classes"),
-        ):
-            row += [percent(s[measure][rule] if s else None) for s in (site, site["alone"])]
-        rows.append(row)
-    filled = [column for column in zip(*rows, strict=True) if set(column[1:]) != {"-"}]
-    return table(list(zip(*filled, strict=True)))
-
-
-def _class_table(summary: Mapping[str, Any]) -> list[str]:
-    classes = summary["per_class"].get("head", {})
-    if len(classes) > LONGEST_TABLE:
-        return ["Each class's recall and confusions are in summary.json."]
-    rows = [["Class (head)", "correct", "recall", "most often taken for"]]
-    for name, row in classes.items():
-        wrong = [f"{other} ({n})" for other, n in row["predicted_as"].items() if other != name]
-        fraction = f"{row['correct']}/{row['images']}"
-        rows.append([name, fraction, percent(row["recall"]), wrong[0] if wrong else "-"])
-    return table(rows)

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from fedsap_app.config.loading import Overrides, load_settings
+from fedsap_app.config.loading import Overrides, load_settings, load_study
 from fedsap_app.config.schema import Settings
 from fedsap_app.errors import InputError, RunError, suggest
 from fedsap_app.files import write_atomically
 from fedsap_app.launch.display import Display
 from fedsap_app.launch.preflight import check_run
-from fedsap_app.report.subject import COMPARISON, Comparison, Entry, rule_for
+from fedsap_app.report.subject import COMPARISON, PROBE, Comparison, Entry, figure, rule_for
 from fedsap_app.runs.folder import new_run_name
 from fedsap_app.runs.resolving import resolve
 from fedsap_app.study.plan import Axes, Cell, Trial, plan, run_name
@@ -21,20 +21,26 @@ def compare(
     config: str | Path | Settings | None = None,
     overrides: Overrides = (),
     *,
-    methods: Sequence[str],
-    seeds: int = 3,
+    methods: Sequence[str] = (),
+    seeds: int | None = None,
     vary: Axes | None = None,
     tune: Axes | None = None,
-    rule: str = "head",
+    rule: str | None = None,
     out: str | Path | None = None,
     quiet: bool = False,
 ) -> Path:
     """Write the comparison's tables and report, and return its folder.
 
-    If runs fail, the rest are still reported, and then `RunError` is raised.
+    What is not given comes from the `compare` section of `config`, or is 3 seeds and the head. If
+    runs fail, the rest are still reported, and then `RunError` is raised.
     """
-    if (rule := rule.replace("-", "_")) not in RULES:
-        raise InputError(f"Unknown rule {rule!r}. {suggest(rule, RULES)}")
+    study = load_study(config)
+    methods, seeds, rule = methods or study.methods, seeds or study.seeds, rule or study.rule
+    vary, tune = {**study.vary, **(vary or {})}, {**study.tune, **(tune or {})}
+    if not methods:
+        raise InputError("There is nothing to compare. Add --methods fedsap,fedproto, say.")
+    if (rule := rule.replace("-", "_")) not in (*RULES, PROBE):
+        raise InputError(f"Unknown rule {rule!r}. {suggest(rule, (*RULES, PROBE))}")
     base = resolve(load_settings(config, overrides))
     root = Path(out or Path("runs") / new_run_name("comparison")).expanduser().resolve()
     if (
@@ -44,7 +50,7 @@ def compare(
     ):
         raise InputError(f"{root} exists and is not a comparison. Choose another --out.")
     with Display(quiet) as display:
-        cells = _checked(plan(base, methods, seeds, vary or {}, tune or {}))
+        cells = _checked(plan(base, methods, seeds, vary, tune))
         trials = [trial.runs[0] for cell in cells for trial in cell.trials]
         planned = [*trials, *(run for cell in cells for run in cell.trials[0].runs)]
         rounds = {run_name(run): run.num_rounds for run in planned}
@@ -61,7 +67,7 @@ def compare(
                 varied=cell.varied,
                 tuned=trial.tuned,
                 trials=len(cell.trials),
-                runs=[f"runs/{run_name(run)}" for run in trial.runs],
+                runs=[f"runs/{pool.folder(run).path.name}" for run in trial.runs],
             )
             for cell, trial in zip(cells, chosen, strict=True)
         ]
@@ -102,4 +108,4 @@ def _merit(trial: Trial, pool: Pool, rule: str) -> float:
     if not folder.summary.exists():
         return -1.0
     summary = folder.read_summary()
-    return float(summary["validation"][rule_for(summary, rule)] or 0.0)
+    return figure(summary, rule_for(summary, rule), "validation") or 0.0

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from itertools import product
 
 from fedsap_app.config.loading import override, to_yaml
-from fedsap_app.config.methods import METHODS
 from fedsap_app.config.schema import Settings
 from fedsap_app.errors import InputError
 
@@ -46,12 +45,15 @@ def parse_axes(words: Sequence[str]) -> dict[str, list[str]]:
 
 def run_name(settings: Settings) -> str:
     """Named by content, so that runs with equal settings are one run, now or after a restart."""
-    digest = hashlib.sha256(to_yaml(settings).encode()).hexdigest()[:8]
+    essence = settings.pinned().model_copy(update={"report": False})
+    digest = hashlib.sha256(to_yaml(essence).encode()).hexdigest()[:8]
     return f"{re.sub(r'[^A-Za-z0-9-]', '-', settings.method)}-seed{settings.seed}-{digest}"
 
 
 def plan(base: Settings, methods: Sequence[str], seeds: int, vary: Axes, tune: Axes) -> list[Cell]:
     methods = list(dict.fromkeys([*methods, "local"]))
+    for key in {"method", "seed"} & {*vary, *tune}:
+        raise InputError(f"{key} cannot be an axis. Use --methods and --seeds.")
     if both := set(vary) & set(tune):
         raise InputError(f"{both.pop()} is both varied and tuned. Choose one.")
     if len(methods) * seeds * len(_points(vary)) * len(_points(tune)) > MAX_RUNS:
@@ -65,7 +67,13 @@ def plan(base: Settings, methods: Sequence[str], seeds: int, vary: Axes, tune: A
     for varied, method in product(_points(vary), methods):
         trials: dict[str, Trial] = {}
         for tuned in _points(tune):
-            changes = {"method": method, "engine": "inline", "alone": False}
+            changes: dict[str, object] = {
+                "method": method,
+                "engine": "inline",
+                "alone": False,
+                "report": False,
+            }
+            changes["threads"] = base.threads or 1  # The cores are filled with runs instead.
             settings = override(base, changes | _keyed(varied | tuned, method))
             runs = [override(settings, {"seed": base.seed + n}).pinned() for n in range(seeds)]
             # Trials that differ only in another method's settings are the same trial.
@@ -81,11 +89,12 @@ def _points(axes: Axes) -> list[dict[str, str]]:
 def _keyed(values: Mapping[str, str], method: str) -> dict[str, str]:
     """The values that concern `method`, with `method.KEY` spelt as its own KEY if it has one."""
     own = Settings().model_dump().get(method, {})
+    unused = Settings.model_construct(method=method).unused_sections
     keyed: dict[str, str] = {}
     for key, value in values.items():
         section, _, leaf = key.partition(".")
         if key.startswith(OWN_SECTION):
             keyed |= {f"{method}.{leaf}": value} if leaf in own else {}
-        elif section == method or section not in METHODS or method not in METHODS:
+        elif section not in unused:
             keyed[key] = value
     return keyed

@@ -4,11 +4,14 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import cached_property
 from pathlib import Path
 
 from fedsap_app.config.schema import Settings
+from fedsap_app.errors import InputError
 from fedsap_app.hardware import Workers, count_gpus, gpu_environment
 from fedsap_app.launch.display import Display
 from fedsap_app.runs.folder import RunFolder
@@ -30,7 +33,17 @@ class Pool:
     _started: float = field(default_factory=time.monotonic)
 
     def folder(self, settings: Settings) -> RunFolder:
-        return RunFolder(self.root / run_name(settings))
+        name = run_name(settings)
+        return self._existing.get(name) or RunFolder(self.root / name)
+
+    @cached_property
+    def _existing(self) -> dict[str, RunFolder]:
+        """By the name that they would get today: a version with fewer settings gave another."""
+        found = {}
+        for folder in (RunFolder(path.parent) for path in self.root.glob("*/config.yaml")):
+            with suppress(InputError):
+                found[run_name(folder.settings())] = folder
+        return found
 
     def run(self, runs: Sequence[Settings]) -> None:
         """Skip what is finished, resume what was begun, and record failures without stopping."""
@@ -44,11 +57,12 @@ class Pool:
             return
         first = queue[0]
         gpus = 0 if first.device == "cpu" else count_gpus()
-        slots = Workers.plan(len(queue), first.threads, gpus, first.workers).count
+        workers = Workers.plan(len(queue), first.threads or 1, gpus, first.workers)
+        self.display.show(f"Starting {len(queue)} of them, with {workers.explain(gpus)}.")
         active: dict[int, tuple[Settings, subprocess.Popen[bytes], int]] = {}
         try:
             while queue or active:
-                for slot in set(range(slots)) - set(active):
+                for slot in set(range(workers.count)) - set(active):
                     if queue:
                         settings = queue.pop(0)
                         before = len(self.folder(settings).read_metrics())

@@ -7,11 +7,11 @@ from fedsap_app.geometry.calibration import fit_temperature
 from fedsap_app.geometry.metrics import accuracy, balanced_accuracy, confusion, silhouette
 from fedsap_app.geometry.rules import Rules
 from fedsap_app.models.network import Network, as_input
-from fedsap_app.tensors import Tensors
+from fedsap_app.tensors import CPU, Tensors, moved
 from fedsap_app.training.examples import ClientData, Examples
 from fedsap_app.training.scores import ByRule, OwnImages, Scores
 
-VALUES_PER_BATCH = 400_000
+VALUES_PER_BATCH = {"cpu": 400_000, "cuda": 4_000_000}
 SILHOUETTE_IMAGES = 500
 
 
@@ -27,14 +27,16 @@ def embed(network: Network, inputs: Tensor) -> tuple[Tensor, Tensor]:
         return head.weight.new_zeros(0, head.in_features), head.weight.new_zeros(
             0, len(head.weight)
         )
-    size = max(8, VALUES_PER_BATCH // inputs[0].numel())
+    size = max(8, VALUES_PER_BATCH[inputs.device.type] // inputs[0].numel())
     features, logits = zip(*(network(as_input(part)) for part in inputs.split(size)), strict=True)
     return torch.cat(features), torch.cat(logits)
 
 
-def class_scores(network: Network, rules: Rules, examples: Examples) -> Tensors:
+def on_cpu(network: Network, examples: Examples) -> tuple[Tensor, Tensor, Tensor]:
+    """Features, logits and labels. Scoring is many small steps, which a GPU does no faster."""
     features, logits = embed(network, examples.inputs)
-    return {rule: rules.scores(rule, features, logits) for rule in rules.names}
+    host = moved({"features": features, "logits": logits, "labels": examples.labels}, CPU)
+    return host["features"], host["logits"], host["labels"]
 
 
 def evaluate(
@@ -45,16 +47,19 @@ def evaluate(
     detailed: bool = False,
 ) -> Scores:
     """Score the client's own images and, where given, those common to all clients."""
+    rules = Rules.from_tensors(moved(rules.tensors(), CPU))
 
-    def predict(examples: Examples) -> Tensors:
-        return {r: s.argmax(1) for r, s in class_scores(network, rules, examples).items()}
+    def predict(features: Tensor, logits: Tensor) -> Tensors:
+        return {rule: rules.scores(rule, features, logits).argmax(1) for rule in rules.names}
 
     def on_all_classes(examples: Examples) -> float | None:
-        return balanced_accuracy(predict(examples)["all_classes"], examples.labels)
+        features, logits, labels = on_cpu(network, examples)
+        return balanced_accuracy(predict(features, logits)["all_classes"], labels)
 
-    test, truth = predict(data.test), data.test.labels
-    features, logits = embed(network, data.validation.inputs)
-    validation = {rule: rules.scores(rule, features, logits).argmax(1) for rule in rules.names}
+    features, logits, truth = on_cpu(network, data.test)
+    test = predict(features, logits)
+    features, logits, labels = on_cpu(network, data.validation)
+    validation = predict(features, logits)
     sample = evenly_spaced(len(features), SILHOUETTE_IMAGES)
     own = [rule for rule in rules.names if rule != "all_classes"]
     all_classes = on_all_classes(common.test) if common else None
@@ -64,11 +69,11 @@ def evaluate(
             **{r: balanced_accuracy(test[r], truth) for r in own}, all_classes=all_classes
         ),
         validation=ByRule(
-            **{r: accuracy(validation[r], data.validation.labels) for r in own},
+            **{r: accuracy(validation[r], labels) for r in own},
             all_classes=on_all_classes(common.validation) if common else None,
         ),
         test_images=len(truth),
-        silhouette=silhouette(features[sample], data.validation.labels[sample]),
+        silhouette=silhouette(features[sample], labels[sample]),
         rules={
             rule: OwnImages(
                 accuracy=accuracy(predicted, truth),
@@ -83,5 +88,6 @@ def evaluate(
 
 def calibrate(network: Network, rules: Rules, validation: Examples) -> dict[str, float | None]:
     """Each rule's temperature."""
-    scores = class_scores(network, rules, validation)
-    return {rule: fit_temperature(scores[rule], validation.labels) for rule in rules.names}
+    rules = Rules.from_tensors(moved(rules.tensors(), CPU))
+    features, logits, labels = on_cpu(network, validation)
+    return {r: fit_temperature(rules.scores(r, features, logits), labels) for r in rules.names}

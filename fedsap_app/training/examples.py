@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedsap_app.data.dataset import UNLABELLED
 from fedsap_app.data.share import Share
 from fedsap_app.errors import InputError
 from fedsap_app.models.blueprint import Blueprint
@@ -34,21 +35,34 @@ class ClientData:
     train: Examples
     validation: Examples
     test: Examples
+    unlabelled: Tensor  # Inputs alone. Labels that a benchmark has hidden are not here.
 
     @classmethod
     def of(cls, share: Share, inputs: Tensor, classes: Sequence[str]) -> "ClientData":
         """Label the inputs by the federation's order of class keys."""
-        position = {key: index for index, key in enumerate(classes)}
-        labels = torch.tensor([position[key] for key in share.labels], dtype=torch.int64)
-        splits = torch.tensor(share.splits)
-        return cls(*(Examples(inputs[splits == s], labels[splits == s]) for s in range(3)))
+        labels, splits = _labels(share, classes), torch.tensor(share.splits)
+        train, validation, test = (
+            Examples(inputs[splits == split], labels[splits == split]) for split in range(3)
+        )
+        return cls(train, validation, test, inputs[splits == UNLABELLED])
 
     @property
     def nbytes(self) -> int:
-        return sum(part.inputs.nbytes for part in (self.train, self.validation, self.test))
+        labelled = self.train, self.validation, self.test
+        return sum(part.inputs.nbytes for part in labelled) + self.unlabelled.nbytes
 
     def to(self, device: torch.device) -> "ClientData":
-        return ClientData(self.train.to(device), self.validation.to(device), self.test.to(device))
+        return ClientData(**{name: part.to(device) for name, part in vars(self).items()})
+
+
+def hidden_labels(share: Share, classes: Sequence[str]) -> Tensor:
+    """The truth about the unlabelled images, for scoring guesses; −1 where nobody knows it."""
+    return _labels(share, classes)[torch.tensor(share.splits) == UNLABELLED]
+
+
+def _labels(share: Share, classes: Sequence[str]) -> Tensor:
+    position = {"": -1} | {key: index for index, key in enumerate(classes)}
+    return torch.tensor([position[key] for key in share.labels], dtype=torch.int64)
 
 
 def check_fits(share: Share, blueprint: Blueprint, limit_gb: float) -> None:

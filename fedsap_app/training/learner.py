@@ -3,13 +3,15 @@
 from collections.abc import Mapping
 
 import torch
+from torch import Tensor
 
 from fedsap_app.config.schema import Settings
+from fedsap_app.geometry.bank import class_counts
 from fedsap_app.geometry.rules import Rules
 from fedsap_app.models.network import Network
 from fedsap_app.tensors import Tensors
 from fedsap_app.training.examples import ClientData
-from fedsap_app.training.loop import Batch, Fit, fit
+from fedsap_app.training.loop import Batch, Fit, Guesses, fit
 
 
 class Learner:
@@ -20,8 +22,9 @@ class Learner:
         self.data = data
         self.settings = settings
         self.num_classes = network.head.out_features
-        self.class_counts = data.train.labels.bincount(minlength=self.num_classes)
+        self.class_counts = class_counts(data.train.labels, self.num_classes)
         self.last_fit: Fit | None = None
+        self.pseudo_labels: Tensor | None = None  # This round's, for `data.unlabelled`.
 
     def receive(self, shared: Tensors) -> None:
         """Take in what the server sent."""
@@ -30,11 +33,14 @@ class Learner:
         """Unweighted terms beside cross-entropy. The server sends a weight for each name."""
         return {}
 
+    def guess(self, weights: Mapping[str, float]) -> Guesses | None:
+        """Pseudo-labelled images to train on in this round, under the weight `unlabelled`."""
+        return None
+
     def train(self, weights: Mapping[str, float]) -> dict[str, float]:
         """Do one round's training and return its metrics."""
-        self.last_fit = fit(
-            self.network, self.data.train, self.settings.train, self.losses, weights
-        )
+        examples, settings, guesses = self.data.train, self.settings.train, self.guess(weights)
+        self.last_fit = fit(self.network, examples, settings, self.losses, weights, guesses=guesses)
         return self.last_fit.metrics
 
     def upload(self) -> Tensors:
@@ -55,6 +61,11 @@ class Learner:
     def alone(self, network: Network) -> "Learner":
         """The baseline that shows what this client would score without the federation."""
         return Learner(network, self.data, self.settings)
+
+    @property
+    def shareable(self) -> Tensor:
+        """The classes [classes] with enough images here for their statistics to leave the site."""
+        return self.class_counts >= self.settings.data.share_minimum
 
     @property
     def device(self) -> torch.device:

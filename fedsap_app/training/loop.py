@@ -1,18 +1,25 @@
-"""The one local training loop."""
+"""Training on labels: cross-entropy, plus the terms that a method adds."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.optim.sgd import sgd
 
 from fedsap_app.config.schema import TrainSettings
-from fedsap_app.data.augment import augment
+from fedsap_app.data.augment import DISTORTION_DRAWS, SHIFT_DRAWS, Distortion, augment
+from fedsap_app.geometry.pseudo_labels import pseudo_label_loss
 from fedsap_app.models.network import Network, as_input
 from fedsap_app.tensors import Tensors
+from fedsap_app.training.descent import (
+    Descent,
+    Draw,
+    at_least_two,
+    forward,
+    into_batches,
+    minimise,
+)
 from fedsap_app.training.examples import Examples
 
 
@@ -22,6 +29,14 @@ class Batch:
     labels: Tensor
     features: Tensor
     logits: Tensor
+
+
+@dataclass(frozen=True)
+class Guesses:
+    """Pseudo-labelled images, of which `ratio` accompany each labelled one."""
+
+    examples: Examples
+    ratio: int
 
 
 @dataclass(frozen=True)
@@ -41,92 +56,90 @@ def fit(
     weights: Mapping[str, float] | None = None,
     parameters: Iterable[nn.Parameter] | None = None,
     clip: float | None = None,
+    guesses: Guesses | None = None,
 ) -> Fit:
-    """Minimise cross-entropy plus Σ weights[name] · extra_losses(batch)[name] by SGD.
+    """Minimise cross-entropy plus Σ weights[name] · extra_losses(batch)[name].
 
-    Momentum starts from zero. A term of weight zero is measured but takes no part in the gradient.
-    The metrics are each term's mean, unweighted, and its gradient norm with respect to the features
-    of the first batch. Only `parameters` are trained, where given, and their gradient is
-    shortened to the norm `clip`.
+    Only `parameters` are trained, where given. `guesses` add the term `unlabelled`.
     """
-    weights = {"cross_entropy": 1.0, **(weights or {})}
     trained = list(network.parameters() if parameters is None else parameters)
-    velocity: dict[Tensor, Tensor] = {}
     network.zero_grad()
     network.train()
-    losses: dict[str, list[Tensor]] = defaultdict(list)
-    gradient_norms: Tensors = {}
-    for _ in range(settings.epochs):
-        seen: list[tuple[Tensor, Tensor]] = []
-        for rows in batches(len(examples), settings, examples.labels.device):
-            # Batch norm cannot train on a single image, so a lone one is shown twice.
-            shown = rows.repeat(2) if len(rows) == 1 else rows
-            inputs = as_input(augment(examples.inputs[shown], settings.augment))
-            batch = Batch(inputs, examples.labels[shown], *network(inputs))
-            terms = {"cross_entropy": F.cross_entropy(batch.logits, batch.labels)}
-            terms |= extra_losses(batch)
-            if not losses:
-                gradient_norms = _gradient_norms(terms, batch.features)
-            active = [weights[name] * term for name, term in terms.items() if weights[name]]
-            if trained:  # A frozen encoder without an adapter has no parameters.
-                sum(active[1:], active[0]).backward(inputs=trained)
-                if clip:
-                    nn.utils.clip_grad_norm_(trained, clip)
-                _step(trained, velocity, settings)
-            for name, term in terms.items():
-                losses[name].append(term.detach())
-            seen.append((batch.features.detach()[: len(rows)], batch.labels[: len(rows)]))
-    metrics = {f"loss/{name}": float(torch.stack(terms).mean()) for name, terms in losses.items()}
-    metrics |= {f"gradient/{name}": float(norm) for name, norm in gradient_norms.items()}
-    return Fit(metrics, torch.cat([h for h, _ in seen]), torch.cat([y for _, y in seen]))
-
-
-def batches(count: int, settings: TrainSettings, device: torch.device) -> list[Tensor]:
-    """One epoch's shuffled batches. A last batch of one image joins the batch before it."""
-    order = torch.randperm(count).to(device)
-    rows = list(order.split(settings.batch_size))
-    if len(rows) > 1 and len(rows[-1]) < settings.batch_size:
-        if settings.drop_last:
-            rows.pop()
-        elif len(rows[-1]) == 1:
-            rows[-2:] = [torch.cat(rows[-2:])]
-    return rows
-
-
-@torch.no_grad()
-def _step(
-    trained: list[nn.Parameter], velocity: dict[Tensor, Tensor], settings: TrainSettings
-) -> None:
-    """`torch.optim.SGD` in its functional form.
-
-    The class imports torch's compiler on first use, which costs a SuperNode seconds per message.
-    """
-    moving: list[Tensor] = [parameter for parameter in trained if parameter.grad is not None]
-    for parameter in moving if settings.momentum else ():
-        if parameter not in velocity:
-            velocity[parameter] = torch.zeros_like(parameter)
-    sgd(
-        moving,
-        [parameter.grad for parameter in trained if parameter.grad is not None],
-        [velocity.get(parameter) for parameter in moving],
-        fused=True,
-        lr=settings.lr,
-        momentum=settings.momentum,
-        weight_decay=settings.weight_decay,
-        dampening=0.0,
-        nesterov=False,
-        maximize=False,
+    objective = Supervised(network, examples, settings, extra_losses, guesses)
+    epochs = (
+        into_batches(draw_epoch(len(examples), settings, guesses), settings, examples.labels.device)
+        for _ in range(settings.epochs)
     )
-    for parameter in moving:
-        parameter.grad = None
+    weights = {"cross_entropy": 1.0, **(weights or {})}
+    descent = minimise(objective, epochs, trained, settings, weights, clip)
+    metrics = {name: float(value) for name, value in descent.metrics.items()}
+    return Fit(metrics, *objective.seen(descent))
 
 
-def _gradient_norms(terms: Tensors, features: Tensor) -> Tensors:
-    if not features.requires_grad:
-        return {}
-    norms = {}
-    for name, term in terms.items():
-        (gradient,) = torch.autograd.grad(term, features, retain_graph=True, allow_unused=True)
-        if gradient is not None:
-            norms[name] = gradient.norm()
-    return norms
+def draw_epoch(
+    count: int,
+    settings: TrainSettings,
+    guesses: Guesses | None,
+    generator: torch.Generator | None = None,
+) -> list[Tensor]:
+    """The order of the images and their shifts, then the same for the guesses that go with each."""
+    shifts = 0 if settings.augment == "none" else SHIFT_DRAWS
+    columns = [
+        torch.randperm(count, generator=generator),
+        torch.rand(count, shifts, generator=generator),
+    ]
+    if guesses:
+        pool, shape = len(guesses.examples), (count, guesses.ratio)
+        order = torch.randperm(pool, generator=generator)
+        columns.append(order[torch.arange(count * guesses.ratio).view(shape) % pool])
+        columns.append(torch.rand(*shape, DISTORTION_DRAWS, generator=generator))
+    return columns
+
+
+@dataclass(frozen=True)
+class Supervised:
+    """The objective. For a stack of clients `dim` is 1, and every tensor has them on its first."""
+
+    network: Callable[[Tensor], Sequence[Tensor]]
+    examples: Examples
+    settings: TrainSettings
+    extra_losses: Callable[[Batch], Tensors]
+    guesses: Guesses | None
+    dim: int = 0
+
+    def __call__(self, draw: Draw) -> tuple[Tensors, Tensor]:
+        rows, shifts, *guessed = at_least_two(draw, self.dim)
+        images = self.examples.inputs[rows.flatten()]
+        images = augment(images, self.settings.augment, shifts.flatten(0, self.dim))
+        inputs = as_input(images).unflatten(0, rows.shape)
+        labels = [self.examples.labels[rows]]
+        if self.guesses:
+            pool, picks = self.guesses.examples, guessed[0].flatten(self.dim)
+            mirror = self.settings.augment == "flip-shift"
+            distort = Distortion(0.6, mirror, degrees=20, colour=0.4, cutout=0.3)
+            strong = distort(as_input(pool.inputs[picks.flatten()]), guessed[1].flatten(0, -2))
+            inputs = torch.cat([inputs, strong.unflatten(0, picks.shape)], self.dim)
+            labels.append(pool.labels[picks])
+        features, logits = forward(self.network, inputs, self.settings)
+        terms = torch.vmap(self._terms) if self.dim else self._terms
+        return terms(inputs, features, logits, *labels), features
+
+    def _terms(
+        self, inputs: Tensor, features: Tensor, logits: Tensor, labels: Tensor, *guessed: Tensor
+    ) -> Tensors:
+        terms = {}
+        if guessed:
+            size = len(labels)
+            terms["unlabelled"] = pseudo_label_loss(logits[size:], guessed[0])
+            inputs, features, logits = inputs[:size], features[:size], logits[:size]
+        terms["cross_entropy"] = F.cross_entropy(logits, labels)
+        return terms | self.extra_losses(Batch(inputs, labels, features, logits))
+
+    def seen(self, descent: Descent) -> tuple[Tensor, Tensor]:
+        """The last epoch's features and labels, of the labelled images alone."""
+        rows = [draw[0] for draw in descent.draws]
+        features = [
+            batch.narrow(self.dim, 0, own.shape[self.dim])
+            for batch, own in zip(descent.features, rows, strict=True)
+        ]
+        return torch.cat(features, self.dim), self.examples.labels[torch.cat(rows, self.dim)]

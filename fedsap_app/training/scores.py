@@ -2,10 +2,19 @@
 
 from typing import Annotated
 
-from pydantic import BaseModel, Field, NonNegativeInt
+from pydantic import BaseModel, Field, FiniteFloat, NonNegativeInt
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 RULES = ("head", "prototype", "all_classes")
+REPRESENTATION = {  # What users see of `Representation`: each title, and whether it is an accuracy.
+    "linear_probe": ("Linear probe", True),
+    "linear_probe_untrained": ("Probe, untrained", True),
+    "knn": ("kNN", True),
+    "fine_tuned_1": ("Fine-tuned, 1%", True),
+    "fine_tuned_10": ("Fine-tuned, 10%", True),
+    "uniformity": ("Uniformity", False),
+    "effective_rank": ("Effective rank", False),
+}
 
 
 class ByRule(BaseModel):
@@ -24,6 +33,19 @@ class OwnImages(BaseModel):
     confusion: list[tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt]]  # True, predicted, count
 
 
+class Representation(BaseModel):
+    """How good an encoder that saw no labels is, on all the simulated clients' images together."""
+
+    linear_probe: Fraction | None
+    linear_probe_validation: Fraction | None
+    linear_probe_untrained: Fraction | None
+    knn: Fraction | None
+    fine_tuned_1: Fraction | None
+    fine_tuned_10: Fraction | None
+    uniformity: FiniteFloat
+    effective_rank: FiniteFloat
+
+
 class Scores(BaseModel):
     """`head` and `prototype` are on the client's own images; `all_classes` on the common ones."""
 
@@ -34,3 +56,4 @@ class Scores(BaseModel):
     silhouette: float | None = Field(None, ge=-1, le=1)  # Of the validation images' features.
     rules: dict[str, OwnImages] = Field(default_factory=dict)  # After the last round only.
     alone: "Scores | None" = None
+    representation: Representation | None = None

@@ -10,7 +10,7 @@ from sklearn.datasets import load_sample_image
 
 import fedsap_app
 from fedsap_app import InputError, load_settings
-from fedsap_app.config.schema import DataSettings
+from fedsap_app.config.schema import DataSettings, Settings
 from fedsap_app.data.dataset import TEST, TRAIN
 from fedsap_app.data.images import decode
 from fedsap_app.data.partitions import partition, whole
@@ -67,7 +67,7 @@ def test_deep_images_share_one_white_level(tmp_path):
         Image.fromarray(np.full((8, 8), value, np.uint16)).save(tmp_path / name / "x.png")
 
     def brightness(**settings):
-        own = whole(open_source(DataSettings(source=str(tmp_path), **settings)), "", 0)
+        own = whole(open_source(DataSettings(source=str(tmp_path), **settings)), "", Settings())
         return sorted(Share.of(own, own.rows(0)).pixels((8, 8, 1))[:, 0, 0, 0])
 
     assert brightness() == [12, 249]

@@ -96,7 +96,10 @@ def test_a_clients_train_and_test_histograms_agree():
 def test_augmentation_draws_for_each_image_and_only_moves_pixels():
     torch.manual_seed(0)
     image = torch.from_numpy(digits()[0][3])[..., None]
-    results = {x.numpy().tobytes() for x in augment(image.expand(400, 8, 8, 1), "flip-shift")}
+    results = {
+        x.numpy().tobytes()
+        for x in augment(image.expand(400, 8, 8, 1), "flip-shift", torch.rand(400, 3))
+    }
     padded = np.pad(image.numpy()[..., 0], 1, "edge")
     shifts = [padded[r : r + 8, c : c + 8] for r in range(3) for c in range(3)]
     assert results == {x.tobytes() for shift in shifts for x in (shift, shift[:, ::-1])}

@@ -11,10 +11,10 @@ from fedsap_app import Classifier, InputError
 from fedsap_app.config.methods import METHODS
 from fedsap_app.launch.superlink import CONNECTION, private_superlink
 from fedsap_app.runs.folder import RunFolder
-from tests.support import FROZEN, ROOT, cli, models, same, small_run
+from tests.support import FROZEN, QUICK, ROOT, cli, models, same, small_run
 
 SETTINGS = {
-    method: {"method": method, "clients": 2, "rounds": 2, "device": "cpu"}
+    method: {"method": method, "clients": 2, "rounds": 2, "device": "cpu", **QUICK}
     | (FROZEN if info.closed_form else {})
     for method, info in METHODS.items()
 }

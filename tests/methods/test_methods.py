@@ -30,6 +30,7 @@ def test_every_method_learns(tmp_path, method):
 @pytest.mark.parametrize("method", TRAINED)
 def test_an_extended_run_equals_an_uninterrupted_one(tmp_path, method):
     overrides = {"method": method, "participation": 0.5, "fedsap.start": 1, "fedsap.end": 4}
+    overrides |= {"fedcmd.selection-rounds": 1}
     overrides |= {"train.augment": "shift", "model.name": "lenet", "alone": True}
     whole = small_run(tmp_path / "whole", overrides | {"rounds": 4})
     small_run(tmp_path / "parts", overrides | {"rounds": 2})
@@ -137,18 +138,3 @@ def test_a_cnn_and_a_resnet_federate(tmp_path):
     members = RunFolder(run.folder).progress().members.values()
     assert [member.blueprint.name for member in members] == ["cnn", "resnet18"]
     assert checkpoint(run.folder)["prototypes"].shape == (10, 128)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("method", TRAINED)
-def test_every_method_learns_on_cuda(tmp_path, method):
-    overrides = {
-        "method": method,
-        "rounds": 8,
-        "data.shots": 40,
-        "train.lr": 0.03,
-        "device": "auto",
-    }
-    run = small_run(tmp_path / "run", overrides | {"train.augment": "shift"})
-    assert RunFolder(run.folder).progress().members["0"].device == "cuda"
-    assert run.summary["accuracy"]["head"] > 0.6

@@ -7,8 +7,9 @@ from torch import nn
 
 from fedsap_app.config.schema import TrainSettings
 from fedsap_app.models.network import Network
+from fedsap_app.training.descent import batch_sizes
 from fedsap_app.training.examples import Examples
-from fedsap_app.training.loop import batches, fit
+from fedsap_app.training.loop import fit
 
 
 def test_the_loop_equals_plain_pytorch():
@@ -41,7 +42,7 @@ def test_the_loop_equals_plain_pytorch():
 )
 def test_batch_sizes(count, drop_last, sizes):
     settings = TrainSettings(batch_size=4, drop_last=drop_last)
-    assert [len(rows) for rows in batches(count, settings, torch.device("cpu"))] == sizes
+    assert batch_sizes(count, settings) == sizes
 
 
 def test_one_image_trains_through_batch_norm_and_counts_once():

@@ -1,0 +1,60 @@
+"""What our own Grids have in common.
+
+This is the only module that touches Flower's private API: a process's task identity, and a
+message's id and sender.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from flwr.app import Message, RecordDict
+from flwr.common.constant import SUPERLINK_NODE_ID
+from flwr.serverapp import Grid
+from flwr.supercore.run import Run
+from flwr.supercore.task_identity import TaskIdentity
+
+RUN_ID = 1
+FIRST_NODE_ID = 100
+
+
+class OwnGrid(Grid):
+    def __init__(self, run: Run | None = None) -> None:
+        self._run = run or Run.create_empty(RUN_ID)
+
+    def set_run(self, run: Run) -> None:
+        self._run = run
+
+    @property
+    def run(self) -> Run:
+        return self._run
+
+    def create_message(
+        self,
+        content: RecordDict,
+        message_type: str,
+        dst_node_id: int,
+        group_id: str,
+        ttl: float | None = None,
+    ) -> Message:
+        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
+
+
+@contextmanager
+def as_server() -> Iterator[None]:
+    """Outside Flower's runtime, a message cannot be made without this."""
+    identity = {key: getattr(TaskIdentity, key) for key in ("_task_id", "_run_id", "_node_id")}
+    TaskIdentity.task_id, TaskIdentity.run_id = 1, RUN_ID
+    TaskIdentity.node_id = SUPERLINK_NODE_ID
+    try:
+        yield
+    finally:
+        for key, value in identity.items():
+            setattr(TaskIdentity, key, value)
+
+
+def set_id(message: Message, message_id: str) -> None:
+    message.metadata.__dict__["_message_id"] = message_id
+
+
+def set_sender(message: Message, node: int) -> None:
+    message.metadata.__dict__["_src_node_id"] = node

@@ -1,0 +1,131 @@
+"""FedAlignUniform: FedAvg without labels, on the two losses of Wang and Isola 2020.
+
+The other methods without labels build on it.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fedsap_app.config.schema import Settings
+from fedsap_app.data.augment import DISTORTION_DRAWS, Distortion
+from fedsap_app.geometry.discriminant import Moments, fit_discriminant
+from fedsap_app.geometry.rules import Rules
+from fedsap_app.geometry.views import uniformity_loss, view_alignment_loss
+from fedsap_app.inference.folder import save_encoder
+from fedsap_app.methods.fedavg import FedAvg, FedAvgLearner
+from fedsap_app.models.network import Network, as_input
+from fedsap_app.runs.progress import Profile
+from fedsap_app.tensors import Tensors, prefixed, under
+from fedsap_app.training.descent import Draw, at_least_two, forward, into_batches, minimise
+from fedsap_app.training.evaluation import on_cpu
+
+
+@dataclass(frozen=True)
+class Views:
+    """Two views of a batch, one after the other along the first dimension."""
+
+    features: Tensor
+    projected: Tensor
+    unit: Tensor  # `projected`, normalised.
+
+
+def build_projector(dim: int, settings: Settings) -> nn.Module:
+    hidden = settings.label_free.projector or 4 * dim
+    return nn.Sequential(
+        nn.Linear(dim, hidden), nn.BatchNorm1d(hidden), nn.ReLU(), nn.Linear(hidden, dim)
+    )
+
+
+class TwoViewLearner(FedAvgLearner):
+    def receive(self, shared: Tensors) -> None:
+        self.network.encoder.load_state_dict(under("encoder.", shared))
+        self.projector = build_projector(self.network.head.in_features, self.settings)
+        self.projector.to(self.device).load_state_dict(under("projector.", shared))
+
+    def view_losses(self, views: Views) -> Tensors:
+        """Unweighted terms, as `losses` gives them where there are labels."""
+        first, second = views.unit.chunk(2)
+        return {
+            "view_alignment": view_alignment_loss(first, second),
+            "uniformity": (uniformity_loss(first) + uniformity_loss(second)) / 2,
+        }
+
+    def train(self, weights: Mapping[str, float]) -> dict[str, float]:
+        images = torch.cat([self.data.train.inputs, self.data.unlabelled])
+        settings, options, count = self.settings.train, self.settings.label_free, len(images)
+        distort = Distortion(options.crop, options.flip, colour=options.colour)
+        encoder, projector = self.network.encoder.train(), self.projector.train()
+
+        def project(inputs: Tensor) -> tuple[Tensor, Tensor]:
+            features = encoder(inputs)
+            return features, projector(features)
+
+        def objective(draw: Draw) -> tuple[Tensors, Tensor]:
+            rows, *each_view = at_least_two(draw)
+            inputs = distort(as_input(images[rows.repeat(2)]), torch.cat(each_view))
+            features, projected = forward(project, inputs, settings)
+            views = Views(features, projected, F.normalize(projected, dim=1))
+            return self.view_losses(views), features
+
+        epochs = (
+            into_batches(
+                [torch.randperm(count), *torch.rand(2, count, DISTORTION_DRAWS)],
+                settings,
+                self.device,
+            )
+            for _ in range(settings.epochs)
+        )
+        trained = [*encoder.parameters(), *projector.parameters()]
+        descent = minimise(objective, epochs, trained, settings, weights)
+        return {name: float(value) for name, value in descent.metrics.items()}
+
+    def upload(self) -> Tensors:
+        return _model_state(self.network, self.projector)
+
+    def classifier(self) -> tuple[Network, Rules]:
+        """The encoder under a linear discriminant, fitted to the client's own labelled images."""
+        features, _, labels = on_cpu(self.network, self.data.train)
+        moments = Moments.of(features, labels, self.num_classes)
+        weight, bias = fit_discriminant(moments, None)
+        prior = (moments.counts.clamp(min=1) / len(labels)).log()
+        self.network.head.load_state_dict({"weight": weight, "bias": bias + prior})
+        return super().classifier()
+
+    def snapshot(self) -> Tensors:
+        return {}
+
+
+class FedAlignUniform(FedAvg):
+    """Encoder and projector are averaged by each client's images, labelled or not."""
+
+    name = "fedalignuniform"
+    learner: ClassVar[type[TwoViewLearner]] = TwoViewLearner
+
+    def initial_state(self) -> Tensors:
+        return _model_state(self.fresh_network(), build_projector(self.feature_dim, self.settings))
+
+    def broadcast(self, state: Tensors) -> Tensors:
+        return {k: v for k, v in state.items() if k.startswith(("encoder.", "projector."))}
+
+    def loss_weights(self, server_round: int) -> dict[str, float]:
+        return {"view_alignment": 1.0, "uniformity": 1.0}
+
+    def upload_template(self) -> Tensors:
+        return self.broadcast(self.state)
+
+    def size_of(self, client: Profile) -> int:
+        return max(client.train_images + client.unlabelled_images, 1)
+
+    def conclude(self, state: Tensors) -> dict[str, object]:
+        save_encoder(self.folder.path, self.blueprint, under("encoder.", state))
+        return {}
+
+
+def _model_state(network: Network, projector: nn.Module) -> Tensors:
+    encoder = prefixed("encoder.", network.encoder.state_dict())
+    return encoder | prefixed("projector.", projector.state_dict())

@@ -1,0 +1,172 @@
+"""FedCMD: clients vote for the layer that stays personal, then blend the layers after it."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+from fedsap_app.errors import InputError, listing
+from fedsap_app.federation.checks import Rejected, Update
+from fedsap_app.geometry.layer_choice import layer_scores, likeness, plurality
+from fedsap_app.log import say
+from fedsap_app.methods.fedavg import FedAvg, FedAvgLearner, weighted_average
+from fedsap_app.models.network import Network
+from fedsap_app.tensors import Tensors, prefixed, under
+from fedsap_app.training.loop import Batch
+
+UNDECIDED = -1
+STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+
+
+def candidates(network: Network) -> dict[str, str]:
+    """The linear layers in order, from fc1, fc2, … and classifier to their place in the network."""
+    *hidden, head = (name for name, m in network.named_modules() if isinstance(m, nn.Linear))
+    return {f"fc{number}": name for number, name in enumerate(hidden, 1)} | {"classifier": head}
+
+
+class FedCMDLearner(FedAvgLearner):
+    @staticmethod
+    def is_shared(name: str) -> bool:
+        return not name.endswith(STATISTICS)
+
+    def receive(self, shared: Tensors) -> None:
+        """The personal layer comes only until this client has its own."""
+        self.layers, self.chosen = candidates(self.network), int(shared["layer"])
+        self.network.load_state_dict(shared, strict=False)
+        self.votes = torch.zeros(len(self.layers), dtype=torch.int64, device=self.device)
+        self.voting = self.chosen == UNDECIDED and not self.settings.fedcmd.layer
+
+    def train(self, weights: Mapping[str, float]) -> dict[str, float]:
+        self.before = {k: v.clone() for k, v in self._personal_layer().items()}
+        self.entering: dict[nn.Module, Tensor] = {}
+        with ExitStack() as hooks:
+            for path in self.layers.values() if self.voting else ():
+                layer = self.network.get_submodule(path)
+                hooks.enter_context(layer.register_forward_pre_hook(self._note_input))
+            metrics = super().train(weights)
+        if not self.voting:
+            return metrics
+        self.votes = plurality(self.votes)
+        votes = zip(self.layers, self.votes.tolist(), strict=True)
+        return metrics | {f"count/votes/{name}": vote for name, vote in votes if vote}
+
+    def _note_input(self, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        self.entering[layer] = inputs[0].detach()
+
+    def losses(self, batch: Batch) -> Tensors:
+        """Adds no term, but casts the batch's vote. A layer's output is what the next receives."""
+        if self.voting:
+            hidden = [self.network.get_submodule(path) for path in self.layers.values()][:-1]
+            outputs = [*(self.entering[layer] for layer in hidden), batch.features, batch.logits]
+            gaussian = self.settings.fedcmd.distance == "gaussian"
+            self.votes += plurality(-layer_scores(batch.inputs, batch.labels, outputs, gaussian))
+        return {}
+
+    def upload(self) -> Tensors:
+        """In the personal layer's place goes this round's change to it, which is only compared."""
+        change = {k: v - self.before[k] for k, v in self._personal_layer().items()}
+        return super().upload() | change | {"vote": self.votes}
+
+    def snapshot(self) -> Tensors:
+        return super().snapshot() | self._personal_layer()
+
+    def _personal_layer(self) -> Tensors:
+        if self.chosen == UNDECIDED:
+            return {}
+        path = list(self.layers.values())[self.chosen]
+        return prefixed(f"{path}.", self.network.get_submodule(path).state_dict())
+
+
+class FedCMD(FedAvg):
+    """While the layer is being chosen, this is FedAvg with local batch-norm statistics.
+
+    Afterwards, layers before it are averaged by size. Each participant gets its own blend of the
+    layers after it, over the round's participants; a client without one gets their average.
+    """
+
+    name = "fedcmd"
+    learner = FedCMDLearner
+
+    @cached_property
+    def layers(self) -> dict[str, str]:
+        return candidates(self.fresh_network())
+
+    def initial_state(self) -> Tensors:
+        wanted = self.settings.fedcmd.layer
+        if wanted and wanted not in self.layers:
+            raise InputError(
+                f"fedcmd.layer={wanted} is not in this model. Choose from {listing(self.layers)}."
+            )
+        state = prefixed("model/", super().initial_state())
+        state["wins"] = torch.zeros(len(self.layers), dtype=torch.int64)
+        return state | self._decision(state, rounds_done=0)
+
+    def broadcast(self, state: Tensors) -> Tensors:
+        personal = self._split(state)[0]
+        model = {k: v for k, v in under("model/", state).items() if k not in personal}
+        return model | {"layer": state["layer"]}
+
+    def personal(self, state: Tensors, client: str) -> Tensors:
+        personal, after = self._split(state)
+        if f"member/{client}" in state:
+            return {name: state[f"blend/{name}/{client}"] for name in after}
+        return {name: state[f"model/{name}"] for name in personal}
+
+    def upload_template(self) -> Tensors:
+        return under("model/", self.state) | {"vote": self.state["wins"]}
+
+    def check_upload(self, update: Update) -> None:
+        vote = update.tensors["vote"]
+        if (vote < 0).any() or (vote > 1).any() or vote.sum() > 1:
+            raise Rejected("it cast more than one vote")
+
+    def aggregate(self, state: Tensors, updates: Sequence[Update]) -> Tensors:
+        uploads, (personal, after) = [update.tensors for update in updates], self._split(state)
+        averaged = [name for name in under("model/", state) if name not in personal]
+        sizes = [self.size_of(update.client) for update in updates]
+        average = weighted_average([{k: u[k] for k in averaged} for u in uploads], sizes)
+        state = state | prefixed("model/", average)
+        if not personal:
+            state["wins"] = state["wins"] + plurality(
+                torch.stack([u["vote"] for u in uploads]).sum(0)
+            )
+            return state | self._decision(state, self.progress.round + 1)
+        shares = likeness(torch.stack([upload[personal[0]] for upload in uploads])).tolist()
+        later = [{name: upload[name] for name in after} for upload in uploads]
+        for update, own in zip(updates, shares, strict=True):
+            client, blend = update.client.name, weighted_average(later, own)
+            state |= {f"blend/{name}/{client}": tensor for name, tensor in blend.items()}
+            state[f"member/{client}"] = torch.tensor(True)
+        return state
+
+    def conclude(self, state: Tensors) -> dict[str, object]:
+        chosen, by_hand = int(state["layer"]), bool(self.settings.fedcmd.layer)
+        wins = dict(zip(self.layers, state["wins"].tolist(), strict=True))
+        return {
+            "personal_layer": None if chosen == UNDECIDED else list(self.layers)[chosen],
+            "rounds_won": None if by_hand else wins,
+        }
+
+    def _decision(self, state: Tensors, rounds_done: int) -> Tensors:
+        options = self.settings.fedcmd.pinned(self.settings.num_rounds)
+        if rounds_done < (options.selection_rounds or 0):
+            return {"layer": torch.tensor(UNDECIDED)}
+        names = list(self.layers)
+        name = options.layer or names[int(plurality(state["wins"]).argmax())]
+        say(f"The personal layer is {name}, {'as set' if options.layer else 'by vote'}.")
+        return {"layer": torch.tensor(names.index(name))}
+
+    def _split(self, state: Tensors) -> tuple[list[str], list[str]]:
+        """The names of the personal layer's tensors, its weight first, and of those after it."""
+        if (chosen := int(state["layer"])) == UNDECIDED:
+            return [], []
+        path, names = list(self.layers.values())[chosen], self._parameter_names
+        personal = [name for name in names if name.rpartition(".")[0] == path]
+        return personal, names[names.index(personal[-1]) + 1 :]
+
+    @cached_property
+    def _parameter_names(self) -> list[str]:
+        """In the network's order, which a checkpoint does not keep."""
+        return [name for name in self.fresh_network().state_dict() if self.learner.is_shared(name)]

@@ -1,0 +1,21 @@
+"""FedDecorr (Shi et al. 2023) without labels: FedAlignUniform, with decorrelated features."""
+
+from fedsap_app.geometry.views import decorrelation_loss
+from fedsap_app.methods.fedalignuniform import FedAlignUniform, TwoViewLearner, Views
+from fedsap_app.tensors import Tensors
+
+
+class DecorrelationLearner(TwoViewLearner):
+    def view_losses(self, views: Views) -> Tensors:
+        first, second = map(decorrelation_loss, views.features.chunk(2))
+        return super().view_losses(views) | {"decorrelation": (first + second) / 2}
+
+
+class FedDecorr(FedAlignUniform):
+    """With `feddecorr.beta=0`, this is FedAlignUniform."""
+
+    name = "feddecorr"
+    learner = DecorrelationLearner
+
+    def loss_weights(self, server_round: int) -> dict[str, float]:
+        return super().loss_weights(server_round) | {"decorrelation": self.settings.feddecorr.beta}

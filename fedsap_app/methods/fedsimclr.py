@@ -1,0 +1,20 @@
+"""FedSimCLR: FedAvg without labels, on the contrastive loss of Chen et al. 2020."""
+
+from fedsap_app.geometry.views import view_contrast_loss
+from fedsap_app.methods.fedalignuniform import FedAlignUniform, TwoViewLearner, Views
+from fedsap_app.tensors import Tensors
+
+
+class SimCLRLearner(TwoViewLearner):
+    def view_losses(self, views: Views) -> Tensors:
+        first, second = views.unit.chunk(2)
+        temperature = self.settings.fedsimclr.temperature
+        return {"view_contrast": view_contrast_loss(first, second, temperature)}
+
+
+class FedSimCLR(FedAlignUniform):
+    name = "fedsimclr"
+    learner = SimCLRLearner
+
+    def loss_weights(self, server_round: int) -> dict[str, float]:
+        return {"view_contrast": 1.0}

@@ -1,0 +1,30 @@
+"""An encoder that one of our runs trained from scratch, as the start of another."""
+
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from fedsap_app.errors import InputError
+from fedsap_app.files import check_format
+from fedsap_app.models.blueprint import Blueprint
+
+FILE = "encoder.safetensors"
+FORMAT = "1"
+
+
+def describe(path: Path, name: str) -> Blueprint:
+    """How the encoder in a file was built, which must be as the architecture `name`."""
+    try:
+        with safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+        blueprint = Blueprint.model_validate_json(metadata["blueprint"])
+    except (OSError, SafetensorError, KeyError, ValueError):
+        raise InputError(
+            f"model.weights: {path} is missing, or is not an encoder that FedSAP saved. Give the "
+            "folder of a finished run of a method without labels, such as ssd, or set "
+            "model.name=timm/NAME or hf/NAME."
+        ) from None
+    check_format(path, metadata.get("format"), FORMAT)
+    if blueprint.name != name:
+        raise InputError(f"{path} is not a {name} encoder. Set model.name={blueprint.name}.")
+    return blueprint

@@ -1,0 +1,101 @@
+"""A run's results as text: the line after each round, and the closing table."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rich.filesize import decimal
+
+from fedsap_app.errors import listing
+from fedsap_app.tables import percent, table
+from fedsap_app.training.scores import REPRESENTATION, RULES
+
+LONGEST_TABLE = 30
+
+
+def round_detail(row: Mapping[str, Any], evaluated: Mapping[str, Any]) -> str:
+    """`row` is the round's line of metrics; `evaluated` holds the scores of the round before."""
+    train, detail = row["train"], ""
+    weighted = [
+        w * train[f"loss/{n}"] for n, w in row["loss_weights"].items() if f"loss/{n}" in train
+    ]
+    if "loss/cross_entropy" in train or weighted:
+        detail += f", loss {train.get('loss/cross_entropy', sum(weighted)):.3f}"
+    if "count/unlabelled" in train:
+        detail += (
+            f"; pseudo-labels {train['count/accepted']:.0f} of {train['count/unlabelled']:.0f}"
+        )
+        detail += f", {train['count/right']:.0f} right" if "count/right" in train else ""
+    accuracies = [
+        f"{rule} {percent(evaluated[f'validation/{rule}'])}"
+        for rule in ("head", "prototype")
+        if f"validation/{rule}" in evaluated
+    ]
+    if accuracies:
+        detail += f"; validation after round {row['round'] - 1}: {', '.join(accuracies)}"
+    return detail
+
+
+def closing_table(summary: Mapping[str, Any], by_site: bool) -> list[str]:
+    """With `by_site`, the sites and classes are real ones, and each gets a row."""
+    scored = summary["accuracy"]["head"] is not None
+    lines = [*_site_table(summary), "", *_class_table(summary), ""] if by_site and scored else []
+    titles = {"head": "head", "prototype": "prototype", "all_classes": "all classes"}
+    columns = {
+        "test": summary["accuracy"],
+        "balanced": summary["balanced_accuracy"],
+        "validation": summary["validation"],
+    }
+    if summary["alone"]:
+        columns["test, alone"] = summary["alone"]["accuracy"]
+    rows = [[titles[r], *(percent(column[r]) for column in columns.values())] for r in RULES]
+    lines += table([["Mean accuracy", *columns], *rows])
+    if sampled := summary.get("sampled"):
+        each = ", ".join(f"{rule} {percent(value)}" for rule, value in sampled.items())
+        lines += ["", f"Sampled clients before training, pooled, over the last rounds: {each}"]
+    if measures := summary.get("representation"):
+        shown = [
+            [title, percent(measures[key]) if is_accuracy else f"{measures[key]:.2f}"]
+            for key, (title, is_accuracy) in REPRESENTATION.items()
+        ]
+        lines += ["", *table([["The encoder, on all clients' images", "test"], *shown])]
+    up, down = (decimal(round(summary["bytes_per_round"][way])) for way in ("up", "down"))
+    lines += ["", f"Sent per round     {up} up, {down} down"]
+    lines.append(f"Seconds per round  {summary['seconds_per_round']:.2f}")
+    if layer := summary["findings"].get("personal_layer"):
+        lines.append(f"Personal layer     {layer}")
+    if summary["untested_classes"]:
+        lines.append(f"Too rare to test   {listing(summary['untested_classes'])}")
+    if summary["not_evaluated"]:
+        lines.append(f"Not evaluated      {listing(summary['not_evaluated'])}")
+    return lines
+
+
+def _site_table(summary: Mapping[str, Any]) -> list[str]:
+    sites = {name: site for name, site in summary["per_client"].items() if "accuracy" in site}
+    if len(sites) > LONGEST_TABLE:
+        return ["Each site's results are in summary.json."]
+    header = ["Site", "test images", "head", "alone", "balanced", "alone", "all classes", "alone"]
+    rows = [header]
+    for name, site in sites.items():
+        row = [name, site["test_images"]]
+        for measure, rule in (
+            ("accuracy", "head"),
+            ("balanced_accuracy", "head"),
+            ("accuracy", "all_classes"),
+        ):
+            row += [percent(s[measure][rule] if s else None) for s in (site, site["alone"])]
+        rows.append(row)
+    filled = [column for column in zip(*rows, strict=True) if set(column[1:]) != {"-"}]
+    return table(list(zip(*filled, strict=True)))
+
+
+def _class_table(summary: Mapping[str, Any]) -> list[str]:
+    classes = summary["per_class"].get("head", {})
+    if len(classes) > LONGEST_TABLE:
+        return ["Each class's recall and confusions are in summary.json."]
+    rows = [["Class (head)", "correct", "recall", "most often taken for"]]
+    for name, row in classes.items():
+        wrong = [f"{other} ({n})" for other, n in row["predicted_as"].items() if other != name]
+        fraction = f"{row['correct']}/{row['images']}"
+        rows.append([name, fraction, percent(row["recall"]), wrong[0] if wrong else "-"])
+    return table(rows)

@@ -1,0 +1,140 @@
+"""The one local loop: SGD on whatever objective a method gives it."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.optim.sgd import sgd
+
+from fedsap_app.config.schema import TrainSettings
+from fedsap_app.tensors import CPU, Tensors, moved
+from fedsap_app.training.graphs import Replay, side_stream
+
+Draw = Sequence[Tensor]  # All that is random about one batch: its rows, and their augmentation.
+Objective = Callable[[Draw], tuple[Tensors, Tensor]]  # The unweighted terms, and the features.
+
+
+@dataclass(frozen=True)
+class Descent:
+    metrics: Tensors  # On the CPU. Scalars, or one value per client of a stack.
+    features: list[Tensor]  # For each batch of the last epoch.
+    draws: list[Draw]
+
+
+def minimise(
+    objective: Objective,
+    epochs: Iterable[list[Draw]],
+    trained: Sequence[Tensor],
+    settings: TrainSettings,
+    weights: Mapping[str, float],
+    clip: float | None = None,
+) -> Descent:
+    """Minimise Σ weights[name] · term, with momentum from zero and gradients clipped to `clip`.
+
+    A term of weight zero is measured but takes no part in the gradient. The metrics are each term's
+    mean, and its gradient norm with respect to the features of the first batch. Nothing here waits
+    for a GPU until the last epoch is over.
+    """
+    velocity: dict[Tensor, Tensor] = {}
+    names: list[str] = []
+    metrics: Tensors = {}
+
+    def step(draw: Draw) -> Sequence[Tensor]:
+        terms, features = objective(draw)
+        if not names:
+            names.extend(terms)
+            metrics.update(_gradient_norms(terms, features))
+        active = [weights[name] * term for name, term in terms.items() if weights[name]]
+        if trained:  # A frozen encoder without an adapter has no parameters.
+            sum(active[1:], active[0]).sum().backward(inputs=trained)
+            if clip:
+                nn.utils.clip_grad_norm_(trained, clip)
+            _update(trained, velocity, settings)
+        return torch.stack([term.detach() for term in terms.values()]), features.detach()
+
+    replayed = bool(settings.graphs and trained and trained[0].is_cuda)
+    run = Replay(step) if replayed else step
+    values: list[Tensor] = []
+    with side_stream(trained[0].device if replayed else CPU):
+        for draws in epochs:
+            results = [run(draw) for draw in draws]
+            values += [terms for terms, _ in results]
+    means = torch.stack(values).mean(0)
+    metrics |= {f"loss/{name}": mean for name, mean in zip(names, means, strict=True)}
+    return Descent(moved(metrics, CPU), [features for _, features in results], draws)
+
+
+def batch_sizes(count: int, settings: TrainSettings) -> list[int]:
+    """One epoch's batches. A last batch of one image joins the batch before it."""
+    full, rest = divmod(count, settings.batch_size)
+    sizes = [settings.batch_size] * full
+    if rest and not (full and settings.drop_last):
+        sizes += [rest + sizes.pop()] if full and rest == 1 else [rest]
+    return sizes
+
+
+def into_batches(
+    columns: Sequence[Tensor], settings: TrainSettings, device: torch.device, dim: int = 0
+) -> list[Draw]:
+    """Cut an epoch's draws, which have an entry per image along `dim`, into those of each batch."""
+    sizes = batch_sizes(columns[0].shape[dim], settings)
+    parts = (
+        column.to(device, non_blocking=True).narrow(dim, 0, sum(sizes)).split(sizes, dim)
+        for column in columns
+    )
+    return list(zip(*parts, strict=True))
+
+
+def at_least_two(draw: Draw, dim: int = 0) -> Draw:
+    """Batch norm cannot train on a single image, so a lone one is shown twice."""
+    return [torch.cat([part, part], dim) for part in draw] if draw[0].shape[dim] == 1 else draw
+
+
+def forward(
+    network: Callable[[Tensor], Sequence[Tensor]], inputs: Tensor, settings: TrainSettings
+) -> Sequence[Tensor]:
+    """With `train.precision=bf16` on a GPU, the layers use it. Weights and losses never do."""
+    if settings.precision == "float32" or not inputs.is_cuda:
+        return network(inputs)
+    with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
+        return [output.float() for output in network(inputs)]
+
+
+@torch.no_grad()
+def _update(
+    trained: Sequence[Tensor], velocity: dict[Tensor, Tensor], settings: TrainSettings
+) -> None:
+    """`torch.optim.SGD` in its functional form.
+
+    The class imports torch's compiler on first use, which costs a SuperNode seconds per message.
+    """
+    moving = [parameter for parameter in trained if parameter.grad is not None]
+    for parameter in moving if settings.momentum else ():
+        if parameter not in velocity:
+            velocity[parameter] = torch.zeros_like(parameter)
+    sgd(
+        moving,
+        [parameter.grad for parameter in trained if parameter.grad is not None],
+        [velocity.get(parameter) for parameter in moving],
+        fused=True,
+        lr=settings.lr,
+        momentum=settings.momentum,
+        weight_decay=settings.weight_decay,
+        dampening=0.0,
+        nesterov=False,
+        maximize=False,
+    )
+    for parameter in moving:
+        parameter.grad = None
+
+
+def _gradient_norms(terms: Tensors, features: Tensor) -> Tensors:
+    norms = {}
+    for name, term in terms.items() if features.requires_grad else ():
+        if not term.requires_grad:
+            continue
+        (slope,) = torch.autograd.grad(term.sum(), features, retain_graph=True, allow_unused=True)
+        if slope is not None:
+            norms[f"gradient/{name}"] = slope.flatten(-2).norm(dim=-1)
+    return norms
