@@ -42,11 +42,15 @@ def spread(fractions):
     return {"mean": round(fmean(values), 2), "sd": deviation, "seeds": values}
 
 
-def record(name, results):
+def record(name, results, quiet=False):
+    """A list is written with an item to a line."""
     text = json.dumps(results, indent=1)
+    if isinstance(results, list):
+        text = "[\n" + ",\n".join(map(json.dumps, results)) + "\n]"
     RESULTS.mkdir(exist_ok=True)
     (RESULTS / f"{name}.json").write_text(text + "\n")
-    print(text)
+    if not quiet:
+        print(text)
 
 
 def timed_command(command, cache, log):

@@ -61,8 +61,9 @@ def _train(works: Sequence[Work]) -> dict[Work, dict[str, float]]:
         seed_torch(first.training_seed, first.device)
         seeds = [work.training_seed for work in group]
         each = train_together([work.learner for work in group], first.task.loss_weights, seeds)
-        share = {"seconds": (time.perf_counter() - started) / len(group)}
-        metrics |= {work: own | share for work, own in zip(group, each, strict=True)}
+        metrics |= dict(zip(group, each, strict=True))
+        for work in group:
+            work.seconds["seconds"] += (time.perf_counter() - started) / len(group)
     return metrics
 
 

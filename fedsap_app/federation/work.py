@@ -1,7 +1,9 @@
 """What a client does with a task: rebuild itself from disk, evaluate, train and save."""
 
 import time
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -51,10 +53,12 @@ class Work:
         if settings.alone and len(data.train):
             plain = self.blueprint.model_copy(update={"cosine_head": False})
             self.alone = self.learner.alone(self._network("alone", plain))
+        self.seconds: dict[str, float] = defaultdict(float)
         if task.snapshot:
-            saved = moved(self.snapshots.load(task.snapshot), self.device)
-            for prefix, learner in self._learners().items():
-                learner.restore(under(prefix, saved))
+            with self._timed("snapshot_seconds"):
+                saved = moved(self.snapshots.load(task.snapshot), self.device)
+                for prefix, learner in self._learners().items():
+                    learner.restore(under(prefix, saved))
 
     @property
     def training_seed(self) -> int:
@@ -64,30 +68,31 @@ class Work:
         task = self.task
         self.learner.receive(moved(shared, self.device))
         if task.evaluate:
-            self.outcome.scores = self._evaluate()
+            with self._timed("evaluation_seconds"):
+                self.outcome.scores = self._evaluate()
         if task.closing:
             self._conclude()
         if task.train or task.closing:
-            self.snapshots.prune((task.snapshot, task.durable), task.round)
+            with self._timed("snapshot_seconds"):
+                self.snapshots.prune((task.snapshot, task.durable), task.round)
         if task.train and self.alone:
             seed_torch(self.training_seed, self.device)
-            self.alone.train({})
+            with self._timed("seconds"):
+                self.alone.train({})
 
     def train(self) -> dict[str, float]:
-        started = time.perf_counter()
         seed_torch(self.training_seed, self.device)
-        metrics = self.learner.train(self.task.loss_weights)
-        return metrics | {"seconds": time.perf_counter() - started}
+        with self._timed("seconds"):
+            return self.learner.train(self.task.loss_weights)
 
     def finish(self, metrics: dict[str, float]) -> Tensors:
         """Save the snapshot, and return the upload."""
-        started = time.perf_counter()
-        tensors = prefixed("up/", self.learner.upload())
+        with self._timed("seconds"):
+            tensors = prefixed("up/", self.learner.upload())
         for prefix, learner in self._learners().items():
             tensors |= prefixed(f"kept/{prefix}", learner.snapshot())
         tensors = moved(tensors, CPU)
         metrics = metrics | self._count_guesses()
-        metrics["seconds"] += time.perf_counter() - started
         upload, state = under("up/", tensors), under("kept/", tensors)
         losses = {"losses": torch.tensor(list(metrics.values()))}
         if not all_finite(under("own/", state) | prefixed("up/", upload) | losses):
@@ -95,9 +100,16 @@ class Work:
                 "its training diverged (NaN or infinity). Start a new run with a lower train.lr."
             )
         durable = not self.site.simulated  # Else the server flushes it before its checkpoint.
-        self.outcome.snapshot = self.snapshots.save(self.task.round, state, durable)
-        self.outcome.metrics = metrics
+        with self._timed("snapshot_seconds"):
+            self.outcome.snapshot = self.snapshots.save(self.task.round, state, durable)
+        self.outcome.metrics = metrics | self.seconds
         return upload
+
+    @contextmanager
+    def _timed(self, what: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self.seconds[what] += time.perf_counter() - started
 
     def _count_guesses(self) -> dict[str, float]:
         if self.learner.pseudo_labels is None:
@@ -157,7 +169,8 @@ class Work:
     def _conclude(self) -> None:
         site, info, network = self.site, self.settings.info, self.learner.network
         if info.label_free:
-            save_encoder(site.model_folder, self.blueprint, network.encoder.state_dict())
+            dim, tensors = network.head.in_features, network.encoder.state_dict()
+            save_encoder(site.model_folder, self.blueprint, dim, tensors)
         if site.pooled and self.outcome.scores and site.share(site.pooled).refs:
             pooled, _ = self._data(site.pooled)
             seed_torch(derive(self.settings.seed, "start"), self.device)

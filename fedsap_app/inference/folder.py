@@ -72,9 +72,10 @@ def _write_image_list(path: Path, share: Share) -> None:
                 writer.writerow([origin, csv_text(share.classes[key]), SPLITS[split]])
 
 
-def save_encoder(folder: Path, blueprint: Blueprint, tensors: Tensors) -> None:
+def save_encoder(folder: Path, blueprint: Blueprint, dim: int, tensors: Tensors) -> None:
     """Let `model.weights=FOLDER` start another run from this encoder."""
-    save_tensors(folder / trained.FILE, tensors, blueprint=blueprint.model_dump_json())
+    described = blueprint.model_copy(update={"features": dim}).model_dump_json()
+    save_tensors(folder / trained.FILE, tensors, blueprint=described)
 
 
 def read_card(folder: Path) -> ModelCard:

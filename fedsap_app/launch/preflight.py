@@ -10,6 +10,7 @@ from fedsap_app.data.sources import namesake_warning, open_source
 from fedsap_app.errors import InputError
 from fedsap_app.hardware import choose_threads, count_gpus
 from fedsap_app.launch.display import Display
+from fedsap_app.models import trained
 from fedsap_app.models.weights import locate_weights
 from fedsap_app.plugins import look_in_working_directory
 from fedsap_app.runs.progress import Progress
@@ -28,7 +29,9 @@ def check_run(settings: Settings, display: Display) -> Settings:
         raise InputError(nothing_shared(minimum))
     for name in settings.model.name:
         display.status(f"Finding {name}")
-        locate_weights(name, settings.model.weights)
+        weights = locate_weights(name, settings.model.weights)
+        if weights and not settings.model.pretrained and settings.model.weights:
+            trained.check_fit(trained.describe(weights.tensors, name), settings)
     for warning in take_census(divided, settings).warnings:
         display.show(f"Warning: {warning}")
     clients = len(divided.names)

@@ -122,7 +122,7 @@ class FedAlignUniform(FedAvg):
         return max(client.train_images + client.unlabelled_images, 1)
 
     def conclude(self, state: Tensors) -> dict[str, object]:
-        save_encoder(self.folder.path, self.blueprint, under("encoder.", state))
+        save_encoder(self.folder.path, self.blueprint, self.feature_dim, under("encoder.", state))
         return {}
 
 

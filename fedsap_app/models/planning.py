@@ -9,7 +9,6 @@ from fedsap_app.files import file_digest
 from fedsap_app.models import trained
 from fedsap_app.models.backbones import load_backbone
 from fedsap_app.models.blueprint import Blueprint
-from fedsap_app.models.network import build_encoder
 from fedsap_app.models.scratch import SMALLEST_SIDE, output_width
 from fedsap_app.models.weights import Weights
 
@@ -63,16 +62,8 @@ def plan_model(
 def _describe_trained(name: str, weights: Weights, settings: Settings) -> Blueprint:
     """The encoder keeps the size, width and scaling of pixels that it was trained with."""
     source = trained.describe(weights.tensors, name)
-    dim = output_width(build_encoder(source, None), source.shape)
-    for key, wanted, fixed in (
-        ("data.image-size", settings.data.image_size, source.shape[0]),
-        ("model.features", settings.model.features, dim),
-    ):
-        if wanted not in (None, fixed):
-            raise InputError(
-                f"{key}={wanted}, but the encoder in model.weights has {fixed}. Set {key}=null."
-            )
-    frozen_dim = dim if settings.model.is_frozen else None
+    trained.check_fit(source, settings)
+    frozen_dim = source.features if settings.model.is_frozen else None
     return source.model_copy(update={"backbone_dim": frozen_dim, "weights_digest": weights.digest})
 
 

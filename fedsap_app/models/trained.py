@@ -4,6 +4,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
+from fedsap_app.config.schema import Settings
 from fedsap_app.errors import InputError
 from fedsap_app.files import check_format
 from fedsap_app.models.blueprint import Blueprint
@@ -28,3 +29,14 @@ def describe(path: Path, name: str) -> Blueprint:
     if blueprint.name != name:
         raise InputError(f"{path} is not a {name} encoder. Set model.name={blueprint.name}.")
     return blueprint
+
+
+def check_fit(source: Blueprint, settings: Settings) -> None:
+    for key, wanted, fixed in (
+        ("data.image-size", settings.data.image_size, source.shape[0]),
+        ("model.features", settings.model.features, source.features),
+    ):
+        if wanted not in (None, fixed):
+            raise InputError(
+                f"{key}={wanted}, but the encoder in model.weights has {fixed}. Set {key}=null."
+            )

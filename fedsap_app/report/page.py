@@ -70,6 +70,9 @@ def write_report(folder: str | Path) -> Path:
             embedding_chart(subject),
         ]
         pictures = [(chart, _save(chart, root / "figures")) for chart in charts if chart.numbers]
+    for chart in (chart for chart in charts if not chart.numbers):  # From an earlier report.
+        for suffix in "pdf", "csv":
+            (root / "figures" / f"{chart.name}.{suffix}").unlink(missing_ok=True)
     methods = dict.fromkeys(group.entry.method for group in subject.groups)
     first = subject.distinct[0].first if subject.distinct else None
     page = (

@@ -52,8 +52,11 @@ def run_name(settings: Settings) -> str:
 
 def plan(base: Settings, methods: Sequence[str], seeds: int, vary: Axes, tune: Axes) -> list[Cell]:
     methods = list(dict.fromkeys([*methods, "local"]))
-    for key in {"method", "seed"} & {*vary, *tune}:
-        raise InputError(f"{key} cannot be an axis. Use --methods and --seeds.")
+    for key, values in (*vary.items(), *tune.items()):
+        if key in ("method", "seed"):
+            raise InputError(f"{key} cannot be an axis. Use --methods and --seeds.")
+        if not values:
+            raise InputError(f"The axis {key} has no values. List some, or remove it.")
     if both := set(vary) & set(tune):
         raise InputError(f"{both.pop()} is both varied and tuned. Choose one.")
     if len(methods) * seeds * len(_points(vary)) * len(_points(tune)) > MAX_RUNS:

@@ -287,9 +287,17 @@ def test_a_site_that_misses_the_closing_gets_its_model_on_a_resume(nodes, tmp_pa
 
 def test_a_site_that_is_always_rejected_does_not_fill_its_disk(nodes, tmp_path):
     nan = tampered("prototypes", lambda x: x * np.nan)
-    always = lambda grid, site, r, m: nan(grid, m) if site == "b" and 1 < r < 6 else None  # noqa: E731
-    FaultyGrid(nodes, always).serve(tmp_path / "run", QUICK | {"rounds": 5})
-    assert sorted(path.name[0] for path in tmp_path.glob("state/b/2*/snapshots/*")) == ["1", "5"]
+    kept = []
+
+    def always(grid, site, server_round, message):
+        if site == "b" and 1 < server_round < 7:
+            replies = nan(grid, message)
+            kept.append(sorted(path.name[0] for path in tmp_path.glob("state/b/2*/snapshots/*")))
+            return replies
+
+    FaultyGrid(nodes, always).serve(tmp_path / "run", QUICK | {"rounds": 6})
+    assert kept == [["1", str(server_round)] for server_round in range(2, 7)]
+    assert [path.name[0] for path in tmp_path.glob("state/b/2*/snapshots/*")] == ["1"]
 
 
 def test_a_node_that_never_finishes_enrolling_is_not_waited_for_forever(nodes, tmp_path):

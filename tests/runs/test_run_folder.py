@@ -73,7 +73,7 @@ def test_a_moved_run_with_a_torn_log_and_no_cache_resumes(run, tmp_path, cold_ca
         file.write('{"round": 4, "sec')
     moved = run.folder.rename(tmp_path / "moved")
     assert fedsap_app.resume(moved, ["rounds=4"], quiet=True).summary["rounds"] == 4
-    assert len(list(moved.glob("state/0/snapshots/*"))) == 2
+    assert len(list(moved.glob("state/0/snapshots/*"))) == 1
 
 
 def test_a_newer_format_is_refused(run):

@@ -1,15 +1,17 @@
 import csv
 import json
 import re
+import shutil
 
 import pytest
 
 import fedsap_app
 from fedsap_app import InputError, RunError, load_settings
+from fedsap_app.config.loading import load_study, override, presets, to_yaml
 from fedsap_app.report.results import Estimate
 from fedsap_app.runs.folder import RunFolder
 from fedsap_app.study.plan import plan, run_name
-from tests.support import cli
+from tests.support import ROOT, cli
 
 
 def test_an_axis_touches_only_the_methods_that_have_it():
@@ -70,3 +72,42 @@ def test_a_study_tunes_survives_a_failure_pairs_seeds_and_skips_finished_runs(tm
     assert again.returncode == 0, again.stderr
     assert "Finished" not in again.stdout
     assert "| fedsap" in again.stdout
+
+
+def test_every_study_preset_plans_and_tunes_on_equal_budgets():
+    for name in (name for name in presets() if name.startswith("study-")):
+        study = load_study(name)
+        cells = plan(load_settings(name), study.methods, study.seeds, study.vary, study.tune)
+        assert len({len(cell.trials) for cell in cells if cell.method != "local"}) == 1, name
+        assert len({run_name(cell.trials[0].runs[0]) for cell in cells}) > 2, name
+
+
+def test_a_file_names_its_study_and_an_older_versions_runs_are_recognised(tmp_path):
+    stored = RunFolder(ROOT / "tests" / "stored" / "format-1")
+    settings = override(stored.settings(), {"alone": False, "engine": "inline"})
+    study = "compare:\n  methods: fedsap\n  seeds: 1\n  rule: prototype\n"
+    (tmp_path / "study.yaml").write_text(to_yaml(settings) + study)
+    old = shutil.copytree(stored.path, tmp_path / "out" / "runs" / "an-older-name")
+    text = re.sub("alone: .*", "alone: false", stored.config.read_text())
+    (old / "config.yaml").write_text(re.sub("engine: .*", "engine: inline", text))
+    (tmp_path / "out" / "comparison.json").write_text('{"format": 1, "rule": "head"}')
+    fedsap_app.compare(tmp_path / "study.yaml", out=tmp_path / "out", quiet=True)
+    result = json.loads((tmp_path / "out" / "comparison.json").read_text())
+    assert (result["rule"], result["entries"][0]["runs"]) == ("prototype", ["runs/an-older-name"])
+    assert len(list((tmp_path / "out" / "runs").iterdir())) == 2
+
+
+@pytest.mark.parametrize(
+    ("section", "expected"),
+    [
+        ("{method: fedsap}", "under compare: method=fedsap.*It holds methods"),
+        ("{seeds: 2}", "Add --methods"),
+        ("{methods: fedsap, vary: {seed: [1, 2]}}", "cannot be an axis"),
+        ("{methods: fedsap, vary: {train.lrr: [1, 2]}}", "Did you mean train.lr"),
+        ("{methods: fedsap, vary: {train.lr: []}}", "train.lr has no values"),
+    ],
+)
+def test_a_faulty_study_file_is_explained(tmp_path, section, expected):
+    (tmp_path / "study.yaml").write_text(f"compare: {section}")
+    with pytest.raises(InputError, match=expected):
+        fedsap_app.compare(tmp_path / "study.yaml", out=tmp_path / "out")

@@ -43,7 +43,8 @@ def test_clients_trained_together_end_as_they_would_alone(tmp_path, groups, over
     assert len(groups) >= 2
     assert close(models(apart.folder), models(joined.folder), 1e-3)
     ours, theirs = (RunFolder(r.folder).read_metrics()[-1]["train"] for r in (joined, apart))
-    assert ours | {"seconds": 0} == pytest.approx(theirs | {"seconds": 0}, rel=1e-2, abs=1e-4)
+    times = {name: 0 for name in theirs if name.endswith("seconds")}
+    assert ours | times == pytest.approx(theirs | times, rel=1e-2, abs=1e-4)
 
 
 @pytest.mark.parametrize(

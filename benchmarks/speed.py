@@ -1,0 +1,181 @@
+"""Time FedSAP beside the baseline, on the yardstick and at scale. Use an otherwise idle machine.
+
+A round's time is the median over all rounds but the first. Start-up is the time until the first
+round begins. Memory is the peak over the whole tree of processes, with shared pages counted once.
+"""
+
+import contextlib
+import json
+import re
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from itertools import pairwise
+from pathlib import Path
+from statistics import median
+
+import psutil
+from common import FEDSAP, arguments, record
+
+from fedsap_app.hardware import count_cores
+
+ROUND = re.compile(r'Round \d+/|\{"round"')
+
+
+class Watched:
+    """Runs a command, noting when each round ends and, `every` so many seconds, its memory."""
+
+    def __init__(self, command, every=2.0):
+        self.started, self.memory, self.rounds, self.lines = time.monotonic(), [], [], []
+        process = psutil.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True)
+        self.done = threading.Event()
+        sampler = threading.Thread(target=self._sample, args=(process, every))
+        sampler.start()
+        for line in process.stdout:
+            self.lines.append(line)
+            if ROUND.match(line):
+                self.rounds.append(time.monotonic())
+        self.done.set()
+        sampler.join()
+        if process.wait():
+            raise SystemExit("".join(self.lines[-20:]) + f"Failed: {command}")
+
+    def _sample(self, process, every):
+        while not self.done.wait(every):
+            total = 0
+            with contextlib.suppress(psutil.Error):
+                for member in [process, *process.children(recursive=True)]:
+                    with contextlib.suppress(psutil.Error):
+                        total += member.memory_full_info().pss
+            self.memory.append((time.monotonic(), total / 1e9))
+
+    def peak(self, after=0, before=float("inf")):
+        return round(max((gb for at, gb in self.memory if after <= at <= before), default=0), 2)
+
+    def figures(self, rows):
+        return {
+            "seconds_per_round": round(median(row["seconds"] for row in rows[1:]), 3),
+            "start_up_seconds": round(self.rounds[0] - self.started - rows[0]["seconds"], 1),
+            "peak_gb": self.peak(),
+        }
+
+
+def baseline(options, *overrides):
+    script = Path(__file__).with_name("baseline.py")
+    watched = Watched([sys.executable, script, f"data.source={options.fashion}", *overrides])
+    rows = [json.loads(line) for line in watched.lines]
+    return watched.figures(rows) | {"accuracy": round(rows[-1]["accuracy"], 4)}
+
+
+def product(options, *overrides):
+    out = options.work / "speed"
+    shutil.rmtree(out, ignore_errors=True)
+    settings = [f"data.source={options.fashion}", "report=false", "data.common-per-class=1"]
+    watched = Watched([*FEDSAP, "run", "yardstick", *settings, *overrides, "--out", out])
+    rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+    figures = watched.figures(rows)
+    workers = re.search(r"workers=(\d+)", "".join(watched.lines))
+    figures["workers"] = int(workers[1]) if workers else 1
+    for part in "seconds", "evaluation_seconds", "snapshot_seconds":  # Means over the clients.
+        each = median(row["train"].get(part, 0) for row in rows[1:])
+        figures[f"client_{part}"] = round(each, 4)
+    figures["accuracy"] = round(rows[-1]["accuracy"]["head"], 4)
+    fifths = [watched.rounds[n * (len(rows) - 1) // 5] for n in range(6)]
+    figures["peak_gb_by_fifth"] = [watched.peak(*span) for span in pairwise(fifths)]
+    shutil.rmtree(out)
+    return figures
+
+
+def against(results, name):
+    for figures in results.values():
+        ratio = results[name]["seconds_per_round"] / figures["seconds_per_round"]
+        figures[f"times_{name}"] = round(ratio, 2)
+
+
+def yardstick(options):
+    cpu = "device=cpu", "rounds=10"
+    results = {
+        "baseline": baseline(options, "device=cpu", "rounds=5"),
+        "ray": product(options, *cpu),
+        "ray fedsap": product(options, *cpu, "method=fedsap"),
+    }
+    for figures in results["ray"], results["ray fedsap"]:
+        work = figures["client_seconds"] + figures["client_evaluation_seconds"]
+        busy = 20 * work / figures["workers"]
+        figures["overhead"] = round(figures["seconds_per_round"] / busy - 1, 3)
+    against(results, "baseline")
+    return results
+
+
+def together(options):
+    inline = "device=cpu", "rounds=4", "engine=inline"
+    return {
+        f"{model} together={size}": product(
+            options, *inline, f"model.name={model}", f"together={size}"
+        )
+        for model in ("cnn", "cnn-bn", "cnn-wide")
+        for size in (1, 20)
+    }
+
+
+def population(options):
+    """Fifty clients train in a round, each on the same number of images."""
+    common = "device=cpu", "data.shots=15", "eval-every=1000"
+    return {
+        "100 at 50%": product(options, *common, "clients=100", "participation=0.5", "rounds=12"),
+        "1000 at 5%": product(options, *common, "clients=1000", "participation=0.05", "rounds=50"),
+    }
+
+
+def resnet(options):
+    settings = "device=cpu", "model.name=resnet18", "data.shots=20", "rounds=3", "eval-every=9"
+    figures = product(options, *settings, "data.test-share=0.01")
+    spent = 20 * figures["client_snapshot_seconds"] / figures["workers"]
+    return figures | {"snapshot_share": round(spent / figures["seconds_per_round"], 3)}
+
+
+def answers(options):
+    results = {}
+    for words, status in (["--help"], 0), (["run", "train.lrr=1"], 2), (["compare", "seed=x"], 2):
+        times = []
+        for _ in range(5):
+            started = time.monotonic()
+            assert subprocess.run([*FEDSAP, *words], capture_output=True).returncode == status
+            times.append(time.monotonic() - started)
+        results[" ".join(words)] = round(median(times), 2)
+    return results
+
+
+def gpu(options):
+    """Without Ray."""
+    import torch
+
+    cuda = "engine=inline", "device=cuda", "threads=1"
+    results = {
+        "baseline": baseline(options, "device=cpu", "rounds=4"),
+        "baseline on the GPU": baseline(options, "device=cuda", "rounds=4"),
+        "plain steps": product(options, *cuda, "train.graphs=false", "rounds=4"),
+        "graphs": product(options, *cuda, "rounds=6"),
+        "together": product(options, *cuda, "together=20"),
+        "together bf16": product(options, *cuda, "together=20", "train.precision=bf16"),
+    }
+    against(results, "baseline")
+    against(results, "baseline on the GPU")
+    return results | {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}
+
+
+PARTS = {part.__name__: part for part in (yardstick, together, population, resnet, answers, gpu)}
+
+
+def main():
+    parser = arguments(__doc__, "fashion")
+    parser.add_argument("parts", nargs="+", choices=PARTS)
+    options = parser.parse_args()
+    for part in options.parts:
+        record(f"speed-{part}", PARTS[part](options) | {"cores": count_cores()})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,91 @@
+"""The accuracy studies. Each is one `fedsap compare`; they share the runs that they have in common.
+
+python benchmarks/studies.py maturity ablation --cifar10 FILE.npz --set together=20
+"""
+
+import json
+import shutil
+
+from common import arguments, record
+
+import fedsap_app
+from fedsap_app.report.subject import Subject
+
+PAIR = {"methods": ["fedsap", "fedproto"]}
+ONCE = PAIR | {"seeds": 1, "rule": "prototype"}
+SEMI = PAIR | {"vary": {"semi.weight": ["0", "1"]}}
+ALL_LABELS = ["data.labelled=1", "train.epochs=1"]
+FROZEN = ["model.name=hf/facebook/dinov2-small", "data.image-size=112", "rounds=20"]
+FROZEN += ["fedsap.start=2", "fedsap.end=10", "eval-every=10"]
+# The data set, the preset, its overrides, and the options of `compare`.
+STUDIES = {
+    "maturity": ("cifar10", "study-maturity", [], {}),
+    "tuning": ("cifar10", "study-tuning", [], {}),
+    "options": ("cifar10", "study-options", [], {}),
+    "ablation": ("cifar10", "study-ablation", [], {}),
+    "ways": ("cifar10", "study-ways-small", [], {"vary": {"data.ways": ["3", "5"]}}),
+    "femnist": ("femnist", "femnist-small", ["data.shots=50"], ONCE),
+    "cifar100": ("cifar100", "cifar100-small", ["data.shots=60"], ONCE),
+    "fashion": ("fashion", "study-fashion", [], {}),
+    "semi-mnist": ("mnist", "mnist-semi", [], SEMI),
+    "all-mnist": ("mnist", "mnist-semi", ALL_LABELS, PAIR),
+    "semi-cifar10": ("cifar10", "study-semi", [], {}),
+    "all-cifar10": ("cifar10", "cifar10-semi", ALL_LABELS, PAIR),
+    "semi-frozen": ("cifar10", "study-semi", FROZEN, {}),
+    "all-frozen": ("cifar10", "cifar10-semi", FROZEN + ALL_LABELS, PAIR),
+    "yardstick-cpu": (
+        "fashion",
+        "yardstick",
+        ["device=cpu", "eval-every=20"],
+        {"methods": ["fedproto"]},
+    ),
+    "yardstick-gpu": ("fashion", "yardstick", ["eval-every=20"], {"methods": ["fedproto"]}),
+    "ssd": ("cifar10", "study-ssd", [], {}),
+    "label-free": (
+        "cifar10",
+        "ssd-small",
+        [],
+        {"methods": ["fedalignuniform", "fedsimclr", "feddecorr"], "rule": "linear-probe"},
+    ),
+    "fedcmd": (
+        "fashion",
+        "fashion-dirichlet",
+        [],
+        {"methods": ["fedcmd", "fedper", "fedavg-ft", "fedsap"], "seeds": 1},
+    ),
+}
+KEPT = ("accuracy", "validation", "sampled", "representation", "findings", "bytes_per_round")
+
+
+def numbers(folder):
+    """Every seed's figures, for each row of a comparison."""
+    rows = []
+    for group in Subject.open(folder).groups:
+        seeds = [{k: s[k] for k in KEPT if s.get(k)} for s in group.summaries.values()]
+        for seed, metrics in zip(seeds, group.metrics, strict=True):
+            counts = {k[6:]: n for k, n in metrics[-1]["train"].items() if k.startswith("count/")}
+            seed |= {"last_round": counts} if counts else {}
+        device = next(iter(group.first.progress().members.values())).device
+        rows.append(group.entry.model_dump(exclude={"runs"}) | {"device": device, "seeds": seeds})
+    return json.loads(json.dumps(rows), parse_float=lambda text: round(float(text), 4))
+
+
+def main():
+    parser = arguments(__doc__)
+    parser.add_argument("names", nargs="+", choices=STUDIES)
+    parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE")
+    for source in {source for source, *_ in STUDIES.values()}:
+        parser.add_argument(f"--{source}", help="a data.source; by default the Hub's full set")
+    options = parser.parse_args()
+    for name in options.names:
+        source, preset, overrides, choices = STUDIES[name]
+        data = [f"data.source={path}"] if (path := getattr(options, source)) else []
+        out = options.work / "studies"
+        fedsap_app.compare(preset, [*data, *overrides, *options.set], **choices, out=out)
+        record(f"study-{name}", numbers(out), quiet=True)
+        shutil.rmtree(options.work / name, ignore_errors=True)
+        shutil.copytree(out, options.work / name, ignore=shutil.ignore_patterns("runs", "*.json"))
+
+
+if __name__ == "__main__":
+    main()
