@@ -21,7 +21,6 @@ FROZEN += ["fedsap.start=2", "fedsap.end=10", "eval-every=10"]
 STUDIES = {
     "maturity": ("cifar10", "study-maturity", [], {}),
     "tuning": ("cifar10", "study-tuning", [], {}),
-    "options": ("cifar10", "study-options", [], {}),
     "ablation": ("cifar10", "study-ablation", [], {}),
     "ways": ("cifar10", "study-ways-small", [], {"vary": {"data.ways": ["3", "5"]}}),
     "femnist": ("femnist", "femnist-small", ["data.shots=50"], ONCE),

@@ -10,4 +10,5 @@ class Study(Section):
     seeds: PositiveInt = 3
     vary: dict[str, Names] = Field(default_factory=dict)
     tune: dict[str, Names] = Field(default_factory=dict)
+    trials: list[dict[str, str]] = Field(default_factory=list)  # Candidates that are no grid.
     rule: str = "head"

@@ -50,7 +50,7 @@ def compare(
     ):
         raise InputError(f"{root} exists and is not a comparison. Choose another --out.")
     with Display(quiet) as display:
-        cells = _checked(plan(base, methods, seeds, vary, tune))
+        cells = _checked(plan(base, methods, seeds, vary, tune, study.trials))
         trials = [trial.runs[0] for cell in cells for trial in cell.trials]
         planned = [*trials, *(run for cell in cells for run in cell.trials[0].runs)]
         rounds = {run_name(run): run.num_rounds for run in planned}

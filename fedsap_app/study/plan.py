@@ -1,6 +1,7 @@
 """From methods, seeds and axes to the settings of every run."""
 
 import hashlib
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -50,18 +51,28 @@ def run_name(settings: Settings) -> str:
     return f"{re.sub(r'[^A-Za-z0-9-]', '-', settings.method)}-seed{settings.seed}-{digest}"
 
 
-def plan(base: Settings, methods: Sequence[str], seeds: int, vary: Axes, tune: Axes) -> list[Cell]:
+def plan(
+    base: Settings,
+    methods: Sequence[str],
+    seeds: int,
+    vary: Axes,
+    tune: Axes,
+    listed: Sequence[dict[str, str]] = (),
+) -> list[Cell]:
+    """A method's trials are the points of `tune`, each with each of the `listed` ones."""
     methods = list(dict.fromkeys([*methods, "local"]))
     for key, values in (*vary.items(), *tune.items()):
-        if key in ("method", "seed"):
-            raise InputError(f"{key} cannot be an axis. Use --methods and --seeds.")
         if not values:
             raise InputError(f"The axis {key} has no values. List some, or remove it.")
-    if both := set(vary) & set(tune):
+    tuned_keys = {*tune, *(key for trial in listed for key in trial)}
+    if both := set(vary) & tuned_keys:
         raise InputError(f"{both.pop()} is both varied and tuned. Choose one.")
-    if len(methods) * seeds * len(_points(vary)) * len(_points(tune)) > MAX_RUNS:
+    points = math.prod(map(len, [*vary.values(), *tune.values()])) * (len(listed) or 1)
+    if len(methods) * seeds * points > MAX_RUNS:
         raise InputError(f"That is over {MAX_RUNS:,} runs, the limit. Use fewer values or seeds.")
-    for key in (*vary, *tune):
+    for key in (*vary, *tuned_keys):
+        if key in ("method", "seed"):
+            raise InputError(f"{key} cannot be an axis. Use --methods and --seeds.")
         if key.startswith(OWN_SECTION) and not any(_keyed({key: ""}, m) for m in methods):
             raise InputError(
                 f"None of the methods has the setting {key.removeprefix(OWN_SECTION)}."
@@ -69,7 +80,7 @@ def plan(base: Settings, methods: Sequence[str], seeds: int, vary: Axes, tune: A
     cells = []
     for varied, method in product(_points(vary), methods):
         trials: dict[str, Trial] = {}
-        for tuned in _points(tune):
+        for tuned in (point | trial for point in _points(tune) for trial in listed or [{}]):
             changes: dict[str, object] = {
                 "method": method,
                 "engine": "inline",

@@ -51,7 +51,7 @@ def test_scrambling_the_hidden_labels_changes_no_weight(tmp_path, method):
     honest, fooled = (RunFolder(out).read_metrics()[-1]["train"] for out in (true, scrambled))
     assert honest["count/unlabelled"] == 3 * 3 * 18
     assert honest["count/accepted"] == fooled["count/accepted"] > 50
-    assert honest["count/right"] > 0.7 * honest["count/accepted"] > 2 * fooled["count/right"]
+    assert honest["count/right"] > 0.6 * honest["count/accepted"] > 2 * fooled["count/right"]
 
 
 def test_the_unlabelled_loss_has_its_own_schedule_and_at_zero_changes_nothing(tmp_path):

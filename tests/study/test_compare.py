@@ -77,7 +77,9 @@ def test_a_study_tunes_survives_a_failure_pairs_seeds_and_skips_finished_runs(tm
 def test_every_study_preset_plans_and_tunes_on_equal_budgets():
     for name in (name for name in presets() if name.startswith("study-")):
         study = load_study(name)
-        cells = plan(load_settings(name), study.methods, study.seeds, study.vary, study.tune)
+        cells = plan(
+            load_settings(name), study.methods, study.seeds, study.vary, study.tune, study.trials
+        )
         assert len({len(cell.trials) for cell in cells if cell.method != "local"}) == 1, name
         assert len({run_name(cell.trials[0].runs[0]) for cell in cells}) > 2, name
 
