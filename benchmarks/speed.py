@@ -1,7 +1,8 @@
 """Time FedSAP beside the baseline, on the yardstick and at scale. Use an otherwise idle machine.
 
 A round's time is the median over all rounds but the first. Start-up is the time until the first
-round begins. Memory is the peak over the whole tree of processes, with shared pages counted once.
+round begins. Memory is the peak over the whole tree of processes, with shared pages counted once,
+of a reading every five seconds.
 """
 
 import contextlib
@@ -27,7 +28,7 @@ ROUND = re.compile(r'Round \d+/|\{"round"')
 class Watched:
     """Runs a command, noting when each round ends and, `every` so many seconds, its memory."""
 
-    def __init__(self, command, every=2.0):
+    def __init__(self, command, every=5.0):
         self.started, self.memory, self.rounds, self.lines = time.monotonic(), [], [], []
         process = psutil.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True)
         self.done = threading.Event()

@@ -1,10 +1,13 @@
 """What this machine offers, found without importing torch."""
 
+import ctypes
 import math
 import os
+import platform
 import shutil
 import subprocess
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -45,6 +48,18 @@ def choose_threads(participants: int) -> int:
 
 def _workers_that_fit(each: int) -> int:
     return max(1, (total_memory() - RESERVED_BYTES) // each)
+
+
+@cache
+def keep_freed_memory() -> None:
+    """Have glibc reuse freed buffers of up to 32 MB, where it would hand them back to the system.
+
+    Each client frees and allocates the same megabytes, and would pay for every page again.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 * 2**20)
+        ctypes.CDLL(None).mallopt(trim_threshold, 256 * 2**20)
 
 
 def count_gpus() -> int:

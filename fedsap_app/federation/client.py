@@ -37,6 +37,7 @@ from fedsap_app.federation.site import (
 )
 from fedsap_app.federation.stand_ins import node_of
 from fedsap_app.federation.work import Diverged, Work
+from fedsap_app.hardware import keep_freed_memory
 from fedsap_app.log import say, warn
 from fedsap_app.models.planning import plan_model
 from fedsap_app.runs.progress import Profile
@@ -108,6 +109,7 @@ def begin(message: Message, node: NodeConfig, seat: int = 0) -> Work:
     task = unpack(message, Task)
     site = enrolled_site(node, task)
     torch.set_num_threads(site.threads)
+    keep_freed_memory()
     work = Work(site, task, seat)
     work.begin(to_tensors(arrays_of(message)))
     return work
