@@ -32,7 +32,12 @@ def summary_of(folder, preset, overrides):
     if (folder / "summary.json").exists():
         return json.loads((folder / "summary.json").read_text())
     shutil.rmtree(folder, ignore_errors=True)
-    return fedsap_app.run(preset, {"engine": "inline", **overrides}, out=folder, quiet=True).summary
+    return fedsap_app.run(
+        preset,
+        {"engine": "inline", "report": False, "threads": 1, **overrides},
+        out=folder,
+        quiet=True,
+    ).summary
 
 
 def spread(fractions):

@@ -27,7 +27,7 @@ def main():
                 folder.mkdir(parents=True, exist_ok=True)
                 Image.fromarray(pixels[row, ..., 0]).resize((160, 160)).save(folder / f"{row}.jpg")
             command = [*FEDSAP, "run", "own-images", f"data.source={root / 'data'}", *ENCODER]
-            command += ["--out", root / "run"]
+            command += ["report=false", "--out", root / "run"]
             results[count] = timed_command(command, root / "cache", root / "log")
     record("scale", results)
 

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -12,11 +12,10 @@ from torch import Tensor
 from fedsap_app import plugins
 from fedsap_app.errors import RunError
 from fedsap_app.federation import resident
+from fedsap_app.federation.delivery import finish_model_folder, save_model, withhold_rare_classes
 from fedsap_app.federation.records import Outcome, Task
 from fedsap_app.federation.site import Site
 from fedsap_app.geometry.pseudo_labels import REJECTED
-from fedsap_app.geometry.rules import Rules
-from fedsap_app.inference.folder import ModelCard, save_encoder, write_model_folder
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.network import Network
 from fedsap_app.runs.features import keep_features
@@ -24,11 +23,11 @@ from fedsap_app.runs.snapshots import Snapshots
 from fedsap_app.seeds import derive
 from fedsap_app.tensors import CPU, Tensors, all_finite, moved, prefixed, under
 from fedsap_app.training.devices import choose_device
-from fedsap_app.training.evaluation import calibrate, evaluate
+from fedsap_app.training.evaluation import evaluate
 from fedsap_app.training.examples import ClientData
 from fedsap_app.training.learner import Learner
 from fedsap_app.training.probes import assess
-from fedsap_app.training.scores import ByRule, Scores
+from fedsap_app.training.scores import ByRule, Representation, Scores
 
 
 class Diverged(RunError):
@@ -71,7 +70,9 @@ class Work:
             with self._timed("evaluation_seconds"):
                 self.outcome.scores = self._evaluate()
         if task.closing:
-            self._conclude()
+            finish_model_folder(self.site, task, self.learner.network)
+            if self.site.pooled and self.outcome.scores:
+                self.outcome.scores.representation = self._probe_encoder(self.site.pooled)
         if task.train or task.closing:
             with self._timed("snapshot_seconds"):
                 self.snapshots.prune((task.snapshot, task.durable), task.round)
@@ -161,47 +162,18 @@ class Work:
                 self.alone.train({})
             solo, solo_rules = self.alone.classifier()
             scores.alone = evaluate(solo, solo_rules, data, common)
-        self._save_model(network, rules, scores)
+        save_model(self.site, self.task, network, rules, scores, data.validation)
         if not self.site.simulated:
-            _withhold_rare_classes(scores, self.learner.shareable.tolist())
+            withhold_rare_classes(scores, self.learner.shareable.tolist())
         return scores
 
-    def _conclude(self) -> None:
-        site, info, network = self.site, self.settings.info, self.learner.network
-        if info.label_free:
-            dim, tensors = network.head.in_features, network.encoder.state_dict()
-            save_encoder(site.model_folder, self.blueprint, dim, tensors)
-        if site.pooled and self.outcome.scores and site.share(site.pooled).refs:
-            pooled, _ = self._data(site.pooled)
-            seed_torch(derive(self.settings.seed, "start"), self.device)
-            untrained = site.fresh_network(self.blueprint, len(self.task.classes)).to(self.device)
-            if len(pooled.test) > 1:
-                self.outcome.scores.representation = assess(
-                    network, untrained, pooled, self.settings
-                )
-        is_random = self.task.snapshot is None and not (info.shares_weights or info.closed_form)
-        if not (site.simulated or is_random):
-            _point_latest_at(site.model_folder)
-
-    def _save_model(self, network: Network, rules: Rules, scores: Scores) -> None:
-        share = self.site.share()
-        card = ModelCard(
-            method=self.settings.method,
-            site=self.site.name,
-            round=self.task.round - 1,
-            classes=list(self.task.classes.values()),
-            aliases=self.settings.data.aliases,
-            match_case=self.settings.data.match_case or share.store is not None,
-            blueprint=self.blueprint,
-            white_level=share.white_level,
-            # Behind one frozen encoder the sites share a feature space, and can name every class.
-            default_rule="all_classes" if self.blueprint.frozen else "head",
-            temperatures=calibrate(network, rules, self.learner.data.validation),
-            scores=scores,
-        )
-        tensors = prefixed("network/", network.state_dict()) | prefixed("rules/", rules.tensors())
-        encoder = self.site.weights(self.blueprint)
-        write_model_folder(self.site.model_folder, card, tensors, encoder, share)
+    def _probe_encoder(self, path: Path) -> Representation | None:
+        """Judge an encoder that saw no labels on all the simulation's images, if they have any."""
+        if not self.site.share(path).refs or len((pooled := self._data(path)[0]).test) < 2:
+            return None
+        seed_torch(derive(self.settings.seed, "start"), self.device)
+        untrained = self.site.fresh_network(self.blueprint, len(self.task.classes))
+        return assess(self.learner.network, untrained.to(self.device), pooled, self.settings)
 
 
 def seed_torch(seed: int, device: torch.device) -> None:
@@ -209,16 +181,3 @@ def seed_torch(seed: int, device: torch.device) -> None:
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.manual_seed_all(seed)
-
-
-def _withhold_rare_classes(scores: Scores, shared: Sequence[bool]) -> None:
-    for result in scores.rules.values():
-        result.confusion = [cell for cell in result.confusion if shared[cell[0]]]
-
-
-def _point_latest_at(model_folder: Path) -> None:
-    """STATE/latest always leads to the newest finished model."""
-    state = model_folder.parent.parent
-    link = state / f".latest-{time.time_ns()}"
-    link.symlink_to(model_folder.relative_to(state))
-    link.replace(state / "latest")
