@@ -96,9 +96,9 @@ def against(results, name):
 
 
 def yardstick(options):
-    cpu = "device=cpu", "rounds=10"
+    cpu = "device=cpu", "rounds=8"
     results = {
-        "baseline": baseline(options, "device=cpu", "rounds=5"),
+        "baseline": baseline(options, "device=cpu", "rounds=4"),
         "ray": product(options, *cpu),
         "ray fedsap": product(options, *cpu, "method=fedsap"),
     }
@@ -111,27 +111,27 @@ def yardstick(options):
 
 
 def together(options):
-    inline = "device=cpu", "rounds=4", "engine=inline"
+    inline = "device=cpu", "rounds=3", "engine=inline", "eval-every=9"
     return {
         f"{model} together={size}": product(
             options, *inline, f"model.name={model}", f"together={size}"
         )
-        for model in ("cnn", "cnn-bn", "cnn-wide")
+        for model in ("cnn", "cnn-wide")
         for size in (1, 20)
     }
 
 
 def population(options):
     """Fifty clients train in a round, each on the same number of images."""
-    common = "device=cpu", "data.shots=15", "eval-every=1000"
+    common = "device=cpu", "data.shots=10", "eval-every=1000"
     return {
-        "100 at 50%": product(options, *common, "clients=100", "participation=0.5", "rounds=12"),
+        "100 at 50%": product(options, *common, "clients=100", "participation=0.5", "rounds=10"),
         "1000 at 5%": product(options, *common, "clients=1000", "participation=0.05", "rounds=50"),
     }
 
 
 def resnet(options):
-    settings = "device=cpu", "model.name=resnet18", "data.shots=20", "rounds=3", "eval-every=9"
+    settings = "device=cpu", "model.name=resnet18", "data.shots=20", "rounds=2", "eval-every=9"
     figures = product(options, *settings, "data.test-share=0.01")
     spent = 20 * figures["client_snapshot_seconds"] / figures["workers"]
     return figures | {"snapshot_share": round(spent / figures["seconds_per_round"], 3)}
@@ -154,13 +154,17 @@ def gpu(options):
     import torch
 
     cuda = "engine=inline", "device=cuda", "threads=1"
+    graphs = "train.graphs=true"
     results = {
         "baseline": baseline(options, "device=cpu", "rounds=4"),
         "baseline on the GPU": baseline(options, "device=cuda", "rounds=4"),
-        "plain steps": product(options, *cuda, "train.graphs=false", "rounds=4"),
-        "graphs": product(options, *cuda, "rounds=6"),
+        "plain steps": product(options, *cuda, "rounds=4"),
+        "graphs": product(options, *cuda, graphs, "rounds=6"),
         "together": product(options, *cuda, "together=20"),
-        "together bf16": product(options, *cuda, "together=20", "train.precision=bf16"),
+        "together, graphs": product(options, *cuda, graphs, "together=20"),
+        "together, graphs, bf16": product(
+            options, *cuda, graphs, "together=20", "train.precision=bf16"
+        ),
     }
     against(results, "baseline")
     against(results, "baseline on the GPU")

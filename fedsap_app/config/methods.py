@@ -31,15 +31,15 @@ class MethodInfo:
     pseudo_labels: bool = False  # Learns from unlabelled images beside labelled ones.
     label_free: bool = False  # Trains on every image, and on no label.
     stackable: bool = False  # One plain fit, whose losses are the same function at every client.
-    replayable: bool = False  # A step changes only tensors, so a CUDA graph can repeat it.
+    replayable: bool = True  # A step changes only tensors, so a CUDA graph can repeat it.
 
     @property
     def needs_one_model(self) -> bool:
         return self.shares_weights or self.closed_form or self.two_depths
 
 
-def _ours(strategy: str, replayable: bool = True, **traits: bool) -> MethodInfo:
-    return MethodInfo(f"fedsap_app.methods.{strategy}", replayable=replayable, **traits)
+def _ours(strategy: str, **traits: bool) -> MethodInfo:
+    return MethodInfo(f"fedsap_app.methods.{strategy}", **traits)
 
 
 _PROTOTYPES = {"shares_class_statistics": True, "stackable": True}

@@ -119,7 +119,7 @@ class TrainSettings(Section):
     drop_last: bool = False
     augment: Augmentation = "none"
     precision: Literal["float32", "bf16"] = "float32"
-    graphs: bool | None = None
+    graphs: bool = False
 
 
 class Settings(Section):
@@ -225,14 +225,6 @@ class Settings(Section):
             return set()
         shared = {"semi": self.info.pseudo_labels, "label-free": self.info.label_free}
         return {*METHODS, *(name for name, used in shared.items() if not used)} - {self.method}
-
-    @property
-    def uses_graphs(self) -> bool:
-        """By default, only code that is known to allow it is replayed as a CUDA graph."""
-        if self.train.graphs is not None:
-            return self.train.graphs
-        known = self.model.is_frozen or set(self.model.name) <= set(ARCHITECTURES)
-        return known and self.info.replayable
 
     def cohort_size(self, clients: int) -> int:
         return max(1, round(self.participation * clients))

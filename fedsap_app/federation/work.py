@@ -39,7 +39,8 @@ class Work:
 
     def __init__(self, site: Site, task: Task, seat: int = 0) -> None:
         self.site, self.task, self.seat, settings = site, task, seat, site.settings
-        train = settings.train.model_copy(update={"graphs": settings.uses_graphs})
+        graphs = settings.train.graphs and settings.info.replayable
+        train = settings.train.model_copy(update={"graphs": graphs})
         self.settings = settings.model_copy(update={"train": train})
         self.device = choose_device(site.device)
         self.blueprint = site.blueprint()

@@ -1,6 +1,7 @@
 """The one local loop: SGD on whatever objective a method gives it."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -9,7 +10,7 @@ from torch.optim.sgd import sgd
 
 from fedsap_app.config.schema import TrainSettings
 from fedsap_app.tensors import CPU, Tensors, moved
-from fedsap_app.training.graphs import Replay, side_stream
+from fedsap_app.training.graphs import replaying
 
 Draw = Sequence[Tensor]  # All that is random about one batch: its rows, and their augmentation.
 Objective = Callable[[Draw], tuple[Tensors, Tensor]]  # The unweighted terms, and the features.
@@ -53,10 +54,12 @@ def minimise(
             _update(trained, velocity, settings)
         return torch.stack([term.detach() for term in terms.values()]), features.detach()
 
-    replayed = bool(settings.graphs and trained and trained[0].is_cuda)
-    run = Replay(step) if replayed else step
     values: list[Tensor] = []
-    with side_stream(trained[0].device if replayed else CPU):
+    with (
+        replaying(step, trained[0].device)
+        if settings.graphs and trained
+        else nullcontext(step) as run
+    ):
         for draws in epochs:
             results = [run(draw) for draw in draws]
             values += [terms for terms, _ in results]

@@ -10,6 +10,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
+Step = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+
 # A memory pool lives as long as a graph that uses it, so each device's newest graph is kept, and
 # the next one is recorded into its pool.
 _newest: dict[torch.device, torch.cuda.CUDAGraph] = {}
@@ -21,7 +23,7 @@ class Replay:
     The step may change tensors in place, but whatever else it does is not repeated.
     """
 
-    def __init__(self, step: Callable[[Sequence[Tensor]], Sequence[Tensor]]) -> None:
+    def __init__(self, step: Step) -> None:
         self.step = step
         self.shapes: list[torch.Size] | None = None
         self.graph: torch.cuda.CUDAGraph | None = None
@@ -56,16 +58,16 @@ class Replay:
 
 
 @contextmanager
-def side_stream(device: torch.device) -> Iterator[None]:
-    """A graph cannot be recorded on the default stream."""
+def replaying(step: Step, device: torch.device) -> Iterator[Step]:
+    """`step` itself, except on a GPU. There a graph cannot be recorded on the default stream."""
     if device.type != "cuda":
-        yield
+        yield step
         return
     main, side = torch.cuda.current_stream(device), _stream(device)
     side.wait_stream(main)
     try:
         with torch.cuda.device(device), torch.cuda.stream(side):
-            yield
+            yield Replay(step)
     finally:
         main.wait_stream(side)
 

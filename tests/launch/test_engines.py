@@ -68,10 +68,12 @@ def test_ray_killed_and_resumed_equals_inline_uninterrupted(tmp_path):
         "model.name": "cnn",
         "participation": 0.75,
         "device": "cpu",
+        "threads": 1,
+        "report": False,
     }
     command = [*FEDSAP, "run", *(f"{k}={v}" for k, v in settings.items()), "--out", out]
     with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as launcher:
-        wait_for(lambda: len(RunFolder(out).read_metrics()) >= 2 or launcher.poll() is not None)
+        wait_for(lambda: len(RunFolder(out).read_metrics()) >= 3 or launcher.poll() is not None)
         family = psutil.Process(launcher.pid).children(recursive=True)
         launcher.kill()
     assert len(family) > 5
@@ -98,7 +100,7 @@ def test_the_literal_flwr_run_works_twice_and_leaves_git_clean(clone):
             "RAY_TMPDIR": home,
         }
         command = ["flwr", "run", ".", "local-simulation", "--stream"]
-        changed = ["--run-config", 'method="fedproto" rounds=2 set="clients=3 data.ways=4"']
+        changed = ["--run-config", 'method="fedproto" rounds=2 set="clients=3 report=false"']
         try:
             logs = [call(*command, *extra, cwd=clone, env=environment) for extra in ([], changed)]
         finally:
@@ -111,6 +113,7 @@ def test_the_literal_flwr_run_works_twice_and_leaves_git_clean(clone):
     assert min(first["accuracy"]["head"], first["accuracy"]["prototype"]) > 0.9
     assert (second["method"], second["clients"], second["rounds"]) == ("fedproto", 3, 2)
     assert "Round 20/20" in logs[0]
+    assert len(list(clone.glob("runs/*/report.html"))) == 1
     assert call("git", "status", "--porcelain", cwd=clone) == ""
 
 

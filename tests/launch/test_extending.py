@@ -35,7 +35,9 @@ def every_method(grid, context):
 def test_a_users_method_and_model_run_under_ray(tmp_path, monkeypatch):
     shutil.copy(ROOT / "examples" / "my_method.py", tmp_path)
     plugins = ["method=my_method:SmallFeatures", "model.name=my_method:mlp", "custom.size=0.2"]
-    done = cli("run", *plugins, "clients=1", "rounds=2", "--out", "run", cwd=tmp_path)
+    done = cli(
+        "run", *plugins, "clients=1", "rounds=2", "report=false", "--out", "run", cwd=tmp_path
+    )
     assert done.returncode == 0, done.stderr
     last = RunFolder(tmp_path / "run").read_metrics()[-1]
     assert last["loss_weights"] == {"alignment": 1, "size": 0.2}

@@ -35,7 +35,7 @@ def test_every_method_learns(tmp_path, method):
 def test_graphs_and_plain_steps_agree_with_the_cpu(tmp_path, exact, method):
     overrides = SHORT | {"method": method, "train.lr": 0.001}
     on_cpu = small_run(tmp_path / "cpu", overrides | {"device": "cpu"}).folder
-    for graphs in None, False:
+    for graphs in False, True:
         run = small_run(tmp_path / str(graphs), overrides | {"train.graphs": graphs}).folder
         ours, theirs = (RunFolder(f).read_metrics()[-1]["train"] for f in (run, on_cpu))
         for name in (name for name in theirs if name.startswith(("loss/", "count/"))):
@@ -47,7 +47,9 @@ def test_graphs_and_plain_steps_agree_with_the_cpu(tmp_path, exact, method):
 @pytest.mark.parametrize("extra", [{}, SEMI], ids=["labelled", "semi"])
 def test_clients_trained_together_agree_with_the_cpu(tmp_path, exact, extra):
     on_cpu = small_run(tmp_path / "cpu", SHORT | extra | {"device": "cpu"})
-    together = small_run(tmp_path / "together", SHORT | extra | {"together": 2})
+    together = small_run(
+        tmp_path / "together", SHORT | extra | {"together": 2, "train.graphs": True}
+    )
     assert close(models(together.folder), models(on_cpu.folder), 3e-3)
 
 
@@ -67,7 +69,7 @@ def test_no_step_waits_for_the_gpu(tmp_path, monkeypatch, method):
     monkeypatch.setattr(descent, "_update", forbid)
     monkeypatch.setattr(descent, "moved", allow)
     try:
-        small_run(tmp_path / "run", SHORT | SEMI | {"method": method, "train.graphs": False})
+        small_run(tmp_path / "run", SHORT | SEMI | {"method": method})
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert len(updates) > 10
@@ -77,7 +79,7 @@ def test_no_step_waits_for_the_gpu(tmp_path, monkeypatch, method):
     "overrides",
     [
         {"train.precision": "bf16"},
-        {"train.precision": "bf16", "together": 4},
+        {"train.precision": "bf16", "together": 4, "train.graphs": True},
         {"train.precision": "bf16", "model.name": "resnet18", "train.lr": 0.01},
         {"model.name": "cnn", "together": 4, "rounds": 15},
     ],
@@ -89,7 +91,7 @@ def test_the_options_learn(tmp_path, overrides):
 
 
 def test_memory_is_flat_and_a_saved_model_predicts_alike_on_both_devices(tmp_path):
-    small_run(tmp_path / "run", SHORT | {"rounds": 3})
+    small_run(tmp_path / "run", SHORT | {"rounds": 3, "train.graphs": True})
     reserved = torch.cuda.memory_reserved()
     fedsap_app.resume(tmp_path / "run", {"rounds": 50}, quiet=True)
     assert torch.cuda.memory_reserved() < reserved + 30e6
