@@ -13,9 +13,11 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
+from uuid import uuid4
 
 import psutil
 from common import FEDSAP, arguments, record
@@ -53,7 +55,8 @@ class Watched:
             self.memory.append((time.monotonic(), total / 1e9))
 
     def peak(self, after=0, before=float("inf")):
-        return round(max((gb for at, gb in self.memory if after <= at <= before), default=0), 2)
+        """None if no reading fell in that time."""
+        return max((round(gb, 2) for at, gb in self.memory if after <= at <= before), default=None)
 
     def figures(self, rows):
         return {
@@ -71,8 +74,7 @@ def baseline(options, *overrides):
 
 
 def product(options, *overrides):
-    out = options.work / "speed"
-    shutil.rmtree(out, ignore_errors=True)
+    out = options.work / f"speed-{uuid4().hex}"
     settings = [f"data.source={options.fashion}", "report=false", "data.common-per-class=1"]
     watched = Watched([*FEDSAP, "run", "yardstick", *settings, *overrides, "--out", out])
     rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
@@ -110,14 +112,25 @@ def yardstick(options):
     return results
 
 
+def side_by_side(options, common, variants):
+    """Inline runs at the same time, a core each, so that the machine's drift affects them alike."""
+    inline = "device=cpu", "engine=inline", "threads=1", *common
+    with ThreadPoolExecutor() as threads:
+        runs = threads.map(lambda variant: product(options, *inline, variant), variants)
+        results = dict(zip(variants, runs, strict=True))
+    against(results, variants[0])
+    return results
+
+
+def separation(options):
+    return side_by_side(options, ["rounds=5"], ["method=fedproto", "method=fedsap"])
+
+
 def together(options):
-    inline = "device=cpu", "rounds=3", "engine=inline", "eval-every=9"
+    short = "rounds=3", "eval-every=9"
     return {
-        f"{model} together={size}": product(
-            options, *inline, f"model.name={model}", f"together={size}"
-        )
+        model: side_by_side(options, [*short, f"model.name={model}"], ["together=1", "together=20"])
         for model in ("cnn", "cnn-wide")
-        for size in (1, 20)
     }
 
 
@@ -171,7 +184,10 @@ def gpu(options):
     return results | {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}
 
 
-PARTS = {part.__name__: part for part in (yardstick, together, population, resnet, answers, gpu)}
+PARTS = {
+    part.__name__: part
+    for part in (yardstick, separation, together, population, resnet, answers, gpu)
+}
 
 
 def main():

@@ -1,6 +1,6 @@
 """The accuracy studies. Each is one `fedsap compare`; they share the runs that they have in common.
 
-python benchmarks/studies.py maturity ablation --cifar10 FILE.npz --set together=20
+python benchmarks/studies.py maturity tuning --cifar10 FILE.npz --set together=20
 """
 
 import json
@@ -17,11 +17,19 @@ SEMI = PAIR | {"vary": {"semi.weight": ["0", "1"]}}
 ALL_LABELS = ["data.labelled=1", "train.epochs=1"]
 FROZEN = ["model.name=hf/facebook/dinov2-small", "data.image-size=112", "rounds=20"]
 FROZEN += ["fedsap.start=2", "fedsap.end=10", "eval-every=10"]
+
+
+def only(ramp, separation):
+    return {"vary": {"fedsap.ramp": [ramp], "fedsap.separation": [separation]}}
+
+
 # The data set, the preset, its overrides, and the options of `compare`.
 STUDIES = {
     "maturity": ("cifar10", "study-maturity", [], {}),
     "tuning": ("cifar10", "study-tuning", [], {}),
-    "ablation": ("cifar10", "study-ablation", [], {}),
+    # The ablation's other two cells, with both mechanisms and with neither, are in `maturity`.
+    "curriculum-alone": ("cifar10", "study-ablation", [], only("linear", "0")),
+    "separation-alone": ("cifar10", "study-ablation", [], only("constant", "0.1")),
     "ways": ("cifar10", "study-ways-small", [], {"vary": {"data.ways": ["3", "5"]}}),
     "femnist": ("femnist", "femnist-small", ["data.shots=50"], ONCE),
     "cifar100": ("cifar100", "cifar100-small", ["data.shots=60"], ONCE),
@@ -72,6 +80,7 @@ def numbers(folder):
 def main():
     parser = arguments(__doc__)
     parser.add_argument("names", nargs="+", choices=STUDIES)
+    parser.add_argument("--seeds", type=int, help="instead of the study's own number")
     parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE")
     for source in {source for source, *_ in STUDIES.values()}:
         parser.add_argument(f"--{source}", help="a data.source; by default the Hub's full set")
@@ -79,6 +88,7 @@ def main():
     for name in options.names:
         source, preset, overrides, choices = STUDIES[name]
         data = [f"data.source={path}"] if (path := getattr(options, source)) else []
+        choices = choices | ({"seeds": options.seeds} if options.seeds else {})
         out = options.work / "studies"
         fedsap_app.compare(preset, [*data, *overrides, *options.set], **choices, out=out)
         record(f"study-{name}", numbers(out), quiet=True)
