@@ -80,6 +80,7 @@ def time_it(source):
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch)
         command = [*FEDSAP, "run", "own-images", f"data.source={source}", "data.partition=natural"]
+        command += ["report=false"]
         return {
             state: timed_command([*command, "--out", root / state], root / "cache", root / "log")
             for state in ("cold", "cached")

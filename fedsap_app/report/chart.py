@@ -39,7 +39,8 @@ class Chart:
         for axes in self.figure.axes:
             lines, labels = axes.get_legend_handles_labels()
             handles |= dict(zip(labels, lines, strict=True))
-        columns = 10 if max(map(len, handles), default=0) < 5 else 4
+        inches = 0.65 + 0.065 * max(map(len, handles), default=0)  # An entry's, with its marker.
+        columns = max(1, min(10, int(self.figure.get_figwidth() / inches)))
         self.figure.legend(handles.values(), handles, loc=BELOW, ncols=columns, markerscale=2)
 
 

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from matplotlib.axes import Axes
-from matplotlib.ticker import LogFormatter, MaxNLocator
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
 from fedsap_app.report.chart import Chart, colour
 from fedsap_app.report.subject import Group, Subject
@@ -158,7 +158,10 @@ def _accuracy(groups: Sequence[Group]) -> Chart:
     by_bytes.set(xlabel="megabytes sent; dotted: final accuracy with none", xscale="log")
     by_bytes.sharey(by_round)
     by_bytes.xaxis.set_major_formatter("{x:g}")
-    by_bytes.xaxis.set_minor_formatter(LogFormatter(minor_thresholds=(0.5, 0.2)))
+    by_bytes.xaxis.set_minor_formatter(NullFormatter())
+    low, high = by_bytes.get_xlim()
+    if high < 100 * low:
+        by_bytes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     chart.legend()
     return chart
 

@@ -25,18 +25,20 @@ TEMPLATE = """<!doctype html>
 <title>{{ title }}</title>
 <style>
 body { font: 16px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff;
-       max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
+       max-width: 66rem; margin: 2rem auto; padding: 0 1rem }
 h1 { margin-bottom: 0 } h2 { margin: 2.5rem 0 0; font-size: 1.2rem }
 p { margin: .3rem 0; color: #4a5568 } img { max-width: 100% } .wide, pre { overflow-x: auto }
 table { border-collapse: collapse; margin: 1.2rem 0 .6rem; font-variant-numeric: tabular-nums }
-th, td { padding: .35rem .6rem; text-align: right; border-bottom: 1px solid #dde2ea }
-td { white-space: nowrap } th:first-child, td:first-child { text-align: left }
+th, td { font-size: .9rem; padding: .35rem .5rem; text-align: right; border-bottom: 1px solid #dde2ea }
+td { white-space: nowrap } td.long { white-space: normal; min-width: 12rem }
+th:first-child, td:first-child { text-align: left }
 </style>
 <h1>{{ title }}</h1>
 <p>{{ setting }}</p>
 {% for results in tables %}<div class="wide"><table>
 <tr>{% for cell in results.header %}<th>{{ cell }}</th>{% endfor %}</tr>
-{% for row in results.rows %}<tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>
+{% for row in results.rows %}<tr>{% for cell in row %}
+<td{% if cell | length > 30 %} class="long"{% endif %}>{{ cell }}</td>{% endfor %}</tr>
 {% endfor %}</table></div>
 <p>{{ results.notes | join(" ") }}</p>{% endfor %}
 {% for chart, picture in charts %}
