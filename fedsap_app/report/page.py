@@ -29,7 +29,8 @@ body { font: 16px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff;
 h1 { margin-bottom: 0 } h2 { margin: 2.5rem 0 0; font-size: 1.2rem }
 p { margin: .3rem 0; color: #4a5568 } img { max-width: 100% } .wide, pre { overflow-x: auto }
 table { border-collapse: collapse; margin: 1.2rem 0 .6rem; font-variant-numeric: tabular-nums }
-th, td { font-size: .9rem; padding: .35rem .5rem; text-align: right; border-bottom: 1px solid #dde2ea }
+th, td { font-size: .9rem; padding: .35rem .5rem; text-align: right;
+         border-bottom: 1px solid #dde2ea }
 td { white-space: nowrap } td.long { white-space: normal; min-width: 12rem }
 th:first-child, td:first-child { text-align: left }
 </style>
