@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 
 import numpy as np
@@ -35,7 +35,8 @@ class ClientData:
     train: Examples
     validation: Examples
     test: Examples
-    unlabelled: Tensor  # Inputs alone. Labels that a benchmark has hidden are not here.
+    # Inputs alone. Labels that a benchmark has hidden are not here.
+    unlabelled: Tensor = field(default_factory=lambda: torch.empty(0))
 
     @classmethod
     def of(cls, share: Share, inputs: Tensor, classes: Sequence[str]) -> "ClientData":
