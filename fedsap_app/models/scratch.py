@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from fedsap_app.data.images import Shape
+from fedsap_app.models.winograd import WinogradConv2d
 
 
 def output_width(module: nn.Module, shape: Shape) -> int:
@@ -52,7 +53,7 @@ def cnn(shape: Shape, features: int | None) -> nn.Module:
 
 def cnn_wide(shape: Shape, features: int | None) -> nn.Module:
     """The network of McMahan et al. 2017, with PFLlib's unpadded convolutions."""
-    layers = _block(nn.Conv2d(shape[2], 32, 5)) + _block(nn.Conv2d(32, 64, 5))
+    layers = _block(nn.Conv2d(shape[2], 32, 5)) + _block(WinogradConv2d(32, 64))
     return _then_dense(layers, shape, features or 512)
 
 

@@ -7,10 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fedsap_app.models.network import Network, Standardise
+from fedsap_app.models.winograd import WinogradConv2d
 from fedsap_app.tensors import Tensors
 
 _SHARED = (Standardise, nn.MaxPool2d, nn.ReLU)  # They treat every channel alike.
-_GROUPED = (nn.Conv2d, nn.BatchNorm2d, nn.Flatten, nn.Linear, nn.Dropout, nn.Dropout2d)
+_CONVOLUTIONS = (nn.Conv2d, WinogradConv2d)
+_GROUPED = (*_CONVOLUTIONS, nn.BatchNorm2d, nn.Flatten, nn.Linear, nn.Dropout, nn.Dropout2d)
 
 
 def can_stack(network: Network) -> bool:
