@@ -215,6 +215,10 @@ class Settings(Section):
         return [name for name in (self.method, *self.model.name) if is_import_path(name)]
 
     @property
+    def num_threads(self) -> int:
+        return self.threads or 1
+
+    @property
     def num_rounds(self) -> int:
         return self.rounds or (1 if self.info.closed_form else DEFAULT_ROUNDS)
 

@@ -162,9 +162,7 @@ class Roster:
             return
         if gpus := count_gpus():
             clients = len(self.progress.members)
-            flag = Workers.plan(clients, self.settings.threads or 1, gpus).federation_config(
-                clients
-            )
+            flag = Workers.plan(clients, self.settings.num_threads, gpus).federation_config(clients)
             warn(
                 "This machine's GPU is idle. With a CUDA build of PyTorch, add to `flwr run`: "
                 f"--federation-config '{flag}'"

@@ -51,7 +51,7 @@ class Rounds:
 
     def run(self, initial_arrays: ArrayRecord) -> Result:
         method, folder = self.method, self.method.folder
-        torch.set_num_threads(method.settings.threads or 1)
+        torch.set_num_threads(method.settings.num_threads)
         if not method.resume:
             folder.create(method.settings)
         say(f"{FOLDER}{folder.path}")

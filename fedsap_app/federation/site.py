@@ -120,7 +120,7 @@ def real_site(node: NodeConfig, request: Request) -> Site:
         model_name=model_name,
         local_weights=str(bundled) if has_bundle else None,
         device=str(node.get("device", "auto")),
-        threads=int(node.get("threads") or settings.threads or 1),
+        threads=int(node.get("threads") or settings.num_threads),
         common=None,
     )
 
@@ -135,7 +135,7 @@ def simulated_site(number: int, name: str, request: Request) -> Site:
         model_name=_model_name(settings, number),
         local_weights=settings.model.weights,
         device=settings.device,
-        threads=settings.threads or 1,
+        threads=settings.num_threads,
         common=run / "state" / "common.json",
     )
 

@@ -113,6 +113,10 @@ class Method(Strategy):
     def blueprint(self) -> Blueprint:
         return self._any_member().blueprint
 
+    def size_of(self, client: Profile) -> int:
+        """The images that a client trains on, and so its weight in an average."""
+        return max(client.train_images, 1)
+
     def fresh_network(self) -> Network:
         """The common starting point, for methods that share weights."""
         blueprint = self.blueprint
@@ -248,7 +252,7 @@ class Method(Strategy):
         messages = []
         members, snapshots = self.progress.members, self.progress.snapshots
         # The largest first, so that no worker is left with a long task at the end of a round.
-        for name in sorted(names, key=lambda name: -self._workload(members[name])):
+        for name in sorted(names, key=lambda name: -self.size_of(members[name])):
             if (node := self.nodes.get(name)) is None:
                 continue
             kept = {"snapshot": snapshots.get(name), "durable": self.durable.get(name)}
@@ -261,9 +265,6 @@ class Method(Strategy):
             kind = MessageType.TRAIN if train else MessageType.EVALUATE
             messages.append(Message(content, node, kind, group_id=str(server_round)))
         return messages
-
-    def _workload(self, client: Profile) -> int:
-        return client.train_images + client.unlabelled_images * self.settings.info.label_free
 
     def _any_member(self) -> Profile:
         return next(iter(self.progress.members.values()))

@@ -38,7 +38,7 @@ def simulate(
 
 def _size_ray(settings: Settings, clients: int, display: Display) -> str:
     """Flower's federation config."""
-    threads = settings.threads or 1
+    threads = settings.num_threads
     if settings.ray_address:
         # Ray starts a worker for every `threads` of the cluster's cores that also gets its share.
         share = 1 / WORKERS_PER_GPU if settings.device == "cuda" else 0.0
@@ -70,7 +70,7 @@ def _run_inline(
     from fedsap_app.federation.server import serve
     from fedsap_app.federation.together import TogetherGrid
 
-    grid, line = InlineGrid(app, simulated_nodes(clients)), f"threads={settings.threads or 1}"
+    grid, line = InlineGrid(app, simulated_nodes(clients)), f"threads={settings.num_threads}"
     if settings.together > 1 and settings.info.stackable:
         grid = TogetherGrid(simulated_nodes(clients), settings.together)
         line += f", and up to {settings.together} clients of one shape and size together"

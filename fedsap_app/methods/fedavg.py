@@ -7,7 +7,6 @@ import torch
 
 from fedsap_app.federation.checks import Rejected, Update
 from fedsap_app.federation.strategy import Method
-from fedsap_app.runs.progress import Profile
 from fedsap_app.tensors import Tensors
 from fedsap_app.training.learner import Learner
 
@@ -63,9 +62,6 @@ class FedAvg(Method):
         for name, tensor in update.tensors.items():
             if name.endswith("running_var") and (tensor < 0).any():
                 raise Rejected(f"its {name} holds a negative variance")
-
-    def size_of(self, client: Profile) -> int:
-        return max(client.train_images, 1)
 
     def aggregate(self, state: Tensors, updates: Sequence[Update]) -> Tensors:
         sizes = [self.size_of(update.client) for update in updates]

@@ -100,7 +100,7 @@ class FedPAC(FedProto):
 
     def aggregate(self, state: Tensors, updates: Sequence[Update]) -> Tensors:
         uploads = [update.tensors for update in updates]
-        sizes = [max(update.client.train_images, 1) for update in updates]
+        sizes = [self.size_of(update.client) for update in updates]
         encoder = weighted_average([under("encoder/", upload) for upload in uploads], sizes)
         state = super().aggregate(state, updates) | prefixed("encoder/", encoder)
         heads = [under("head/", upload) for upload in uploads]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import ClassVar
 
 import torch
@@ -34,7 +35,7 @@ class FedProtoLearner(Learner):
     bank: Bank
     unit_features = False  # Whether prototypes are means of normalised features.
 
-    @property
+    @cached_property
     def on_sphere(self) -> bool:
         return self.settings.fedproto.sphere and "fedproto" not in self.settings.unused_sections
 

@@ -3,6 +3,8 @@
 This is a reconstruction from the paper's abstract and captions, not a reproduction.
 """
 
+from functools import cached_property
+
 from fedsap_app.config.methods import FedSAPOptions
 from fedsap_app.geometry.curriculum import share_of
 from fedsap_app.geometry.losses import separation_loss
@@ -12,7 +14,7 @@ from fedsap_app.training.loop import Batch
 
 
 class FedSAPLearner(FedProtoLearner):
-    @property
+    @cached_property
     def on_sphere(self) -> bool:
         return self.settings.fedsap.sphere
 

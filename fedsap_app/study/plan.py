@@ -35,11 +35,8 @@ def parse_axes(words: Sequence[str]) -> dict[str, list[str]]:
     axes = {}
     for word in words:
         key, _, values = word.partition("=")
-        if not values or key in ("method", "seed") or key in axes:
-            raise InputError(
-                f"Cannot use the axis {word!r}. Write KEY=A,B once per key; methods and seeds have "
-                "--methods and --seeds."
-            )
+        if not values or key in axes:
+            raise InputError(f"Cannot use the axis {word!r}. Write KEY=A,B once per key.")
         axes[key] = list(dict.fromkeys(values.split(",")))
     return axes
 
@@ -87,7 +84,7 @@ def plan(
                 "alone": False,
                 "report": False,
             }
-            changes["threads"] = base.threads or 1  # The cores are filled with runs instead.
+            changes["threads"] = base.num_threads  # The cores are filled with runs instead.
             settings = override(base, changes | _keyed(varied | tuned, method))
             runs = [override(settings, {"seed": base.seed + n}).pinned() for n in range(seeds)]
             # Trials that differ only in another method's settings are the same trial.

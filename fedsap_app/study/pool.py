@@ -57,7 +57,7 @@ class Pool:
             return
         first = queue[0]
         gpus = 0 if first.device == "cpu" else count_gpus()
-        workers = Workers.plan(len(queue), first.threads or 1, gpus, first.workers)
+        workers = Workers.plan(len(queue), first.num_threads, gpus, first.workers)
         self.display.show(f"Starting {len(queue)} of them, with {workers.explain(gpus)}.")
         active: dict[int, tuple[Settings, subprocess.Popen[bytes], int]] = {}
         try:
