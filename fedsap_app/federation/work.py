@@ -173,8 +173,9 @@ class Work:
         if not self.site.share(path).refs or len((pooled := self._data(path)[0]).test) < 2:
             return None
         seed_torch(derive(self.settings.seed, "start"), self.device)
-        untrained = self.site.fresh_network(self.blueprint, len(self.task.classes))
-        return assess(self.learner.network, untrained.to(self.device), pooled, self.settings)
+        untrained = self.site.fresh_network(self.blueprint, len(self.task.classes)).to(self.device)
+        learner = self.learner
+        return assess(learner.network, untrained, pooled, self.settings, learner.projector)
 
 
 def seed_torch(seed: int, device: torch.device) -> None:

@@ -42,6 +42,8 @@ def build_projector(dim: int, settings: Settings) -> nn.Module:
 
 
 class TwoViewLearner(FedAvgLearner):
+    projector: nn.Module
+
     def receive(self, shared: Tensors) -> None:
         self.network.encoder.load_state_dict(under("encoder.", shared))
         self.projector = build_projector(self.network.head.in_features, self.settings)

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
@@ -73,7 +74,10 @@ def tabulate(subject: Subject) -> Results:
     first = subject.groups[0].entry.method
     references = list(dict.fromkeys(["local", first])) if subject.is_comparison else []
     tuning = any(group.entry.trials > 1 for group in subject.groups)
-    titles = ["Accuracy", *(f"Minus {method}" for method in references), "All classes"]
+    # Across the varied axes, where the references are at the same point of them.
+    anchors = [g for g in subject.groups[:1] if g.entry.varied]
+    minus = [*references, *["first row"] * len(anchors)]
+    titles = ["Accuracy", *(f"Minus {name}" for name in minus), "All classes"]
     rows, numbers = [], []
     for group in subject.groups:
         entry, summaries = group.entry, list(group.summaries.values())
@@ -84,6 +88,7 @@ def tabulate(subject: Subject) -> Results:
         estimates = [
             Estimate.of([figure(summary, group.rule) for summary in summaries]),
             *(_paired(group, subject.peer(group, method)) for method in references),
+            *(_paired(group, anchor) for anchor in anchors),
             Estimate.of([summary["accuracy"]["all_classes"] for summary in summaries]),
         ]
         sent = fmean(sum(summary["bytes_per_round"].values()) for summary in summaries)
@@ -103,7 +108,23 @@ def tabulate(subject: Subject) -> Results:
         row |= {"tuned": tuned, "trials": entry.trials}
         numbers.append(row | {"note": RECONSTRUCTION if entry.method == "fedsap" else ""})
     header = ["Method", "Rule", *titles, "Sent per round", "Seconds per round"]
-    return Results([*header, *["Tuned"] * tuning, "Seeds"], rows, _notes(subject, tuning), numbers)
+    header += [*["Tuned"] * tuning, "Seeds"]
+    return Results(header, _without_repeats(subject, rows), _notes(subject, tuning), numbers)
+
+
+def _without_repeats(subject: Subject, rows: list[list[str]]) -> list[list[str]]:
+    """A method whose row is the same all along the axes stands once, at the end."""
+    by_method: dict[str, set[tuple[object, ...]]] = defaultdict(set)
+    for group, (_, *cells) in zip(subject.groups, rows, strict=True):
+        by_method[group.entry.method].add((*group.entry.runs, *cells))
+    varying, constant = [], {}
+    for group, row in zip(subject.groups, rows, strict=True):
+        method = group.entry.method
+        if len(by_method[method]) == 1 and len(subject.groups) > len(by_method):
+            constant[method] = [method, *row[1:]]
+        else:
+            varying.append(row)
+    return [*varying, *constant.values()]
 
 
 def tabulate_encoders(subject: Subject) -> Results | None:
@@ -116,7 +137,7 @@ def tabulate_encoders(subject: Subject) -> Results | None:
         cells: list[str] = []
         row: dict[str, object] = {"method": group.entry.method, **group.entry.varied}
         for key, (_, is_accuracy) in REPRESENTATION.items():
-            estimate = Estimate.of([seed[key] for seed in seeds], 100 if is_accuracy else 1)
+            estimate = Estimate.of([seed.get(key) for seed in seeds], 100 if is_accuracy else 1)
             cells.append(_show(estimate, signed=False, digits=1 if is_accuracy else 2))
             row |= {key: estimate and estimate.mean, f"{key}_95": estimate and estimate.margin}
         rows.append([group.label, *cells])

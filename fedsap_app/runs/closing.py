@@ -56,6 +56,7 @@ def closing_table(summary: Mapping[str, Any], by_site: bool) -> list[str]:
         shown = [
             [title, percent(measures[key]) if is_accuracy else f"{measures[key]:.2f}"]
             for key, (title, is_accuracy) in REPRESENTATION.items()
+            if is_accuracy or measures.get(key) is not None
         ]
         lines += ["", *table([["The encoder, on all clients' images", "test"], *shown])]
     up, down = (decimal(round(summary["bytes_per_round"][way])) for way in ("up", "down"))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedsap_app.config.schema import Settings
 from fedsap_app.geometry.bank import class_counts
@@ -16,6 +16,8 @@ from fedsap_app.training.loop import Batch, Fit, Guesses, fit
 
 class Learner:
     """Lives for one message: `restore`, `receive`, perhaps an evaluation, `train`, `upload`."""
+
+    projector: nn.Module | None = None  # What a method without labels puts after the encoder.
 
     def __init__(self, network: Network, data: ClientData, settings: Settings) -> None:
         self.network = network

@@ -24,7 +24,11 @@ UNIFORMITY_IMAGES, STATISTICS_IMAGES = 5000, 512
 
 
 def assess(
-    network: Network, untrained: Network, data: ClientData, settings: Settings
+    network: Network,
+    untrained: Network,
+    data: ClientData,
+    settings: Settings,
+    projector: nn.Module | None = None,
 ) -> Representation:
     """`untrained` is the network that training began with."""
     options, classes = settings.label_free, network.head.out_features
@@ -38,7 +42,10 @@ def assess(
         fine_tuned_accuracy(network, data, share, settings) if options.fine_tune_epochs else None
         for share in (0.01, 0.1)
     ]
-    unit = F.normalize(test.inputs[evenly_spaced(len(test), UNIFORMITY_IMAGES)], dim=1)
+    sample = test.inputs[evenly_spaced(len(test), UNIFORMITY_IMAGES)]
+    projected = None
+    if projector is not None:
+        projected = uniformity(projector.eval()(sample.to(data.test.labels.device)).detach())
     return Representation(
         linear_probe=_score(probe, test),
         linear_probe_validation=_score(probe, validation),
@@ -46,9 +53,14 @@ def assess(
         knn=accuracy(nearest_neighbours(train, test.inputs, classes), test.labels),
         fine_tuned_1=tuned[0],
         fine_tuned_10=tuned[1],
-        uniformity=-float(uniformity_loss(unit)),
-        effective_rank=effective_rank(unit),
+        uniformity=uniformity(sample),
+        uniformity_projected=projected,
+        effective_rank=effective_rank(F.normalize(sample, dim=1)),
     )
+
+
+def uniformity(features: Tensor) -> float:
+    return -float(uniformity_loss(F.normalize(features, dim=1)))
 
 
 def linear_probe(features: Examples, classes: int, epochs: int) -> nn.Linear:

@@ -13,6 +13,7 @@ REPRESENTATION = {  # What users see of `Representation`: each title, and whethe
     "fine_tuned_1": ("Fine-tuned, 1%", True),
     "fine_tuned_10": ("Fine-tuned, 10%", True),
     "uniformity": ("Uniformity", False),
+    "uniformity_projected": ("Uniformity, projected", False),
     "effective_rank": ("Effective rank", False),
 }
 
@@ -43,6 +44,7 @@ class Representation(BaseModel):
     fine_tuned_1: Fraction | None
     fine_tuned_10: Fraction | None
     uniformity: FiniteFloat
+    uniformity_projected: FiniteFloat | None = None
     effective_rank: FiniteFloat
 
 

@@ -1,4 +1,6 @@
 import csv
+import json
+import shutil
 
 import numpy as np
 import pytest
@@ -10,6 +12,8 @@ from fedsap_app import InputError
 from fedsap_app.federation.inline import simulated_nodes
 from fedsap_app.federation.records import arrays_of
 from fedsap_app.methods.ssd import owned_directions
+from fedsap_app.report.results import tabulate_encoders
+from fedsap_app.report.subject import Subject
 from fedsap_app.runs.folder import RunFolder
 from tests.support import (
     FaultyGrid,
@@ -43,11 +47,22 @@ def test_training_lowers_the_losses_and_the_encoder_is_measured(trained):
     measures = trained.summary["representation"]
     assert min(measures[key] for key in ("linear_probe", "knn", "fine_tuned_10")) > 0.7
     assert measures["linear_probe_untrained"] != measures["linear_probe"]
-    assert 0 < measures["uniformity"] < 4
+    # Features follow a ReLU, and so fill less of the sphere than the projector's outputs do.
+    assert 0 < measures["uniformity"] < measures["uniformity_projected"] < 4
     assert 1 < measures["effective_rank"] < 50
     with (trained.folder / "encoders.csv").open() as file:
         assert float(next(csv.DictReader(file))["knn"]) == pytest.approx(100 * measures["knn"])
     assert "Effective rank" in (trained.folder / "report.html").read_text()
+
+
+def test_a_summary_without_the_projected_uniformity_is_still_reported(trained, tmp_path):
+    older = shutil.copytree(trained.folder, tmp_path / "run")
+    summary = RunFolder(older).read_summary()
+    del summary["representation"]["uniformity_projected"]
+    (older / "summary.json").write_text(json.dumps(summary))
+    (row,) = tabulate_encoders(Subject.open(older)).numbers
+    assert row["uniformity_projected"] is None
+    assert row["uniformity"] == summary["representation"]["uniformity"]
 
 
 @pytest.mark.parametrize("where", ["", "clients/1"])
