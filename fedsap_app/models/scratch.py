@@ -6,7 +6,8 @@ import torch
 from torch import nn
 
 from fedsap_app.data.images import Shape
-from fedsap_app.models.winograd import WinogradConv2d
+from fedsap_app.models.dense import WideLinear
+from fedsap_app.models.winograd import WinogradConv2d, winograd_pays
 
 
 def output_width(module: nn.Module, shape: Shape) -> int:
@@ -17,11 +18,13 @@ def output_width(module: nn.Module, shape: Shape) -> int:
     return int(features.shape[1])
 
 
-def _then_dense(layers: list[nn.Module], shape: Shape, *widths: int) -> nn.Sequential:
+def _then_dense(
+    layers: list[nn.Module], shape: Shape, *widths: int, dense: type[nn.Linear] = nn.Linear
+) -> nn.Sequential:
     encoder = nn.Sequential(*layers, nn.Flatten())
     inputs = output_width(encoder, shape)
     for width in widths:
-        encoder.extend([nn.Linear(inputs, width), nn.ReLU()])
+        encoder.extend([dense(inputs, width), nn.ReLU()])
         inputs = width
     return encoder
 
@@ -53,8 +56,9 @@ def cnn(shape: Shape, features: int | None) -> nn.Module:
 
 def cnn_wide(shape: Shape, features: int | None) -> nn.Module:
     """The network of McMahan et al. 2017, with PFLlib's unpadded convolutions."""
-    layers = _block(nn.Conv2d(shape[2], 32, 5)) + _block(WinogradConv2d(32, 64))
-    return _then_dense(layers, shape, features or 512)
+    layers = _block(nn.Conv2d(shape[2], 32, 5))
+    layers += _block(WinogradConv2d(32, 64) if winograd_pays() else nn.Conv2d(32, 64, 5))
+    return _then_dense(layers, shape, features or 512, dense=WideLinear)
 
 
 def lenet(shape: Shape, features: int | None) -> nn.Module:

@@ -6,13 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fedsap_app.models.dense import WideLinear
 from fedsap_app.models.network import Network, Standardise
 from fedsap_app.models.winograd import WinogradConv2d
 from fedsap_app.tensors import Tensors
 
 _SHARED = (Standardise, nn.MaxPool2d, nn.ReLU)  # They treat every channel alike.
-_CONVOLUTIONS = (nn.Conv2d, WinogradConv2d)
-_GROUPED = (*_CONVOLUTIONS, nn.BatchNorm2d, nn.Flatten, nn.Linear, nn.Dropout, nn.Dropout2d)
+_WEIGHTED = (nn.Conv2d, WinogradConv2d, nn.Linear, WideLinear)
+_GROUPED = (*_WEIGHTED, nn.BatchNorm2d, nn.Flatten, nn.Dropout, nn.Dropout2d)
 
 
 def can_stack(network: Network) -> bool:
