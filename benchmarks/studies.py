@@ -15,8 +15,10 @@ PAIR = {"methods": ["fedsap", "fedproto"]}
 ONCE = PAIR | {"seeds": 1, "rule": "prototype"}
 SEMI = PAIR | {"vary": {"semi.weight": ["0", "1"]}}
 ALL_LABELS = ["data.labelled=1", "train.epochs=1"]
-FROZEN = ["model.name=hf/facebook/dinov2-small", "data.image-size=112", "rounds=20"]
-FROZEN += ["fedsap.start=2", "fedsap.end=10", "eval-every=10"]
+FROZEN = ["model.name=hf/facebook/dinov2-small", "data.image-size=112", "eval-every=10"]
+# Behind the frozen encoder, each use of the labels gets six trials.
+RATES = PAIR | {"tune": {"train.lr": ["0.001", "0.003", "0.01", "0.03", "0.06", "0.1"]}}
+GUESSES = PAIR | {"tune": {"semi.scale": ["32", "64", "128"], "semi.weight": ["1", "3"]}}
 
 
 def only(ramp, separation):
@@ -38,8 +40,9 @@ STUDIES = {
     "all-mnist": ("mnist", "mnist-semi", ALL_LABELS, PAIR),
     "semi-cifar10": ("cifar10", "study-semi", [], {}),
     "all-cifar10": ("cifar10", "cifar10-semi", ALL_LABELS, PAIR),
-    "semi-frozen": ("cifar10", "study-semi", FROZEN, {}),
-    "all-frozen": ("cifar10", "cifar10-semi", FROZEN + ALL_LABELS, PAIR),
+    "few-frozen": ("cifar10", "cifar10-semi", [*FROZEN, "semi.weight=0"], RATES),
+    "semi-frozen": ("cifar10", "cifar10-semi", FROZEN, GUESSES),
+    "all-frozen": ("cifar10", "cifar10-semi", FROZEN + ALL_LABELS, RATES),
     "yardstick-cpu": (
         "fashion",
         "yardstick",
