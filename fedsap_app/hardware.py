@@ -90,6 +90,7 @@ class Workers:
     count: int
     threads: int
     gpu_share: float
+    gpus: int = 0  # On this machine.
 
     @classmethod
     def plan(cls, clients: int, threads: int, gpus: int, wanted: int | None = None) -> "Workers":
@@ -100,7 +101,7 @@ class Workers:
         count = min(wanted or count, clients)
         # Rounded down, so that the last worker still fits on its GPU.
         share = math.floor(1000 / math.ceil(count / gpus)) / 1000 if gpus else 0.0
-        return cls(count, threads, share)
+        return cls(count, threads, share, gpus)
 
     def federation_config(self, nodes: int, own_ray: bool = True) -> str:
         """The value for `flwr run --federation-config`. An existing cluster knows its own size."""
@@ -109,8 +110,8 @@ class Workers:
             f"client-resources-num-gpus={self.gpu_share}"
         ) + own_ray * f" init-args-num-cpus={self.count * self.threads}"
 
-    def explain(self, gpus: int) -> str:
-        cores = count_cores()
+    def explain(self) -> str:
+        cores, gpus = count_cores(), self.gpus
         sharing = f", sharing {gpus} GPU{'s' * (gpus > 1)}" if gpus else ""
         return (
             f"workers={self.count} and threads={self.threads}{sharing}, on {cores} "

@@ -47,7 +47,7 @@ def _size_ray(settings: Settings, clients: int, display: Display) -> str:
     else:
         gpus = 0 if settings.device == "cpu" else count_gpus()
         workers = Workers.plan(clients, threads, gpus, settings.workers)
-        display.show(f"Starting Ray with {workers.explain(gpus)}.")
+        display.show(f"Starting Ray with {workers.explain()}.")
     nodes = min(clients, NODES_PER_WORKER * max(workers.count, 4))
     return workers.federation_config(nodes, own_ray=not settings.ray_address)
 

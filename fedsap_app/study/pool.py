@@ -58,7 +58,7 @@ class Pool:
         first = queue[0]
         gpus = 0 if first.device == "cpu" else count_gpus()
         workers = Workers.plan(len(queue), first.num_threads, gpus, first.workers)
-        self.display.show(f"Starting {len(queue)} of them, with {workers.explain(gpus)}.")
+        self.display.show(f"Starting {len(queue)} of them, with {workers.explain()}.")
         active: dict[int, tuple[Settings, subprocess.Popen[bytes], int]] = {}
         try:
             while queue or active:
