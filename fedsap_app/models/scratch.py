@@ -6,8 +6,7 @@ import torch
 from torch import nn
 
 from fedsap_app.data.images import Shape
-from fedsap_app.models.dense import WideLinear
-from fedsap_app.models.winograd import WinogradConv2d, winograd_pays
+from fedsap_app.models.kernels import second_convolution, wide_linear
 
 
 def output_width(module: nn.Module, shape: Shape) -> int:
@@ -56,9 +55,8 @@ def cnn(shape: Shape, features: int | None) -> nn.Module:
 
 def cnn_wide(shape: Shape, features: int | None) -> nn.Module:
     """The network of McMahan et al. 2017, with PFLlib's unpadded convolutions."""
-    layers = _block(nn.Conv2d(shape[2], 32, 5))
-    layers += _block(WinogradConv2d(32, 64) if winograd_pays() else nn.Conv2d(32, 64, 5))
-    return _then_dense(layers, shape, features or 512, dense=WideLinear)
+    layers = _block(nn.Conv2d(shape[2], 32, 5)) + _block(second_convolution(32, 64))
+    return _then_dense(layers, shape, features or 512, dense=wide_linear())
 
 
 def lenet(shape: Shape, features: int | None) -> nn.Module:

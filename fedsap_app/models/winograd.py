@@ -15,11 +15,6 @@ POINTS = 0, 1, -1, 2, -2, 0.5, -0.5  # With infinity, where the polynomials are 
 LARGEST_SIDE = 24  # Beyond it, large batches gain nothing.
 
 
-def winograd_pays() -> bool:
-    """With AVX-512 the plain convolution is the faster. Other architectures are unmeasured."""
-    return torch.backends.cpu.get_cpu_capability() == "AVX2"
-
-
 class WinogradConv2d(nn.Conv2d):
     """An unpadded `nn.Conv2d` within rounding, and just that except in training on a CPU.
 
