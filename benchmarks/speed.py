@@ -98,6 +98,11 @@ def against(results, name):
 
 
 def yardstick(options):
+    """The contenders take three turns, so that the machine's drift shows."""
+    return {f"turn {n}": yardstick_turn(options) for n in (1, 2, 3)}
+
+
+def yardstick_turn(options):
     cpu = "device=cpu", "rounds=8"
     results = {
         "baseline": baseline(options, "device=cpu", "rounds=4"),
