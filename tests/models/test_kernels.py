@@ -1,7 +1,9 @@
 import pytest
 import torch
 
+from fedsap_app.models.network import Network
 from fedsap_app.models.scratch import cnn_wide
+from fedsap_app.models.stack import can_stack
 
 
 @pytest.mark.parametrize(
@@ -23,5 +25,6 @@ def test_each_processor_gets_its_kernels_and_loads_the_others_weights(
     monkeypatch.undo()
     kinds = {type(layer) for layer in there}
     assert {kind.__name__ for kind in kinds if kind.__module__.startswith("fedsap")} == own
+    assert can_stack(Network(there, 512, 10))
     there.load_state_dict(here.state_dict())
     torch.testing.assert_close(there(images), here(images), atol=1e-4, rtol=1e-4)

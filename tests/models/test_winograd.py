@@ -2,9 +2,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fedsap_app.models.network import Network
-from fedsap_app.models.scratch import cnn_wide
-from fedsap_app.models.stack import can_stack
 from fedsap_app.models.winograd import WinogradConv2d
 
 
@@ -40,15 +37,3 @@ def test_outputs_and_gradients_are_a_plain_convolutions(dtype, error, size):
         assert ours.shape == theirs.shape
         assert (ours - theirs).abs().max() <= error * theirs.abs().max()
     assert torch.equal(layer.eval()(images), plain(images))
-
-
-def test_cnn_wide_is_one_network_whichever_convolution_the_processor_suits(monkeypatch):
-    images, features = torch.rand(4, 1, 28, 28), []
-    for capability, convolution in ("AVX2", WinogradConv2d), ("AVX512", torch.nn.Conv2d):
-        monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", capability.__str__)
-        torch.manual_seed(0)
-        encoder = cnn_wide((28, 28, 1), None)
-        assert type(encoder[3]) is convolution
-        assert can_stack(Network(encoder, 512, 10))
-        features.append(encoder(images))
-    torch.testing.assert_close(*features)
