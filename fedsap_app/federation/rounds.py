@@ -97,7 +97,9 @@ class Rounds:
         settings, members = self.method.settings, self.method.progress.members.values()
         if not (images := sum(member.unlabelled_images for member in members)):
             return
-        if settings.info.pseudo_labels:
+        if settings.info.pseudo_labels and not settings.semi.weight:
+            say(f"semi.weight=0 leaves the {images} unlabelled images unused.")
+        elif settings.info.pseudo_labels:
             say(f"{images} unlabelled images get pseudo-labels after round {settings.semi.start}.")
         elif not settings.info.label_free and settings.method in METHODS:
             say(f"{settings.method} does not use the {images} unlabelled images; fedsap would.")

@@ -11,7 +11,7 @@ from fedsap_app.data.dataset import UNLABELLED
 from fedsap_app.federation.inline import simulated_nodes
 from fedsap_app.geometry.pseudo_labels import pseudo_label_loss, pseudo_labels
 from fedsap_app.runs.folder import RunFolder
-from tests.support import FaultyGrid, models, same, site_node, small_run, write_class
+from tests.support import SMALL, FaultyGrid, models, same, site_node, small_run, write_class
 
 SEMI = {"data.labelled": 0.25, "data.shots": 24, "rounds": 4, "train.epochs": 2}
 
@@ -72,6 +72,14 @@ def test_the_unlabelled_loss_has_its_own_schedule_and_at_zero_changes_nothing(tm
     small_run(tmp_path / "parts", schedule | {"rounds": 3, "fedsap.start": 1, "fedsap.end": 4})
     parts = fedsap_app.resume(tmp_path / "parts", ["rounds=4"], quiet=True)
     assert same(models(parts.folder), models(run.folder))
+
+
+@pytest.mark.parametrize(("weight", "used"), [(0, False), (1, True)])
+def test_the_log_says_whether_unlabelled_images_are_used(tmp_path, capsys, weight, used):
+    fedsap_app.run(None, SMALL | SEMI | {"rounds": 2, "semi.weight": weight}, out=tmp_path / "run")
+    said = capsys.readouterr().out
+    assert ("get pseudo-labels" in said) == used
+    assert ("unlabelled images unused" in said) != used
 
 
 def test_hiding_labels_keeps_the_partition_and_says_when_more_stay():
