@@ -1,5 +1,5 @@
 """Flower's entry point on a node."""
 
-from fedsap_app.federation.client import app
+from fedsap_app.client.app import app
 
 __all__ = ["app"]

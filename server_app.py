@@ -1,5 +1,5 @@
 """Flower's entry point on the server."""
 
-from fedsap_app.federation.server import app
+from fedsap_app.engines.server_app import app
 
 __all__ = ["app"]

@@ -16,8 +16,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from fedsap_app import load_settings
 from fedsap_app.data.dataset import TEST, TRAIN
-from fedsap_app.data.partitions import partition
-from fedsap_app.data.sources import open_source
+from fedsap_app.data.partitioning.partitions import partition
+from fedsap_app.data.sources.opening import open_source
 
 
 class Client:

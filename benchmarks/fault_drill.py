@@ -15,9 +15,9 @@ from common import FEDSAP, arguments, record
 from testbed import Testbed, wait_for
 
 from fedsap_app import Classifier
+from fedsap_app.client.snapshots import Snapshots
+from fedsap_app.common.tensors import all_finite, load_tensors
 from fedsap_app.runs.folder import RunFolder
-from fedsap_app.runs.snapshots import Snapshots
-from fedsap_app.tensors import all_finite, load_tensors
 
 SITES = ("a", "b", "c")
 SERVER = "10.77.0.1"

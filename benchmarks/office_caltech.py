@@ -14,12 +14,12 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import balanced_accuracy_score
 
 from fedsap_app import Classifier
-from fedsap_app.data.images import decode
-from fedsap_app.data.share import Share
+from fedsap_app.common.tensors import load_tensors
+from fedsap_app.data.client_images import ClientImages
+from fedsap_app.data.pixels import decode
 from fedsap_app.geometry.discriminant import Moments, oracle_shrinkage
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.weights import locate_weights
-from fedsap_app.tensors import load_tensors
 from fedsap_app.training.examples import load_inputs
 
 
@@ -27,12 +27,12 @@ def pooled_features(run):
     """The features and labels of all sites' training, validation and test images."""
     features, labels, splits = [], [], []
     for path in sorted(run.glob("state/*/share.json")):
-        share = Share(**json.loads(path.read_text()))
+        images = ClientImages(**json.loads(path.read_text()))
         blueprint = Blueprint.model_validate_json(path.with_name("blueprint.json").read_text())
         weights = locate_weights(blueprint.name)
-        features.append(load_inputs(share, blueprint, weights, torch.device("cpu"))[0])
-        labels += share.labels
-        splits += share.splits
+        features.append(load_inputs(images, blueprint, weights, torch.device("cpu"))[0])
+        labels += images.labels
+        splits += images.splits
     x, y = np.concatenate(features).astype(float), np.array(labels)
     return [(x[np.equal(splits, split)], y[np.equal(splits, split)]) for split in range(3)]
 

@@ -11,8 +11,8 @@ from statistics import fmean
 from common import FEDSAP, record
 from testbed import Testbed
 
-from fedsap_app.federation.exchange import poll_seconds
 from fedsap_app.runs.folder import RunFolder
+from fedsap_app.server.exchange import poll_seconds
 
 ROUNDS = 8
 PROJECT = """

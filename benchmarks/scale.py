@@ -11,7 +11,7 @@ from common import FEDSAP, arguments, record, timed_command
 from PIL import Image
 
 from fedsap_app.config.schema import DataSettings
-from fedsap_app.data.sources import open_source
+from fedsap_app.data.sources.opening import open_source
 
 ENCODER = ["model.name=timm/resnet18.a1_in1k", "data.image-size=64"]
 

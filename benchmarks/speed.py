@@ -22,7 +22,7 @@ from uuid import uuid4
 import psutil
 from common import FEDSAP, arguments, record
 
-from fedsap_app.hardware import count_cores
+from fedsap_app.common.hardware import count_cores
 
 ROUND = re.compile(r'Round \d+/|\{"round"')
 

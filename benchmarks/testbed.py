@@ -12,7 +12,7 @@ from common import FEDSAP
 from PIL import Image
 from sklearn.datasets import load_digits
 
-from fedsap_app.launch.superlink import flower_environment, free_port
+from fedsap_app.engines.superlink import flower_environment, free_port
 
 
 def wait_for(condition, what, seconds=600):

@@ -8,13 +8,13 @@ from importlib import import_module
 from typing import Any
 
 _HOMES = {
-    "run": "launch.api",
-    "resume": "launch.api",
-    "inspect": "launch.api",
+    "run": "engines.api",
+    "resume": "engines.api",
+    "inspect": "engines.api",
     "compare": "study.comparison",
     "write_report": "report.page",
-    "client_app": "federation.client",
-    "Method": "federation.strategy",
+    "client_app": "client.app",
+    "Method": "server.strategy",
     "Learner": "training.learner",
     "load_settings": "config.loading",
     "Classifier": "inference.classifier",
@@ -23,8 +23,8 @@ _HOMES = {
     "FedAvg": "methods.fedavg",
     "FedLDA": "methods.fedlda",
     "Local": "methods.local",
-    "InputError": "errors",
-    "RunError": "errors",
+    "InputError": "common.errors",
+    "RunError": "common.errors",
 }
 __all__ = list(_HOMES)
 

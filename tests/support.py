@@ -13,9 +13,9 @@ from safetensors.torch import load_file
 from sklearn.datasets import load_digits
 
 import fedsap_app
-from fedsap_app.federation.client import app
-from fedsap_app.federation.inline import InlineGrid
-from fedsap_app.federation.server import serve
+from fedsap_app.client.app import app
+from fedsap_app.engines.inline import InlineGrid
+from fedsap_app.engines.server_app import serve
 
 ROOT = Path(__file__).parent.parent
 FEDSAP = [sys.executable, "-m", "fedsap_app"]

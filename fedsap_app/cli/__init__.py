@@ -6,8 +6,8 @@ import sys
 import typer
 
 from fedsap_app.cli import compare, deploy, evaluate, export, inspect, predict, report, resume, run
-from fedsap_app.errors import FedSAPError
-from fedsap_app.names import printable
+from fedsap_app.common.errors import FedSAPError
+from fedsap_app.common.names import printable
 
 app = typer.Typer(
     help="Federated learning on images with shared class prototypes.",

@@ -17,7 +17,7 @@ def evaluate(
     as_json: Annotated[bool, typer.Option("--json", help="Write JSON instead.")] = False,
 ) -> None:
     """Score a client's model on labelled images."""
-    from fedsap_app.data.census import skipped_note
+    from fedsap_app.data.partitioning.census import skipped_note
     from fedsap_app.inference.classifier import Classifier
 
     result = Classifier(model, rule, trust=trust).evaluate(images, split)

@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from fedsap_app.cli.arguments import ModelFolder, Rule, Trust
-from fedsap_app.errors import InputError
-from fedsap_app.names import csv_text
+from fedsap_app.common.errors import InputError
+from fedsap_app.common.names import csv_text
 
 
 def predict(
@@ -17,7 +17,7 @@ def predict(
     trust: Trust = None,
 ) -> None:
     """Name images. Writes CSV to standard output: path,label,confidence."""
-    from fedsap_app.data.census import skipped_note
+    from fedsap_app.data.partitioning.census import skipped_note
     from fedsap_app.inference.classifier import Classifier
 
     classifier = Classifier(model, rule, trust=trust)

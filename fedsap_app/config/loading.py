@@ -9,10 +9,10 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from fedsap_app.common.errors import InputError, suggest
+from fedsap_app.common.files import shipped
 from fedsap_app.config.schema import Settings
 from fedsap_app.config.study import Study
-from fedsap_app.errors import InputError, suggest
-from fedsap_app.files import shipped
 
 MAX_FILE_BYTES = 1_000_000
 Overrides = Iterable[str] | Mapping[str, Any]

@@ -14,6 +14,7 @@ from pydantic import (
     model_validator,
 )
 
+from fedsap_app.common.errors import suggest
 from fedsap_app.config.methods import (
     METHODS,
     DittoOptions,
@@ -36,9 +37,8 @@ from fedsap_app.config.methods import (
     SemiOptions,
     SSDOptions,
 )
+from fedsap_app.config.plugins import is_import_path
 from fedsap_app.config.section import Names, Section
-from fedsap_app.errors import suggest
-from fedsap_app.plugins import is_import_path
 
 ARCHITECTURES = ("cnn-bn", "cnn", "cnn-wide", "lenet", "resnet18")
 PRETRAINED_PREFIXES = ("timm/", "hf/")

@@ -1,1 +1,1 @@
-"""Sources, splits and partitions. Only `augment` imports torch."""
+"""Sources, partitions and pixels. Only `augment` imports torch."""

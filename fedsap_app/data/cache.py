@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from fedsap_app.errors import RunError
+from fedsap_app.common.errors import RunError
 
 
 def cache_root() -> Path:
@@ -14,7 +14,7 @@ def cache_root() -> Path:
     return Path(os.environ.get("FEDSAP_CACHE") or base / "fedsap").absolute()
 
 
-class Shelf:
+class BlobCache:
     """Bytes by key in one SQLite file, which several processes may fill at once."""
 
     def __init__(self, name: str) -> None:

@@ -8,14 +8,14 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from fedsap_app.common.errors import InputError
+from fedsap_app.common.files import shipped
+from fedsap_app.common.names import fold, folder_name, tidy
 from fedsap_app.deploy import layout
 from fedsap_app.deploy.credentials import server_credentials, site_keys
 from fedsap_app.deploy.gateway import nginx_config
 from fedsap_app.deploy.layout import ServerSettings, SiteSettings, read_settings, to_yaml
-from fedsap_app.errors import InputError
-from fedsap_app.files import shipped
 from fedsap_app.models.weights import Weights, locate_weights
-from fedsap_app.names import fold, folder_name, tidy
 
 START_SCRIPT = """\
 #!/bin/sh

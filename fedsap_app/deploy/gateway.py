@@ -7,6 +7,7 @@ credentials. The gateway passes the exact routes that a registered node uses, an
 import os
 import shutil
 
+from fedsap_app.common.errors import InputError
 from fedsap_app.deploy.layout import (
     AUTHORITY,
     SERVER_CERTIFICATE,
@@ -15,7 +16,6 @@ from fedsap_app.deploy.layout import (
     ServerSettings,
     address,
 )
-from fedsap_app.errors import InputError
 
 NODE_ROUTES = (
     "activate-node",

@@ -6,9 +6,9 @@ from typing import TypeVar
 import yaml
 from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError
 
+from fedsap_app.common.errors import InputError, suggest
 from fedsap_app.config.loading import explain, read_yaml
 from fedsap_app.config.section import Section
-from fedsap_app.errors import InputError, suggest
 
 AUTHORITY = "ca.crt"
 SERVER_CERTIFICATE, SERVER_KEY, SERVER_SETTINGS = "server.crt", "server.key", "server.yaml"

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import tomli_w
 
+from fedsap_app.common.errors import InputError
+from fedsap_app.common.files import write_atomically
 from fedsap_app.deploy import layout
 from fedsap_app.deploy.gateway import find_nginx, nginx_config
 from fedsap_app.deploy.layout import ServerSettings, SiteSettings, read_settings
 from fedsap_app.deploy.supervisor import Program, supervise
-from fedsap_app.errors import InputError
-from fedsap_app.files import write_atomically
-from fedsap_app.launch.superlink import flower_environment, free_port, is_listening
+from fedsap_app.engines.superlink import flower_environment, free_port, is_listening
 
 
 def start(folder: Path, changes: dict[str, str]) -> None:

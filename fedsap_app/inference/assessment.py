@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
-from fedsap_app.data.catalogue import class_key, spelling
+from fedsap_app.common.errors import InputError, listing, suggest
+from fedsap_app.common.names import csv_text, natural_order
+from fedsap_app.common.tables import percent, table
 from fedsap_app.data.dataset import SPLIT_WORDS
-from fedsap_app.data.folders import read_tree
-from fedsap_app.data.manifest import read_manifest
-from fedsap_app.errors import InputError, listing, suggest
+from fedsap_app.data.sources.catalogue import class_key, spelling
+from fedsap_app.data.sources.folders import read_tree
+from fedsap_app.data.sources.manifest import read_manifest
 from fedsap_app.inference.folder import ModelCard
-from fedsap_app.names import csv_text, natural_order
-from fedsap_app.tables import percent, table
 
 WIDEST_MATRIX = 30
 Predict = Callable[[list[Path]], Iterable[tuple[str | None, str | None]]]  # Label, or problem.

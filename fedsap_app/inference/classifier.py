@@ -8,18 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedsap_app.common.errors import InputError, suggest
+from fedsap_app.common.tensors import load_tensors, moved, under
+from fedsap_app.config.plugins import is_import_path, look_in_working_directory
 from fedsap_app.data.dataset import Pixels
-from fedsap_app.data.folders import find_images
-from fedsap_app.data.images import UnreadableImage, conform, decode, from_array
-from fedsap_app.errors import InputError, suggest
+from fedsap_app.data.pixels import UnreadableImage, conform, decode, from_array
+from fedsap_app.data.sources.folders import find_images
 from fedsap_app.geometry.rules import Rules
 from fedsap_app.inference.assessment import Assessment, assess
 from fedsap_app.inference.export import export_onnx
 from fedsap_app.inference.folder import ENCODER, TENSORS, read_card
 from fedsap_app.models.network import FrozenEncoder, Network, as_input, build_network
 from fedsap_app.models.weights import locate_weights
-from fedsap_app.plugins import is_import_path, look_in_working_directory
-from fedsap_app.tensors import load_tensors, moved, under
 from fedsap_app.training.devices import choose_device
 
 BATCH = 32

@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from fedsap_app.errors import InputError
-from fedsap_app.files import replacing
+from fedsap_app.common.errors import InputError
+from fedsap_app.common.files import replacing
 from fedsap_app.inference.folder import ModelCard
 
 

@@ -8,17 +8,17 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from fedsap_app.common.errors import InputError, listing
+from fedsap_app.common.files import check_format, write_atomically
+from fedsap_app.common.names import csv_text
+from fedsap_app.common.tensors import Tensors, save_tensors
 from fedsap_app.config.schema import DataSettings
+from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.dataset import SPLITS, TRAIN, UNLABELLED
-from fedsap_app.data.share import Share
-from fedsap_app.errors import InputError, listing
-from fedsap_app.files import check_format, write_atomically
+from fedsap_app.evaluation.scores import Scores
 from fedsap_app.models import trained
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.weights import Weights
-from fedsap_app.names import csv_text
-from fedsap_app.tensors import Tensors, save_tensors
-from fedsap_app.training.scores import Scores
 
 FORMAT = 1
 CARD, TENSORS, ENCODER, IMAGES = "model.json", "model.safetensors", "encoder", "images.csv"
@@ -45,7 +45,7 @@ class ModelCard(BaseModel):
 
 
 def write_model_folder(
-    folder: Path, card: ModelCard, tensors: Tensors, encoder: Weights | None, share: Share
+    folder: Path, card: ModelCard, tensors: Tensors, encoder: Weights | None, images: ClientImages
 ) -> None:
     """An earlier model at `folder` is removed only once the new one is whole."""
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -55,21 +55,21 @@ def write_model_folder(
         save_tensors(new / TENSORS, tensors)
         if encoder:
             encoder.copy_to(new / ENCODER)
-        _write_image_list(new / IMAGES, share)
+        _write_image_list(new / IMAGES, images)
         if folder.exists():
             shutil.move(folder, Path(scratch) / "old")
         new.rename(folder)
 
 
-def _write_image_list(path: Path, share: Share) -> None:
+def _write_image_list(path: Path, images: ClientImages) -> None:
     with path.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
         writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(["row" if share.store else "path", "label", "split"])
-        for origin, key, split in zip(share.origins, share.labels, share.splits, strict=True):
+        writer.writerow(["row" if images.store else "path", "label", "split"])
+        for origin, key, split in zip(images.origins, images.labels, images.splits, strict=True):
             if split == UNLABELLED:  # As a manifest spells it.
                 writer.writerow([origin, SPLITS[UNLABELLED], SPLITS[TRAIN]])
             else:
-                writer.writerow([origin, csv_text(share.classes[key]), SPLITS[split]])
+                writer.writerow([origin, csv_text(images.classes[key]), SPLITS[split]])
 
 
 def save_encoder(folder: Path, blueprint: Blueprint, dim: int, tensors: Tensors) -> None:

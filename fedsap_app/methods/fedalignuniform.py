@@ -11,8 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fedsap_app.common.tensors import Tensors, prefixed, under
 from fedsap_app.config.schema import Settings
 from fedsap_app.data.augment import DISTORTION_DRAWS, Distortion
+from fedsap_app.evaluation.scoring import on_cpu
 from fedsap_app.geometry.discriminant import Moments, fit_discriminant
 from fedsap_app.geometry.rules import Rules
 from fedsap_app.geometry.views import uniformity_loss, view_alignment_loss
@@ -20,9 +22,7 @@ from fedsap_app.inference.folder import save_encoder
 from fedsap_app.methods.fedavg import FedAvg, FedAvgLearner
 from fedsap_app.models.network import Network, as_input
 from fedsap_app.runs.progress import Profile
-from fedsap_app.tensors import Tensors, prefixed, under
 from fedsap_app.training.descent import Draw, at_least_two, forward, into_batches, minimise
-from fedsap_app.training.evaluation import on_cpu
 
 
 @dataclass(frozen=True)

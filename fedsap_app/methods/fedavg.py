@@ -5,9 +5,9 @@ from typing import ClassVar
 
 import torch
 
-from fedsap_app.federation.checks import Rejected, Update
-from fedsap_app.federation.strategy import Method
-from fedsap_app.tensors import Tensors
+from fedsap_app.common.tensors import Tensors
+from fedsap_app.protocol.checks import Rejected, Update
+from fedsap_app.server.strategy import Method
 from fedsap_app.training.learner import Learner
 
 

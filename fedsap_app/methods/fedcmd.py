@@ -7,13 +7,13 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from fedsap_app.errors import InputError, listing
-from fedsap_app.federation.checks import Rejected, Update
+from fedsap_app.common.errors import InputError, listing
+from fedsap_app.common.tensors import Tensors, prefixed, under
 from fedsap_app.geometry.layer_choice import layer_scores, likeness, plurality
-from fedsap_app.log import say
 from fedsap_app.methods.fedavg import FedAvg, FedAvgLearner, weighted_average
 from fedsap_app.models.network import Network
-from fedsap_app.tensors import Tensors, prefixed, under
+from fedsap_app.protocol.checks import Rejected, Update
+from fedsap_app.protocol.events import say
 from fedsap_app.training.loop import Batch
 
 UNDECIDED = -1

@@ -1,8 +1,8 @@
 """FedDecorr (Shi et al. 2023) without labels: FedAlignUniform, with decorrelated features."""
 
+from fedsap_app.common.tensors import Tensors
 from fedsap_app.geometry.views import decorrelation_loss
 from fedsap_app.methods.fedalignuniform import FedAlignUniform, TwoViewLearner, Views
-from fedsap_app.tensors import Tensors
 
 
 class DecorrelationLearner(TwoViewLearner):

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import torch
 
-from fedsap_app.federation.checks import Rejected, Update, check_counts
-from fedsap_app.federation.strategy import Method
+from fedsap_app.common.tensors import Tensors, under
 from fedsap_app.geometry.discriminant import Moments, fit_discriminant
 from fedsap_app.geometry.rules import RULED_OUT, Rules
 from fedsap_app.models.network import Network
-from fedsap_app.tensors import Tensors, under
+from fedsap_app.protocol.checks import Rejected, Update, check_counts
+from fedsap_app.server.strategy import Method
 from fedsap_app.training.learner import Learner
 
 UNSEEN_IMAGES = 0.1  # The prior counts a class that a site never saw as this many images.

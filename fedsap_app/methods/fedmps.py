@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fedsap_app.federation.checks import Update
+from fedsap_app.common.tensors import Tensors, prefixed, under
 from fedsap_app.geometry.bank import Bank, class_sums, shareable_means
 from fedsap_app.methods.fedproto import FedProto, FedProtoLearner, reported
 from fedsap_app.models.network import Network
-from fedsap_app.tensors import Tensors, prefixed, under
+from fedsap_app.protocol.checks import Update
 from fedsap_app.training.loop import Batch
 
 TEMPERATURE, BASE_TEMPERATURE, SOFTENING = 0.5, 0.07, 5.0

@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fedsap_app.federation.checks import Update, check_counts
+from fedsap_app.common.tensors import Tensors
+from fedsap_app.evaluation.scoring import embed
 from fedsap_app.geometry.bank import class_sums, shareable_means
 from fedsap_app.methods.fedavg import FedAvg, FedAvgLearner, weighted_average
-from fedsap_app.tensors import Tensors
-from fedsap_app.training.evaluation import embed
+from fedsap_app.protocol.checks import Update, check_counts
 from fedsap_app.training.loop import fit
 
 HEAD = "head.weight"

@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedsap_app.federation.checks import Rejected, Update
+from fedsap_app.common.tensors import Tensors, prefixed, under
+from fedsap_app.evaluation.scoring import embed
 from fedsap_app.geometry.bank import class_sums
 from fedsap_app.methods.fedavg import weighted_average
 from fedsap_app.methods.fedproto import FedProto, FedProtoLearner
 from fedsap_app.methods.fedrep import fit_head_then_encoder
-from fedsap_app.tensors import Tensors, prefixed, under
-from fedsap_app.training.evaluation import embed
+from fedsap_app.protocol.checks import Rejected, Update
 
 
 def feature_statistics(features: Tensor, labels: Tensor, num_classes: int) -> Tensors:

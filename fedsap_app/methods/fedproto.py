@@ -9,20 +9,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fedsap_app.common.tensors import Tensors, under
 from fedsap_app.config.methods import FedProtoOptions
-from fedsap_app.federation.checks import Update, check_counts
-from fedsap_app.federation.strategy import Method
+from fedsap_app.evaluation.scoring import embed
 from fedsap_app.geometry.bank import Bank, class_sums, pool, shareable_means
 from fedsap_app.geometry.curriculum import share_of
 from fedsap_app.geometry.losses import alignment_loss, sphere_alignment_loss
 from fedsap_app.geometry.pseudo_labels import pseudo_labels
 from fedsap_app.geometry.rules import Rules
 from fedsap_app.models.network import Network
-from fedsap_app.tensors import Tensors, under
-from fedsap_app.training.evaluation import embed
+from fedsap_app.protocol.checks import Update, check_counts
+from fedsap_app.server.strategy import Method
 from fedsap_app.training.examples import Examples
 from fedsap_app.training.learner import Learner
-from fedsap_app.training.loop import Batch, Guesses
+from fedsap_app.training.loop import Batch, PseudoLabels
 
 
 def reported(update: Update) -> tuple[Tensor, Tensor]:
@@ -47,7 +47,7 @@ class FedProtoLearner(Learner):
         align = sphere_alignment_loss if self.on_sphere else alignment_loss
         return {"alignment": align(batch.features, batch.labels, self.bank)}
 
-    def guess(self, weights: Mapping[str, float]) -> Guesses | None:
+    def guess(self, weights: Mapping[str, float]) -> PseudoLabels | None:
         """Label the undistorted images once a round, from the bank that has just arrived."""
         images, options = self.data.unlabelled, self.settings.semi
         if not (weights.get("unlabelled") and len(images)):
@@ -60,7 +60,7 @@ class FedProtoLearner(Learner):
             options.scale,
             options.threshold,
         )
-        return Guesses(Examples(images, self.pseudo_labels), options.ratio)
+        return PseudoLabels(Examples(images, self.pseudo_labels), options.ratio)
 
     def upload(self) -> Tensors:
         """Class means of the features that the last epoch produced for labelled images."""

@@ -2,8 +2,8 @@
 
 from torch import Tensor, nn
 
+from fedsap_app.common.tensors import Tensors
 from fedsap_app.methods.fedavg import FedAvg, FedAvgLearner
-from fedsap_app.tensors import Tensors
 from fedsap_app.training.loop import Batch
 
 

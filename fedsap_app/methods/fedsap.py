@@ -5,11 +5,11 @@ This is a reconstruction from the paper's abstract and captions, not a reproduct
 
 from functools import cached_property
 
+from fedsap_app.common.tensors import Tensors
 from fedsap_app.config.methods import FedSAPOptions
 from fedsap_app.geometry.curriculum import share_of
 from fedsap_app.geometry.losses import separation_loss
 from fedsap_app.methods.fedproto import FedProto, FedProtoLearner
-from fedsap_app.tensors import Tensors
 from fedsap_app.training.loop import Batch
 
 

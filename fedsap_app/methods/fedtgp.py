@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fedsap_app.federation.checks import Update
+from fedsap_app.common.tensors import Tensors, prefixed, under
+from fedsap_app.evaluation.scoring import embed
 from fedsap_app.geometry.bank import pool
 from fedsap_app.methods.fedproto import FedProto, FedProtoLearner, reported
-from fedsap_app.tensors import Tensors, prefixed, under
-from fedsap_app.training.evaluation import embed
+from fedsap_app.protocol.checks import Update
 
 SERVER_LR, SERVER_BATCH = 0.01, 10
 

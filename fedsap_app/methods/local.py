@@ -1,6 +1,6 @@
 """Training alone: the baseline that every federation has to beat."""
 
-from fedsap_app.federation.strategy import Method
+from fedsap_app.server.strategy import Method
 
 
 class Local(Method):

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fedsap_app.common.tensors import Tensors
 from fedsap_app.methods.fedavg import FedAvg, FedAvgLearner
-from fedsap_app.tensors import Tensors
 from fedsap_app.training.loop import Batch
 
 

@@ -2,11 +2,11 @@
 
 import torch
 
+from fedsap_app.common.seeds import derive
+from fedsap_app.common.tensors import Tensors, under
 from fedsap_app.geometry.views import distillation_loss, scaling_loss, squared_scaling_loss
-from fedsap_app.log import warn
 from fedsap_app.methods.fedalignuniform import FedAlignUniform, TwoViewLearner, Views
-from fedsap_app.seeds import derive
-from fedsap_app.tensors import Tensors, under
+from fedsap_app.protocol.events import warn
 
 
 def owned_directions(slot: int, clients: int, dim: int) -> slice:

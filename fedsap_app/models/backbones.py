@@ -7,10 +7,10 @@ from typing import Any
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from fedsap_app.errors import InputError, listing
+from fedsap_app.common.errors import InputError, listing
+from fedsap_app.common.tensors import Tensors
 from fedsap_app.models.dinov2 import dinov2
 from fedsap_app.models.weights import Weights
-from fedsap_app.tensors import Tensors
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel, ConfigDict
 
-from fedsap_app.data.images import Shape
+from fedsap_app.data.pixels import Shape
 
 
 class Blueprint(BaseModel):

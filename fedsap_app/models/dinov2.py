@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fedsap_app.tensors import Tensors, under
+from fedsap_app.common.tensors import Tensors, under
 
 _RENAMED = {
     "embeddings.patch_embeddings.projection": "patch_embed.proj",

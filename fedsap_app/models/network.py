@@ -6,13 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fedsap_app import plugins
+from fedsap_app.common.tensors import load_tensors
+from fedsap_app.config import plugins
 from fedsap_app.config.schema import PRETRAINED_PREFIXES
 from fedsap_app.models.backbones import load_backbone
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.scratch import ENCODERS, HEAD_DROPOUT, output_width, projection
 from fedsap_app.models.weights import Weights
-from fedsap_app.tensors import load_tensors
 
 
 def as_input(examples: Tensor) -> Tensor:

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from fedsap_app.common.errors import InputError
+from fedsap_app.common.files import file_digest
 from fedsap_app.config.schema import PRETRAINED_PREFIXES, Settings
-from fedsap_app.data.cache import Shelf
-from fedsap_app.errors import InputError
-from fedsap_app.files import file_digest
+from fedsap_app.data.cache import BlobCache
 from fedsap_app.models import trained
 from fedsap_app.models.backbones import load_backbone
 from fedsap_app.models.blueprint import Blueprint
@@ -69,9 +69,9 @@ def _describe_trained(name: str, weights: Weights, settings: Settings) -> Bluepr
 
 def _describe_pretrained(name: str, weights: Weights, size: int | None) -> Blueprint:
     """Cached, so that a run whose features are cached too never loads the encoder."""
-    shelf = Shelf("encoders")
+    cache = BlobCache("encoders")
     key = repr((name, size, [file_digest(path) for path in weights.files.values()]))
-    if found := dict(shelf.find([key])):
+    if found := dict(cache.find([key])):
         return Blueprint.model_validate_json(found[key])
     backbone = load_backbone(name, weights, size)
     shape = (backbone.size, backbone.size, 3)
@@ -90,5 +90,5 @@ def _describe_pretrained(name: str, weights: Weights, size: int | None) -> Bluep
         backbone_dim=dim,
         weights_digest=weights.digest,
     )
-    shelf.store({key: blueprint.model_dump_json().encode()})
+    cache.store({key: blueprint.model_dump_json().encode()})
     return blueprint

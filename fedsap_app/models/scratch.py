@@ -5,8 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from fedsap_app.data.images import Shape
-from fedsap_app.models.kernels import second_convolution, wide_linear
+from fedsap_app.data.pixels import Shape
 
 
 def output_width(module: nn.Module, shape: Shape) -> int:
@@ -17,13 +16,11 @@ def output_width(module: nn.Module, shape: Shape) -> int:
     return int(features.shape[1])
 
 
-def _then_dense(
-    layers: list[nn.Module], shape: Shape, *widths: int, dense: type[nn.Linear] = nn.Linear
-) -> nn.Sequential:
+def _then_dense(layers: list[nn.Module], shape: Shape, *widths: int) -> nn.Sequential:
     encoder = nn.Sequential(*layers, nn.Flatten())
     inputs = output_width(encoder, shape)
     for width in widths:
-        encoder.extend([dense(inputs, width), nn.ReLU()])
+        encoder.extend([nn.Linear(inputs, width), nn.ReLU()])
         inputs = width
     return encoder
 
@@ -55,8 +52,8 @@ def cnn(shape: Shape, features: int | None) -> nn.Module:
 
 def cnn_wide(shape: Shape, features: int | None) -> nn.Module:
     """The network of McMahan et al. 2017, with PFLlib's unpadded convolutions."""
-    layers = _block(nn.Conv2d(shape[2], 32, 5)) + _block(second_convolution(32, 64))
-    return _then_dense(layers, shape, features or 512, dense=wide_linear())
+    layers = _block(nn.Conv2d(shape[2], 32, 5)) + _block(nn.Conv2d(32, 64, 5))
+    return _then_dense(layers, shape, features or 512)
 
 
 def lenet(shape: Shape, features: int | None) -> nn.Module:

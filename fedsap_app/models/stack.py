@@ -6,18 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fedsap_app.models.dense import WideLinear
-from fedsap_app.models.network import Network, Standardise
-from fedsap_app.models.winograd import WinogradConv2d
-from fedsap_app.tensors import Tensors
+from fedsap_app.common.tensors import Tensors
+from fedsap_app.models.network import Network
 
-_SHARED = (Standardise, nn.MaxPool2d, nn.ReLU)  # They treat every channel alike.
-_WEIGHTED = (nn.Conv2d, WinogradConv2d, nn.Linear, WideLinear)
-_GROUPED = (*_WEIGHTED, nn.BatchNorm2d, nn.Flatten, nn.Dropout, nn.Dropout2d)
-
-
-def can_stack(network: Network) -> bool:
-    return all(type(layer) in _SHARED + _GROUPED for layer in _layers(network))
+# `Stack` rewrites each layer as these architectures use it. Any other could differ unnoticed.
+STACKABLE = ("cnn-bn", "cnn", "cnn-wide", "lenet")
 
 
 class Stack:

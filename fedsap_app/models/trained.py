@@ -4,9 +4,9 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
+from fedsap_app.common.errors import InputError
+from fedsap_app.common.files import check_format
 from fedsap_app.config.schema import Settings
-from fedsap_app.errors import InputError
-from fedsap_app.files import check_format
 from fedsap_app.models.blueprint import Blueprint
 
 FILE = "encoder.safetensors"

@@ -11,9 +11,9 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from fedsap_app.common.errors import InputError, suggest
+from fedsap_app.common.files import file_digest
 from fedsap_app.config.schema import PRETRAINED_PREFIXES
-from fedsap_app.errors import InputError, suggest
-from fedsap_app.files import file_digest
 from fedsap_app.models import trained
 
 TENSORS = "model.safetensors"

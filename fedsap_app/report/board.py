@@ -4,7 +4,7 @@ import shutil
 from importlib.util import find_spec
 from pathlib import Path
 
-from fedsap_app.errors import InputError
+from fedsap_app.common.errors import InputError
 from fedsap_app.report.subject import Subject
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import matplotlib as mpl
 from jinja2 import Environment
 
-from fedsap_app.files import replacing, write_atomically
+from fedsap_app.common.files import replacing, write_atomically
 from fedsap_app.report.chart import STYLE, Chart
 from fedsap_app.report.clients import client_charts
 from fedsap_app.report.curves import curves

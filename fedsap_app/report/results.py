@@ -10,9 +10,9 @@ from statistics import fmean, stdev
 
 from rich.filesize import decimal
 
-from fedsap_app.names import csv_text
+from fedsap_app.common.names import csv_text
+from fedsap_app.evaluation.scores import REPRESENTATION
 from fedsap_app.report.subject import PROBE, Group, Subject, figure
-from fedsap_app.training.scores import REPRESENTATION
 
 RECONSTRUCTION = "fedsap is a reconstruction from the paper's abstract and captions."
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from fedsap_app.errors import InputError
-from fedsap_app.files import check_format
+from fedsap_app.common.errors import InputError
+from fedsap_app.common.files import check_format
 from fedsap_app.runs.folder import RunFolder
 
 COMPARISON = "comparison.json"

@@ -4,11 +4,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from fedsap_app.files import flush
+from fedsap_app.client.snapshots import Snapshots
+from fedsap_app.common.files import flush
+from fedsap_app.common.tensors import Tensors, save_tensors
 from fedsap_app.runs.folder import RunFolder
 from fedsap_app.runs.progress import Progress
-from fedsap_app.runs.snapshots import Snapshots
-from fedsap_app.tensors import Tensors, save_tensors
 
 
 class Checkpoints:

@@ -5,9 +5,9 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from fedsap_app.errors import listing
-from fedsap_app.tables import percent, table
-from fedsap_app.training.scores import REPRESENTATION, RULES
+from fedsap_app.common.errors import listing
+from fedsap_app.common.tables import percent, table
+from fedsap_app.evaluation.scores import REPRESENTATION, RULES
 
 LONGEST_TABLE = 30
 

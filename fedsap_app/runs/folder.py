@@ -11,10 +11,10 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from fedsap_app.common.errors import InputError
+from fedsap_app.common.files import check_format, write_atomically
 from fedsap_app.config.loading import Overrides, load_settings, override, to_yaml
 from fedsap_app.config.schema import Settings
-from fedsap_app.errors import InputError
-from fedsap_app.files import check_format, write_atomically
 from fedsap_app.runs.progress import FORMAT, Progress, read_progress
 
 ADJUSTABLE = (

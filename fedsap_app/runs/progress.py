@@ -6,8 +6,8 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError
 from safetensors import SafetensorError, safe_open
 
-from fedsap_app.errors import InputError
-from fedsap_app.files import check_format
+from fedsap_app.common.errors import InputError
+from fedsap_app.common.files import check_format
 from fedsap_app.models.blueprint import Blueprint
 
 FORMAT = 1

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from fedsap_app.config.loading import override
 from fedsap_app.config.schema import Settings
-from fedsap_app.data.sources import absolute_source
+from fedsap_app.data.sources.opening import absolute_source
 
 
 def resolve(settings: Settings) -> Settings:

@@ -6,8 +6,8 @@ from statistics import fmean
 from typing import Any
 
 from fedsap_app.config.schema import Settings
+from fedsap_app.evaluation.scores import RULES, Scores
 from fedsap_app.runs.progress import FORMAT, Progress
-from fedsap_app.training.scores import RULES, Scores
 
 MEASURES = ("accuracy", "balanced_accuracy", "validation")
 

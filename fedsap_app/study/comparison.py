@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from fedsap_app.common.errors import InputError, RunError, suggest
+from fedsap_app.common.files import write_atomically
 from fedsap_app.config.loading import Overrides, load_settings, load_study
 from fedsap_app.config.schema import Settings
-from fedsap_app.errors import InputError, RunError, suggest
-from fedsap_app.files import write_atomically
-from fedsap_app.launch.display import Display
-from fedsap_app.launch.preflight import check_run
+from fedsap_app.engines.display import Display
+from fedsap_app.engines.preflight import check_run
+from fedsap_app.evaluation.scores import RULES
 from fedsap_app.report.subject import COMPARISON, PROBE, Comparison, Entry, figure, rule_for
 from fedsap_app.runs.folder import new_run_name
 from fedsap_app.runs.resolving import resolve
 from fedsap_app.study.plan import Axes, Cell, Trial, plan, run_name
 from fedsap_app.study.pool import Pool
-from fedsap_app.training.scores import RULES
 
 
 def compare(

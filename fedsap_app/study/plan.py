@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 
+from fedsap_app.common.errors import InputError
 from fedsap_app.config.loading import override, to_yaml
 from fedsap_app.config.schema import Settings
-from fedsap_app.errors import InputError
 
 Axes = Mapping[str, Sequence[str]]
 OWN_SECTION = "method."

@@ -10,10 +10,10 @@ from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
 
+from fedsap_app.common.errors import InputError
+from fedsap_app.common.hardware import Workers, count_gpus, gpu_environment
 from fedsap_app.config.schema import Settings
-from fedsap_app.errors import InputError
-from fedsap_app.hardware import Workers, count_gpus, gpu_environment
-from fedsap_app.launch.display import Display
+from fedsap_app.engines.display import Display
 from fedsap_app.runs.folder import RunFolder
 from fedsap_app.study.plan import run_name
 

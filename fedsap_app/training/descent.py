@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.sgd import sgd
 
+from fedsap_app.common.tensors import CPU, Tensors, moved
 from fedsap_app.config.schema import TrainSettings
-from fedsap_app.tensors import CPU, Tensors, moved
 from fedsap_app.training.graphs import replaying
 
 Draw = Sequence[Tensor]  # All that is random about one batch: its rows, and their augmentation.

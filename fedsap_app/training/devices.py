@@ -2,7 +2,7 @@
 
 import torch
 
-from fedsap_app.errors import InputError, suggest
+from fedsap_app.common.errors import InputError, suggest
 
 
 def choose_device(wanted: str) -> torch.device:

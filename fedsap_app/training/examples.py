@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedsap_app.common.errors import InputError
+from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.dataset import UNLABELLED
-from fedsap_app.data.share import Share
-from fedsap_app.errors import InputError
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.network import FrozenEncoder, as_input
 from fedsap_app.models.weights import Weights
@@ -39,9 +39,9 @@ class ClientData:
     unlabelled: Tensor = field(default_factory=lambda: torch.empty(0))
 
     @classmethod
-    def of(cls, share: Share, inputs: Tensor, classes: Sequence[str]) -> "ClientData":
+    def of(cls, images: ClientImages, inputs: Tensor, classes: Sequence[str]) -> "ClientData":
         """Label the inputs by the federation's order of class keys."""
-        labels, splits = _labels(share, classes), torch.tensor(share.splits)
+        labels, splits = _labels(images, classes), torch.tensor(images.splits)
         train, validation, test = (
             Examples(inputs[splits == split], labels[splits == split]) for split in range(3)
         )
@@ -56,45 +56,47 @@ class ClientData:
         return ClientData(**{name: part.to(device) for name, part in vars(self).items()})
 
 
-def hidden_labels(share: Share, classes: Sequence[str]) -> Tensor:
+def hidden_labels(images: ClientImages, classes: Sequence[str]) -> Tensor:
     """The truth about the unlabelled images, for scoring guesses; −1 where nobody knows it."""
-    return _labels(share, classes)[torch.tensor(share.splits) == UNLABELLED]
+    return _labels(images, classes)[torch.tensor(images.splits) == UNLABELLED]
 
 
-def _labels(share: Share, classes: Sequence[str]) -> Tensor:
+def _labels(images: ClientImages, classes: Sequence[str]) -> Tensor:
     position = {"": -1} | {key: index for index, key in enumerate(classes)}
-    return torch.tensor([position[key] for key in share.labels], dtype=torch.int64)
+    return torch.tensor([position[key] for key in images.labels], dtype=torch.int64)
 
 
-def check_fits(share: Share, blueprint: Blueprint, limit_gb: float) -> None:
-    size = len(share.refs) * math.prod(blueprint.input_shape) * (4 if blueprint.frozen else 1) / 1e9
+def check_fits(images: ClientImages, blueprint: Blueprint, limit_gb: float) -> None:
+    size = (
+        len(images.refs) * math.prod(blueprint.input_shape) * (4 if blueprint.frozen else 1) / 1e9
+    )
     if size > limit_gb:
         raise InputError(
-            f"{len(share.refs)} images need {size:.1f} GB of memory, over data.resident-gb="
+            f"{len(images.refs)} images need {size:.1f} GB of memory, over data.resident-gb="
             f"{limit_gb}. Lower data.image-size, use a frozen encoder, or raise data.resident-gb."
         )
 
 
 def load_inputs(
-    share: Share, blueprint: Blueprint, weights: Weights | None, device: torch.device
+    images: ClientImages, blueprint: Blueprint, weights: Weights | None, device: torch.device
 ) -> tuple[Tensor, int]:
-    """The share's inputs on the CPU, and how many images the encoder had to compute."""
+    """A client's inputs on the CPU, and how many images the encoder had to compute."""
     if not blueprint.frozen:
-        return torch.from_numpy(share.pixels(blueprint.shape)), 0
+        return torch.from_numpy(images.pixels(blueprint.shape)), 0
     encoded = 0
 
     def encode(positions: Sequence[int]) -> np.ndarray:
         nonlocal encoded
         encoded += len(positions)
         assert weights is not None
-        pixels = torch.from_numpy(share.decode(positions, blueprint.shape)).to(device)
+        pixels = torch.from_numpy(images.decode(positions, blueprint.shape)).to(device)
         with torch.inference_mode():
             features: Tensor = _encoder(blueprint, weights, device)(as_input(pixels))
         return features.cpu().numpy()
 
     recipe = blueprint.model_dump_json(include={"name", "shape", "mean", "std", "weights_digest"})
-    shelf = f"features-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}"
-    features = share.cached(shelf, blueprint.input_shape, np.float32, encode)
+    cache = f"features-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}"
+    features = images.cached(cache, blueprint.input_shape, np.float32, encode)
     return torch.from_numpy(features), encoded
 
 

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from fedsap_app.common.tensors import Tensors
 from fedsap_app.config.schema import Settings
 from fedsap_app.geometry.bank import class_counts
 from fedsap_app.geometry.rules import Rules
 from fedsap_app.models.network import Network
-from fedsap_app.tensors import Tensors
 from fedsap_app.training.examples import ClientData
-from fedsap_app.training.loop import Batch, Fit, Guesses, fit
+from fedsap_app.training.loop import Batch, Fit, PseudoLabels, fit
 
 
 class Learner:
@@ -35,7 +35,7 @@ class Learner:
         """Unweighted terms beside cross-entropy. The server sends a weight for each name."""
         return {}
 
-    def guess(self, weights: Mapping[str, float]) -> Guesses | None:
+    def guess(self, weights: Mapping[str, float]) -> PseudoLabels | None:
         """Pseudo-labelled images to train on in this round, under the weight `unlabelled`."""
         return None
 

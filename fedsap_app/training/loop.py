@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fedsap_app.common.tensors import Tensors
 from fedsap_app.config.schema import TrainSettings
 from fedsap_app.data.augment import DISTORTION_DRAWS, SHIFT_DRAWS, Distortion, augment
 from fedsap_app.geometry.pseudo_labels import pseudo_label_loss
 from fedsap_app.models.network import Network, as_input
-from fedsap_app.tensors import Tensors
 from fedsap_app.training.descent import (
     Descent,
     Draw,
@@ -32,7 +32,7 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Guesses:
+class PseudoLabels:
     """Pseudo-labelled images, of which `ratio` accompany each labelled one."""
 
     examples: Examples
@@ -56,7 +56,7 @@ def fit(
     weights: Mapping[str, float] | None = None,
     parameters: Iterable[nn.Parameter] | None = None,
     clip: float | None = None,
-    guesses: Guesses | None = None,
+    guesses: PseudoLabels | None = None,
 ) -> Fit:
     """Minimise cross-entropy plus Σ weights[name] · extra_losses(batch)[name].
 
@@ -79,7 +79,7 @@ def fit(
 def draw_epoch(
     count: int,
     settings: TrainSettings,
-    guesses: Guesses | None,
+    guesses: PseudoLabels | None,
     generator: torch.Generator | None = None,
 ) -> list[Tensor]:
     """The order of the images and their shifts, then the same for the guesses that go with each."""
@@ -104,7 +104,7 @@ class Supervised:
     examples: Examples
     settings: TrainSettings
     extra_losses: Callable[[Batch], Tensors]
-    guesses: Guesses | None
+    guesses: PseudoLabels | None
     dim: int = 0
 
     def __call__(self, draw: Draw) -> tuple[Tensors, Tensor]:

@@ -10,7 +10,7 @@ from fedsap_app.models.stack import Stack
 from fedsap_app.training.descent import Draw, batch_sizes, into_batches, minimise
 from fedsap_app.training.examples import Examples
 from fedsap_app.training.learner import Learner
-from fedsap_app.training.loop import Fit, Guesses, Supervised, draw_epoch
+from fedsap_app.training.loop import Fit, PseudoLabels, Supervised, draw_epoch
 
 
 def train_together(
@@ -25,7 +25,7 @@ def train_together(
     pooled = None
     if guesses[0]:
         pool, pool_starts = _joined([each.examples for each in guesses if each])
-        pooled = Guesses(pool, guesses[0].ratio)
+        pooled = PseudoLabels(pool, guesses[0].ratio)
 
     def epoch() -> list[Draw]:
         each = [draw_epoch(count, settings, *own) for own in zip(guesses, generators, strict=True)]

@@ -9,8 +9,8 @@ from PIL import Image
 from fedsap_app import InputError
 from fedsap_app.config.schema import DataSettings
 from fedsap_app.data.dataset import TEST, TRAIN, VALIDATION
-from fedsap_app.data.hub import hub_id
-from fedsap_app.data.sources import open_source
+from fedsap_app.data.sources.hub import hub_id
+from fedsap_app.data.sources.opening import open_source
 from tests.support import NAMES, digits
 
 X, Y = (array[:60] for array in digits())

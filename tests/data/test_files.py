@@ -11,11 +11,11 @@ from sklearn.datasets import load_sample_image
 import fedsap_app
 from fedsap_app import InputError, load_settings
 from fedsap_app.config.schema import DataSettings, Settings
+from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.dataset import TEST, TRAIN
-from fedsap_app.data.images import decode
-from fedsap_app.data.partitions import partition, whole
-from fedsap_app.data.share import Share
-from fedsap_app.data.sources import open_source
+from fedsap_app.data.partitioning.partitions import partition, whole
+from fedsap_app.data.pixels import decode
+from fedsap_app.data.sources.opening import open_source
 from tests.support import small_run, write_class
 
 PHOTO = Image.fromarray(load_sample_image("flower.jpg")).resize((96, 64))
@@ -68,7 +68,7 @@ def test_deep_images_share_one_white_level(tmp_path):
 
     def brightness(**settings):
         own = whole(open_source(DataSettings(source=str(tmp_path), **settings)), "", Settings())
-        return sorted(Share.of(own, own.rows(0)).pixels((8, 8, 1))[:, 0, 0, 0])
+        return sorted(ClientImages.of(own, own.rows(0)).pixels((8, 8, 1))[:, 0, 0, 0])
 
     assert brightness() == [12, 249]
     assert brightness(white_level=65535) == [1, 16]

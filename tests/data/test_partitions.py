@@ -7,8 +7,8 @@ import torch
 from fedsap_app import InputError, load_settings
 from fedsap_app.data.augment import augment
 from fedsap_app.data.dataset import TEST, TRAIN, Dataset
-from fedsap_app.data.partitions import partition
-from fedsap_app.data.sources import open_source
+from fedsap_app.data.partitioning.partitions import partition
+from fedsap_app.data.sources.opening import open_source
 from tests.support import digits
 
 

@@ -11,7 +11,7 @@ import psutil
 
 from fedsap_app import Classifier
 from fedsap_app.deploy.credentials import site_keys
-from fedsap_app.launch.superlink import flower_environment, free_port
+from fedsap_app.engines.superlink import flower_environment, free_port
 from tests.support import checkpoint, cli, same, small_run, wait_for, write_sites
 
 CLOSED = [

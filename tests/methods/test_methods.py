@@ -6,9 +6,9 @@ import torch
 
 import fedsap_app
 from fedsap_app.config.methods import METHODS
-from fedsap_app.federation.inline import simulated_nodes
-from fedsap_app.federation.records import arrays_of
+from fedsap_app.engines.inline import simulated_nodes
 from fedsap_app.methods.fedavg import weighted_average
+from fedsap_app.protocol.messages import arrays_of
 from fedsap_app.runs.folder import RunFolder
 from tests.support import FaultyGrid, checkpoint, digits, models, same, small_run
 

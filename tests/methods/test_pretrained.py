@@ -11,9 +11,9 @@ from sklearn.datasets import load_sample_image
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 import fedsap_app
-from fedsap_app.federation import resident
-from fedsap_app.federation.records import arrays_of
+from fedsap_app.client import resident
 from fedsap_app.models.weights import locate_weights
+from fedsap_app.protocol.messages import arrays_of
 from tests.support import FROZEN, RESNET, FaultyGrid, checkpoint, same, site_node, write_class
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import fedsap_app
 from fedsap_app import RunError
-from fedsap_app.federation.inline import simulated_nodes
+from fedsap_app.engines.inline import simulated_nodes
 from fedsap_app.runs import checkpoints
 from fedsap_app.runs.folder import RunFolder
 from tests.support import FaultyGrid, models, same

@@ -7,9 +7,9 @@ import pytest
 
 import fedsap_app
 from fedsap_app import InputError, RunError
-from fedsap_app.data import share
-from fedsap_app.federation import resident
-from fedsap_app.federation.inline import simulated_nodes
+from fedsap_app.client import resident
+from fedsap_app.data import client_images
+from fedsap_app.engines.inline import simulated_nodes
 from fedsap_app.runs import folder
 from fedsap_app.runs.folder import RunFolder
 from tests.support import ROOT, FaultyGrid, models, same, small_run
@@ -94,9 +94,9 @@ def test_a_stored_run_of_format_1_resumes_and_predicts(tmp_path):
 def test_images_are_decoded_once_even_across_fresh_processes(
     sites, tmp_path, cold_cache, monkeypatch
 ):
-    decoded, decode = [], share.decode
+    decoded, decode = [], client_images.decode
     monkeypatch.setattr(
-        share, "decode", lambda path, *rest: decoded.append(path) or decode(path, *rest)
+        client_images, "decode", lambda path, *rest: decoded.append(path) or decode(path, *rest)
     )
     forget = lambda *_: resident.data.clear()  # noqa: E731
     overrides = {"data.source": sites, "data.partition": "natural", "rounds": 2, "alone": False}

@@ -2,7 +2,7 @@ import pytest
 
 from fedsap_app import RunError
 from fedsap_app.config.methods import METHODS
-from fedsap_app.federation import together
+from fedsap_app.engines import together
 from fedsap_app.runs.folder import RunFolder
 from tests.support import close, models, same, small_run
 

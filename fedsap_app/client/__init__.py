@@ -1,0 +1,1 @@
+"""The ClientApp, and what a client keeps between messages."""

@@ -1,0 +1,59 @@
+"""What a process keeps between messages, so that it need not load or build it again.
+
+Nothing here is state: a SuperNode starts a new process for every message and computes the same.
+"""
+
+from collections import OrderedDict
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from fedsap_app.client.sites import Site, reading_images
+from fedsap_app.models.blueprint import Blueprint
+from fedsap_app.models.network import Network
+from fedsap_app.protocol.messages import Task
+from fedsap_app.training.examples import ClientData, hidden_labels, load_inputs
+
+DATA_BYTES = 500 * 10**6
+NETWORKS = 8
+
+# In both, the least recently used goes first.
+data: OrderedDict[tuple[object, ...], tuple[ClientData, Tensor]] = OrderedDict()
+networks: OrderedDict[tuple[object, ...], dict[int, Network]] = OrderedDict()
+
+
+def client_data(
+    site: Site, task: Task, image_list: Path, blueprint: Blueprint, device: torch.device
+) -> tuple[ClientData, Tensor]:
+    """The data and, apart from it, the labels that a benchmark hides."""
+    key = (task.experiment, image_list, blueprint, device)
+    if key not in data:
+        weights = site.weights(blueprint) if blueprint.frozen else None
+        with reading_images():
+            images = site.images(image_list)
+            inputs, _ = load_inputs(images, blueprint, weights, device)
+        loaded = ClientData.of(images, inputs, list(task.classes)).to(device)
+        held = sum(other.nbytes for other, _ in data.values())
+        while data and held + loaded.nbytes > DATA_BYTES:
+            held -= data.popitem(last=False)[1][0].nbytes
+        data[key] = loaded, hidden_labels(images, list(task.classes))
+    data.move_to_end(key)
+    return data[key]
+
+
+def spare_network(
+    site: Site, task: Task, role: str, blueprint: Blueprint, device: torch.device, copy: int
+) -> Network:
+    """A network with some other client's weights, all of which the caller must replace.
+
+    Clients that are at work at the same time have different copies.
+    """
+    key = (blueprint, len(task.classes), device, task.learner, role)
+    copies = networks.setdefault(key, {})
+    if copy not in copies:
+        copies[copy] = site.fresh_network(blueprint, len(task.classes)).to(device)
+    networks.move_to_end(key)
+    while len(networks) > NETWORKS:
+        networks.popitem(last=False)
+    return copies[copy]

@@ -1,0 +1,1 @@
+"""What every package uses: errors, files, names, seeds, tables and the machine."""

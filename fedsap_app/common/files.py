@@ -1,0 +1,66 @@
+"""Writing files that a crash cannot leave half done, and finding those that we ship."""
+
+import hashlib
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+
+from fedsap_app.common.errors import InputError
+
+PACKAGE = Path(__file__).resolve().parent.parent
+
+
+def shipped(folder: str) -> Path:
+    """Locate a top-level folder: inside the package in a wheel, beside it in a checkout."""
+    inside = PACKAGE / folder
+    return inside if inside.is_dir() else PACKAGE.parent / folder
+
+
+@contextmanager
+def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
+    """Yield a scratch path that becomes `path` if the block succeeds.
+
+    Without `durable`, it survives a crash of the process, but not a power cut until `flush`.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{secrets.token_hex(4)}.{path.name}")
+    try:
+        yield scratch
+        if durable:
+            flush(scratch)
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def flush(path: Path) -> None:
+    with path.open("rb+") as written:
+        os.fsync(written.fileno())
+
+
+def write_atomically(path: Path, content: bytes | str, durable: bool = True) -> None:
+    with replacing(path, durable) as scratch:
+        scratch.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def file_digest(path: Path) -> str:
+    """SHA-256 of a file, read once per process for as long as the file is unchanged."""
+    status = path.stat()
+    return _digest(path, status.st_size, status.st_ctime_ns)
+
+
+@lru_cache(maxsize=256)
+def _digest(path: Path, size: int, changed: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def check_format(path: Path, found: object, supported: object) -> None:
+    if found != supported:
+        raise InputError(
+            f"{path} has format {found}, and this version of FedSAP reads format {supported}. "
+            "Upgrade FedSAP."
+        )

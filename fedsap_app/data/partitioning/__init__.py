@@ -1,0 +1,1 @@
+"""Splitting images, and dividing them among clients."""

@@ -1,0 +1,151 @@
+"""Describing a partition: who holds what, and what a user should know before training."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from fedsap_app.common.errors import listing
+from fedsap_app.common.names import natural_order, printable
+from fedsap_app.common.tables import table
+from fedsap_app.config.schema import Settings
+from fedsap_app.data.dataset import NO_LABEL, SPLITS, TEST, TRAIN, UNLABELLED
+from fedsap_app.data.partitioning.partitions import Partition
+
+WIDEST_TABLE = 16
+
+
+@dataclass(frozen=True)
+class Census:
+    """What `fedsap inspect` shows."""
+
+    counts: dict[str, dict[str, tuple[int, int, int]]]  # [client][class]: train, validation, test
+    skipped: list[str]
+    warnings: list[str]
+    unlabelled: dict[str, int] = field(default_factory=dict)  # For the clients that have any.
+
+    def __str__(self) -> str:
+        classes = sorted(
+            {name for held in self.counts.values() for name in held}, key=natural_order
+        )
+        totals = {
+            client: "/".join(map(str, np.sum([(0, 0, 0), *held.values()], 0)))
+            for client, held in self.counts.items()
+        }
+        images = sum(sum(cell) for held in self.counts.values() for cell in held.values())
+        images += sum(self.unlabelled.values())
+        lines = [f"{images} images, {len(classes)} classes, {len(totals)} clients."]
+        lines += ["Counts are train/validation/test.", ""]
+        cells = {
+            client: {name: "/".join(map(str, cell)) for name, cell in held.items()}
+            for client, held in self.counts.items()
+        }
+        if len(cells) <= min(len(classes), WIDEST_TABLE):
+            rows = [[name, *(held.get(name, "-") for held in cells.values())] for name in classes]
+            lines += table([["class", *cells], *rows, ["total", *totals.values()]])
+        elif len(classes) <= WIDEST_TABLE:
+            rows = [[c, *(cells[c].get(name, "-") for name in classes), totals[c]] for c in cells]
+            lines += table([["client", *classes, "total"], *rows])
+        else:
+            for client, held in cells.items():
+                each = ", ".join(f"{name} {cell}" for name, cell in held.items())
+                lines.append(printable(f"{client} ({totals[client]}): {each}"))
+        if self.unlabelled:
+            each = ", ".join(f"{count} at {client}" for client, count in self.unlabelled.items())
+            lines += ["", printable(f"Without labels: {each}.")]
+        return "\n".join([*lines, *(f"\nWarning: {note}" for note in self.notes())])
+
+    def notes(self, most_files: int | None = None) -> list[str]:
+        notes = [printable(warning) for warning in self.warnings]
+        return [*skipped_note(self.skipped, most_files), *notes]
+
+
+def skipped_note(skipped: list[str], most: int | None = None) -> list[str]:
+    if not skipped:
+        return []
+    lines = [f"Left out {len(skipped)} unreadable or unusable files:"]
+    lines += [f"  {printable(entry)}" for entry in skipped[:most]]
+    if most is not None and len(skipped) > most:
+        lines.append(f"  and {len(skipped) - most} more; `fedsap inspect` names them all.")
+    return ["\n".join(lines)]
+
+
+def nothing_shared(minimum: int) -> str:
+    return (
+        f"No client has data.share-minimum={minimum} training images of any class, so nothing "
+        "would be shared. Add images, or set data.share-minimum=1."
+    )
+
+
+def take_census(partition: Partition, settings: Settings) -> Census:
+    dataset, counts, share_minimum = (
+        partition.dataset,
+        partition.counts,
+        settings.data.share_minimum,
+    )
+    classes, clients = np.array(list(dataset.classes.values())), np.array(partition.names)
+    warnings = [*dataset.notes, *_duplicates(partition), *_about_labels(partition, settings)]
+    train, totals = counts[..., TRAIN], counts.sum(0)
+    withheld = [
+        f"{classes[label]} at {clients[client]}"
+        for client, label in np.argwhere((train > 0) & (train < share_minimum))
+    ]
+    held = totals.sum(1) > 0
+    training = np.isin(partition.splits, (TRAIN, UNLABELLED) if settings.info.label_free else TRAIN)
+    idle = set(dataset.sites[~training]) - {"", *dataset.sites[training]}
+    for names, text in (
+        (withheld, f"Under {share_minimum} training images, so statistics are not shared"),
+        (classes[held & (totals[:, TEST] == 0)], "Too rare to test"),
+        (classes[held & (totals[:, TRAIN] == 0)], "Classes without training images"),
+        (clients[counts[..., TEST].sum(1) == 0], "Clients without test images, so not scored"),
+        (sorted(idle), "Sites without training images"),
+    ):
+        if len(names):
+            warnings.append(f"{text}: {listing(names)}.")
+    by_client = {
+        name: {str(classes[c]): tuple(row[c].tolist()) for c in np.flatnonzero(row.sum(1))}
+        for name, row in zip(partition.names, counts, strict=True)
+    }
+    owners = partition.owners[(partition.splits == UNLABELLED) & (partition.owners >= 0)]
+    unlabelled = {partition.names[n]: int(c) for n, c in enumerate(np.bincount(owners)) if c}
+    return Census(by_client, list(dataset.skipped), warnings, unlabelled)
+
+
+def _about_labels(partition: Partition, settings: Settings) -> list[str]:
+    bare, wanted, warnings = partition.splits == UNLABELLED, settings.data.labelled, []
+    if unused := int((bare & (partition.owners < 0)).sum()):
+        warnings.append(
+            f"{unused} unlabelled images are left out: they belong to no client's site, or to a "
+            "group that is held out."
+        )
+    kept = int(partition.counts[..., TRAIN].sum())
+    total = kept + int((bare & (partition.dataset.labels != NO_LABEL)).sum())
+    if kept > 1.1 * wanted * total:
+        warnings.append(
+            f"data.labelled={wanted:g} leaves {kept / total:.0%} labelled, because a client keeps "
+            f"data.share-minimum={settings.data.share_minimum} labels of each of its classes."
+        )
+    return warnings
+
+
+def _duplicates(partition: Partition) -> list[str]:
+    """Identical files that cross splits, which flatters accuracy, or that cross classes."""
+    dataset = partition.dataset
+    if dataset.digests is None:
+        return []
+    copies: dict[str, list[int]] = {}
+    for row in np.flatnonzero(partition.owners >= 0).tolist():
+        copies.setdefault(dataset.digests[row], []).append(row)
+    warnings = []
+    splits = np.where(partition.splits == UNLABELLED, TRAIN, partition.splits)
+    for column, crossing in (splits, "splits"), (dataset.labels, "classes"):
+        sets = [
+            " = ".join(f"{dataset.origins[row]} ({SPLITS[partition.splits[row]]})" for row in rows)
+            for rows in copies.values()
+            if len(set(column[rows]) - {NO_LABEL}) > 1
+        ]
+        if sets:
+            warnings.append(
+                f"{len(sets)} images have duplicates across {crossing}; keep one copy of each: "
+                f"{listing(sets, most=10)}."
+            )
+    return warnings

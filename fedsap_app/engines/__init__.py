@@ -1,0 +1,1 @@
+"""Where a run executes: in this process, under Ray, or through a SuperLink."""

@@ -1,0 +1,84 @@
+"""`run`, `resume` and `inspect`, as the command line and Python programs call them."""
+
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fedsap_app.config.loading import Overrides, load_settings
+from fedsap_app.config.schema import Settings
+from fedsap_app.data.partitioning.census import Census, take_census
+from fedsap_app.data.partitioning.partitions import partition
+from fedsap_app.data.sources.opening import namesake_warning, open_source
+from fedsap_app.engines.display import Display
+from fedsap_app.engines.flower import submit
+from fedsap_app.engines.preflight import check_machine, check_run
+from fedsap_app.engines.simulation import simulate
+from fedsap_app.runs.folder import RunFolder
+from fedsap_app.runs.resolving import resolve
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run. With `superlink`, the folder is on that machine and `summary` is None."""
+
+    folder: Path
+    summary: dict[str, Any] | None
+
+
+def run(
+    config: str | Path | Settings | None = None,
+    overrides: Overrides = (),
+    *,
+    out: str | Path | None = None,
+    superlink: str | None = None,
+    quiet: bool = False,
+) -> Run:
+    """Train from a preset, a YAML file or loaded settings. Raises `InputError` or `RunError`."""
+    settings = load_settings(config, overrides)
+    with Display(quiet) as display:
+        if superlink:
+            request = {"config": settings.model_dump_json(), "out": str(out or "")}
+            return Run(submit(request, superlink, display), None)
+        settings = resolve(settings)
+        folder = RunFolder.fresh(out, settings.method)
+        settings = check_run(settings, display)
+        simulate(settings, folder, None, display)
+    return Run(folder.path, folder.read_summary())
+
+
+def resume(
+    folder: str | Path,
+    overrides: Overrides = (),
+    *,
+    superlink: str | None = None,
+    quiet: bool = False,
+) -> Run:
+    """Continue a run from its checkpoint; `rounds=N` extends a finished one."""
+    if isinstance(overrides, Mapping):
+        overrides = [f"{key}={'null' if v is None else v}" for key, v in overrides.items()]
+    changes = list(overrides)
+    request = {"resume": str(folder), "set": shlex.join(changes)}
+    with Display(quiet) as display:
+        if superlink:
+            return Run(submit(request, superlink, display), None)
+        existing = RunFolder.at(folder)
+        settings = existing.settings_to_resume(changes)
+        with existing.locked():
+            progress = existing.progress()
+        if progress is None:
+            settings = check_run(settings, display)
+        else:
+            check_machine(settings, progress)
+        simulate(settings, existing, changes, display)
+    return Run(existing.path, existing.read_summary())
+
+
+def inspect(config: str | Path | Settings | None = None, overrides: Overrides = ()) -> Census:
+    """What the data holds and who gets what. Print the result, or read its `counts`."""
+    settings = load_settings(config, overrides)
+    divided = partition(open_source(settings.data), settings)
+    census = take_census(divided, settings)
+    census.warnings.extend(namesake_warning(settings.data.source))
+    return census

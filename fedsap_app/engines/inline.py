@@ -1,0 +1,61 @@
+"""The inline engine: a Grid that calls the ClientApp in this process."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from uuid import uuid4
+
+import torch
+from flwr.app import Context, Message, RecordDict
+from flwr.clientapp import ClientApp
+
+from fedsap_app.client.sites import NodeConfig
+from fedsap_app.engines.grids import FIRST_NODE_ID, RUN_ID, OwnGrid, as_server, set_id
+
+
+def simulated_nodes(count: int) -> list[NodeConfig]:
+    return [{"partition-id": number, "num-partitions": count} for number in range(count)]
+
+
+class InlineGrid(OwnGrid):
+    """A client's exception propagates with its traceback, which is what a debugger wants."""
+
+    def __init__(self, app: ClientApp, nodes: Sequence[NodeConfig]) -> None:
+        super().__init__()
+        self.app = app
+        self.nodes = dict(enumerate(nodes, FIRST_NODE_ID))
+        self.inbox: dict[str, Message] = {}
+
+    @contextmanager
+    def running(self) -> Iterator["InlineGrid"]:
+        """Let messages be made here, then restore the caller's threads and random state."""
+        threads = torch.get_num_threads()
+        try:
+            with as_server(), torch.random.fork_rng(devices=[]):
+                yield self
+        finally:
+            torch.set_num_threads(threads)
+
+    def get_node_ids(self) -> Iterable[int]:
+        return list(self.nodes)
+
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
+        by_id = {uuid4().hex: message for message in messages}
+        for message_id, message in by_id.items():
+            set_id(message, message_id)
+        self.inbox |= by_id
+        return list(by_id)
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        return (self.deliver(self.inbox.pop(i)) for i in message_ids if i in self.inbox)
+
+    def deliver(self, message: Message) -> Message:
+        return self.app(message, self.context(message))
+
+    def context(self, message: Message) -> Context:
+        node = message.metadata.dst_node_id
+        return Context(RUN_ID, node, dict(self.nodes[node]), RecordDict(), {})
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> Iterable[Message]:
+        return list(self.pull_messages(self.push_messages(messages)))

@@ -1,0 +1,88 @@
+"""Running a simulation on this machine, inline or under Ray."""
+
+import logging
+import shlex
+from pathlib import Path
+
+from fedsap_app.common.hardware import NODES_PER_WORKER, WORKERS_PER_GPU, Workers, count_gpus
+from fedsap_app.config.schema import Settings
+from fedsap_app.engines.display import Display
+from fedsap_app.engines.flower import submit
+from fedsap_app.engines.superlink import CONNECTION, private_superlink
+from fedsap_app.protocol.events import MARK, logger
+from fedsap_app.runs.folder import RunFolder
+
+CLUSTER_WORKERS = 32  # How many to keep supplied with messages, unless `workers` says.
+
+
+def simulate(
+    settings: Settings, folder: RunFolder, changes: list[str] | None, display: Display
+) -> None:
+    """`changes` are the overrides of a resume, and None for a new run."""
+    assert settings.clients is not None
+    if settings.engine == "inline":
+        _run_inline(settings, settings.clients, folder, changes is not None, display)
+        return
+    if settings.together > 1:
+        display.show(f"Warning: together={settings.together} has no effect without engine=inline.")
+    federation = _size_ray(settings, settings.clients, display)
+    display.status("Starting Flower and Ray")
+    if changes is None:
+        request = {"config": settings.model_dump_json(), "out": str(folder.path)}
+    else:
+        request = {"resume": str(folder.path), "set": shlex.join(changes)}
+    request["stand-in-for"] = str(settings.clients)
+    with private_superlink(Path.cwd() if settings.plugins else None, settings.ray_address) as env:
+        submit(request, CONNECTION, display, env, federation)
+
+
+def _size_ray(settings: Settings, clients: int, display: Display) -> str:
+    """Flower's federation config."""
+    threads = settings.num_threads
+    if settings.ray_address:
+        # Ray starts a worker for every `threads` of the cluster's cores that also gets its share.
+        share = 1 / WORKERS_PER_GPU if settings.device == "cuda" else 0.0
+        workers = Workers(settings.workers or CLUSTER_WORKERS, threads, share)
+        display.show(f"Using the Ray cluster at {settings.ray_address}, with threads={threads}.")
+    else:
+        gpus = 0 if settings.device == "cpu" else count_gpus()
+        workers = Workers.plan(clients, threads, gpus, settings.workers)
+        display.show(f"Starting Ray with {workers.explain()}.")
+    nodes = min(clients, NODES_PER_WORKER * max(workers.count, 4))
+    return workers.federation_config(nodes, own_ray=not settings.ray_address)
+
+
+class _ToDisplay(logging.Handler):
+    def __init__(self, display: Display) -> None:
+        super().__init__()
+        self.display = display
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.display.show(record.getMessage().removeprefix(MARK))
+
+
+def _run_inline(
+    settings: Settings, clients: int, folder: RunFolder, resume: bool, display: Display
+) -> None:
+    display.status("Preparing the clients")
+    from fedsap_app.client.app import app
+    from fedsap_app.engines.inline import InlineGrid, simulated_nodes
+    from fedsap_app.engines.server_app import serve
+    from fedsap_app.engines.together import TogetherGrid
+
+    grid, line = InlineGrid(app, simulated_nodes(clients)), f"threads={settings.num_threads}"
+    if settings.together > 1 and settings.info.stackable:
+        grid = TogetherGrid(simulated_nodes(clients), settings.together)
+        line += f", and up to {settings.together} clients of one shape and size together"
+    elif settings.together > 1:
+        line += f"; {settings.method} cannot train clients together"
+    display.show(f"Running in this process, with {line}.")
+    handler = _ToDisplay(display)
+    logger.addHandler(handler)
+    logger.propagate = False
+    try:
+        with grid.running():
+            serve(grid, settings, folder.path, resume)
+    finally:
+        logger.removeHandler(handler)
+        logger.propagate = True

@@ -1,0 +1,93 @@
+"""Scoring a client's classifier."""
+
+import torch
+from torch import Tensor
+
+from fedsap_app.common.tensors import CPU, Tensors, moved
+from fedsap_app.evaluation.scores import ByRule, OwnImages, Scores
+from fedsap_app.geometry.calibration import fit_temperature
+from fedsap_app.geometry.metrics import accuracy, balanced_accuracy, confusion, silhouette
+from fedsap_app.geometry.rules import Rules
+from fedsap_app.models.network import Network, as_input
+from fedsap_app.training.examples import ClientData, Examples
+
+VALUES_PER_BATCH = {"cpu": 400_000, "cuda": 4_000_000}
+SILHOUETTE_IMAGES = 500
+
+
+def evenly_spaced(count: int, most: int) -> slice:
+    return slice(None, None, max(1, -(-count // most)))
+
+
+@torch.no_grad()
+def embed(network: Network, inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """Features and logits in evaluation mode."""
+    head = network.eval().head
+    if not len(inputs):
+        return head.weight.new_zeros(0, head.in_features), head.weight.new_zeros(
+            0, len(head.weight)
+        )
+    size = max(8, VALUES_PER_BATCH[inputs.device.type] // inputs[0].numel())
+    features, logits = zip(*(network(as_input(part)) for part in inputs.split(size)), strict=True)
+    return torch.cat(features), torch.cat(logits)
+
+
+def on_cpu(network: Network, examples: Examples) -> tuple[Tensor, Tensor, Tensor]:
+    """Features, logits and labels. Scoring is many small steps, which a GPU does no faster."""
+    features, logits = embed(network, examples.inputs)
+    host = moved({"features": features, "logits": logits, "labels": examples.labels}, CPU)
+    return host["features"], host["logits"], host["labels"]
+
+
+def evaluate(
+    network: Network,
+    rules: Rules,
+    data: ClientData,
+    common: ClientData | None = None,
+    detailed: bool = False,
+) -> Scores:
+    """Score the client's own images and, where given, those common to all clients."""
+    rules = Rules.from_tensors(moved(rules.tensors(), CPU))
+
+    def predict(features: Tensor, logits: Tensor) -> Tensors:
+        return {rule: rules.scores(rule, features, logits).argmax(1) for rule in rules.names}
+
+    def on_all_classes(examples: Examples) -> float | None:
+        features, logits, labels = on_cpu(network, examples)
+        return balanced_accuracy(predict(features, logits)["all_classes"], labels)
+
+    features, logits, truth = on_cpu(network, data.test)
+    test = predict(features, logits)
+    features, logits, labels = on_cpu(network, data.validation)
+    validation = predict(features, logits)
+    sample = evenly_spaced(len(features), SILHOUETTE_IMAGES)
+    own = [rule for rule in rules.names if rule != "all_classes"]
+    all_classes = on_all_classes(common.test) if common else None
+    return Scores(
+        accuracy=ByRule(**{r: accuracy(test[r], truth) for r in own}, all_classes=all_classes),
+        balanced_accuracy=ByRule(
+            **{r: balanced_accuracy(test[r], truth) for r in own}, all_classes=all_classes
+        ),
+        validation=ByRule(
+            **{r: accuracy(validation[r], labels) for r in own},
+            all_classes=on_all_classes(common.validation) if common else None,
+        ),
+        test_images=len(truth),
+        silhouette=silhouette(features[sample], labels[sample]),
+        rules={
+            rule: OwnImages(
+                accuracy=accuracy(predicted, truth),
+                balanced_accuracy=balanced_accuracy(predicted, truth),
+                confusion=confusion(predicted, truth, len(rules.own)),
+            )
+            for rule, predicted in test.items()
+            if detailed
+        },
+    )
+
+
+def calibrate(network: Network, rules: Rules, validation: Examples) -> dict[str, float | None]:
+    """Each rule's temperature."""
+    rules = Rules.from_tensors(moved(rules.tensors(), CPU))
+    features, logits, labels = on_cpu(network, validation)
+    return {r: fit_temperature(rules.scores(r, features, logits), labels) for r in rules.names}

@@ -1,1 +1,0 @@
-"""Everything that speaks Flower: the round loop, the ClientApp, messages and engines."""

@@ -1,1 +1,0 @@
-"""Starting runs from a program or the command line, on any engine."""

@@ -1,0 +1,101 @@
+"""Checking a reply before anything in it is used."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from flwr.app import Message
+from pydantic import ValidationError
+
+from fedsap_app.common.errors import listing
+from fedsap_app.common.names import printable
+from fedsap_app.common.tensors import Tensors
+from fedsap_app.protocol.messages import (
+    Body,
+    Outcome,
+    Problem,
+    arrays_of,
+    code_hash,
+    header,
+    to_tensors,
+    unpack,
+)
+from fedsap_app.runs.progress import Profile
+
+LARGEST_VALUE = 1e9  # Far above any healthy weight or feature; squares and sums stay finite.
+
+
+class Rejected(Exception):
+    """A reply is left out. The text follows the site's name in the log."""
+
+    def __init__(self, text: str, bad_input: bool = False, diverged: bool = False) -> None:
+        super().__init__(printable(text[:1000]))
+        self.bad_input, self.diverged = bad_input, diverged
+
+
+@dataclass(frozen=True)
+class Update:
+    """One client's checked upload."""
+
+    client: Profile
+    tensors: Tensors
+
+
+def read_body(reply: Message, kind: type[Body]) -> Body:
+    if reply.has_error():
+        lines = (reply.error.reason or "no reason given").strip().splitlines()
+        raise Rejected(f"its ClientApp failed: {lines[-1]}")
+    if header(reply, "code") != code_hash():
+        raise Rejected(
+            "it runs other FedSAP code than the server. Under `flwr run`, a SuperLink left from "
+            "another checkout or from before an edit does this: stop that flower-superlink process "
+            "and run again."
+        )
+    try:
+        if header(reply, "kind") == Problem.__name__:
+            problem = unpack(reply, Problem)
+            raise Rejected(problem.text, problem.bad_input, problem.diverged)
+        return unpack(reply, kind)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"]))
+        raise Rejected(f"its reply is malformed ({place}: {first['msg']})") from None
+
+
+def read_upload(reply: Message, template: Mapping[str, torch.Tensor]) -> Tensors:
+    """The reply's arrays, if they have the template's names, shapes and dtypes and sane values."""
+    record = arrays_of(reply)
+    if odd := sorted(set(record) ^ set(template)):
+        raise Rejected(f"its arrays do not have the expected names ({listing(odd, most=3)})")
+    try:
+        tensors = to_tensors(record)
+    except (ValueError, TypeError, EOFError, MemoryError):
+        raise Rejected("its arrays cannot be read") from None
+    for name, expected in template.items():
+        tensor = tensors[name]
+        if tensor.shape != expected.shape:
+            raise Rejected(f"it sent {name} of shape {[*tensor.shape]}, not {[*expected.shape]}")
+        if tensor.dtype != expected.dtype:
+            raise Rejected(f"it sent {name} of dtype {tensor.dtype}, not {expected.dtype}")
+        if tensor.is_floating_point() and not (tensor.abs().amax() <= LARGEST_VALUE):
+            raise Rejected(f"it sent NaN, infinite or enormous values in {name}", diverged=True)
+    return tensors
+
+
+def check_outcome(outcome: Outcome, trained: bool, evaluated: bool, num_classes: int) -> None:
+    if (outcome.snapshot is not None) != trained or (outcome.scores is not None) != evaluated:
+        raise Rejected("its reply does not answer what was asked")
+    if (scores := outcome.scores) is None:
+        return
+    for cells in (result.confusion for result in scores.rules.values()):
+        in_range = all(max(true, guess) < num_classes and n for true, guess, n in cells)
+        if not in_range or sum(count for _, _, count in cells) > scores.test_images:
+            raise Rejected("its confusion matrix is implausible")
+
+
+def check_counts(update: Update, classes: Mapping[str, str]) -> None:
+    """No class may have more images than the client declared at enrolment."""
+    declared = torch.tensor([update.client.counts.get(key, 0) for key in classes])
+    counts = update.tensors["counts"]
+    if ((counts < 0) | (counts > declared)).any():
+        raise Rejected("its class counts differ from those that it enrolled with")

@@ -1,0 +1,109 @@
+"""What the server and the clients say to each other, and how it is packed into Flower records."""
+
+import hashlib
+from functools import cache
+from typing import Annotated, TypeVar
+
+import numpy as np
+import torch
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
+from pydantic import BaseModel, Field, FiniteFloat, NonNegativeInt
+
+from fedsap_app.common.files import PACKAGE
+from fedsap_app.common.tensors import Tensors
+from fedsap_app.config.schema import Settings
+from fedsap_app.evaluation.scores import Scores
+from fedsap_app.runs.progress import Profile, SnapshotName
+
+
+class Request(BaseModel):
+    settings: Settings
+    experiment: str = Field(pattern=r"^\w[\w-]{0,99}$")  # It names a folder at the site.
+    run_folder: str  # Where simulated clients keep their state. A real site ignores it.
+
+
+class Task(Request):
+    """Evaluate the result of the round before `round`, then train, as the flags say."""
+
+    round: int
+    learner: str  # Import path of the method's client side.
+    classes: dict[str, str]
+    snapshot: SnapshotName | None  # The one to build on.
+    durable: SnapshotName | None = None  # The one that the server's checkpoint on disk needs.
+    evaluate: bool = False
+    train: bool = False
+    closing: bool = False  # Evaluate in full, and write the model folder.
+    loss_weights: dict[str, float] = Field(default_factory=dict)
+
+
+class Enrolment(BaseModel):
+    profile: Profile | None  # None from a spare simulated node.
+    clients: int | None = None  # How many the partition has, in simulation.
+    nodes: int | None = None
+    encoded: NonNegativeInt = 0
+    skipped: NonNegativeInt = 0
+    notes: list[str] = Field(default_factory=list)
+
+
+class Outcome(BaseModel):
+    scores: Scores | None = None
+    snapshot: SnapshotName | None = None
+    metrics: dict[Annotated[str, Field(max_length=60)], FiniteFloat] = Field(
+        default_factory=dict, max_length=50
+    )
+
+
+class Problem(BaseModel):
+    """Sent in place of a result."""
+
+    text: str
+    bad_input: bool = False
+    diverged: bool = False
+
+
+Body = TypeVar("Body", bound=BaseModel)
+
+
+@cache
+def code_hash() -> str:
+    """Identifies this copy of the app, whatever line endings the checkout gave it."""
+    digest = hashlib.sha256()
+    for name in sorted(path.relative_to(PACKAGE).as_posix() for path in PACKAGE.rglob("*.py")):
+        digest.update(name.encode() + (PACKAGE / name).read_bytes().replace(b"\r\n", b"\n"))
+    return digest.hexdigest()[:16]
+
+
+def pack(body: BaseModel, arrays: ArrayRecord | None = None) -> RecordDict:
+    config = {"code": code_hash(), "kind": type(body).__name__, "body": body.model_dump_json()}
+    content = RecordDict({"config": ConfigRecord(dict(config))})
+    if arrays:
+        content["arrays"] = arrays
+    return content
+
+
+def header(message: Message, field: str) -> str:
+    return str(message.content.config_records.get("config", ConfigRecord()).get(field, ""))
+
+
+def unpack(message: Message, kind: type[Body]) -> Body:
+    return kind.model_validate_json(header(message, "body"))
+
+
+def arrays_of(message: Message) -> ArrayRecord:
+    return message.content.array_records.get("arrays", ArrayRecord())
+
+
+def to_record(tensors: Tensors) -> ArrayRecord:
+    return ArrayRecord(
+        {name: Array(np.asarray(t.detach().cpu().contiguous())) for name, t in tensors.items()}
+    )
+
+
+def to_tensors(record: ArrayRecord) -> Tensors:
+    """Flower reads arrays with `allow_pickle=False`."""
+    return {name: torch.from_numpy(array.numpy()) for name, array in record.items()}
+
+
+def payload_bytes(message: Message) -> int:
+    """The serialised arrays; the settings and metrics beside them are not counted."""
+    return sum(len(array.data) for array in arrays_of(message).values())

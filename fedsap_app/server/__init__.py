@@ -1,0 +1,1 @@
+"""The Strategy, and the driver that takes it through a run."""

@@ -1,0 +1,60 @@
+"""Deciding from their profiles whether clients fit together, and on what label map."""
+
+from fedsap_app.common.errors import InputError, listing
+from fedsap_app.common.names import natural_order
+from fedsap_app.config.schema import Settings
+from fedsap_app.data.partitioning.census import nothing_shared
+from fedsap_app.data.sources.catalogue import class_key, spelling
+from fedsap_app.runs.progress import Profile, Progress
+
+
+def objection(profile: Profile, progress: Progress, settings: Settings) -> str | None:
+    """Why a client cannot join those that have, if it cannot."""
+    name, members, classes = profile.name, progress.members, progress.classes
+    if not set(profile.counts) <= set(profile.classes) or (
+        sum(profile.counts.values()) > profile.train_images
+    ):
+        return f"{name} reports class counts that do not add up."
+    if name in members and members[name].counts != profile.counts:
+        return f"{name} has other images than it enrolled with. Restore its state folder."
+    if (classes or progress.round) and (
+        unknown := [n for key, n in profile.classes.items() if key not in classes]
+    ):
+        return (
+            f"{name} brings classes that this run does not have: {listing(unknown)}. Start a "
+            "new run, with data.classes or data.aliases if need be."
+        )
+    for other in members.values():
+        mine, theirs = profile.blueprint, other.blueprint
+        if profile.simulated != other.simulated:
+            return f"{name} and {other.name} must both have, or both lack, their own data."
+        if mine.name == theirs.name and mine.weights_digest != theirs.weights_digest:
+            return f"{name} has other pretrained weights than {other.name}. Use one copy."
+        if profile.feature_dim != other.feature_dim:
+            return f"{name} and {other.name} differ in feature width. Set model.features."
+        if settings.info.needs_one_model and mine != theirs:
+            return f"{name} and {other.name} differ in image shape. Set data.image-size."
+    return None
+
+
+def label_map(progress: Progress, settings: Settings) -> dict[str, str]:
+    data, members = settings.data, progress.members.values()
+    classes: dict[str, str] = {}
+    for member in members:
+        for key, name in member.classes.items():
+            classes[key] = max(name, classes.get(key, name))
+    for name in data.classes:
+        if name not in classes:
+            classes[class_key(name, data)] = spelling(name, data)
+    if len(classes) < 2 and not settings.info.label_free:
+        raise InputError(
+            f"The sites hold one class, {listing(classes.values())}, and a classifier needs "
+            "two. Check their folders, wait for more with clients=N, or set data.classes."
+        )
+    return {key: classes[key] for key in sorted(classes, key=natural_order)}
+
+
+def check_something_is_shared(progress: Progress, settings: Settings) -> None:
+    shared = any(any(member.counts.values()) for member in progress.members.values())
+    if settings.info.shares_class_statistics and not shared:
+        raise InputError(nothing_shared(settings.data.share_minimum))

@@ -1,0 +1,169 @@
+"""Enrolment: which node is which client, and the one label map that they all use."""
+
+import math
+import time
+from collections import Counter
+
+from flwr.app import Message, MessageType
+from flwr.serverapp import Grid
+
+from fedsap_app.common.errors import InputError, RunError, listing
+from fedsap_app.common.hardware import Workers, count_gpus
+from fedsap_app.common.names import fold, natural_order
+from fedsap_app.protocol.checks import Rejected, read_body
+from fedsap_app.protocol.events import say, warn
+from fedsap_app.protocol.messages import Enrolment, Request, pack
+from fedsap_app.runs.progress import Profile, Progress
+from fedsap_app.server.admission import check_something_is_shared, label_map, objection
+from fedsap_app.server.exchange import DEPLOYED_DEADLINE, collect, post, was_lost
+
+ASK_AGAIN_SECONDS = 60.0
+REMIND_SECONDS = 30.0
+FEW = 12
+
+
+class Roster:
+    def __init__(self, grid: Grid, request: Request, progress: Progress) -> None:
+        self.grid, self.request, self.progress = grid, request, progress
+        self.settings = request.settings
+        self.nodes: dict[str, int] = {}  # The members that have enrolled in this Flower run.
+        self._waiting: dict[str, int] = {}
+        self._ask_after: dict[int, float] = {}
+        self._simulated_clients: int | None = None
+        self._online: set[int] = set()
+
+    def assemble(self) -> None:
+        """Enrol the clients before the first round, or find them again on a resume."""
+        known = set(self.progress.members)
+        started = reminded = time.monotonic()
+        while True:
+            self._poll(strict=not known or self.progress.simulated)
+            least = self.settings.quorum if isinstance(self.settings.quorum, int) else 1
+            wanted = len(known) or self._simulated_clients or self.settings.clients or least
+            present = len(known & set(self.nodes)) if known else len(self.nodes)
+            waited = time.monotonic() - started
+            if present >= wanted and not self._waiting:
+                break
+            if waited > (self._patience() if self._waiting else self.settings.wait):
+                wanted = max(wanted, present + len(self._waiting))
+                self._go_on_without(sorted(known - set(self.nodes)), present, wanted, waited)
+                break
+            if time.monotonic() - reminded > REMIND_SECONDS:
+                reminded = time.monotonic()
+                say(
+                    f"{present} of {max(wanted, present + len(self._waiting))} clients are ready"
+                    + ("; others are preparing their images." if self._waiting else ".")
+                )
+            time.sleep(0.05)
+        if not self.progress.classes:
+            self.progress.classes = label_map(self.progress, self.settings)
+            check_something_is_shared(self.progress, self.settings)
+        self._mention_idle_gpus()
+
+    def _patience(self) -> float:
+        """How long a connected node may take to prepare its images."""
+        if self._simulated_clients or not self.nodes:
+            return math.inf
+        return max(self.settings.wait, self.settings.deadline or DEPLOYED_DEADLINE)
+
+    def refresh(self) -> None:
+        """Between rounds, let new and restarted sites in, without waiting for any."""
+        if not self.progress.simulated:
+            self._poll(strict=False)
+
+    def _poll(self, strict: bool) -> None:
+        """With `strict`, a node that cannot enrol stops the run; otherwise it is asked again."""
+        self._online = set(self.grid.get_node_ids())
+        now, busy = time.monotonic(), {*self.nodes.values(), *self._waiting.values()}
+        new = [n for n in sorted(self._online - busy) if self._ask_after.get(n, 0) <= now]
+        self._waiting |= post(
+            self.grid, {node: Message(pack(self.request), node, MessageType.QUERY) for node in new}
+        )
+        for node, reply in collect(self.grid, self._waiting):
+            if was_lost(reply):
+                self._ask_after[node] = now + 5
+                continue
+            try:
+                self._admit(node, read_body(reply, Enrolment))
+            except Rejected as rejection:
+                text = f"A node was refused: {rejection}"
+                if strict:
+                    raise (InputError if rejection.bad_input else RunError)(text) from None
+                self._ask_after[node] = now + ASK_AGAIN_SECONDS
+                warn(text)
+
+    def _admit(self, node: int, enrolment: Enrolment) -> None:
+        profile, members = enrolment.profile, self.progress.members
+        if enrolment.clients and (profile is None or profile.simulated):
+            self._simulated_clients = enrolment.clients
+            if (enrolment.nodes or 0) < enrolment.clients:
+                raise Rejected(
+                    f"The run has {enrolment.clients} clients but Flower has {enrolment.nodes} "
+                    f"nodes. Add --federation-config 'num-supernodes={enrolment.clients} "
+                    "client-resources-num-cpus=1'.",
+                    bad_input=True,
+                )
+        if profile is None:
+            self._ask_after[node] = float("inf")
+            return
+        for taken, holder in self.nodes.items():
+            # A name passes to a new node only once the old one is offline.
+            if fold(taken) == fold(profile.name) and (
+                holder in self._online or taken != profile.name
+            ):
+                text = f"two nodes claim the name {profile.name}. Give each site its own name."
+                raise Rejected(text, bad_input=True)
+        if reason := objection(profile, self.progress, self.settings):
+            raise Rejected(reason, bad_input=True)
+        is_new = profile.name not in members
+        members[profile.name], self.nodes[profile.name] = profile, node
+        if is_new:
+            self.progress.members = {
+                name: members[name] for name in sorted(members, key=natural_order)
+            }
+            self._announce(profile, enrolment)
+
+    def _announce(self, profile: Profile, enrolment: Enrolment) -> None:
+        name = profile.name
+        for note in enrolment.notes if profile.simulated else ():
+            warn(note)
+        if (self._simulated_clients or 0) <= FEW or enrolment.encoded:
+            encoded = (
+                f"; encoded {enrolment.encoded} new images" if profile.blueprint.frozen else ""
+            )
+            extra = profile.unlabelled_images
+            unlabelled = f" and {extra} without labels" if extra else ""
+            say(
+                f"{name} joined with {profile.train_images} training images of "
+                f"{len(profile.counts)} classes{unlabelled}, on {profile.device}{encoded}."
+            )
+        if enrolment.skipped and not profile.simulated:
+            warn(f"{name} left out {enrolment.skipped} unreadable files; its own log names them.")
+        withheld = [profile.classes[key] for key, count in profile.counts.items() if not count]
+        few_clients = (self._simulated_clients or 0) <= FEW or len(self.nodes) <= FEW
+        why = f"fewer than data.share-minimum={self.settings.data.share_minimum} training images"
+        if withheld and few_clients and self.settings.info.shares_class_statistics:
+            say(f"{name} shares nothing of {listing(withheld)}: {why}.")
+        elif withheld and few_clients and self.settings.info.shares_weights:
+            warn(f"{name} has {why} of {listing(withheld)}, yet they shape the weights it sends.")
+
+    def _go_on_without(self, missing: list[str], present: int, wanted: int, waited: float) -> None:
+        text = f"After {waited:.0f} seconds, {present} of {wanted} clients are here"
+        text += (
+            f"; missing: {listing(missing)}." if missing else f": {listing(self.nodes) or 'none'}."
+        )
+        if present < self.settings.replies_needed(wanted) or self._simulated_clients:
+            raise RunError(f"{text} Start the other nodes, or raise wait or lower quorum.")
+        warn(f"{text} The others can join later.")
+
+    def _mention_idle_gpus(self) -> None:
+        devices = Counter(member.device for member in self.progress.members.values())
+        if not self.progress.simulated or self.settings.device != "auto" or devices["cuda"]:
+            return
+        if gpus := count_gpus():
+            clients = len(self.progress.members)
+            flag = Workers.plan(clients, self.settings.num_threads, gpus).federation_config(clients)
+            warn(
+                "This machine's GPU is idle. With a CUDA build of PyTorch, add to `flwr run`: "
+                f"--federation-config '{flag}'"
+            )

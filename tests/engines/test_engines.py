@@ -1,0 +1,159 @@
+"""Real Ray and a real SuperLink."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import venv
+from pathlib import Path
+
+import psutil
+import pytest
+
+from fedsap_app.engines.superlink import free_port, offline_environment
+from fedsap_app.runs.folder import RunFolder
+from tests.support import FEDSAP, ROOT, checkpoint, cli, models, same, small_run, wait_for
+
+
+def marked(mark):
+    """The living processes that inherited our mark."""
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.environ().get("FEDSAP_TEST_MARK") == str(mark):
+                found.append(process)
+    return found
+
+
+def call(*command, **options):
+    done = subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, timeout=600, **options
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture
+def clone(tmp_path):
+    """A fresh repository with the working tree's files."""
+    folder = tmp_path / "clone"
+    for name in call("git", "ls-files", "-co", "--exclude-standard", cwd=ROOT).splitlines():
+        if (ROOT / name).is_file():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, folder / name)
+    call("git", "init", "-q", cwd=folder)
+    call("git", "add", ".", cwd=folder)
+    call(
+        "git",
+        "-c",
+        "user.name=t",
+        "-c",
+        "user.email=t@example.org",
+        "commit",
+        "-qm",
+        "t",
+        cwd=folder,
+    )
+    return folder
+
+
+def test_ray_killed_and_resumed_equals_inline_uninterrupted(tmp_path):
+    out, environment = tmp_path / "ray", os.environ | {"FEDSAP_TEST_MARK": str(tmp_path)}
+    settings = {
+        "clients": 4,
+        "rounds": 25,
+        "model.name": "cnn",
+        "participation": 0.75,
+        "device": "cpu",
+        "threads": 1,
+        "report": False,
+    }
+    command = [*FEDSAP, "run", *(f"{k}={v}" for k, v in settings.items()), "--out", out]
+    with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as launcher:
+        wait_for(lambda: len(RunFolder(out).read_metrics()) >= 3 or launcher.poll() is not None)
+        family = psutil.Process(launcher.pid).children(recursive=True)
+        launcher.kill()
+    assert len(family) > 5
+    wait_for(lambda: not any(p.is_running() and p.status() != "zombie" for p in family), 30)
+    assert 2 <= RunFolder(out).progress().round < 25
+
+    done = cli("resume", out, "workers=1", env=environment)
+    assert done.returncode == 0, done.stderr
+    assert "Round 25/25" in done.stdout
+    assert done.stdout.rstrip().endswith(str(out))
+    assert not marked(tmp_path)
+    inline = small_run(tmp_path / "inline", settings)
+    assert same(checkpoint(out), checkpoint(inline.folder))
+    assert same(models(out), models(inline.folder))
+    assert RunFolder(out).read_summary()["per_client"] == inline.summary["per_client"]
+    assert [row["round"] for row in RunFolder(out).read_metrics()] == list(range(1, 26))
+
+
+def test_the_literal_flwr_run_works_twice_and_leaves_git_clean(clone):
+    with tempfile.TemporaryDirectory(dir="/tmp") as home:
+        environment = offline_environment(Path(home)) | {
+            "FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(free_port()),
+            "FEDSAP_TEST_MARK": home,
+            "RAY_TMPDIR": home,
+        }
+        command = ["flwr", "run", ".", "local-simulation", "--stream"]
+        changed = ["--run-config", 'method="fedproto" rounds=2 set="clients=3 report=false"']
+        try:
+            logs = [call(*command, *extra, cwd=clone, env=environment) for extra in ([], changed)]
+        finally:
+            for process in marked(home):  # The SuperLink that `flwr run` leaves running.
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    for member in [*process.children(recursive=True), process]:
+                        member.kill()
+    first, second = (RunFolder(path).read_summary() for path in sorted(clone.glob("runs/*")))
+    assert (first["method"], first["clients"], first["rounds"]) == ("fedsap", 20, 20)
+    assert min(first["accuracy"]["head"], first["accuracy"]["prototype"]) > 0.9
+    assert (second["method"], second["clients"], second["rounds"]) == ("fedproto", 3, 2)
+    assert "Round 20/20" in logs[0]
+    assert len(list(clone.glob("runs/*/report.html"))) == 1
+    assert call("git", "status", "--porcelain", cwd=clone) == ""
+
+
+def test_a_failed_run_exits_1_without_a_traceback(tmp_path):
+    done = cli("run", "clients=1", "train.lr=1e30", "--out", tmp_path / "run")
+    assert done.returncode == 1
+    assert "diverged" in done.stderr
+    assert "Traceback" not in done.stdout + done.stderr
+
+
+def test_an_installed_wheel_runs_a_preset_under_ray_from_anywhere(clone, tmp_path):
+    call(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", clone)
+    shutil.rmtree(clone)
+    # A new environment that borrows our dependencies, but not our own editable install.
+    venv.create(tmp_path / "env")
+    python, scripts = tmp_path / "env/bin/python", Path(sysconfig.get_path("scripts"))
+    (packages,) = tmp_path.glob("env/lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    for name in ("flwr", "flwr-simulation", "flower-superlink", "flower-superexec"):
+        source = (scripts / name).read_text()
+        (python.parent / name).write_text(f"#!{python}\n{source[source.index('import ') :]}")
+        (python.parent / name).chmod(0o755)
+    (wheel,) = tmp_path.glob("dist/*.whl")
+    call(python, "-m", "pip", "install", "--no-deps", "--no-index", "--ignore-installed", wheel)
+    (work := tmp_path / "some where").mkdir()
+    assert str(packages) in call(
+        python, "-c", "import fedsap_app; print(fedsap_app.__file__)", cwd=work
+    )
+    call(python.parent / "fedsap", "run", "digits", "clients=1", "rounds=1", cwd=work)
+    assert len(list(work.glob("runs/*/summary.json"))) == 1
+    call(
+        python.parent / "fedsap",
+        "deploy",
+        "init",
+        "--host",
+        "h",
+        "--sites",
+        "a",
+        "--out",
+        "f",
+        cwd=work,
+    )
+    assert (work / "f/sites/a/compose.yaml").exists()
