@@ -12,7 +12,7 @@ from common import FEDSAP, record
 from testbed import Testbed
 
 from fedsap_app.runs.folder import RunFolder
-from fedsap_app.server.exchange import poll_seconds
+from fedsap_app.runs.venue import DEPLOYMENT
 
 ROUNDS = 8
 PROJECT = """
@@ -53,7 +53,7 @@ def main(grid, context):
         waiting = set(grid.push_messages(messages))
         assert len(waiting) == 2
         while waiting:
-            time.sleep({poll_seconds(simulated=False)})
+            time.sleep({DEPLOYMENT.poll_seconds})
             for reply in grid.pull_messages(list(waiting)):
                 assert reply.has_content()
                 waiting.discard(reply.metadata.reply_to_message_id)

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fedsap_app.client.sites import Site, reading_images
+from fedsap_app.client.site import Site, reading_images
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.network import Network
 from fedsap_app.protocol.messages import Task
@@ -47,7 +47,7 @@ def spare_network(
 ) -> Network:
     """A network with some other client's weights, all of which the caller must replace.
 
-    Clients that are at work at the same time have different copies.
+    Clients that are at work at the same time each ask for another `copy`.
     """
     key = (blueprint, len(task.classes), device, task.learner, role)
     copies = networks.setdefault(key, {})

@@ -1,206 +1,213 @@
-"""Who a node is and where it keeps things: a real site, or one client of a simulation."""
+"""All that a client does differently on a real site and in a simulation.
+
+The server's side of the same difference is `runs/venue.py`.
+"""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+import logging
+import time
+import traceback
+from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
 
-from fedsap_app.common.errors import InputError
-from fedsap_app.common.files import write_atomically
+from flwr.app import Context, Message
+
+from fedsap_app.client.failures import describe
+from fedsap_app.client.features import keep_features
+from fedsap_app.client.site import IMAGES, Site, UnusableImages, pin
+from fedsap_app.common.errors import FedSAPError, InputError
 from fedsap_app.common.names import folder_name, tidy
 from fedsap_app.config.schema import PRETRAINED_PREFIXES, Settings
 from fedsap_app.data.client_images import ClientImages
-from fedsap_app.data.dataset import Indices
-from fedsap_app.data.partitioning.census import take_census
+from fedsap_app.data.partitioning.census import skipped_note, take_census
 from fedsap_app.data.partitioning.partitions import Partition, partition, whole
 from fedsap_app.data.sources.opening import open_source
-from fedsap_app.models.blueprint import Blueprint
-from fedsap_app.models.network import Network, build_network
-from fedsap_app.models.weights import Weights, locate_weights
-from fedsap_app.protocol.messages import Request
+from fedsap_app.evaluation.scores import Scores
+from fedsap_app.geometry.rules import Rules
+from fedsap_app.models.network import Network
+from fedsap_app.protocol.events import say, warn
+from fedsap_app.protocol.messages import STAND_IN, Enrolment, Problem, Request
+from fedsap_app.runs.folder import RunFolder
+from fedsap_app.runs.venue import DEPLOYMENT, SIMULATION
+from fedsap_app.training.learner import Learner
 
 NodeConfig = Mapping[str, bool | float | int | str]
 
 
-class UnusableImages(InputError):
-    """Its text can name files, so a real site keeps it to its own log."""
+class RealSite(Site):
+    """Takes its name and paths from its own config. It tells the server no file name, and nothing
+    about a class that it withholds."""
 
+    venue = DEPLOYMENT
 
-@contextmanager
-def reading_images() -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise UnusableImages(str(error)) from None
-
-
-@dataclass(frozen=True)
-class Site:
-    """A real site takes all of this from its node config; a simulated one, from the request."""
-
-    name: str
-    settings: Settings
-    state: Path
-    model_folder: Path
-    model_name: str
-    local_weights: str | None
-    device: str
-    threads: int
-    common: Path | None  # The images that every client is scored on, in simulation.
-
-    @property
-    def simulated(self) -> bool:
-        return self.common is not None
-
-    @property
-    def pooled(self) -> Path | None:
-        """All clients' images with their labels, which the first one probes the encoder with."""
-        if self.common and self.settings.info.label_free and self.state.name == "0":
-            return self.common.with_name("pooled.json")
-        return None
-
-    def weights(self, blueprint: Blueprint | None = None) -> Weights | None:
-        weights = locate_weights(self.model_name, self.local_weights)
-        if weights and blueprint and weights.digest != blueprint.weights_digest:
+    @classmethod
+    def of(cls, node: NodeConfig, request: Request) -> "RealSite":
+        if missing := [k for k in ("site", "data", "state") if not str(node.get(k, "")).strip()]:
             raise InputError(
-                f"{weights.tensors} has changed since the run began. Restore it, or start anew."
+                f"This node's config lacks {' and '.join(missing)}. Start it with --node-config "
+                """'site="NAME" data="FOLDER" state="FOLDER"'."""
             )
-        return weights
-
-    def fresh_network(self, blueprint: Blueprint, num_classes: int) -> Network:
-        weights = None if blueprint.frozen else self.weights(blueprint)
-        return build_network(blueprint, num_classes, weights)
-
-    def images(self, path: Path | None = None) -> ClientImages:
-        images = ClientImages(**json.loads(_read_pinned(path or self.state / "share.json")))
-        if images.store_path and not images.store_path.exists():
-            open_source(self.settings.data)  # Refills the cache, if the source is still the same.
-            if not images.store_path.exists():
-                raise InputError(
-                    f"{self.settings.data.source} has changed since the run began. Restore it, or "
-                    "start a new run."
-                )
-        return images
-
-    def blueprint(self) -> Blueprint:
-        return Blueprint.model_validate_json(_read_pinned(self.state / "blueprint.json"))
-
-
-def is_real(node: NodeConfig) -> bool:
-    return "partition-id" not in node or any(key in node for key in ("site", "data", "state"))
-
-
-def real_site(node: NodeConfig, request: Request) -> Site:
-    if missing := [key for key in ("site", "data", "state") if not str(node.get(key, "")).strip()]:
-        raise InputError(
-            f"This node's config lacks {' and '.join(missing)}. Start it with --node-config "
-            """'site="NAME" data="FOLDER" state="FOLDER"'."""
+        settings = request.settings
+        source, state = (Path(str(node[key])).expanduser().resolve() for key in ("data", "state"))
+        model_name = _model_name(settings, int(node.get("number", 0)))
+        bundled = Path(str(node.get("weights", ""))) / folder_name(model_name)
+        wants_weights = settings.model.weights or model_name.startswith(PRETRAINED_PREFIXES)
+        has_bundle = bool(wants_weights and node.get("weights")) and bundled.is_dir()
+        if settings.model.weights and not has_bundle:
+            raise InputError(
+                f"model.weights is a path on the server. Put this site's copy in {bundled}, or "
+                "bundle it with `fedsap deploy init --weights`."
+            )
+        data = settings.data.model_copy(update={"source": str(source)})
+        return cls(
+            name=tidy(str(node["site"])),
+            settings=settings.model_copy(update={"data": data}),
+            traits=request.traits,
+            state=state / request.experiment,
+            model_folder=state / request.experiment / "model",
+            model_name=model_name,
+            local_weights=str(bundled) if has_bundle else None,
+            device=str(node.get("device", "auto")),
+            threads=int(node.get("threads") or settings.num_threads),
         )
-    settings = request.settings
-    data = settings.data.model_copy(
-        update={"source": str(Path(str(node["data"])).expanduser().resolve())}
-    )
-    state = Path(str(node["state"])).expanduser().resolve() / request.experiment
-    model_name = _model_name(settings, int(node.get("number", 0)))
-    bundled = Path(str(node.get("weights", ""))) / folder_name(model_name)
-    wants_weights = settings.model.weights or model_name.startswith(PRETRAINED_PREFIXES)
-    has_bundle = bool(wants_weights and node.get("weights")) and bundled.is_dir()
-    if settings.model.weights and not has_bundle:
-        raise InputError(
-            f"model.weights is a path on the server. Put this site's copy in {bundled}, or bundle "
-            "it with `fedsap deploy init --weights`."
+
+    @staticmethod
+    def headcount(node: NodeConfig, request: Request) -> Enrolment:
+        return Enrolment(profile=None)
+
+    @staticmethod
+    def explain(error: Exception, node: NodeConfig, enrolling: bool) -> Problem:
+        expected = isinstance(error, FedSAPError | OSError)
+        say(str(error) if expected else traceback.format_exc(), logging.ERROR)
+        if isinstance(error, UnusableImages):
+            error = InputError("its images cannot be used. Its own log says why.")
+        elif isinstance(error, OSError):
+            error = OSError(error.strerror)
+        unknown = Problem(text=f"it raised {type(error).__name__}. Its own log says more.")
+        problem = describe(error) or unknown
+        if enrolling:  # The server has no name for it yet.
+            problem.text = f"{node.get('site', 'unnamed')}: {problem.text}"
+        return problem
+
+    def pin_images(self, node: NodeConfig, request: Request) -> list[str]:
+        """Returns warnings for the server."""
+        settings, label_free = self.settings, self.traits.label_free
+        if not (self.state / IMAGES).exists():
+            own = whole(open_source(settings.data, one_site=True), self.name, settings, label_free)
+            pin(self.state / IMAGES, ClientImages.of(own, own.rows(0)).to_json)
+            for note in take_census(own, settings, label_free).notes():
+                warn(note)
+        skipped = len(self.images().skipped)
+        note = f"{self.name} left out {skipped} unreadable files; its own log names them."
+        return [note] if skipped else []
+
+    def images_to_declare(self, held: int, shared: int) -> int:
+        """The true total would give a withheld count away. Averaging weights needs it, though."""
+        return held if self.traits.shares_weights else shared
+
+    def after_scoring(self, learner: Learner, network: Network, rules: Rules) -> None:
+        pass
+
+    def after_closing(self, learner: Learner, scores: Scores, learned: bool) -> None:
+        shared = learner.shareable.tolist()
+        for result in scores.rules.values():
+            result.confusion = [cell for cell in result.confusion if shared[cell[0]]]
+        if learned:  # STATE/latest always leads to the newest finished model.
+            link = self.state.with_name(f".latest-{time.time_ns()}")
+            link.symlink_to(self.model_folder.relative_to(link.parent))
+            link.replace(link.with_name("latest"))
+        say(f"This site's model is in {self.model_folder}")
+
+
+class SimulatedSite(Site):
+    """One part of the run's data, with its state in the run folder. It has no secrets."""
+
+    venue = SIMULATION
+
+    @classmethod
+    def of(cls, node: NodeConfig, request: Request) -> "SimulatedSite":
+        settings, run = request.settings, RunFolder(Path(request.run_folder))
+        number = int(node["partition-id"])
+        name, state = _client_names(node, request)[number], run.client_state(number)
+        probes = request.traits.label_free and number == 0
+        return cls(
+            name=name,
+            settings=settings,
+            traits=request.traits,
+            state=state,
+            model_folder=run.path / "clients" / folder_name(name),
+            model_name=_model_name(settings, number),
+            local_weights=settings.model.weights,
+            device=settings.device,
+            threads=settings.num_threads,
+            common=state.with_name("common.json"),
+            pooled=state.with_name("pooled.json") if probes else None,
         )
-    return Site(
-        name=tidy(str(node["site"])),
-        settings=settings.model_copy(update={"data": data}),
-        state=state,
-        model_folder=state / "model",
-        model_name=model_name,
-        local_weights=str(bundled) if has_bundle else None,
-        device=str(node.get("device", "auto")),
-        threads=int(node.get("threads") or settings.num_threads),
-        common=None,
-    )
+
+    @staticmethod
+    def headcount(node: NodeConfig, request: Request) -> Enrolment:
+        clients, nodes = len(_client_names(node, request)), int(node.get("num-partitions", 1))
+        spare = int(node["partition-id"]) >= clients
+        return Enrolment(profile=None, clients=clients, nodes=nodes, spare=spare)
+
+    @staticmethod
+    def explain(error: Exception, node: NodeConfig, enrolling: bool) -> Problem:
+        if problem := describe(error):
+            return problem
+        raise error  # With its traceback, for whoever is debugging.
+
+    def pin_images(self, node: NodeConfig, request: Request) -> list[str]:
+        number, data, seed = int(node["partition-id"]), self.settings.data, self.settings.seed
+        for path in self.state / IMAGES, self.common, self.pooled:
+            if path and not path.exists():
+                divided = _partition(request.model_dump_json(), int(node.get("num-partitions", 1)))
+                divided = divided.revealed() if path == self.pooled else divided
+                rows = divided.rows(number)
+                if path == self.common:
+                    rows = divided.common_rows(data.common_per_class, seed)
+                pin(path, ClientImages.of(divided, rows).to_json)
+        return [] if number else skipped_note(self.images().skipped, most=10)
+
+    def images_to_declare(self, held: int, shared: int) -> int:
+        return held
+
+    def after_scoring(self, learner: Learner, network: Network, rules: Rules) -> None:
+        keep_features(self.state, self.settings, learner.round - 1, network, rules, learner.data)
+
+    def after_closing(self, learner: Learner, scores: Scores, learned: bool) -> None:
+        pass
 
 
-def simulated_site(number: int, name: str, request: Request) -> Site:
-    settings, run = request.settings, Path(request.run_folder)
-    return Site(
-        name=name,
-        settings=settings,
-        state=run / "state" / str(number),
-        model_folder=run / "clients" / folder_name(name),
-        model_name=_model_name(settings, number),
-        local_weights=settings.model.weights,
-        device=settings.device,
-        threads=settings.num_threads,
-        common=run / "state" / "common.json",
-    )
+AnySite = RealSite | SimulatedSite
 
 
-def enrolled_site(node: NodeConfig, request: Request) -> Site:
-    if is_real(node):
-        return real_site(node, request)
-    number = int(node["partition-id"])
-    return simulated_site(number, client_names(node, request)[number], request)
+def kind_of(node: NodeConfig) -> type[AnySite]:
+    is_real = "partition-id" not in node or any(key in node for key in ("site", "data", "state"))
+    return RealSite if is_real else SimulatedSite
 
 
-def client_names(node: NodeConfig, request: Request) -> list[str]:
-    """The simulation's clients, fixed by the first node to ask."""
-    path = Path(request.run_folder) / "state" / "clients.json"
-    pin(path, lambda: json.dumps(_partition_for(node, request).names))
-    names: list[str] = json.loads(path.read_bytes())
-    return names
-
-
-def pin_images(site: Site, node: NodeConfig, request: Request) -> list[str]:
-    """Fix which images the site uses, so that files added later do not change a run under way.
-
-    Returns warnings about a real site's data. They name files, so they stay at the site.
-    """
-    path, settings = site.state / "share.json", site.settings
-    if site.common is None:
-        if path.exists():
-            return []
-        own = whole(open_source(settings.data, one_site=True), site.name, settings)
-        pin(path, ClientImages.of(own, own.rows(0)).to_json)
-        return take_census(own, settings).notes()
-
-    def listed(rows: Callable[[Partition], Indices]) -> str:
-        divided = _partition_for(node, request)
-        return ClientImages.of(divided, rows(divided)).to_json()
-
-    pin(path, lambda: listed(lambda divided: divided.rows(divided.names.index(site.name))))
-    per_class = settings.data.common_per_class
-    pin(site.common, lambda: listed(lambda divided: divided.common_rows(per_class, settings.seed)))
-    if site.pooled:
-        revealed = _partition_for(node, request).revealed()
-        pin(site.pooled, ClientImages.of(revealed, revealed.rows(0)).to_json)
-    return []
-
-
-def pin(path: Path, make: Callable[[], str]) -> None:
-    if not path.exists():
-        write_atomically(path, make())
-
-
-def _read_pinned(path: Path) -> bytes:
-    if not path.exists():
-        raise InputError(f"{path} is missing. Restore that folder, or start a new run.")
-    return path.read_bytes()
+def node_of(message: Message, context: Context) -> NodeConfig:
+    """Who this node is for one message. A real site is always itself."""
+    node, role = context.node_config, message.content.config_records.get(STAND_IN)
+    if role is None or kind_of(node) is RealSite:
+        return node
+    return {**node, **{key: int(str(role[key])) for key in ("partition-id", "num-partitions")}}
 
 
 def _model_name(settings: Settings, number: int) -> str:
     return settings.model.name[number % len(settings.model.name)]
 
 
-def _partition_for(node: NodeConfig, request: Request) -> Partition:
-    return _partition(request.model_dump_json(), int(node.get("num-partitions", 1)))
+def _client_names(node: NodeConfig, request: Request) -> list[str]:
+    """The simulation's clients, fixed by the first node to ask."""
+    path, nodes = Path(request.run_folder, "state", "clients.json"), node.get("num-partitions", 1)
+    pin(path, lambda: json.dumps(_partition(request.model_dump_json(), int(nodes)).names))
+    return list(json.loads(path.read_bytes()))
 
 
 @lru_cache(maxsize=1)
 def _partition(request_json: str, nodes: int) -> Partition:
-    settings = Request.model_validate_json(request_json).settings
-    return partition(open_source(settings.data), settings, nodes)
+    request = Request.model_validate_json(request_json)
+    settings = request.settings
+    return partition(open_source(settings.data), settings, request.traits.label_free, nodes)

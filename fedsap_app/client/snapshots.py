@@ -7,14 +7,15 @@ from pathlib import Path
 
 from fedsap_app.common.errors import RunError
 from fedsap_app.common.tensors import Tensors, load_tensors, save_tensors
+from fedsap_app.runs.folder import snapshot_path
 
 
 @dataclass(frozen=True)
 class Snapshots:
-    folder: Path
+    state: Path  # The client's folder.
 
     def path(self, name: str) -> Path:
-        return self.folder / f"{name}.safetensors"
+        return snapshot_path(self.state, name)
 
     def load(self, name: str) -> Tensors:
         if not (path := self.path(name)).exists():
@@ -34,7 +35,7 @@ class Snapshots:
 
         Later rounds stay: a message that arrives late must not remove what a newer one needs.
         """
-        for path in self.folder.glob("[0-9]*.safetensors"):
+        for path in self.path("").parent.glob("[0-9]*.safetensors"):
             if path.stem not in needed and _round(path.name) < server_round:
                 path.unlink(missing_ok=True)
 

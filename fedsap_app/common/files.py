@@ -3,7 +3,7 @@
 import hashlib
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
@@ -11,6 +11,7 @@ from pathlib import Path
 from fedsap_app.common.errors import InputError
 
 PACKAGE = Path(__file__).resolve().parent.parent
+FORMAT = 1  # Of everything that is stored: run folders, comparisons, tensors and models.
 
 
 def shipped(folder: str) -> Path:
@@ -58,9 +59,14 @@ def _digest(path: Path, size: int, changed: int) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def check_format(path: Path, found: object, supported: object) -> None:
-    if found != supported:
+def format_stamp() -> dict[str, str]:
+    """The metadata that `check_format` expects of a safetensors file."""
+    return {"format": str(FORMAT)}
+
+
+def check_format(path: Path, content: Mapping[str, object]) -> None:
+    if str(found := content.get("format")) != str(FORMAT):
         raise InputError(
-            f"{path} has format {found}, and this version of FedSAP reads format {supported}. "
+            f"{path} has format {found}, and this version of FedSAP reads format {FORMAT}. "
             "Upgrade FedSAP."
         )

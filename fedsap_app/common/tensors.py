@@ -1,6 +1,8 @@
 """Named tensors, and their files."""
 
+from dataclasses import dataclass, field, fields
 from pathlib import Path
+from typing import Any, Self
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -8,10 +10,9 @@ from safetensors.torch import save
 from torch import Tensor
 
 from fedsap_app.common.errors import InputError
-from fedsap_app.common.files import check_format, write_atomically
+from fedsap_app.common.files import check_format, format_stamp, write_atomically
 
 Tensors = dict[str, Tensor]
-FORMAT = 1
 CPU = torch.device("cpu")
 
 
@@ -22,6 +23,28 @@ def prefixed(prefix: str, tensors: Tensors) -> Tensors:
 def under(prefix: str, tensors: Tensors) -> Tensors:
     """The inverse of `prefixed`."""
     return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
+
+
+@dataclass(frozen=True)
+class Record:
+    """A typed view of some named tensors, such as those of a method's state or of an upload."""
+
+    @classmethod
+    def read(cls, tensors: Tensors) -> Self:
+        names = [f.metadata.get("name", f.name) for f in fields(cls)]
+        return cls(*(under(name, tensors) if name[-1] == "/" else tensors[name] for name in names))
+
+    def tensors(self) -> Tensors:
+        flat: Tensors = {}
+        for each in fields(self):
+            name, value = each.metadata.get("name", each.name), getattr(self, each.name)
+            flat |= prefixed(name, value) if name[-1] == "/" else {name: value}
+        return flat
+
+
+def stored_as(name: str) -> Any:
+    """A `Record`'s field under another name. One that ends in `/` holds all tensors below it."""
+    return field(metadata={"name": name})
 
 
 def moved(tensors: Tensors, device: torch.device) -> Tensors:
@@ -43,13 +66,13 @@ def save_tensors(path: Path, tensors: Tensors, durable: bool = True, **metadata:
         name: tensor.detach().clone(memory_format=torch.contiguous_format)
         for name, tensor in moved(tensors, CPU).items()
     }
-    write_atomically(path, save(packed, {"format": str(FORMAT), **metadata}), durable)
+    write_atomically(path, save(packed, format_stamp() | metadata), durable)
 
 
 def load_tensors(path: Path) -> Tensors:
     try:
         with safe_open(path, "pt") as file:
-            check_format(path, (file.metadata() or {}).get("format"), str(FORMAT))
+            check_format(path, file.metadata() or {})
             return {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except (OSError, SafetensorError) as error:
         raise InputError(f"Cannot read {path}: {error}. Restore it from a copy.") from None

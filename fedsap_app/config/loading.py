@@ -7,10 +7,12 @@ from typing import Any
 
 import yaml
 from pydantic import BaseModel, ValidationError
-from pydantic_core import ErrorDetails
 
 from fedsap_app.common.errors import InputError, suggest
 from fedsap_app.common.files import shipped
+from fedsap_app.config import plugins
+from fedsap_app.config.mistakes import explain
+from fedsap_app.config.registry import short_name
 from fedsap_app.config.schema import Settings
 from fedsap_app.config.study import Study
 
@@ -126,7 +128,6 @@ def _keys(section: type[BaseModel] = Settings, prefix: str = "") -> list[str]:
 _KEYS = _keys()
 _SECTIONS = {key.split(".")[0] for key in _KEYS if "." in key}
 _FREE_FORM = ("data.aliases", "custom")  # Their keys are the user's own.
-_FORMS = {"fedcmd.layer": "fc1, fc2 and so on, or classifier", "ray-address": "HOST:PORT"}
 
 
 def _flatten(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
@@ -143,10 +144,19 @@ def _flatten(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
                 raise InputError(f"{key} is a group of settings. Write {example}={value}, say.")
             flat |= _flatten(value or {}, f"{key}.")
         elif key in _KEYS:
-            flat[key] = str(value) if isinstance(value, Path) else value
+            flat[key] = as_text(value)
         else:
             raise InputError(f"Unknown setting {written!r}. {_nearest_key(key)}")
     return flat
+
+
+def as_text(value: Any) -> Any:
+    """A path, or a method or model that is given as an object, as a file would spell it."""
+    if isinstance(value, list | tuple):
+        return [as_text(item) for item in value]
+    if callable(value):
+        return short_name(plugins.register(value))
+    return str(value) if isinstance(value, Path) else value
 
 
 def _nearest_key(key: str) -> str:
@@ -180,21 +190,3 @@ def _validate(base: dict[str, Any], overrides: Overrides) -> Settings:
         return Settings.model_validate(nested)
     except ValidationError as error:
         raise InputError(explain(error)) from None
-
-
-def explain(error: ValidationError) -> str:
-    return "\n".join(map(_explain_one, error.errors()))
-
-
-def _explain_one(error: ErrorDetails) -> str:
-    if error["type"] == "value_error":
-        return str(error["ctx"]["error"])
-    key = ".".join(part for part in error["loc"] if isinstance(part, str))
-    if error["type"] == "missing":
-        return f"{key} is missing. Add it."
-    if error["type"] == "string_pattern_mismatch" and key in _FORMS:
-        return f"{key}={error['input']} is not valid. Write {_FORMS[key]}."
-    if error["type"] == "literal_error":
-        choices = error["ctx"]["expected"].split("'")[1::2]
-        return f"Unknown {key} {error['input']!r}. {suggest(str(error['input']), choices)}"
-    return f"{key}={error['input']} is not valid: {error['msg'].replace('Input', 'it', 1)}."

@@ -2,7 +2,7 @@
 
 import math
 from contextlib import suppress
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Annotated, Literal, Self, TypeVar, cast
 
 from pydantic import (
     Field,
@@ -10,35 +10,17 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationError,
+    create_model,
     field_validator,
     model_validator,
 )
 
-from fedsap_app.common.errors import suggest
-from fedsap_app.config.methods import (
-    METHODS,
-    DittoOptions,
-    FedCMDOptions,
-    FedDecorrOptions,
-    FedLDAOptions,
-    FedMPSOptions,
-    FedNHOptions,
-    FedPACOptions,
-    FedProtoOptions,
-    FedProxOptions,
-    FedRepOptions,
-    FedSAPOptions,
-    FedSimCLROptions,
-    FedTGPOptions,
-    FineTuningOptions,
-    LabelFreeOptions,
-    MethodInfo,
-    MoonOptions,
-    SemiOptions,
-    SSDOptions,
-)
-from fedsap_app.config.plugins import is_import_path
-from fedsap_app.config.section import Names, Section
+from fedsap_app.common.errors import InputError, suggest
+from fedsap_app.config.mistakes import explain
+from fedsap_app.config.plugins import is_import_path, only_in_this_process
+from fedsap_app.config.registry import DEFAULT, METHODS, Traits, traits_of
+from fedsap_app.config.section import GROUPS, MethodOptions, Names, Section, spelt
 
 ARCHITECTURES = ("cnn-bn", "cnn", "cnn-wide", "lenet", "resnet18")
 PRETRAINED_PREFIXES = ("timm/", "hf/")
@@ -48,6 +30,9 @@ MAX_CLIENTS = 10_000
 
 Augmentation = Literal["none", "shift", "flip-shift"]
 Device = Literal["auto", "cpu", "cuda"]
+Address = Annotated[str, spelt("ray-address", r"[\w.\[\]:-]+:[0-9]+", "HOST:PORT")]
+Custom = str | bool | float | None
+Kind = TypeVar("Kind", bound=MethodOptions)
 
 
 class DataSettings(Section):
@@ -111,7 +96,10 @@ class ModelSettings(Section):
 
 
 class TrainSettings(Section):
+    optimizer: Literal["sgd", "adamw"] = "sgd"
     lr: PositiveFloat = 0.01
+    schedule: Literal["constant", "cosine"] = "constant"
+    schedule_end: PositiveInt | None = None
     momentum: float = Field(0.5, ge=0, lt=1)
     weight_decay: NonNegativeFloat = 0.0
     batch_size: PositiveInt = 8
@@ -121,9 +109,17 @@ class TrainSettings(Section):
     precision: Literal["float32", "bf16"] = "float32"
     graphs: bool = False
 
+    def in_round(self, server_round: int) -> Self:
+        """With that round's learning rate. Past the schedule's end, its last rate stays."""
+        if self.schedule == "constant" or not self.schedule_end:
+            return self
+        progress = (min(server_round, self.schedule_end) - 1) / self.schedule_end
+        lr = self.lr * (1 + math.cos(math.pi * progress)) / 2
+        return self.model_copy(update={"lr": lr, "schedule": "constant"})
 
-class Settings(Section):
-    method: str = "fedsap"
+
+class GeneralSettings(Section):
+    method: str = DEFAULT
     rounds: PositiveInt | None = None
     seed: NonNegativeInt = 0
     clients: int | None = Field(None, ge=1, le=MAX_CLIENTS)
@@ -136,7 +132,7 @@ class Settings(Section):
     workers: PositiveInt | None = None
     threads: PositiveInt | None = None
     together: PositiveInt = 1
-    ray_address: str | None = Field(None, pattern=r"^[\w.\[\]:-]+:[0-9]+$")
+    ray_address: Address | None = None
     report: bool = True
     deadline: PositiveFloat | None = None
     quorum: int | float | None = None
@@ -144,25 +140,18 @@ class Settings(Section):
     data: DataSettings = DataSettings()
     model: ModelSettings = ModelSettings()
     train: TrainSettings = TrainSettings()
-    fedsap: FedSAPOptions = FedSAPOptions()
-    fedproto: FedProtoOptions = FedProtoOptions()
-    fedlda: FedLDAOptions = FedLDAOptions()
-    fedprox: FedProxOptions = FedProxOptions()
-    fedavg_ft: FineTuningOptions = FineTuningOptions()
-    fedrep: FedRepOptions = FedRepOptions()
-    ditto: DittoOptions = DittoOptions()
-    moon: MoonOptions = MoonOptions()
-    fednh: FedNHOptions = FedNHOptions()
-    fedtgp: FedTGPOptions = FedTGPOptions()
-    fedpac: FedPACOptions = FedPACOptions()
-    fedmps: FedMPSOptions = FedMPSOptions()
-    fedcmd: FedCMDOptions = FedCMDOptions()
-    ssd: SSDOptions = SSDOptions()
-    fedsimclr: FedSimCLROptions = FedSimCLROptions()
-    feddecorr: FedDecorrOptions = FedDecorrOptions()
-    semi: SemiOptions = SemiOptions()
-    label_free: LabelFreeOptions = LabelFreeOptions()
-    custom: dict[str, str | float] = Field(default_factory=dict)
+    custom: dict[str, Custom | list[Custom]] = Field(default_factory=dict)
+
+
+_FIELDS = {key.replace("-", "_"): (kind, kind()) for key, kind in GROUPS.items()}
+if TYPE_CHECKING:
+    _WithOptions = GeneralSettings
+else:
+    _WithOptions = create_model("_WithOptions", __base__=GeneralSettings, **_FIELDS)
+
+
+class Settings(_WithOptions):
+    """The general settings, and a group for each built-in method that has options."""
 
     @field_validator("method")
     @classmethod
@@ -188,31 +177,59 @@ class Settings(Section):
         )
 
     @model_validator(mode="after")
-    def _method_fits_model(self) -> Self:
-        if self.info.closed_form and not self.model.is_frozen:
-            raise ValueError(
+    def _built_in_method_fits(self) -> Self:
+        """A user's method is checked when a run starts: reading settings imports nothing."""
+        if self.method in METHODS:
+            self.check_fits(traits_of(self.method))
+        return self
+
+    def check_fits(self, traits: Traits) -> None:
+        if traits.closed_form and not self.model.is_frozen:
+            raise InputError(
                 f"method={self.method} needs a frozen pretrained encoder. Use the own-images "
                 "preset, or set model.name=timm/resnet18.a1_in1k and model.frozen=true."
             )
-        if self.info.label_free and self.model.is_frozen:
-            raise ValueError(
+        if traits.label_free and self.model.is_frozen:
+            raise InputError(
                 f"method={self.method} trains the encoder, and this one is frozen. Set "
                 "model.frozen=false, or model.name=resnet18."
             )
-        if len(set(self.model.name)) > 1 and self.info.needs_one_model:
-            raise ValueError(
+        if len(set(self.model.name)) > 1 and traits.needs_one_model:
+            raise InputError(
                 f"method={self.method} needs the same model at every client. Give one model.name, "
                 "or use method=fedsap."
             )
-        return self
 
-    @property
-    def info(self) -> MethodInfo:
-        return METHODS.get(self.method) or MethodInfo(self.method)
+    def options(self, kind: type[Kind]) -> Kind:
+        """The group of `kind` and, if `kind` is a user's, its own fields from `custom`."""
+        group = getattr(self, kind.key.replace("-", "_"), MethodOptions()).pinned(self.num_rounds)
+        if type(group) is kind:
+            return cast(Kind, group)
+        inherited = type(group).model_fields
+        for name, field in inherited.items():
+            if kind.model_fields[name].default != field.default:
+                raise InputError(
+                    f"{kind.__name__} redefines {name}. Set {kind.key}.{field.alias} instead."
+                )
+        own = [
+            f"custom.{f.alias}" for name, f in kind.model_fields.items() if name not in inherited
+        ]
+        for key in (f"custom.{name}" for name in self.custom):
+            if key.replace("_", "-") not in own:
+                raise InputError(f"{kind.__name__} has no setting {key}. {suggest(key, own)}")
+        try:
+            return kind.model_validate(dict(group) | self.custom)
+        except ValidationError as error:
+            raise InputError(explain(error, "custom.")) from None
 
     @property
     def plugins(self) -> list[str]:
         return [name for name in (self.method, *self.model.name) if is_import_path(name)]
+
+    @property
+    def local_plugins(self) -> list[str]:
+        """Those from a script or a notebook, which no other process can import."""
+        return [name for name in self.plugins if only_in_this_process(name)]
 
     @property
     def num_threads(self) -> int:
@@ -220,15 +237,16 @@ class Settings(Section):
 
     @property
     def num_rounds(self) -> int:
-        return self.rounds or (1 if self.info.closed_form else DEFAULT_ROUNDS)
+        return self.rounds or (1 if traits_of(self.method).closed_form else DEFAULT_ROUNDS)
 
     @property
     def unused_sections(self) -> set[str]:
         """The groups of settings that the method ignores. A user's method may build on any."""
         if self.method not in METHODS:
             return set()
-        shared = {"semi": self.info.pseudo_labels, "label-free": self.info.label_free}
-        return {*METHODS, *(name for name, used in shared.items() if not used)} - {self.method}
+        traits = traits_of(self.method)
+        used = {self.method: True, "semi": traits.pseudo_labels, "label-free": traits.label_free}
+        return {key for key in GROUPS if not used.get(key)}
 
     def cohort_size(self, clients: int) -> int:
         return max(1, round(self.participation * clients))
@@ -252,5 +270,7 @@ class Settings(Section):
     def pinned(self) -> Self:
         """Make the schedules absolute, so that extending the run does not move them."""
         rounds = self.num_rounds
-        schedules = {key: getattr(self, key).pinned(rounds) for key in ("fedsap", "semi", "fedcmd")}
-        return self.model_copy(update={"rounds": rounds, **schedules})
+        fixed = {name: getattr(self, name).pinned(rounds) for name in _FIELDS}
+        if self.train.schedule != "constant" and not self.train.schedule_end:
+            fixed["train"] = self.train.model_copy(update={"schedule_end": rounds})
+        return self.model_copy(update={"rounds": rounds, **fixed})

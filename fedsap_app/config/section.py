@@ -1,8 +1,9 @@
 """The base of every group of settings."""
 
-from typing import Annotated, Any
+import re
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
 
 
 class Section(BaseModel):
@@ -17,6 +18,34 @@ class Section(BaseModel):
         allow_inf_nan=False,
         str_strip_whitespace=True,
     )
+
+
+class MethodOptions(Section):
+    """A method's own settings. The fields that a user's subclass adds are set as `custom.NAME`."""
+
+    key: ClassVar[str] = ""  # The group that a built-in method's settings stand under.
+    typed_custom: ClassVar[bool] = False
+
+    def __init_subclass__(cls, key: str | None = None) -> None:
+        cls.typed_custom = key is None
+        if key:
+            cls.key, GROUPS[key] = key, cls
+
+    def pinned(self, rounds: int) -> Self:
+        """With every default that depends on the run's length fixed in absolute rounds."""
+        return self
+
+
+GROUPS: dict[str, type[MethodOptions]] = {}
+
+
+def spelt(key: str, pattern: str, advice: str) -> AfterValidator:
+    def check(value: str) -> str:
+        if not re.fullmatch(pattern, value):
+            raise ValueError(f"{key}={value} is not valid. Write {advice}.")
+        return value
+
+    return AfterValidator(check)
 
 
 def _split_commas(value: Any) -> Any:

@@ -1,1 +1,1 @@
-"""Sources, partitions and pixels. Only `augment` imports torch."""
+"""Sources, partitions and pixels. Only `augment` and `torch_datasets` import torch."""

@@ -7,7 +7,8 @@ import yaml
 from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError
 
 from fedsap_app.common.errors import InputError, suggest
-from fedsap_app.config.loading import explain, read_yaml
+from fedsap_app.config.loading import read_yaml
+from fedsap_app.config.mistakes import explain
 from fedsap_app.config.section import Section
 
 AUTHORITY = "ca.crt"

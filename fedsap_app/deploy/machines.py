@@ -89,15 +89,8 @@ def _run_site(folder: Path, site: SiteSettings) -> None:
 def _run_server(folder: Path, server: ServerSettings) -> None:
     _protect(folder, layout.SERVER_KEY)
     environment = _environment(folder / layout.WORK / "flwr")
-    nginx = [
-        find_nginx(environment["PATH"]),
-        "-p",
-        f"{folder}/",
-        "-c",
-        "nginx.conf",
-        "-e",
-        "stderr",
-    ]
+    program = find_nginx(environment["PATH"])
+    nginx = [program, "-p", f"{folder}/", "-c", "nginx.conf", "-e", "stderr"]
     _check_free(folder, "port", server.listen, server.port)
     _check_free(folder, "control-port", "127.0.0.1", server.control_port)
     write_atomically(folder / "nginx.conf", nginx_config(server))

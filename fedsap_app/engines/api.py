@@ -6,15 +6,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fedsap_app.common.errors import InputError
 from fedsap_app.config.loading import Overrides, load_settings
+from fedsap_app.config.registry import traits_of
 from fedsap_app.config.schema import Settings
 from fedsap_app.data.partitioning.census import Census, take_census
 from fedsap_app.data.partitioning.partitions import partition
 from fedsap_app.data.sources.opening import namesake_warning, open_source
 from fedsap_app.engines.display import Display
 from fedsap_app.engines.flower import submit
-from fedsap_app.engines.preflight import check_machine, check_run
+from fedsap_app.engines.preflight import check_machine, check_plugins, check_run
 from fedsap_app.engines.simulation import simulate
+from fedsap_app.protocol.events import OnRound
 from fedsap_app.runs.folder import RunFolder
 from fedsap_app.runs.resolving import resolve
 
@@ -34,10 +37,19 @@ def run(
     out: str | Path | None = None,
     superlink: str | None = None,
     quiet: bool = False,
+    on_round: OnRound | None = None,
 ) -> Run:
-    """Train from a preset, a YAML file or loaded settings. Raises `InputError` or `RunError`."""
+    """Train from a preset, a YAML file or loaded settings. Raises `InputError` or `RunError`.
+
+    `on_round` is called with each round's number and its figures, once that round is scored.
+    """
     settings = load_settings(config, overrides)
-    with Display(quiet) as display:
+    with Display(quiet, on_round) as display:
+        if superlink and settings.local_plugins:
+            raise InputError(
+                f"Real sites cannot import {settings.local_plugins[0]}. Put it in a module, and "
+                "install that on every machine."
+            )
         if superlink:
             request = {"config": settings.model_dump_json(), "out": str(out or "")}
             return Run(submit(request, superlink, display), None)
@@ -54,13 +66,14 @@ def resume(
     *,
     superlink: str | None = None,
     quiet: bool = False,
+    on_round: OnRound | None = None,
 ) -> Run:
     """Continue a run from its checkpoint; `rounds=N` extends a finished one."""
     if isinstance(overrides, Mapping):
         overrides = [f"{key}={'null' if v is None else v}" for key, v in overrides.items()]
     changes = list(overrides)
     request = {"resume": str(folder), "set": shlex.join(changes)}
-    with Display(quiet) as display:
+    with Display(quiet, on_round) as display:
         if superlink:
             return Run(submit(request, superlink, display), None)
         existing = RunFolder.at(folder)
@@ -78,7 +91,9 @@ def resume(
 def inspect(config: str | Path | Settings | None = None, overrides: Overrides = ()) -> Census:
     """What the data holds and who gets what. Print the result, or read its `counts`."""
     settings = load_settings(config, overrides)
-    divided = partition(open_source(settings.data), settings)
-    census = take_census(divided, settings)
+    check_plugins(settings)
+    label_free = traits_of(settings.method).label_free
+    divided = partition(open_source(settings.data), settings, label_free)
+    census = take_census(divided, settings, label_free)
     census.warnings.extend(namesake_warning(settings.data.source))
     return census

@@ -1,18 +1,19 @@
-"""Showing a run's log: a progress bar in a terminal, and plain lines elsewhere."""
+"""Showing a run's events: a progress bar in a terminal, and plain lines elsewhere."""
 
-from types import TracebackType
 from typing import Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from rich.table import Column
 
+from fedsap_app.common.errors import RunError
 from fedsap_app.common.names import printable
-from fedsap_app.protocol.events import ROUND
+from fedsap_app.protocol.events import Event, FolderNamed, OnRound, RoundDone, RoundScored
 
 
 class Display:
-    def __init__(self, quiet: bool = False) -> None:
+    def __init__(self, quiet: bool = False, on_round: OnRound | None = None) -> None:
+        self.on_round = on_round
         self.console = Console(
             quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True
         )
@@ -35,12 +36,7 @@ class Display:
             self.bar.start()
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        trace: TracebackType | None,
-    ) -> None:
+    def __exit__(self, *failure: object) -> None:
         if self.live:
             self.bar.stop()
 
@@ -49,14 +45,25 @@ class Display:
         self.bar.update(self.task, description=text)
 
     def show(self, line: str) -> None:
-        if self.live and (found := ROUND.fullmatch(line)):
-            done, rounds, left, detail = found.groups()
+        self.console.print(printable(line))
+
+    def take(self, event: Event) -> None:
+        if isinstance(event, RoundScored):
+            self._call_back(event)
+        elif isinstance(event, RoundDone) and self.live:
+            self.status(f"Round {event.round}/{event.rounds}")
             self.bar.update(
-                self.task,
-                description=f"Round {done}/{rounds}",
-                completed=int(done),
-                total=int(rounds),
-                detail=f"{left} left{detail}",
+                self.task, completed=event.round, total=event.rounds, detail=event.detail
             )
         else:
-            self.console.print(printable(line))
+            if isinstance(event, FolderNamed):
+                self.status("Preparing the clients")
+            for line in event.text.split("\n"):
+                self.show(line)
+
+    def _call_back(self, event: RoundScored) -> None:
+        try:
+            if self.on_round:
+                self.on_round(event.round, event.metrics)
+        except Exception as error:
+            raise RunError(f"on_round raised {error!r} at round {event.round}.") from error

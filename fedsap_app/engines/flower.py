@@ -17,10 +17,9 @@ from fedsap_app.common.errors import FedSAPError, InputError, RunError
 from fedsap_app.common.files import PACKAGE, shipped
 from fedsap_app.engines.display import Display
 from fedsap_app.engines.superlink import flower_environment
-from fedsap_app.protocol.events import FAILURES, FOLDER, MARK
+from fedsap_app.protocol.events import MARK, Event, Failed, FolderNamed, from_log
 
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
-_OUR_LINE = re.compile(rf"(?:INFO|WARNING|ERROR) *: +{re.escape(MARK.strip())} ?(.*)")
 
 
 def stage_app(folder: Path, run_config: Mapping[str, str]) -> None:
@@ -39,7 +38,7 @@ def stage_app(folder: Path, run_config: Mapping[str, str]) -> None:
             "serverapp": "fedsap_app.engines.server_app:app",
             "clientapp": "fedsap_app.client.app:app",
         },
-        "config": dict(run_config),
+        "config": {**run_config, "events": "json"},
     }
     project = {"name": "fedsap", "version": "0.1.0", "description": "FedSAP", "dependencies": []}
     content = tomli_w.dumps({"project": project, "tool": {"flwr": {"app": app}}})
@@ -79,35 +78,29 @@ def submit(
 
 
 class _Log:
-    """Passes our lines on to the display, and remembers what is needed to explain a failure."""
+    """Passes events on to the display, and remembers what is needed to explain a failure."""
 
     def __init__(self, display: Display) -> None:
         self.display = display
         self.folder: Path | None = None
         self.shown = 0
-        self.error: tuple[type[FedSAPError], list[str]] | None = None
+        self.error: Failed | None = None
         self.foreign: deque[str] = deque(maxlen=30)
 
-    def take(self, line: str) -> None:
+    def take(self, event: Event) -> None:
         self.shown += 1
-        opening = next((words for words in FAILURES if line.startswith(words)), None)
-        if self.error:
-            self.error[1].append(line)
-        elif opening:
-            self.error = FAILURES[opening], [line.removeprefix(opening)]
+        if isinstance(event, FolderNamed):
+            self.folder = Path(event.folder)
+        if isinstance(event, Failed):
+            self.error = event
         else:
-            if line.startswith(FOLDER):
-                self.folder = Path(line.removeprefix(FOLDER))
-                self.display.status("Preparing the clients")
-            self.display.show(line)
+            self.display.take(event)
 
     def failure(self, run: Mapping[str, Any]) -> FedSAPError:
         if self.error:
-            return self.error[0]("\n".join(self.error[1]))
-        lines = [
-            *self.foreign,
-            f"The run ended as {run['status']}. {run.get('status-details', '')}",
-        ]
+            return (InputError if self.error.bad_input else RunError)(self.error.text)
+        ending = f"The run ended as {run['status']}. {run.get('status-details', '')}"
+        lines = [*self.foreign, ending]
         if self.folder:
             lines.append(f"`fedsap resume` continues it from {self.folder}")
         return RunError("\n".join(lines))
@@ -166,11 +159,11 @@ class _Flwr:
             try:
                 for raw in stream.stdout:
                     line = _COLOURS.sub("", raw).rstrip("\r\n")
-                    if ours := _OUR_LINE.match(line):
+                    if event := from_log(line):
                         seen += 1
                         if seen > log.shown:
-                            log.take(ours[1])
-                    elif line.strip() and not line.startswith("INFO"):
+                            log.take(event)
+                    elif line.strip() and not line.startswith("INFO") and MARK not in line:
                         log.foreign.append(line)
             finally:
                 stream.kill()

@@ -4,7 +4,9 @@ This is the only module that touches Flower's private API: a process's task iden
 message's id and sender.
 """
 
-from collections.abc import Iterator
+import math
+import time
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from flwr.app import Message, RecordDict
@@ -12,6 +14,8 @@ from flwr.common.constant import SUPERLINK_NODE_ID
 from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
+
+from fedsap_app.runs.venue import SIMULATION
 
 RUN_ID = 1
 FIRST_NODE_ID = 100
@@ -37,6 +41,18 @@ class OwnGrid(Grid):
         ttl: float | None = None,
     ) -> Message:
         return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> Iterable[Message]:
+        waiting = set(self.push_messages(messages))
+        replies: list[Message] = []
+        ends = time.monotonic() + (math.inf if timeout is None else timeout)
+        while waiting and time.monotonic() < ends:
+            time.sleep(SIMULATION.poll_seconds)
+            replies += self.pull_messages(list(waiting))
+            waiting -= {reply.metadata.reply_to_message_id for reply in replies}
+        return replies
 
 
 @contextmanager

@@ -54,8 +54,3 @@ class InlineGrid(OwnGrid):
     def context(self, message: Message) -> Context:
         node = message.metadata.dst_node_id
         return Context(RUN_ID, node, dict(self.nodes[node]), RecordDict(), {})
-
-    def send_and_receive(
-        self, messages: Iterable[Message], *, timeout: float | None = None
-    ) -> Iterable[Message]:
-        return list(self.pull_messages(self.push_messages(messages)))

@@ -5,6 +5,7 @@ import socket
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.hardware import choose_threads, count_gpus
 from fedsap_app.config.plugins import look_in_working_directory
+from fedsap_app.config.registry import METHODS, load_method, traits_of
 from fedsap_app.config.schema import Settings
 from fedsap_app.data.dataset import TRAIN
 from fedsap_app.data.partitioning.census import nothing_shared, take_census
@@ -20,19 +21,20 @@ def check_run(settings: Settings, display: Display) -> Settings:
     """Check the machine, data, partition and weights. Returns the settings with `clients` and
     `threads` set."""
     check_machine(settings)
+    traits = traits_of(settings.method)
     for warning in namesake_warning(settings.data.source):
         display.show(f"Warning: {warning}")
     display.status("Reading the data")
-    divided = partition(open_source(settings.data), settings)
+    divided = partition(open_source(settings.data), settings, traits.label_free)
     minimum = settings.data.share_minimum
-    if settings.info.shares_class_statistics and divided.counts[..., TRAIN].max() < minimum:
+    if traits.shares_only_statistics and divided.counts[..., TRAIN].max() < minimum:
         raise InputError(nothing_shared(minimum))
     for name in settings.model.name:
         display.status(f"Finding {name}")
         weights = locate_weights(name, settings.model.weights)
         if weights and not settings.model.pretrained and settings.model.weights:
             trained.check_fit(trained.describe(weights.tensors, name), settings)
-    for warning in take_census(divided, settings).warnings:
+    for warning in take_census(divided, settings, traits.label_free).warnings:
         display.show(f"Warning: {warning}")
     clients = len(divided.names)
     threads = 1 if settings.ray_address else choose_threads(settings.cohort_size(clients))
@@ -40,14 +42,21 @@ def check_run(settings: Settings, display: Display) -> Settings:
 
 
 def check_machine(settings: Settings, progress: Progress | None = None) -> None:
-    if progress and not progress.simulated:
+    if progress and not progress.venue.clients_in_run_folder:
         raise InputError("That run belongs to real sites. Add --superlink CONNECTION.")
-    for name in settings.plugins:
-        look_in_working_directory(name)
+    check_plugins(settings)
     if settings.ray_address and settings.engine == "ray":
         _check_cluster(settings.ray_address)
     elif settings.device == "cuda" and not count_gpus():
         raise InputError("device=cuda, but nvidia-smi lists no GPU here. Set device=auto or cpu.")
+
+
+def check_plugins(settings: Settings) -> None:
+    for name in settings.plugins:
+        look_in_working_directory(name)
+    if settings.method not in METHODS:
+        settings.check_fits(traits_of(settings.method))
+        settings.options(load_method(settings.method).Options)
 
 
 def _check_cluster(address: str) -> None:

@@ -2,17 +2,24 @@
 
 import shlex
 from collections.abc import Mapping
+from logging import ERROR
 from pathlib import Path
 
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from fedsap_app.common.errors import FedSAPError, InputError, RunError
-from fedsap_app.config import plugins
 from fedsap_app.config.loading import load_settings, override
+from fedsap_app.config.registry import load_method
 from fedsap_app.config.schema import Settings
 from fedsap_app.engines.stand_ins import StandIns
-from fedsap_app.protocol.events import say_failure
+from fedsap_app.protocol.events import (
+    Failed,
+    emit,
+    log_text,
+    log_text_and_fields,
+    sending_events_to,
+)
 from fedsap_app.runs.folder import RunFolder
 
 app = ServerApp()
@@ -23,18 +30,19 @@ def main(grid: Grid, context: Context) -> None:
     config = {key: str(value) for key, value in context.run_config.items() if value != ""}
     if "stand-in-for" in config:  # Our launcher's simulation.
         grid = StandIns(grid, int(config["stand-in-for"]))
-    try:
-        out = config.get("resume") or config.get("out")
-        serve(grid, settings_from(config), out, resume="resume" in config)
-    except FedSAPError as error:
-        say_failure(error)
-        # Flower marks a run as failed only on an exception.
-        raise error.with_traceback(None) from None
+    with sending_events_to(log_text_and_fields if "events" in config else log_text):
+        try:
+            out = config.get("resume") or config.get("out")
+            serve(grid, settings_from(config), out, resume="resume" in config)
+        except FedSAPError as error:
+            emit(Failed(text=str(error), level=ERROR, bad_input=isinstance(error, InputError)))
+            # Flower marks a run as failed only on an exception.
+            raise error.with_traceback(None) from None
 
 
 def serve(grid: Grid, settings: Settings, out: str | Path | None, resume: bool) -> None:
     try:
-        plugins.load(settings.info.strategy)(settings, out, resume).start(grid)
+        load_method(settings.method)(settings, out, resume).start(grid)
     except OSError as error:
         raise RunError(
             f"The server's disk failed: {error}. Check free space and permissions, then resume."

@@ -1,15 +1,15 @@
 """Running a simulation on this machine, inline or under Ray."""
 
-import logging
 import shlex
-from pathlib import Path
 
+from fedsap_app.common.errors import listing
 from fedsap_app.common.hardware import NODES_PER_WORKER, WORKERS_PER_GPU, Workers, count_gpus
+from fedsap_app.config.registry import load_method
 from fedsap_app.config.schema import Settings
 from fedsap_app.engines.display import Display
 from fedsap_app.engines.flower import submit
 from fedsap_app.engines.superlink import CONNECTION, private_superlink
-from fedsap_app.protocol.events import MARK, logger
+from fedsap_app.protocol.events import sending_events_to
 from fedsap_app.runs.folder import RunFolder
 
 CLUSTER_WORKERS = 32  # How many to keep supplied with messages, unless `workers` says.
@@ -20,7 +20,9 @@ def simulate(
 ) -> None:
     """`changes` are the overrides of a resume, and None for a new run."""
     assert settings.clients is not None
-    if settings.engine == "inline":
+    if settings.engine == "ray" and settings.local_plugins:
+        display.show(f"Ray's workers cannot import {settings.local_plugins[0]}, so it runs inline.")
+    if settings.engine == "inline" or settings.local_plugins:
         _run_inline(settings, settings.clients, folder, changes is not None, display)
         return
     if settings.together > 1:
@@ -32,7 +34,7 @@ def simulate(
     else:
         request = {"resume": str(folder.path), "set": shlex.join(changes)}
     request["stand-in-for"] = str(settings.clients)
-    with private_superlink(Path.cwd() if settings.plugins else None, settings.ray_address) as env:
+    with private_superlink(settings.ray_address, bool(settings.plugins)) as env:
         submit(request, CONNECTION, display, env, federation)
 
 
@@ -52,15 +54,6 @@ def _size_ray(settings: Settings, clients: int, display: Display) -> str:
     return workers.federation_config(nodes, own_ray=not settings.ray_address)
 
 
-class _ToDisplay(logging.Handler):
-    def __init__(self, display: Display) -> None:
-        super().__init__()
-        self.display = display
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.display.show(record.getMessage().removeprefix(MARK))
-
-
 def _run_inline(
     settings: Settings, clients: int, folder: RunFolder, resume: bool, display: Display
 ) -> None:
@@ -68,21 +61,15 @@ def _run_inline(
     from fedsap_app.client.app import app
     from fedsap_app.engines.inline import InlineGrid, simulated_nodes
     from fedsap_app.engines.server_app import serve
-    from fedsap_app.engines.together import TogetherGrid
+    from fedsap_app.engines.together import STACKABLE, TogetherGrid
 
     grid, line = InlineGrid(app, simulated_nodes(clients)), f"threads={settings.num_threads}"
-    if settings.together > 1 and settings.info.stackable:
+    stacks = load_method(settings.method).stackable and set(settings.model.name) & set(STACKABLE)
+    if settings.together > 1 and stacks:
         grid = TogetherGrid(simulated_nodes(clients), settings.together)
         line += f", and up to {settings.together} clients of one shape and size together"
     elif settings.together > 1:
-        line += f"; {settings.method} cannot train clients together"
+        line += f"; {settings.method} with {listing(settings.model.name)} cannot train together"
     display.show(f"Running in this process, with {line}.")
-    handler = _ToDisplay(display)
-    logger.addHandler(handler)
-    logger.propagate = False
-    try:
-        with grid.running():
-            serve(grid, settings, folder.path, resume)
-    finally:
-        logger.removeHandler(handler)
-        logger.propagate = True
+    with sending_events_to(display.take), grid.running():
+        serve(grid, settings, folder.path, resume)

@@ -5,27 +5,14 @@ thousand nodes that takes a core. A simulated client's state is in the run folde
 act as any client.
 """
 
-import math
-import time
 from collections.abc import Iterable, Iterator
 from itertools import cycle
 
-from flwr.app import ConfigRecord, Context, Message, RecordDict
+from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
 
-from fedsap_app.client.sites import NodeConfig, is_real
 from fedsap_app.engines.grids import FIRST_NODE_ID, OwnGrid, set_sender
-from fedsap_app.server.exchange import poll_seconds
-
-RECORD = "stand-in"
-
-
-def node_of(message: Message, context: Context) -> NodeConfig:
-    """Who this node is for one message. A real site is always itself."""
-    node, role = context.node_config, message.content.config_records.get(RECORD)
-    if role is None or is_real(node):
-        return node
-    return {**node, **{key: int(str(role[key])) for key in ("partition-id", "num-partitions")}}
+from fedsap_app.protocol.messages import STAND_IN
 
 
 class StandIns(OwnGrid):
@@ -46,7 +33,7 @@ class StandIns(OwnGrid):
         sent = [(message, message.metadata.dst_node_id) for message in messages]
         for (message, client), node in zip(sent, cycle(nodes), strict=False):
             role = {"partition-id": client - FIRST_NODE_ID, "num-partitions": self.clients}
-            message.content = RecordDict({**message.content, RECORD: ConfigRecord(dict(role))})
+            message.content = RecordDict({**message.content, STAND_IN: ConfigRecord(dict(role))})
             message.metadata.dst_node_id = node.node_id
         accepted = list(self.grid.push_messages([message for message, _ in sent]))
         self.addressees |= {message.metadata.message_id: client for message, client in sent}
@@ -56,15 +43,3 @@ class StandIns(OwnGrid):
         for reply in self.grid.pull_messages(message_ids):
             set_sender(reply, self.addressees.pop(reply.metadata.reply_to_message_id))
             yield reply
-
-    def send_and_receive(
-        self, messages: Iterable[Message], *, timeout: float | None = None
-    ) -> Iterable[Message]:
-        waiting = set(self.push_messages(messages))
-        replies: list[Message] = []
-        ends = time.monotonic() + (math.inf if timeout is None else timeout)
-        while waiting and time.monotonic() < ends:
-            time.sleep(poll_seconds(simulated=True))
-            replies += self.pull_messages(list(waiting))
-            waiting -= {reply.metadata.reply_to_message_id for reply in replies}
-        return replies

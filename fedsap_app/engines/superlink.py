@@ -13,6 +13,7 @@ from pathlib import Path
 
 from fedsap_app.common.errors import RunError
 from fedsap_app.common.files import PACKAGE
+from fedsap_app.config.plugins import search_path
 from fedsap_app.data.cache import cache_root
 
 CONNECTION = "fedsap"
@@ -59,7 +60,7 @@ def is_listening(port: int) -> bool:
 
 @contextmanager
 def private_superlink(
-    plugin_folder: Path | None = None, ray_address: str | None = None
+    ray_address: str | None = None, plugins: bool = False
 ) -> Iterator[dict[str, str]]:
     """Yield the environment in which `flwr` reaches it as `CONNECTION`."""
     short = len(tempfile.gettempdir()) <= LONGEST_SOCKET_FOLDER
@@ -70,9 +71,7 @@ def private_superlink(
         environment["RAY_ADDRESS"] = ray_address
         del environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]  # It confines Ray to loopback.
         environment |= {k: v for k, v in os.environ.items() if k.startswith("RAY_ENABLE_")}
-    if plugin_folder:
-        folders = [*environment.get("PYTHONPATH", "").split(os.pathsep), str(plugin_folder)]
-        environment["PYTHONPATH"] = os.pathsep.join(str(Path(f).absolute()) for f in folders if f)
+    environment |= search_path() if plugins else {}
     (home / "flwr").mkdir()
     (home / "flwr" / "config.toml").write_text(
         f'[superlink]\ndefault = "{CONNECTION}"\n\n'

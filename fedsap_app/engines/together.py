@@ -1,19 +1,18 @@
 """The inline engine's option of training several clients as one network."""
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-import torch
-from flwr.app import Message, MessageType, RecordDict
+from flwr.app import Message, MessageType
 
-from fedsap_app.client.app import app, begin, reply
-from fedsap_app.client.round import ClientRound, seed_torch
+from fedsap_app.client import resident
+from fedsap_app.client.app import answer, app
+from fedsap_app.client.failures import describe
+from fedsap_app.client.round import ClientRound
 from fedsap_app.client.sites import NodeConfig
-from fedsap_app.common.errors import FedSAPError
 from fedsap_app.engines.inline import InlineGrid
 from fedsap_app.models.stack import STACKABLE
-from fedsap_app.protocol.messages import pack, to_record
+from fedsap_app.training.devices import seed_torch
 from fedsap_app.training.together import train_together
 
 
@@ -29,45 +28,49 @@ class TogetherGrid(InlineGrid):
         # They come largest first, so clients of one size are neighbours.
         training = [m for m in messages if m.metadata.message_type == MessageType.TRAIN]
         for start in range(0, len(training), self.size):
-            yield from self._serve(training[start : start + self.size])
+            group = training[start : start + self.size]
+            # One by one they may fit, or else the faulty one reports itself.
+            yield from self._together(group) or map(self.deliver, group)
         others = (m for m in messages if m.metadata.message_type != MessageType.TRAIN)
         yield from map(self.deliver, others)
 
-    def _serve(self, messages: list[Message]) -> Iterator[Message]:
-        contexts = [self.context(message) for message in messages]
+    def _together(self, messages: list[Message]) -> list[Message] | None:
+        """None after a failure, which saves nothing and leaves nothing of the stack in memory."""
         try:
-            works = [begin(m, contexts[copy].node_config, copy) for copy, m in enumerate(messages)]
-            metrics = _train(works)
-        except (FedSAPError, OSError, torch.OutOfMemoryError):
-            # Nothing was saved. One by one they may fit, or else the faulty one reports itself.
-            yield from map(self.deliver, messages)
-            return
-        for message, context, work in zip(messages, contexts, works, strict=True):
-            yield reply(message, context, partial(_finish, work, metrics[work]))
+            clients = [
+                ClientRound(message, self.context(message).node_config, copy)
+                for copy, message in enumerate(messages)
+            ]
+            metrics = _train(clients)
+        except Exception as error:
+            if describe(error) is None:
+                raise
+            resident.networks.clear()
+            return None
+
+        def reply(message: Message, client: ClientRound) -> Message:
+            return answer(message, self.context(message), lambda _: client.reply(metrics[client]))
+
+        return list(map(reply, messages, clients))
 
 
-def _train(works: Sequence[ClientRound]) -> dict[ClientRound, dict[str, float]]:
+def _train(clients: Sequence[ClientRound]) -> dict[ClientRound, Mapping[str, float]]:
     alike: dict[object, list[ClientRound]] = {}
-    for work in works:
-        data = work.learner.data
-        shape = work.blueprint, len(data.train), bool(len(data.unlabelled))
-        stackable = work.blueprint.name in STACKABLE and not work.blueprint.frozen
-        alike.setdefault(shape if stackable else work, []).append(work)
-    metrics = {}
+    for client in clients:
+        blueprint, data = client.blueprint, client.learner.data
+        shape = blueprint, len(data.train), bool(len(data.unlabelled))
+        stackable = blueprint.name in STACKABLE and not blueprint.frozen
+        alike.setdefault(shape if stackable else client, []).append(client)
+    metrics: dict[ClientRound, Mapping[str, float]] = {}
     for group in alike.values():
         first, started = group[0], time.perf_counter()
         if len(group) == 1:
             metrics[first] = first.train()
             continue
         seed_torch(first.training_seed, first.device)
-        seeds = [work.training_seed for work in group]
-        each = train_together([work.learner for work in group], first.task.loss_weights, seeds)
+        seeds = [client.training_seed for client in group]
+        each = train_together([client.learner for client in group], first.task.loss_weights, seeds)
         metrics |= dict(zip(group, each, strict=True))
-        for work in group:
-            work.seconds["seconds"] += (time.perf_counter() - started) / len(group)
+        for client in group:
+            client.seconds["seconds"] += (time.perf_counter() - started) / len(group)
     return metrics
-
-
-def _finish(work: ClientRound, metrics: dict[str, float], *_: object) -> RecordDict:
-    upload = work.finish(metrics)
-    return pack(work.outcome, to_record(upload))

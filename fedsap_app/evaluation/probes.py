@@ -1,13 +1,14 @@
 """Judging an encoder that was trained without labels, by the protocol of SSD's code."""
 
 from copy import deepcopy
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fedsap_app.common.tensors import Tensors
-from fedsap_app.config.schema import Settings
+from fedsap_app.config.schema import TrainSettings
 from fedsap_app.data.augment import DISTORTION_DRAWS, Distortion
 from fedsap_app.evaluation.scores import Representation
 from fedsap_app.evaluation.scoring import evenly_spaced, on_cpu
@@ -23,15 +24,23 @@ ENCODER_LR, HEAD_LR, TUNING_BATCH, TUNING_CROP = 0.001, 0.3, 128, 0.64
 UNIFORMITY_IMAGES, STATISTICS_IMAGES = 5000, 512
 
 
+class ProbeOptions(NamedTuple):
+    crop: float
+    flip: bool
+    probe_epochs: int
+    fine_tune_epochs: int
+
+
 def assess(
     network: Network,
     untrained: Network,
     data: ClientData,
-    settings: Settings,
-    projector: nn.Module | None = None,
+    options: ProbeOptions,
+    settings: TrainSettings,
+    projector: nn.Module,
 ) -> Representation:
     """`untrained` is the network that training began with."""
-    options, classes = settings.label_free, network.head.out_features
+    classes = network.head.out_features
     train, validation, test = (
         _embedded(network, e) for e in (data.train, data.validation, data.test)
     )
@@ -39,13 +48,13 @@ def assess(
     _fit_batch_norm(untrained, data.train.inputs)
     baseline = linear_probe(_embedded(untrained, data.train), classes, options.probe_epochs)
     tuned = [
-        fine_tuned_accuracy(network, data, share, settings) if options.fine_tune_epochs else None
+        fine_tuned_accuracy(network, data, share, options, settings)
+        if options.fine_tune_epochs
+        else None
         for share in (0.01, 0.1)
     ]
     sample = test.inputs[evenly_spaced(len(test), UNIFORMITY_IMAGES)]
-    projected = None
-    if projector is not None:
-        projected = uniformity(projector.eval()(sample.to(data.test.labels.device)).detach())
+    projected = uniformity(projector.eval()(sample.to(data.test.labels.device)).detach())
     return Representation(
         linear_probe=_score(probe, test),
         linear_probe_validation=_score(probe, validation),
@@ -93,7 +102,7 @@ def stratified_sample(labels: Tensor, share: float) -> Tensor:
 
 
 def fine_tuned_accuracy(
-    network: Network, data: ClientData, share: float, settings: Settings
+    network: Network, data: ClientData, share: float, options: ProbeOptions, settings: TrainSettings
 ) -> float | None:
     """Test accuracy after the last epoch of fine-tuning on `share` of the labels."""
     network, examples = deepcopy(network).train(), data.train
@@ -101,9 +110,9 @@ def fine_tuned_accuracy(
     for parameter in network.head.parameters():
         nn.init.zeros_(parameter)
     chosen = stratified_sample(examples.labels.cpu(), share)
-    distort = Distortion(max(TUNING_CROP, settings.label_free.crop), settings.label_free.flip, 1)
+    distort = Distortion(max(TUNING_CROP, options.crop), options.flip, 1)
     changes = {"lr": HEAD_LR, "momentum": 0.9, "weight_decay": 0.0, "batch_size": TUNING_BATCH}
-    tuning = settings.train.model_copy(update=changes | {"drop_last": False})
+    tuning = settings.model_copy(update=changes | {"optimizer": "sgd", "drop_last": False})
 
     def objective(draw: Draw) -> tuple[Tensors, Tensor]:
         rows, draws = at_least_two(draw)
@@ -118,7 +127,7 @@ def fine_tuned_accuracy(
             tuning,
             device,
         )
-        for _ in range(settings.label_free.fine_tune_epochs)
+        for _ in range(options.fine_tune_epochs)
     )
     minimise(objective, epochs, list(network.parameters()), tuning, {"loss": 1.0})
     _, logits, labels = on_cpu(network, data.test)

@@ -51,10 +51,10 @@ class Representation(BaseModel):
 class Scores(BaseModel):
     """`head` and `prototype` are on the client's own images; `all_classes` on the common ones."""
 
-    accuracy: ByRule
-    balanced_accuracy: ByRule
-    validation: ByRule
-    test_images: NonNegativeInt
+    accuracy: ByRule = ByRule()
+    balanced_accuracy: ByRule = ByRule()
+    validation: ByRule = ByRule()
+    test_images: NonNegativeInt = 0
     silhouette: float | None = Field(None, ge=-1, le=1)  # Of the validation images' features.
     rules: dict[str, OwnImages] = Field(default_factory=dict)  # After the last round only.
     alone: "Scores | None" = None

@@ -1,6 +1,5 @@
 """Scoring a client's classifier."""
 
-import torch
 from torch import Tensor
 
 from fedsap_app.common.tensors import CPU, Tensors, moved
@@ -8,28 +7,14 @@ from fedsap_app.evaluation.scores import ByRule, OwnImages, Scores
 from fedsap_app.geometry.calibration import fit_temperature
 from fedsap_app.geometry.metrics import accuracy, balanced_accuracy, confusion, silhouette
 from fedsap_app.geometry.rules import Rules
-from fedsap_app.models.network import Network, as_input
+from fedsap_app.models.network import Network, embed
 from fedsap_app.training.examples import ClientData, Examples
 
-VALUES_PER_BATCH = {"cpu": 400_000, "cuda": 4_000_000}
 SILHOUETTE_IMAGES = 500
 
 
 def evenly_spaced(count: int, most: int) -> slice:
     return slice(None, None, max(1, -(-count // most)))
-
-
-@torch.no_grad()
-def embed(network: Network, inputs: Tensor) -> tuple[Tensor, Tensor]:
-    """Features and logits in evaluation mode."""
-    head = network.eval().head
-    if not len(inputs):
-        return head.weight.new_zeros(0, head.in_features), head.weight.new_zeros(
-            0, len(head.weight)
-        )
-    size = max(8, VALUES_PER_BATCH[inputs.device.type] // inputs[0].numel())
-    features, logits = zip(*(network(as_input(part)) for part in inputs.split(size)), strict=True)
-    return torch.cat(features), torch.cat(logits)
 
 
 def on_cpu(network: Network, examples: Examples) -> tuple[Tensor, Tensor, Tensor]:

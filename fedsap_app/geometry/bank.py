@@ -6,15 +6,28 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fedsap_app.config.methods import Pooling
+from fedsap_app.common.errors import suggest
+from fedsap_app.common.tensors import Record
+from fedsap_app.geometry.precision import in_float32
 
+POOLINGS = ("mean", "median", "trimmed-mean")
 NORM_LIMIT = 3.0
+Report = tuple[Tensor, Tensor]  # One client's classes [held], and their prototypes [held, dim].
 
 
 @dataclass(frozen=True)
-class Bank:
+class Bank(Record):
+    """One prototype for each class that some client has reported."""
+
     prototypes: Tensor  # [classes, dim]; zero where a class is absent
     present: Tensor  # [classes], bool
+
+    @staticmethod
+    def empty(num_classes: int, dim: int) -> "Bank":
+        return Bank(torch.zeros(num_classes, dim), torch.zeros(num_classes, dtype=torch.bool))
+
+    def to(self, device: torch.device | str) -> "Bank":
+        return Bank(self.prototypes.to(device), self.present.to(device))
 
 
 def class_counts(labels: Tensor, num_classes: int) -> Tensor:
@@ -22,10 +35,18 @@ def class_counts(labels: Tensor, num_classes: int) -> Tensor:
     return labels.new_zeros(num_classes).index_add_(0, labels, torch.ones_like(labels))
 
 
+@in_float32
 def class_sums(features: Tensor, labels: Tensor, num_classes: int) -> tuple[Tensor, Tensor]:
     """Per-class sums [classes, dim] and counts [classes] of features [images, dim]."""
     sums = features.new_zeros(num_classes, features.shape[1]).index_add_(0, labels, features)
     return sums, class_counts(labels, num_classes)
+
+
+def class_prototypes(features: Tensor, labels: Tensor) -> Report:
+    """The classes among `labels` [images], and the mean of `features` [images, dim] in each."""
+    classes, places = labels.unique(return_inverse=True)
+    sums, counts = class_sums(features.detach(), places, len(classes))
+    return classes, sums / counts[:, None]
 
 
 def shareable_means(sums: Tensor, counts: Tensor, minimum: int) -> tuple[Tensor, Tensor]:
@@ -35,15 +56,17 @@ def shareable_means(sums: Tensor, counts: Tensor, minimum: int) -> tuple[Tensor,
     return torch.where(shared[:, None], means, 0.0), counts * shared
 
 
-def pool(
-    reports: Sequence[tuple[Tensor, Tensor]], num_classes: int, how: Pooling, trim: float = 0.2
-) -> Bank:
-    """Combine each client's (classes [held], prototypes [held, dim]); clients count equally.
+def pool(reports: Sequence[Report], num_classes: int, how: str = "mean", trim: float = 0.2) -> Bank:
+    """Combine the clients' prototypes, class by class; clients count equally.
 
     The median and the trimmed mean work per coordinate, and need three holders of a class to
     outvote one. To bound a class with fewer holders too, they first shorten every prototype to
     `NORM_LIMIT` times the typical client's longest.
     """
+    if how not in POOLINGS:
+        raise ValueError(f"Unknown pooling {how!r}. {suggest(how, POOLINGS)}")
+    if not 0 < trim < 0.5:
+        raise ValueError(f"trim={trim} is cut from each end. Give a share between 0 and 0.5.")
     classes = torch.cat([held for held, _ in reports])
     rows = torch.cat([prototypes for _, prototypes in reports])
     if how != "mean" and len(rows):
@@ -56,7 +79,7 @@ def pool(
     return Bank(prototypes, torch.bincount(classes, minlength=num_classes) > 0)
 
 
-def _centre(rows: Tensor, how: Pooling, trim: float) -> Tensor:
+def _centre(rows: Tensor, how: str, trim: float) -> Tensor:
     holders = len(rows)
     if how == "mean" or holders < 3:
         return rows.mean(0)

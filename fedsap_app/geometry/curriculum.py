@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable
 
-from fedsap_app.config.methods import Ramp, Schedule
+from fedsap_app.common.errors import suggest
 
-_SHAPES: dict[Ramp, Callable[[float], float]] = {
+_SHAPES: dict[str, Callable[[float], float]] = {
     "linear": lambda u: u,
     "cosine": lambda u: (1 - math.cos(math.pi * u)) / 2,
     # σ(10(u − ½)), rescaled to run from 0 to 1.
@@ -15,13 +15,9 @@ _SHAPES: dict[Ramp, Callable[[float], float]] = {
 }
 
 
-def ramp(shape: Ramp, server_round: int, start: int, end: int) -> float:
+def ramp(shape: str, server_round: int, start: int, end: int) -> float:
     """The share of full alignment in a round, counted from 1: 0 up to `start`, 1 from `end`."""
+    if shape not in _SHAPES:
+        raise ValueError(f"Unknown ramp {shape!r}. {suggest(shape, _SHAPES)}")
     progress = (server_round - start) / max(end - start, 1)
     return _SHAPES[shape](min(max(progress, 0.0), 1.0))
-
-
-def share_of(schedule: Schedule, server_round: int, rounds: int) -> float:
-    pinned = schedule.pinned(rounds)
-    assert pinned.start is not None and pinned.end is not None
-    return ramp(pinned.ramp, server_round, pinned.start, pinned.end)

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fedsap_app.common.tensors import Record
 from fedsap_app.geometry.bank import class_sums
 from fedsap_app.geometry.rules import RULED_OUT
 
 
 @dataclass(frozen=True)
-class Moments:
+class Moments(Record):
     counts: Tensor  # [classes]
     sums: Tensor  # [classes, dim], float64
     scatter: Tensor  # The upper triangle of Σ hhᵀ, row by row, float64

@@ -4,9 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fedsap_app.geometry.precision import in_float32
+
 REJECTED = -1
 
 
+@in_float32
 def pseudo_labels(
     features: Tensor, prototypes: Tensor, candidates: Tensor, scale: float, threshold: float
 ) -> Tensor:

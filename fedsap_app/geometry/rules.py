@@ -47,9 +47,9 @@ class Rules:
     def tensors(self) -> dict[str, Tensor]:
         prior = {} if self.log_prior is None else {"log_prior": self.log_prior}
         unit = {"unit_features": torch.tensor(True)} if self.unit_features else {}
-        return {"own": self.own, **prior, **unit, **(vars(self.bank) if self.bank else {})}
+        return {"own": self.own, **prior, **unit, **(self.bank.tensors() if self.bank else {})}
 
     @classmethod
     def from_tensors(cls, tensors: dict[str, Tensor]) -> "Rules":
-        bank = Bank(tensors["prototypes"], tensors["present"]) if "present" in tensors else None
+        bank = Bank.read(tensors) if "present" in tensors else None
         return cls(tensors["own"], bank, tensors.get("log_prior"), "unit_features" in tensors)

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fedsap_app.geometry.precision import in_float32
+
 DISTILLATION_TEMPERATURE = 0.5
 
 
@@ -14,6 +16,7 @@ def view_alignment_loss(z: Tensor, other: Tensor) -> Tensor:
     return (z - other).square().sum(1).mean()
 
 
+@in_float32
 def uniformity_loss(z: Tensor) -> Tensor:
     """log mean exp(−2‖z_i − z_j‖²) over all pairs (Wang and Isola 2020); zero without a pair."""
     if len(z) < 2:
@@ -23,6 +26,7 @@ def uniformity_loss(z: Tensor) -> Tensor:
     return _without_diagonal(exponents).logsumexp((0, 1)) - math.log(len(z) * (len(z) - 1))
 
 
+@in_float32
 def view_contrast_loss(z: Tensor, other: Tensor, temperature: float) -> Tensor:
     """SimCLR's loss (Chen et al. 2020): each view picks its partner from all other views."""
     views = torch.cat([z, other])
@@ -30,6 +34,7 @@ def view_contrast_loss(z: Tensor, other: Tensor, temperature: float) -> Tensor:
     return F.cross_entropy(_without_diagonal(views @ views.T / temperature), partners)
 
 
+@in_float32
 def decorrelation_loss(features: Tensor) -> Tensor:
     """FedDecorr's term: mean (XᵀX)_ab² / batch over a ≠ b, for X standardised over the batch."""
     batch, dim = features.shape

@@ -9,7 +9,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from fedsap_app.common.errors import InputError, listing
-from fedsap_app.common.files import check_format, write_atomically
+from fedsap_app.common.files import FORMAT, check_format, write_atomically
 from fedsap_app.common.names import csv_text
 from fedsap_app.common.tensors import Tensors, save_tensors
 from fedsap_app.config.schema import DataSettings
@@ -20,7 +20,6 @@ from fedsap_app.models import trained
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.weights import Weights
 
-FORMAT = 1
 CARD, TENSORS, ENCODER, IMAGES = "model.json", "model.safetensors", "encoder", "images.csv"
 
 
@@ -91,7 +90,7 @@ def read_card(folder: Path) -> ModelCard:
         raise InputError(f"{folder} is not a client's model folder: it has no {CARD}. {remedy}")
     try:
         content = json.loads(path.read_bytes())
-        check_format(path, content["format"], FORMAT)
+        check_format(path, {"format": content["format"]})
         return ModelCard.model_validate(content)
     except (ValueError, KeyError, TypeError):
         raise InputError(f"{path} is damaged. Copy the model folder again.") from None

@@ -7,11 +7,13 @@ from fedsap_app.common.tensors import Tensors
 from fedsap_app.geometry.rules import Rules
 from fedsap_app.methods.fedavg import FedAvg, FedAvgLearner
 from fedsap_app.methods.fedprox import proximal_term
+from fedsap_app.methods.options import DittoOptions
 from fedsap_app.models.network import Network
 from fedsap_app.training.loop import fit
 
 
 class DittoLearner(FedAvgLearner):
+    options: DittoOptions
     saved: Tensors | None = None
 
     def restore(self, snapshot: Tensors) -> None:
@@ -28,7 +30,7 @@ class DittoLearner(FedAvgLearner):
         return fit(
             self.private,
             self.data.train,
-            self.settings.train.model_copy(update={"epochs": self.settings.ditto.epochs}),
+            self.training(epochs=self.options.epochs),
             lambda batch: {"proximal": proximal_term(self.private, self.anchor)},
             weights,
         ).metrics
@@ -43,8 +45,8 @@ class DittoLearner(FedAvgLearner):
 class Ditto(FedAvg):
     """The global model is exactly FedAvg's. Clients predict with the private one."""
 
-    name = "ditto"
+    options: DittoOptions
     learner = DittoLearner
 
     def loss_weights(self, server_round: int) -> dict[str, float]:
-        return {"proximal": self.settings.ditto.mu}
+        return {"proximal": self.options.mu}

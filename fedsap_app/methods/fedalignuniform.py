@@ -12,17 +12,20 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fedsap_app.common.tensors import Tensors, prefixed, under
-from fedsap_app.config.schema import Settings
 from fedsap_app.data.augment import DISTORTION_DRAWS, Distortion
+from fedsap_app.evaluation.probes import ProbeOptions, assess
+from fedsap_app.evaluation.scores import Representation
 from fedsap_app.evaluation.scoring import on_cpu
 from fedsap_app.geometry.discriminant import Moments, fit_discriminant
 from fedsap_app.geometry.rules import Rules
 from fedsap_app.geometry.views import uniformity_loss, view_alignment_loss
 from fedsap_app.inference.folder import save_encoder
 from fedsap_app.methods.fedavg import FedAvg, FedAvgLearner
+from fedsap_app.methods.options import LabelFreeOptions
 from fedsap_app.models.network import Network, as_input
 from fedsap_app.runs.progress import Profile
 from fedsap_app.training.descent import Draw, at_least_two, forward, into_batches, minimise
+from fedsap_app.training.examples import ClientData
 
 
 @dataclass(frozen=True)
@@ -34,19 +37,18 @@ class Views:
     unit: Tensor  # `projected`, normalised.
 
 
-def build_projector(dim: int, settings: Settings) -> nn.Module:
-    hidden = settings.label_free.projector or 4 * dim
+def build_projector(dim: int, options: LabelFreeOptions) -> nn.Module:
+    hidden = options.projector or 4 * dim
     return nn.Sequential(
         nn.Linear(dim, hidden), nn.BatchNorm1d(hidden), nn.ReLU(), nn.Linear(hidden, dim)
     )
 
 
 class TwoViewLearner(FedAvgLearner):
-    projector: nn.Module
-
     def receive(self, shared: Tensors) -> None:
+        self.label_free = self.options_of(LabelFreeOptions)
         self.network.encoder.load_state_dict(under("encoder.", shared))
-        self.projector = build_projector(self.network.head.in_features, self.settings)
+        self.projector = build_projector(self.network.head.in_features, self.label_free)
         self.projector.to(self.device).load_state_dict(under("projector.", shared))
 
     def view_losses(self, views: Views) -> Tensors:
@@ -59,7 +61,7 @@ class TwoViewLearner(FedAvgLearner):
 
     def train(self, weights: Mapping[str, float]) -> dict[str, float]:
         images = torch.cat([self.data.train.inputs, self.data.unlabelled])
-        settings, options, count = self.settings.train, self.settings.label_free, len(images)
+        settings, options, count = self.training(), self.label_free, len(images)
         distort = Distortion(options.crop, options.flip, colour=options.colour)
         encoder, projector = self.network.encoder.train(), self.projector.train()
 
@@ -98,6 +100,14 @@ class TwoViewLearner(FedAvgLearner):
         self.network.head.load_state_dict({"weight": weight, "bias": bias + prior})
         return super().classifier()
 
+    def assess(self, untrained: Network, pooled: ClientData) -> Representation | None:
+        if len(pooled.test) < 2:
+            return None
+        options = ProbeOptions(
+            **self.label_free.model_dump(include=set(ProbeOptions._fields), by_alias=False)
+        )
+        return assess(self.network, untrained, pooled, options, self.training(), self.projector)
+
     def snapshot(self) -> Tensors:
         return {}
 
@@ -105,11 +115,12 @@ class TwoViewLearner(FedAvgLearner):
 class FedAlignUniform(FedAvg):
     """Encoder and projector are averaged by each client's images, labelled or not."""
 
-    name = "fedalignuniform"
     learner: ClassVar[type[TwoViewLearner]] = TwoViewLearner
+    label_free = True
 
     def initial_state(self) -> Tensors:
-        return _model_state(self.fresh_network(), build_projector(self.feature_dim, self.settings))
+        network, options = self.fresh_network(), self.options_of(LabelFreeOptions)
+        return _model_state(network, build_projector(self.feature_dim, options))
 
     def broadcast(self, state: Tensors) -> Tensors:
         return {k: v for k, v in state.items() if k.startswith(("encoder.", "projector."))}

@@ -6,8 +6,8 @@ from typing import ClassVar
 import torch
 
 from fedsap_app.common.tensors import Tensors
-from fedsap_app.protocol.checks import Rejected, Update
-from fedsap_app.server.strategy import Method
+from fedsap_app.methods.method import Method
+from fedsap_app.protocol.checks import Update
 from fedsap_app.training.learner import Learner
 
 
@@ -48,8 +48,9 @@ class FedAvgLearner(Learner):
 class FedAvg(Method):
     """Clients count in proportion to their training images."""
 
-    name = "fedavg"
     learner: ClassVar[type[FedAvgLearner]] = FedAvgLearner
+    shares_weights = True
+    stackable = True
 
     def initial_state(self) -> Tensors:
         state = self.fresh_network().state_dict()
@@ -57,11 +58,6 @@ class FedAvg(Method):
 
     def upload_template(self) -> Tensors:
         return self.state
-
-    def check_upload(self, update: Update) -> None:
-        for name, tensor in update.tensors.items():
-            if name.endswith("running_var") and (tensor < 0).any():
-                raise Rejected(f"its {name} holds a negative variance")
 
     def aggregate(self, state: Tensors, updates: Sequence[Update]) -> Tensors:
         sizes = [self.size_of(update.client) for update in updates]

@@ -4,20 +4,24 @@ from copy import deepcopy
 
 from fedsap_app.geometry.rules import Rules
 from fedsap_app.methods.fedavg import FedAvg, FedAvgLearner
+from fedsap_app.methods.options import FineTuningOptions
 from fedsap_app.models.network import Network
 from fedsap_app.training.loop import fit
 
 
 class FineTuningLearner(FedAvgLearner):
+    options: FineTuningOptions
+
     def classifier(self) -> tuple[Network, Rules]:
         network, rules = super().classifier()
-        tuned, epochs = deepcopy(network), self.settings.fedavg_ft.epochs
-        fit(tuned, self.data.train, self.settings.train.model_copy(update={"epochs": epochs}))
+        tuned, epochs = deepcopy(network), self.options.epochs
+        fit(tuned, self.data.train, self.training(epochs=epochs, schedule="constant"))
         return tuned, rules
 
 
 class FedAvgFT(FedAvg):
     """The copy is made for each evaluation, so the global model is exactly FedAvg's."""
 
-    name = "fedavg-ft"
+    options: FineTuningOptions
     learner = FineTuningLearner
+    stackable = True

@@ -2,15 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
 from fedsap_app.common.errors import InputError, listing
-from fedsap_app.common.tensors import Tensors, prefixed, under
+from fedsap_app.common.tensors import Record, Tensors, prefixed, stored_as
 from fedsap_app.geometry.layer_choice import layer_scores, likeness, plurality
 from fedsap_app.methods.fedavg import FedAvg, FedAvgLearner, weighted_average
+from fedsap_app.methods.options import FedCMDOptions
 from fedsap_app.models.network import Network
 from fedsap_app.protocol.checks import Rejected, Update
 from fedsap_app.protocol.events import say
@@ -26,7 +28,18 @@ def candidates(network: Network) -> dict[str, str]:
     return {f"fc{number}": name for number, name in enumerate(hidden, 1)} | {"classifier": head}
 
 
+@dataclass(frozen=True)
+class FedCMDState(Record):
+    wins: Tensor  # [layers]: the rounds in which each had most votes.
+    layer: Tensor  # The personal one's place among the candidates, or UNDECIDED.
+    model: Tensors = stored_as("model/")
+    blends: Tensors = stored_as("blend/")  # By parameter, then by client.
+    blended_for: Tensors = stored_as("member/")
+
+
 class FedCMDLearner(FedAvgLearner):
+    options: FedCMDOptions
+
     @staticmethod
     def is_shared(name: str) -> bool:
         return not name.endswith(STATISTICS)
@@ -36,7 +49,7 @@ class FedCMDLearner(FedAvgLearner):
         self.layers, self.chosen = candidates(self.network), int(shared["layer"])
         self.network.load_state_dict(shared, strict=False)
         self.votes = torch.zeros(len(self.layers), dtype=torch.int64, device=self.device)
-        self.voting = self.chosen == UNDECIDED and not self.settings.fedcmd.layer
+        self.voting = self.chosen == UNDECIDED and not self.options.layer
 
     def train(self, weights: Mapping[str, float]) -> dict[str, float]:
         self.before = {k: v.clone() for k, v in self._personal_layer().items()}
@@ -60,7 +73,7 @@ class FedCMDLearner(FedAvgLearner):
         if self.voting:
             hidden = [self.network.get_submodule(path) for path in self.layers.values()][:-1]
             outputs = [*(self.entering[layer] for layer in hidden), batch.features, batch.logits]
-            gaussian = self.settings.fedcmd.distance == "gaussian"
+            gaussian = self.options.distance == "gaussian"
             self.votes += plurality(-layer_scores(batch.inputs, batch.labels, outputs, gaussian))
         return {}
 
@@ -86,7 +99,7 @@ class FedCMD(FedAvg):
     layers after it, over the round's participants; a client without one gets their average.
     """
 
-    name = "fedcmd"
+    options: FedCMDOptions
     learner = FedCMDLearner
 
     @cached_property
@@ -94,28 +107,29 @@ class FedCMD(FedAvg):
         return candidates(self.fresh_network())
 
     def initial_state(self) -> Tensors:
-        wanted = self.settings.fedcmd.layer
+        wanted = self.options.layer
         if wanted and wanted not in self.layers:
             raise InputError(
                 f"fedcmd.layer={wanted} is not in this model. Choose from {listing(self.layers)}."
             )
-        state = prefixed("model/", super().initial_state())
-        state["wins"] = torch.zeros(len(self.layers), dtype=torch.int64)
-        return state | self._decision(state, rounds_done=0)
+        wins = torch.zeros(len(self.layers), dtype=torch.int64)
+        return FedCMDState(wins, self._decide(wins, 0), super().initial_state(), {}, {}).tensors()
 
     def broadcast(self, state: Tensors) -> Tensors:
-        personal = self._split(state)[0]
-        model = {k: v for k, v in under("model/", state).items() if k not in personal}
-        return model | {"layer": state["layer"]}
+        own = FedCMDState.read(state)
+        personal, _ = self._split(own)
+        return {k: v for k, v in own.model.items() if k not in personal} | {"layer": own.layer}
 
     def personal(self, state: Tensors, client: str) -> Tensors:
-        personal, after = self._split(state)
-        if f"member/{client}" in state:
-            return {name: state[f"blend/{name}/{client}"] for name in after}
-        return {name: state[f"model/{name}"] for name in personal}
+        own = FedCMDState.read(state)
+        personal, after = self._split(own)
+        if client in own.blended_for:
+            return {name: own.blends[f"{name}/{client}"] for name in after}
+        return {name: own.model[name] for name in personal}
 
     def upload_template(self) -> Tensors:
-        return under("model/", self.state) | {"vote": self.state["wins"]}
+        own = FedCMDState.read(self.state)
+        return own.model | {"vote": own.wins}
 
     def check_upload(self, update: Update) -> None:
         vote = update.tensors["vote"]
@@ -123,44 +137,41 @@ class FedCMD(FedAvg):
             raise Rejected("it cast more than one vote")
 
     def aggregate(self, state: Tensors, updates: Sequence[Update]) -> Tensors:
-        uploads, (personal, after) = [update.tensors for update in updates], self._split(state)
-        averaged = [name for name in under("model/", state) if name not in personal]
-        sizes = [self.size_of(update.client) for update in updates]
-        average = weighted_average([{k: u[k] for k in averaged} for u in uploads], sizes)
-        state = state | prefixed("model/", average)
+        own, uploads = FedCMDState.read(state), [update.tensors for update in updates]
+        personal, after = self._split(own)
+        common = [{k: upload[k] for k in own.model if k not in personal} for upload in uploads]
+        own.model.update(weighted_average(common, [self.size_of(u.client) for u in updates]))
         if not personal:
-            state["wins"] = state["wins"] + plurality(
-                torch.stack([u["vote"] for u in uploads]).sum(0)
-            )
-            return state | self._decision(state, self.progress.round + 1)
-        shares = likeness(torch.stack([upload[personal[0]] for upload in uploads])).tolist()
+            wins = own.wins + plurality(torch.stack([u["vote"] for u in uploads]).sum(0))
+            layer = self._decide(wins, self.progress.round + 1)
+            return state | replace(own, wins=wins, layer=layer).tensors()
+        likenesses = likeness(torch.stack([upload[personal[0]] for upload in uploads])).tolist()
         later = [{name: upload[name] for name in after} for upload in uploads]
-        for update, own in zip(updates, shares, strict=True):
-            client, blend = update.client.name, weighted_average(later, own)
-            state |= {f"blend/{name}/{client}": tensor for name, tensor in blend.items()}
-            state[f"member/{client}"] = torch.tensor(True)
-        return state
+        for update, shares in zip(updates, likenesses, strict=True):
+            client, blend = update.client.name, weighted_average(later, shares)
+            own.blends.update({f"{name}/{client}": tensor for name, tensor in blend.items()})
+            own.blended_for[client] = torch.tensor(True)
+        return state | own.tensors()
 
     def conclude(self, state: Tensors) -> dict[str, object]:
-        chosen, by_hand = int(state["layer"]), bool(self.settings.fedcmd.layer)
-        wins = dict(zip(self.layers, state["wins"].tolist(), strict=True))
+        own, names = FedCMDState.read(state), list(self.layers)
+        wins = dict(zip(names, own.wins.tolist(), strict=True))
         return {
-            "personal_layer": None if chosen == UNDECIDED else list(self.layers)[chosen],
-            "rounds_won": None if by_hand else wins,
+            "personal_layer": None if own.layer == UNDECIDED else names[int(own.layer)],
+            "rounds_won": None if self.options.layer else wins,
         }
 
-    def _decision(self, state: Tensors, rounds_done: int) -> Tensors:
-        options = self.settings.fedcmd.pinned(self.settings.num_rounds)
+    def _decide(self, wins: Tensor, rounds_done: int) -> Tensor:
+        options, names = self.options, list(self.layers)
         if rounds_done < (options.selection_rounds or 0):
-            return {"layer": torch.tensor(UNDECIDED)}
-        names = list(self.layers)
-        name = options.layer or names[int(plurality(state["wins"]).argmax())]
+            return torch.tensor(UNDECIDED)
+        name = options.layer or names[int(plurality(wins).argmax())]
         say(f"The personal layer is {name}, {'as set' if options.layer else 'by vote'}.")
-        return {"layer": torch.tensor(names.index(name))}
+        return torch.tensor(names.index(name))
 
-    def _split(self, state: Tensors) -> tuple[list[str], list[str]]:
+    def _split(self, state: FedCMDState) -> tuple[list[str], list[str]]:
         """The names of the personal layer's tensors, its weight first, and of those after it."""
-        if (chosen := int(state["layer"])) == UNDECIDED:
+        if (chosen := int(state.layer)) == UNDECIDED:
             return [], []
         path, names = list(self.layers.values())[chosen], self._parameter_names
         personal = [name for name in names if name.rpartition(".")[0] == path]

@@ -3,6 +3,7 @@
 from fedsap_app.common.tensors import Tensors
 from fedsap_app.geometry.views import decorrelation_loss
 from fedsap_app.methods.fedalignuniform import FedAlignUniform, TwoViewLearner, Views
+from fedsap_app.methods.options import FedDecorrOptions
 
 
 class DecorrelationLearner(TwoViewLearner):
@@ -14,8 +15,8 @@ class DecorrelationLearner(TwoViewLearner):
 class FedDecorr(FedAlignUniform):
     """With `feddecorr.beta=0`, this is FedAlignUniform."""
 
-    name = "feddecorr"
+    options: FedDecorrOptions
     learner = DecorrelationLearner
 
     def loss_weights(self, server_round: int) -> dict[str, float]:
-        return super().loss_weights(server_round) | {"decorrelation": self.settings.feddecorr.beta}
+        return super().loss_weights(server_round) | {"decorrelation": self.options.beta}

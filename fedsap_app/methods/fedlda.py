@@ -8,9 +8,10 @@ import torch
 from fedsap_app.common.tensors import Tensors, under
 from fedsap_app.geometry.discriminant import Moments, fit_discriminant
 from fedsap_app.geometry.rules import RULED_OUT, Rules
+from fedsap_app.methods.method import Method
+from fedsap_app.methods.options import FedLDAOptions
 from fedsap_app.models.network import Network
 from fedsap_app.protocol.checks import Rejected, Update, check_counts
-from fedsap_app.server.strategy import Method
 from fedsap_app.training.learner import Learner
 
 UNSEEN_IMAGES = 0.1  # The prior counts a class that a site never saw as this many images.
@@ -19,9 +20,11 @@ UNSEEN_IMAGES = 0.1  # The prior counts a class that a site never saw as this ma
 class SoloLDALearner(Learner):
     """The same analysis on one site's images alone."""
 
+    options: FedLDAOptions
+
     def train(self, weights: Mapping[str, float]) -> dict[str, float]:
         moments = Moments.of(self.data.train.inputs, self.data.train.labels, self.num_classes)
-        weight, bias = fit_discriminant(moments, self.settings.fedlda.shrinkage)
+        weight, bias = fit_discriminant(moments, self.options.shrinkage)
         self.network.head.load_state_dict({"weight": weight, "bias": bias})
         return {}
 
@@ -49,7 +52,7 @@ class FedLDALearner(SoloLDALearner):
         if not (own & ~known).any() or not (own & known).any():
             return
         moments = Moments.of(train.inputs, train.labels, self.num_classes)
-        weight, bias = fit_discriminant(moments, self.settings.fedlda.shrinkage)
+        weight, bias = fit_discriminant(moments, self.options.shrinkage)
         for label in (own & ~known).nonzero().flatten():
             scores = head(train.inputs[train.labels == label]).mean(0)
             rival = torch.where(own & known, scores, RULED_OUT).argmax()
@@ -62,7 +65,7 @@ class FedLDALearner(SoloLDALearner):
     def upload(self) -> Tensors:
         train = self.data.train
         shared = self.shareable[train.labels]
-        return vars(Moments.of(train.inputs[shared], train.labels[shared], self.num_classes))
+        return Moments.of(train.inputs[shared], train.labels[shared], self.num_classes).tensors()
 
     def alone(self, network: Network) -> Learner:
         return SoloLDALearner(network, self.data, self.settings)
@@ -71,12 +74,14 @@ class FedLDALearner(SoloLDALearner):
 class FedLDA(Method):
     """One round is enough. Further rounds only take in the sites that have not been heard yet."""
 
-    name = "fedlda"
+    options: FedLDAOptions
     learner = FedLDALearner
+    shares_class_statistics = True
+    closed_form = True
 
     def initial_state(self) -> Tensors:
         nothing = torch.zeros(0, self.feature_dim), torch.zeros(0, dtype=torch.int64)
-        return vars(Moments.of(*nothing, self.num_classes))
+        return Moments.of(*nothing, self.num_classes).tensors()
 
     def cohort(self, server_round: int) -> list[str]:
         return [
@@ -92,7 +97,7 @@ class FedLDA(Method):
     def check_upload(self, update: Update) -> None:
         """Moments of unit vectors: the trace is the count, and the covariance is not negative."""
         check_counts(update, self.progress.classes)
-        moments = Moments(**update.tensors)
+        moments = Moments.read(update.tensors)
         images, scatter = int(moments.counts.sum()), moments.full_scatter()
         means = moments.sums / moments.counts.clamp(min=1)[:, None]
         slack = 1e-4 * max(images, 1)
@@ -104,7 +109,6 @@ class FedLDA(Method):
             raise Rejected("its moments cannot come from features of unit length")
 
     def aggregate(self, state: Tensors, updates: Sequence[Update]) -> Tensors:
-        total = Moments(state["counts"], state["sums"], state["scatter"])
-        total = sum((Moments(**update.tensors) for update in updates), total)
-        weight, bias = fit_discriminant(total, self.settings.fedlda.shrinkage)
-        return vars(total) | {"head/weight": weight, "head/bias": bias}
+        total = sum((Moments.read(update.tensors) for update in updates), Moments.read(state))
+        weight, bias = fit_discriminant(total, self.options.shrinkage)
+        return state | total.tensors() | {"head/weight": weight, "head/bias": bias}

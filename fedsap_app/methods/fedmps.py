@@ -1,15 +1,17 @@
 """FedMPS: contrast with prototypes at two depths, and soft labels from a head on the server."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fedsap_app.common.tensors import Tensors, prefixed, under
-from fedsap_app.geometry.bank import Bank, class_sums, shareable_means
-from fedsap_app.methods.fedproto import FedProto, FedProtoLearner, reported
+from fedsap_app.common.tensors import Record, Tensors, prefixed, stored_as, under
+from fedsap_app.geometry.bank import Bank, class_sums, pool, shareable_means
+from fedsap_app.geometry.precision import in_float32
+from fedsap_app.methods.options import FedMPSOptions
+from fedsap_app.methods.prototypes import PrototypeLearner, PrototypeMethod, Reports, reported
 from fedsap_app.models.network import Network
 from fedsap_app.protocol.checks import Update
 from fedsap_app.training.loop import Batch
@@ -18,6 +20,7 @@ TEMPERATURE, BASE_TEMPERATURE, SOFTENING = 0.5, 0.07, 5.0
 SERVER_LR, SERVER_EPOCHS, SERVER_BATCH = 0.001, 6, 4
 
 
+@in_float32
 def prototype_contrast(features: Tensor, labels: Tensor, bank: Bank) -> Tensor:
     """Supervised contrast over unit features [batch, dim] stacked with their prototypes."""
     rows = torch.cat([features, bank.prototypes[labels]])
@@ -45,13 +48,22 @@ def first_block(network: Network) -> nn.Module:
     return next(relus, network.encoder)
 
 
-class FedMPSLearner(FedProtoLearner):
+@dataclass(frozen=True)
+class Guidance(Record):
+    """What clients receive beside the bank of deep prototypes."""
+
+    soft_labels: Tensor  # [classes, classes]
+    shallow: Tensor = stored_as("shallow/prototypes")
+
+
+class FedMPSLearner(PrototypeLearner):
     unit_features = True
 
     def receive(self, shared: Tensors) -> None:
         super().receive(shared)
-        self.shallow_bank = Bank(shared["shallow/prototypes"], shared["present"])
-        self.soft_labels = shared["soft_labels"]
+        guidance = Guidance.read(shared)
+        self.shallow_bank = Bank(guidance.shallow, self.bank.present)
+        self.soft_labels = guidance.soft_labels
 
     def train(self, weights: Mapping[str, float]) -> dict[str, float]:
         self.outputs: list[Tensor] = []
@@ -62,7 +74,7 @@ class FedMPSLearner(FedProtoLearner):
             return super().train(weights)
 
     def losses(self, batch: Batch) -> Tensors:
-        shallow, labels = F.normalize(self.outputs[0].flatten(1), dim=1), batch.labels
+        shallow, labels = F.normalize(self.outputs[0].float().flatten(1), dim=1), batch.labels
         self.outputs.clear()
         self.shallow_seen.append(class_sums(shallow.detach(), labels, self.num_classes))
         return {
@@ -74,19 +86,21 @@ class FedMPSLearner(FedProtoLearner):
         }
 
     def upload(self) -> Tensors:
-        deep = super().upload()
-        last_epoch = self.shallow_seen[-len(self.shallow_seen) // self.settings.train.epochs :]
+        deep = self.class_means(*self.last_epoch())
+        last_epoch = self.shallow_seen[-len(self.shallow_seen) // self.training().epochs :]
         sums, counts = (torch.stack(column).sum(0) for column in zip(*last_epoch, strict=True))
         shallow = shareable_means(sums, counts, 1)[0] * (deep["counts"] > 0)[:, None]
         return deep | {"shallow": shallow}
 
 
-class FedMPS(FedProto):
-    name = "fedmps"
+class FedMPS(PrototypeMethod):
+    options: FedMPSOptions
     learner = FedMPSLearner
+    two_depths = True
+    replayable = False
 
     def loss_weights(self, server_round: int) -> dict[str, float]:
-        options = self.settings.fedmps
+        options = self.options
         return {
             "deep": options.deep,
             "shallow": options.shallow,
@@ -98,26 +112,21 @@ class FedMPS(FedProto):
         first_block(network).register_forward_hook(lambda _, __, out: widths.append(out.numel()))
         shape = self.blueprint.input_shape
         network(torch.zeros(1, *shape[-1:], *shape[:-1]))
-        return super().initial_state() | {
-            "shallow/prototypes": torch.zeros(self.num_classes, widths[0]),
-            "soft_labels": torch.zeros(self.num_classes, self.num_classes),
-            **prefixed("server-head/", network.head.state_dict()),
-        }
+        classes, head = self.num_classes, prefixed("server-head/", network.head.state_dict())
+        guidance = Guidance(torch.zeros(classes, classes), torch.zeros(classes, widths[0]))
+        return super().initial_state() | guidance.tensors() | head
 
     def broadcast(self, state: Tensors) -> Tensors:
-        return super().broadcast(state) | {
-            k: state[k] for k in ("shallow/prototypes", "soft_labels")
-        }
+        return super().broadcast(state) | Guidance.read(state).tensors()
 
     def upload_template(self) -> Tensors:
-        return super().upload_template() | {"shallow": self.state["shallow/prototypes"]}
+        return super().upload_template() | {"shallow": Guidance.read(self.state).shallow}
 
     def aggregate(self, state: Tensors, updates: Sequence[Update]) -> Tensors:
-        renamed = [
-            replace(u, tensors=u.tensors | {"prototypes": u.tensors["shallow"]}) for u in updates
-        ]
-        shallow = super().aggregate(under("shallow/", state), renamed)
-        state = super().aggregate(state, updates) | prefixed("shallow/", shallow)
+        for prefix, name in ("", "prototypes"), ("shallow/", "shallow"):
+            reports = Reports.read(under(prefix, state)).updated(updates, name)
+            bank = pool(reports.each(), self.num_classes)
+            state = state | prefixed(prefix, reports.tensors() | bank.tensors())
         labels, uploaded = (
             torch.cat(column) for column in zip(*map(reported, updates), strict=True)
         )
@@ -130,5 +139,5 @@ class FedMPS(FedProto):
                 F.cross_entropy(head(uploaded[rows]), labels[rows]).backward()
                 optimiser.step()
         # The head is linear, so a class's mean logits are the logits of its mean prototype.
-        soft_labels = head(state["prototypes"]).detach()
+        soft_labels = head(Bank.read(state).prototypes).detach()
         return state | prefixed("server-head/", head.state_dict()) | {"soft_labels": soft_labels}

@@ -1,18 +1,22 @@
 """FedPAC (Xu et al. 2023): an averaged encoder aligned to prototypes, and blended heads."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fedsap_app.common.tensors import Tensors, prefixed, under
-from fedsap_app.evaluation.scoring import embed
-from fedsap_app.geometry.bank import class_sums
+from fedsap_app.common.tensors import Record, Tensors, stored_as
+from fedsap_app.geometry.bank import Bank, class_sums
+from fedsap_app.geometry.losses import alignment_loss
 from fedsap_app.methods.fedavg import weighted_average
-from fedsap_app.methods.fedproto import FedProto, FedProtoLearner
 from fedsap_app.methods.fedrep import fit_head_then_encoder
+from fedsap_app.methods.options import FedPACOptions
+from fedsap_app.methods.prototypes import PrototypeLearner, PrototypeMethod, Reports
+from fedsap_app.models.network import embed
 from fedsap_app.protocol.checks import Rejected, Update
+from fedsap_app.training.loop import Batch
 
 
 def feature_statistics(features: Tensor, labels: Tensor, num_classes: int) -> Tensors:
@@ -42,24 +46,42 @@ def head_shares(client: int, profiles: Tensor, variances: Tensor) -> list[float]
     return [float(share) for share in (solution.x if solution.success else alone)]
 
 
-class FedPACLearner(FedProtoLearner):
+@dataclass(frozen=True)
+class Model(Record):
+    encoder: Tensors = stored_as("encoder/")
+    head: Tensors = stored_as("head/")
+
+
+@dataclass(frozen=True)
+class BlendedHeads(Record):
+    """By client."""
+
+    weights: Tensors = stored_as("blend-weight/")
+    biases: Tensors = stored_as("blend-bias/")
+
+
+class FedPACLearner(PrototypeLearner):
+    options: FedPACOptions
+
     def receive(self, shared: Tensors) -> None:
         super().receive(shared)
-        self.network.encoder.load_state_dict(under("encoder/", shared))
-        self.network.head.load_state_dict(under("head/", shared))
+        model = Model.read(shared)
+        self.network.encoder.load_state_dict(model.encoder)
+        self.network.head.load_state_dict(model.head)
+
+    def losses(self, batch: Batch) -> Tensors:
+        return {"alignment": alignment_loss(batch.features, batch.labels, self.bank)}
 
     def train(self, weights: Mapping[str, float]) -> dict[str, float]:
         train = self.data.train
         shared = self.shareable[train.labels]
         features, _ = embed(self.network, train.inputs[shared])
         self.statistics = feature_statistics(features, train.labels[shared], self.num_classes)
-        self.last_fit = fit_head_then_encoder(self, 1, weights)
-        return self.last_fit.metrics
+        return fit_head_then_encoder(self, weights, epochs=1, lr=self.options.head_lr).metrics
 
     def upload(self) -> Tensors:
-        encoder = prefixed("encoder/", self.network.encoder.state_dict())
-        head = prefixed("head/", self.network.head.state_dict())
-        return super().upload() | self.statistics | encoder | head
+        model = Model(self.network.encoder.state_dict(), self.network.head.state_dict())
+        return self.class_means(*self.fresh_features()) | self.statistics | model.tensors()
 
     def snapshot(self) -> Tensors:
         return {}
@@ -68,29 +90,30 @@ class FedPACLearner(FedProtoLearner):
         """The server holds the whole model."""
 
 
-class FedPAC(FedProto):
-    name = "fedpac"
+class FedPAC(PrototypeMethod):
+    options: FedPACOptions
     learner = FedPACLearner
+    shares_weights = True
 
     def loss_weights(self, server_round: int) -> dict[str, float]:
-        return {"alignment": self.settings.fedpac.alignment}
+        return {"alignment": self.options.alignment}
 
     def initial_state(self) -> Tensors:
         network = self.fresh_network()
-        encoder = prefixed("encoder/", network.encoder.state_dict())
-        return super().initial_state() | encoder | prefixed("head/", network.head.state_dict())
+        model = Model(network.encoder.state_dict(), network.head.state_dict())
+        return super().initial_state() | model.tensors()
 
     def broadcast(self, state: Tensors) -> Tensors:
-        model = {k: v for k, v in state.items() if k.startswith(("encoder/", "head/"))}
-        return super().broadcast(state) | model
+        return super().broadcast(state) | Model.read(state).tensors()
 
     def personal(self, state: Tensors, client: str) -> Tensors:
-        blend = {f"head/{part}": state.get(f"blend-{part}/{client}") for part in ("weight", "bias")}
-        return {name: tensor for name, tensor in blend.items() if tensor is not None}
+        heads = BlendedHeads.read(state)
+        if client not in heads.weights:
+            return {}
+        return Model({}, {"weight": heads.weights[client], "bias": heads.biases[client]}).tensors()
 
     def upload_template(self) -> Tensors:
-        template = self.broadcast(self.state) | super().upload_template()
-        del template["present"]
+        template = super().upload_template() | Model.read(self.state).tensors()
         return template | {"profile": template["prototypes"], "variance": torch.zeros(())}
 
     def check_upload(self, update: Update) -> None:
@@ -99,15 +122,27 @@ class FedPAC(FedProto):
             raise Rejected("it sent a negative variance")
 
     def aggregate(self, state: Tensors, updates: Sequence[Update]) -> Tensors:
-        uploads = [update.tensors for update in updates]
+        models, heads = [Model.read(update.tensors) for update in updates], BlendedHeads({}, {})
         sizes = [self.size_of(update.client) for update in updates]
-        encoder = weighted_average([under("encoder/", upload) for upload in uploads], sizes)
-        state = super().aggregate(state, updates) | prefixed("encoder/", encoder)
-        heads = [under("head/", upload) for upload in uploads]
-        profiles, variances = (
-            torch.stack([u[k] for u in uploads]) for k in ("profile", "variance")
-        )
-        for index, update in enumerate(updates):
-            blend = weighted_average(heads, head_shares(index, profiles, variances))
-            state |= {f"blend-{part}/{update.client.name}": blend[part] for part in blend}
+        averaged = Model(weighted_average([model.encoder for model in models], sizes), {})
+        statistics = [torch.stack([u.tensors[k] for u in updates]) for k in ("profile", "variance")]
+        for index, name in enumerate(update.client.name for update in updates):
+            blend = weighted_average([m.head for m in models], head_shares(index, *statistics))
+            heads.weights[name], heads.biases[name] = blend["weight"], blend["bias"]
+        reports = Reports.read(state).updated(updates)
+        for part in averaged, heads, reports, self._pool_by_count(reports):
+            state = state | part.tensors()
         return state
+
+    def _pool_by_count(self, reports: Reports) -> Bank:
+        sums, counts = (
+            torch.zeros(self.num_classes, self.feature_dim),
+            torch.zeros(self.num_classes),
+        )
+        for name, (classes, means) in zip(reports.clients, reports.each(), strict=True):
+            own = torch.tensor(self.progress.members[name].counts_of(self.progress.classes))[
+                classes
+            ]
+            sums[classes] += own[:, None] * means
+            counts[classes] += own
+        return Bank(sums / counts.clamp(min=1)[:, None], counts > 0)

@@ -12,5 +12,5 @@ class FedPerLearner(FedAvgLearner):
 
 
 class FedPer(FedAvg):
-    name = "fedper"
     learner: ClassVar[type[FedAvgLearner]] = FedPerLearner
+    stackable = True

@@ -4,6 +4,7 @@ from torch import Tensor, nn
 
 from fedsap_app.common.tensors import Tensors
 from fedsap_app.methods.fedavg import FedAvg, FedAvgLearner
+from fedsap_app.methods.options import FedProxOptions
 from fedsap_app.training.loop import Batch
 
 
@@ -25,8 +26,8 @@ class FedProxLearner(FedAvgLearner):
 class FedProx(FedAvg):
     """With `fedprox.mu=0`, this is FedAvg."""
 
-    name = "fedprox"
+    options: FedProxOptions
     learner = FedProxLearner
 
     def loss_weights(self, server_round: int) -> dict[str, float]:
-        return {"proximal": self.settings.fedprox.mu}
+        return {"proximal": self.options.mu}

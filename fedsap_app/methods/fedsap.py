@@ -1,41 +1,64 @@
-"""FedSAP: FedProto with alignment on a curriculum and a separation loss.
+"""FedSAP: personal models that share class prototypes, and align to them only as they mature.
 
-This is a reconstruction from the paper's abstract and captions, not a reproduction.
+After Casado-Diez et al., "Closing the Alignment-Maturity Gap in Federated Prototype Learning"
+(arXiv 2606.02172). This is a reconstruction from the paper's abstract and captions, not a
+reproduction. With h an image's features and P_c the prototype of class c, in round t:
+
+    each client minimises   CE + λ(t) · L_align + w · L_sep
+        L_align = Σ‖h − P_y‖² / (batch · dim)
+        L_sep   = mean −log softmax_c(s · cos(h, P_c))[y]
+        λ(t)    = λ · ramp(clip((t − start) / (end − start), 0, 1))
+    each client uploads     the mean h of each class that it holds
+    the server sets         P_c = the mean of the latest uploads for c
 """
 
-from functools import cached_property
+from collections.abc import Sequence
 
 from fedsap_app.common.tensors import Tensors
-from fedsap_app.config.methods import FedSAPOptions
-from fedsap_app.geometry.curriculum import share_of
-from fedsap_app.geometry.losses import separation_loss
-from fedsap_app.methods.fedproto import FedProto, FedProtoLearner
+from fedsap_app.geometry.bank import pool
+from fedsap_app.geometry.curriculum import ramp
+from fedsap_app.geometry.losses import alignment_loss, separation_loss
+from fedsap_app.methods.options import FedSAPOptions
+from fedsap_app.methods.prototypes import PrototypeLearner, PrototypeMethod, Reports
+from fedsap_app.protocol.checks import Update
 from fedsap_app.training.loop import Batch
 
 
-class FedSAPLearner(FedProtoLearner):
-    @cached_property
-    def on_sphere(self) -> bool:
-        return self.settings.fedsap.sphere
+class FedSAPLearner(PrototypeLearner):
+    options: FedSAPOptions
+
+    def receive(self, shared: Tensors) -> None:
+        super().receive(shared)
+        self.unit_features |= self.options.sphere
 
     def losses(self, batch: Batch) -> Tensors:
-        scale = self.settings.fedsap.scale
-        separation = separation_loss(batch.features, batch.labels, self.bank, scale)
-        return super().losses(batch) | {"separation": separation}
+        """The local loop adds cross-entropy, and weighs these as the server says."""
+        features, labels, options = batch.features, batch.labels, self.options
+        separation = separation_loss(features, labels, self.bank, options.scale)
+        alignment = alignment_loss(features, labels, self.bank, options.sphere)
+        return {"alignment": alignment, "separation": separation}
+
+    def upload(self) -> Tensors:
+        return self.class_means(*self.last_epoch())
 
 
-class FedSAP(FedProto):
+class FedSAP(PrototypeMethod):
     """With `fedsap.ramp=constant` and `fedsap.separation=0`, this is FedProto exactly."""
 
-    name = "fedsap"
+    options: FedSAPOptions
     learner = FedSAPLearner
-
-    @property
-    def options(self) -> FedSAPOptions:
-        return self.settings.fedsap.pinned(self.settings.num_rounds)
+    pseudo_labels = True
+    stackable = True
+    caveat = "fedsap is a reconstruction from the paper's abstract and captions."
 
     def loss_weights(self, server_round: int) -> dict[str, float]:
         options = self.options
-        share = share_of(options, server_round, self.settings.num_rounds)
-        own = {"alignment": share * options.alignment, "separation": options.separation}
-        return super().loss_weights(server_round) | own
+        return {
+            "alignment": options.alignment * ramp(options.ramp, server_round, *options.span),
+            "separation": options.separation,
+        } | super().loss_weights(server_round)
+
+    def aggregate(self, state: Tensors, updates: Sequence[Update]) -> Tensors:
+        reports = Reports.read(state).updated(updates)
+        bank = pool(reports.each(), self.num_classes, self.options.bank, self.options.trim)
+        return state | reports.tensors() | bank.tensors()

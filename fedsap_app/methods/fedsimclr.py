@@ -3,17 +3,20 @@
 from fedsap_app.common.tensors import Tensors
 from fedsap_app.geometry.views import view_contrast_loss
 from fedsap_app.methods.fedalignuniform import FedAlignUniform, TwoViewLearner, Views
+from fedsap_app.methods.options import FedSimCLROptions
 
 
 class SimCLRLearner(TwoViewLearner):
+    options: FedSimCLROptions
+
     def view_losses(self, views: Views) -> Tensors:
         first, second = views.unit.chunk(2)
-        temperature = self.settings.fedsimclr.temperature
+        temperature = self.options.temperature
         return {"view_contrast": view_contrast_loss(first, second, temperature)}
 
 
 class FedSimCLR(FedAlignUniform):
-    name = "fedsimclr"
+    options: FedSimCLROptions
     learner = SimCLRLearner
 
     def loss_weights(self, server_round: int) -> dict[str, float]:

@@ -1,16 +1,19 @@
 """FedTGP (Zhang et al. 2024): FedProto's clients, with prototypes that the server trains apart."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fedsap_app.common.tensors import Tensors, prefixed, under
-from fedsap_app.evaluation.scoring import embed
-from fedsap_app.geometry.bank import pool
-from fedsap_app.methods.fedproto import FedProto, FedProtoLearner, reported
+from fedsap_app.common.tensors import Tensors, stored_as
+from fedsap_app.geometry.bank import Bank, pool
+from fedsap_app.geometry.losses import alignment_loss
+from fedsap_app.methods.options import FedTGPOptions
+from fedsap_app.methods.prototypes import PrototypeLearner, PrototypeMethod, reported
 from fedsap_app.protocol.checks import Update
+from fedsap_app.training.loop import Batch
 
 SERVER_LR, SERVER_BATCH = 0.01, 10
 
@@ -27,44 +30,50 @@ def margin_loss(uploaded: Tensor, labels: Tensor, prototypes: Tensor, margin: fl
     return F.cross_entropy(-(distances + margin * F.one_hot(labels, len(prototypes))), labels)
 
 
-class FedTGPLearner(FedProtoLearner):
+@dataclass(frozen=True)
+class FedTGPState(Bank):
+    generator: Tensors = stored_as("generator/")  # From a class's number to its prototype.
+
+
+class FedTGPLearner(PrototypeLearner):
+    def losses(self, batch: Batch) -> Tensors:
+        return {"alignment": alignment_loss(batch.features, batch.labels, self.bank)}
+
     def upload(self) -> Tensors:
-        """Class means from a pass in evaluation mode."""
-        features, _ = embed(self.network, self.data.train.inputs)
-        return self.class_means(features, self.data.train.labels)
+        return self.class_means(*self.fresh_features())
 
 
-class FedTGP(FedProto):
-    name = "fedtgp"
+class FedTGP(PrototypeMethod):
+    options: FedTGPOptions
     learner = FedTGPLearner
+    stackable = True
 
     def loss_weights(self, server_round: int) -> dict[str, float]:
-        return {"alignment": self.settings.fedtgp.alignment}
+        return {"alignment": self.options.alignment}
 
     def initial_state(self) -> Tensors:
-        return super().initial_state() | prefixed("generator/", self._generator().state_dict())
+        return FedTGPState(
+            **super().initial_state(), generator=self._generator().state_dict()
+        ).tensors()
 
     def aggregate(self, state: Tensors, updates: Sequence[Update]) -> Tensors:
-        options, reports = self.settings.fedtgp, [reported(update) for update in updates]
+        options, reports = self.options, [reported(update) for update in updates]
         labels, uploaded = (torch.cat(column) for column in zip(*reports, strict=True))
         if not len(labels):
             return state
-        averaged = pool(reports, self.num_classes, "mean")
+        old, averaged = FedTGPState.read(state), pool(reports, self.num_classes)
         margin = adaptive_margin(averaged.prototypes[averaged.present], options.margin_limit)
         generator, every_class = self._generator(), torch.arange(self.num_classes)
-        generator.load_state_dict(under("generator/", state))
+        generator.load_state_dict(old.generator)
         optimiser = torch.optim.SGD(generator.parameters(), SERVER_LR)
         for _ in range(options.server_epochs):
             for rows in torch.randperm(len(labels)).split(SERVER_BATCH):
                 optimiser.zero_grad()
                 margin_loss(uploaded[rows], labels[rows], generator(every_class), margin).backward()
                 optimiser.step()
-        present = state["present"] | averaged.present
-        bank = {
-            "prototypes": generator(every_class).detach() * present[:, None],
-            "present": present,
-        }
-        return bank | prefixed("generator/", generator.state_dict())
+        present = old.present | averaged.present
+        prototypes = generator(every_class).detach() * present[:, None]
+        return state | FedTGPState(prototypes, present, generator.state_dict()).tensors()
 
     def _generator(self) -> nn.Module:
         dim = self.feature_dim

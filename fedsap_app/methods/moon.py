@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fedsap_app.common.tensors import Tensors
 from fedsap_app.methods.fedavg import FedAvg, FedAvgLearner
+from fedsap_app.methods.options import MoonOptions
 from fedsap_app.training.loop import Batch
 
 
@@ -19,6 +20,7 @@ def model_contrast(own: Tensor, towards: Tensor, away: Tensor, temperature: floa
 
 
 class MoonLearner(FedAvgLearner):
+    options: MoonOptions
     saved: Tensors | None = None
 
     def restore(self, snapshot: Tensors) -> None:
@@ -33,7 +35,7 @@ class MoonLearner(FedAvgLearner):
     def losses(self, batch: Batch) -> Tensors:
         with torch.no_grad():
             towards, away = self.received.encoder(batch.inputs), self.previous.encoder(batch.inputs)
-        temperature = self.settings.moon.temperature
+        temperature = self.options.temperature
         return {"contrast": model_contrast(batch.features, towards, away, temperature)}
 
     def snapshot(self) -> Tensors:
@@ -43,8 +45,8 @@ class MoonLearner(FedAvgLearner):
 class Moon(FedAvg):
     """With `moon.mu=0`, this is FedAvg. There is no projection head."""
 
-    name = "moon"
+    options: MoonOptions
     learner = MoonLearner
 
     def loss_weights(self, server_round: int) -> dict[str, float]:
-        return {"contrast": self.settings.moon.mu}
+        return {"contrast": self.options.mu}

@@ -1,11 +1,15 @@
 """SSD, Soft Separation and Distillation: FedAlignUniform, with clients nudged into subspaces."""
 
+from dataclasses import dataclass
+
 import torch
+from torch import Tensor
 
 from fedsap_app.common.seeds import derive
-from fedsap_app.common.tensors import Tensors, under
+from fedsap_app.common.tensors import Record, Tensors, stored_as
 from fedsap_app.geometry.views import distillation_loss, scaling_loss, squared_scaling_loss
 from fedsap_app.methods.fedalignuniform import FedAlignUniform, TwoViewLearner, Views
+from fedsap_app.methods.options import SSDOptions
 from fedsap_app.protocol.events import warn
 
 
@@ -16,13 +20,21 @@ def owned_directions(slot: int, clients: int, dim: int) -> slice:
     return slice(start, start + width)
 
 
+@dataclass(frozen=True)
+class SSDState(Record):
+    basis: Tensor  # [dim, dim], orthonormal
+    slots: Tensors = stored_as("slots/")  # Which of its columns each client owns.
+
+
 class SSDLearner(TwoViewLearner):
+    options: SSDOptions
+
     def receive(self, shared: Tensors) -> None:
         super().receive(shared)
         self.directions = shared["directions"]
 
     def view_losses(self, views: Views) -> Tensors:
-        options = self.settings.ssd
+        options = self.options
         scale, sides = scaling_loss, (views.projected, views.features)
         if options.form == "paper":
             scale, sides = squared_scaling_loss, (views.features, views.projected)
@@ -34,7 +46,7 @@ class SSDLearner(TwoViewLearner):
 class SSD(FedAlignUniform):
     """With `ssd.scaling=0` and `ssd.distillation=0`, this is FedAlignUniform."""
 
-    name = "ssd"
+    options: SSDOptions
     learner = SSDLearner
 
     def initial_state(self) -> Tensors:
@@ -45,19 +57,20 @@ class SSD(FedAlignUniform):
                 "one. Raise model.features to give each its own."
             )
         basis = torch.eye(dim)[torch.randperm(dim)]
-        if self.settings.ssd.form == "code":
+        if self.options.form == "code":
             basis = torch.nn.init.orthogonal_(basis)
-        slots = {f"slots/{name}": torch.tensor(slot) for slot, name in enumerate(names)}
-        return state | slots | {"basis": basis}
+        slots = {name: torch.tensor(slot) for slot, name in enumerate(names)}
+        return state | SSDState(basis, slots).tensors()
 
     def personal(self, state: Tensors, client: str) -> Tensors:
         """A client keeps its directions for the whole run. One that joins late shares another's."""
-        slots = under("slots/", state)
-        slot = int(slots[client]) if client in slots else derive(0, client) % len(slots)
-        owned = owned_directions(slot, len(slots), self.feature_dim)
-        return {"directions": state["basis"][:, owned]}
+        own = SSDState.read(state)
+        slot = int(own.slots.get(client, derive(0, client) % len(own.slots)))
+        return {
+            "directions": own.basis[:, owned_directions(slot, len(own.slots), self.feature_dim)]
+        }
 
     def loss_weights(self, server_round: int) -> dict[str, float]:
-        options = self.settings.ssd
+        options = self.options
         own = {"scaling": options.scaling, "distillation": options.distillation}
         return super().loss_weights(server_round) | own

@@ -14,6 +14,8 @@ from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.scratch import ENCODERS, HEAD_DROPOUT, output_width, projection
 from fedsap_app.models.weights import Weights
 
+VALUES_PER_BATCH = {"cpu": 400_000, "cuda": 4_000_000}
+
 
 def as_input(examples: Tensor) -> Tensor:
     """Stored pixels [batch, height, width, channels] as floats in 0–1, channels first.
@@ -79,6 +81,17 @@ class Network(nn.Module):
         return features, self.head(self.dropout(features))
 
 
+@torch.no_grad()
+def embed(network: Network, inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """Features and logits in evaluation mode."""
+    head = network.eval().head
+    if not len(inputs):
+        return head.weight[:0], head.weight.T[:0]
+    size = max(8, VALUES_PER_BATCH[inputs.device.type] // inputs[0].numel())
+    features, logits = zip(*(network(as_input(part)) for part in inputs.split(size)), strict=True)
+    return torch.cat(features), torch.cat(logits)
+
+
 class FrozenEncoder(nn.Module):
     """Images in 0–1 to features of unit length."""
 
@@ -110,7 +123,6 @@ def build_network(blueprint: Blueprint, num_classes: int, weights: Weights | Non
     network = Network(encoder, dim, num_classes, HEAD_DROPOUT.get(blueprint.name, 0.0))
     if blueprint.cosine_head:
         network.head = CosineHead(dim, num_classes)
-    _channels_last(network)
     return network
 
 
@@ -126,9 +138,5 @@ def build_encoder(blueprint: Blueprint, weights: Weights | None) -> nn.Module:
     encoder: nn.Module = nn.Sequential(Standardise(blueprint), body)
     if weights and not from_hub:
         encoder.load_state_dict(load_tensors(weights.tensors))
-    return _channels_last(encoder)
-
-
-def _channels_last(module: nn.Module) -> nn.Module:
-    module.to(memory_format=torch.channels_last)
-    return module
+    encoder.to(memory_format=torch.channels_last)
+    return encoder

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.files import file_digest
+from fedsap_app.config.registry import Traits
 from fedsap_app.config.schema import PRETRAINED_PREFIXES, Settings
 from fedsap_app.data.cache import BlobCache
 from fedsap_app.models import trained
@@ -18,12 +19,16 @@ MIXED_FEATURES = 128
 
 
 def plan_model(
-    settings: Settings, name: str, weights: Weights | None, native_shape: Sequence[int] | None
+    settings: Settings,
+    traits: Traits,
+    name: str,
+    weights: Weights | None,
+    native_shape: Sequence[int] | None,
 ) -> Blueprint:
     model, data = settings.model, settings.data
     features = model.features or (MIXED_FEATURES if len(set(model.name)) > 1 else None)
     if weights is not None:
-        trainable = not settings.info.closed_form
+        trainable = not traits.closed_form
         if name.startswith(PRETRAINED_PREFIXES):
             source = _describe_pretrained(name, weights, data.image_size)
             features = features if trainable else None
@@ -32,7 +37,7 @@ def plan_model(
             features = source.features
         return source.model_copy(
             update={
-                "cosine_head": settings.info.cosine_head,
+                "cosine_head": traits.cosine_head,
                 "frozen": model.is_frozen,
                 "features": features,
                 "adapter": model.adapter if trainable and model.is_frozen else 0,
@@ -55,7 +60,7 @@ def plan_model(
         mean=(data.mean,),
         std=(data.std,),
         features=features,
-        cosine_head=settings.info.cosine_head,
+        cosine_head=traits.cosine_head,
     )
 
 

@@ -10,7 +10,6 @@ from fedsap_app.config.schema import Settings
 from fedsap_app.models.blueprint import Blueprint
 
 FILE = "encoder.safetensors"
-FORMAT = "1"
 
 
 def describe(path: Path, name: str) -> Blueprint:
@@ -25,7 +24,7 @@ def describe(path: Path, name: str) -> Blueprint:
             "folder of a finished run of a method without labels, such as ssd, or set "
             "model.name=timm/NAME or hf/NAME."
         ) from None
-    check_format(path, metadata.get("format"), FORMAT)
+    check_format(path, metadata)
     if blueprint.name != name:
         raise InputError(f"{path} is not a {name} encoder. Set model.name={blueprint.name}.")
     return blueprint

@@ -79,6 +79,8 @@ def read_upload(reply: Message, template: Mapping[str, torch.Tensor]) -> Tensors
             raise Rejected(f"it sent {name} of dtype {tensor.dtype}, not {expected.dtype}")
         if tensor.is_floating_point() and not (tensor.abs().amax() <= LARGEST_VALUE):
             raise Rejected(f"it sent NaN, infinite or enormous values in {name}", diverged=True)
+        if name.endswith("running_var") and (tensor < 0).any():
+            raise Rejected(f"its {name} holds a negative variance")
     return tensors
 
 
@@ -95,7 +97,7 @@ def check_outcome(outcome: Outcome, trained: bool, evaluated: bool, num_classes:
 
 def check_counts(update: Update, classes: Mapping[str, str]) -> None:
     """No class may have more images than the client declared at enrolment."""
-    declared = torch.tensor([update.client.counts.get(key, 0) for key in classes])
+    declared = torch.tensor(update.client.counts_of(classes))
     counts = update.tensors["counts"]
     if ((counts < 0) | (counts > declared)).any():
         raise Rejected("its class counts differ from those that it enrolled with")

@@ -1,34 +1,89 @@
-"""The run's log. Its lines carry a mark, by which the launcher picks them out of Flower's."""
+"""What a run tells whoever started it. People read an event's text, and programs its fields."""
 
+import json
 import logging
 import re
-from datetime import timedelta
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
-from fedsap_app.common.errors import FedSAPError, InputError, RunError
+from pydantic import BaseModel
+
 from fedsap_app.common.names import printable
 
-MARK = "[fedsap] "
-ROUND = re.compile(r"Round (\d+)/(\d+), (\S+) left(.*)")
-FOLDER = "Run folder         "
-FAILURES: dict[str, type[FedSAPError]] = {"Cannot run: ": InputError, "Stopped: ": RunError}
+MARK, EVENT_MARK = "[fedsap] ", "[fedsap-event] "
 
 logger = logging.getLogger("flwr.fedsap")  # A child of Flower's, so that it reaches `flwr log`.
 logger.setLevel(logging.INFO)
 
 
+class Event(BaseModel):
+    text: str = ""
+    level: int = logging.INFO
+
+
+class FolderNamed(Event):
+    folder: str
+
+
+class RoundDone(Event):
+    round: int
+    rounds: int
+    detail: str
+
+
+class RoundScored(Event):
+    """A round's line of `metrics.jsonl` is complete. Its numbers, under names like `bytes/up`."""
+
+    round: int
+    metrics: dict[str, float]
+
+
+class Failed(Event):
+    bad_input: bool
+
+
+Listener = Callable[[Event], None]
+OnRound = Callable[[int, dict[str, float]], object]
+_KINDS = {kind.__name__: kind for kind in Event.__subclasses__()}
+_EVENT_LINE = re.compile(rf"INFO *: +{re.escape(EVENT_MARK)}(\w+) (.*)")
+
+
+def log_text(event: Event) -> None:
+    for line in event.text.split("\n") if event.text else ():
+        logger.log(event.level, "%s%s", MARK, printable(line))
+
+
+def log_text_and_fields(event: Event) -> None:
+    """For a launcher in another process, whose only line to the server is Flower's log."""
+    log_text(event)
+    logger.info("%s%s %s", EVENT_MARK, type(event).__name__, json.dumps(event.model_dump()))
+
+
+def from_log(line: str) -> Event | None:
+    found = _EVENT_LINE.fullmatch(line)
+    return _KINDS.get(found[1], Event).model_validate_json(found[2]) if found else None
+
+
+_listener: ContextVar[Listener] = ContextVar("listener", default=log_text)
+
+
+@contextmanager
+def sending_events_to(listener: Listener) -> Iterator[None]:
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
+def emit(event: Event) -> None:
+    _listener.get()(event)
+
+
 def say(text: str, level: int = logging.INFO) -> None:
-    for line in text.split("\n"):
-        logger.log(level, "%s%s", MARK, printable(line))
+    emit(Event(text=text, level=level))
 
 
 def warn(text: str) -> None:
     say(f"Warning: {text}", logging.WARNING)
-
-
-def say_round(done: int, rounds: int, seconds_left: float, detail: str) -> None:
-    say(f"Round {done}/{rounds}, {timedelta(seconds=round(seconds_left))} left{detail}")
-
-
-def say_failure(error: FedSAPError) -> None:
-    opening = next(words for words, kind in FAILURES.items() if isinstance(error, kind))
-    say(f"{opening}{error}", logging.ERROR)

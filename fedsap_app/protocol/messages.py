@@ -1,6 +1,7 @@
 """What the server and the clients say to each other, and how it is packed into Flower records."""
 
 import hashlib
+import json
 from functools import cache
 from typing import Annotated, TypeVar
 
@@ -11,13 +12,19 @@ from pydantic import BaseModel, Field, FiniteFloat, NonNegativeInt
 
 from fedsap_app.common.files import PACKAGE
 from fedsap_app.common.tensors import Tensors
+from fedsap_app.config.registry import Traits
 from fedsap_app.config.schema import Settings
 from fedsap_app.evaluation.scores import Scores
 from fedsap_app.runs.progress import Profile, SnapshotName
 
+STAND_IN = "stand-in"  # The record that tells a simulated node which client to be.
+
 
 class Request(BaseModel):
+    """Asks a node to enrol."""
+
     settings: Settings
+    traits: Traits
     experiment: str = Field(pattern=r"^\w[\w-]{0,99}$")  # It names a folder at the site.
     run_folder: str  # Where simulated clients keep their state. A real site ignores it.
 
@@ -27,6 +34,7 @@ class Task(Request):
 
     round: int
     learner: str  # Import path of the method's client side.
+    options: str  # The same of its options.
     classes: dict[str, str]
     snapshot: SnapshotName | None  # The one to build on.
     durable: SnapshotName | None = None  # The one that the server's checkpoint on disk needs.
@@ -37,12 +45,12 @@ class Task(Request):
 
 
 class Enrolment(BaseModel):
-    profile: Profile | None  # None from a spare simulated node.
+    profile: Profile | None
+    spare: bool = False  # A simulation has more nodes than clients, and this one idles.
     clients: int | None = None  # How many the partition has, in simulation.
     nodes: int | None = None
     encoded: NonNegativeInt = 0
-    skipped: NonNegativeInt = 0
-    notes: list[str] = Field(default_factory=list)
+    notes: list[str] = Field(default_factory=list, max_length=20)
 
 
 class Outcome(BaseModel):
@@ -79,6 +87,12 @@ def pack(body: BaseModel, arrays: ArrayRecord | None = None) -> RecordDict:
     if arrays:
         content["arrays"] = arrays
     return content
+
+
+def also_evaluate(message: Message) -> None:
+    """Have a training task first evaluate the round before, which saves a second message."""
+    task = json.loads(header(message, "body")) | {"evaluate": True}
+    message.content.config_records["config"]["body"] = json.dumps(task)
 
 
 def header(message: Message, field: str) -> str:

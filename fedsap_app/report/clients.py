@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from safetensors import safe_open
 
+from fedsap_app.config.registry import BASELINE
 from fedsap_app.report.chart import Chart, colour
 from fedsap_app.report.subject import Group, Subject
 
@@ -25,7 +26,9 @@ def client_charts(subject: Subject) -> Iterator[Chart]:
 
 def _gains_of(subject: Subject, group: Group) -> dict[str, float]:
     seed, summary = next(iter(group.summaries.items()))
-    local = subject.peer(group, "local")
+    local = subject.peer(group, BASELINE)
+    if local and local.first == group.first:
+        return {}
     alone = local.summaries.get(seed, {}).get("per_client", {}) if local else {}
     gains = {}
     for name, client in summary["per_client"].items():
@@ -47,7 +50,7 @@ def _gains(subject: Subject) -> Chart:
     found = [
         (index, group, gains)
         for index, group in enumerate(subject.distinct)
-        if group.entry.method != "local" and (gains := _gains_of(subject, group))
+        if (gains := _gains_of(subject, group))
     ]
     panels = chart.panels(len(found), per_row=2, height=2.4) if found else []
     for axes, (index, group, gains) in zip(panels, found, strict=True):

@@ -27,56 +27,40 @@ def curves(subject: Subject) -> Iterator[Chart]:
         [r["round"] for r in g.metrics[0] if "count/accepted" in r["train"]] for g in groups
     )
     starts = {rounds[0] for rounds in guessing if rounds}
-    yield _by_round(
-        Chart("curriculum", "Curriculum", "The weight that the server gave each loss term."),
-        groups,
-        {name.replace("_", "-"): _field("loss_weights", name) for name in weighted},
+    weights = {name.replace("_", "-"): _field("loss_weights", name) for name in weighted}
+    chart = Chart("curriculum", "Curriculum", "The weight that the server gave each loss term.")
+    yield _by_round(chart, groups, weights)
+
+    losses = {name.replace("_", "-"): _field("train", f"loss/{name}") for name in terms}
+    chart = Chart("losses", "Loss terms", "Each term before weighting, as the mean over clients.")
+    yield _by_round(chart, groups, losses)
+
+    gradients = {
+        "cross-entropy": _field("train", "gradient/cross_entropy"),
+        "alignment, weighted": _weighted_alignment,
+        "alignment, unweighted": _field("train", "gradient/alignment"),
+    }
+    caption = (
+        "Gradient norms at the features, on each client's first batch of a round. Where "
+        "weighted alignment outweighs cross-entropy early, immature prototypes steer training."
     )
-    yield _by_round(
-        Chart("losses", "Loss terms", "Each term before weighting, as the mean over clients."),
-        groups,
-        {name.replace("_", "-"): _field("train", f"loss/{name}") for name in terms},
+    chart = Chart("gradients", "The maturity gap", caption)
+    yield _by_round(chart, groups, gradients if "alignment" in weighted else {})
+
+    caption = "How well each client's validation features cluster by class, from −1 to 1."
+    caption += " Pseudo-labelling starts at the dashed line." if starts else ""
+    chart = Chart("silhouette", "Silhouette", caption)
+    yield _by_round(chart, groups, {"silhouette": lambda _, row: row.get("silhouette")}, starts)
+
+    shares = {
+        "accepted (%)": _share("count/accepted", "count/unlabelled"),
+        "right (%)": _share("count/right", "count/accepted"),
+    }
+    caption = (
+        "The share of unlabelled images that passed the threshold and, where a simulation hid "
+        "the true labels, the share of those that were right."
     )
-    yield _by_round(
-        Chart(
-            "gradients",
-            "The maturity gap",
-            "Gradient norms at the features, on each client's first batch of a round. Where "
-            "weighted alignment outweighs cross-entropy early, immature prototypes steer training.",
-        ),
-        groups,
-        {
-            "cross-entropy": _field("train", "gradient/cross_entropy"),
-            "alignment, weighted": _weighted_alignment,
-            "alignment, unweighted": _field("train", "gradient/alignment"),
-        }
-        if "alignment" in weighted
-        else {},
-    )
-    yield _by_round(
-        Chart(
-            "silhouette",
-            "Silhouette",
-            "How well each client's validation features cluster by class, from −1 to 1."
-            + (" Pseudo-labelling starts at the dashed line." if starts else ""),
-        ),
-        groups,
-        {"silhouette": lambda group, row: row.get("silhouette")},
-        starts,
-    )
-    yield _by_round(
-        Chart(
-            "pseudo-labels",
-            "Pseudo-labels",
-            "The share of unlabelled images that passed the threshold and, where a simulation hid "
-            "the true labels, the share of those that were right.",
-        ),
-        groups,
-        {
-            "accepted (%)": _share("count/accepted", "count/unlabelled"),
-            "right (%)": _share("count/right", "count/accepted"),
-        },
-    )
+    yield _by_round(Chart("pseudo-labels", "Pseudo-labels", caption), groups, shares)
 
 
 def _share(part: str, whole: str) -> Read:

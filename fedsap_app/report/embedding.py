@@ -1,5 +1,7 @@
 """t-SNE of simulated clients' features, with the prototypes, at several rounds."""
 
+from typing import Any
+
 import numpy as np
 from safetensors.numpy import load_file
 
@@ -7,6 +9,8 @@ from fedsap_app.report.chart import Chart, colour
 from fedsap_app.report.subject import Group, Subject
 
 MOST_METHODS, MOST_ROUNDS, FEWEST_POINTS = 4, 3, 10
+DOT: Any = {"s": 9, "linewidths": 0}
+STAR: Any = {"s": 130, "marker": "*", "edgecolors": "black", "zorder": 3}
 
 
 def embedding_chart(subject: Subject) -> Chart:
@@ -30,39 +34,21 @@ def embedding_chart(subject: Subject) -> Chart:
     for row, (group, rounds) in enumerate(rows):
         classes = group.first.read_summary()["classes"]
         for axes, number in zip(panels[row * columns :], rounds, strict=False):
-            points, labels, is_prototype = _points(group, number)
+            points, labels, is_star = _points(group, number)
             if len(points) < FEWEST_POINTS or not points.std(0).any():
                 continue
             tsne = TSNE(perplexity=min(30, len(points) // 3), max_iter=500, random_state=0)
             places = tsne.fit_transform(points)
             for label in np.unique(labels):
-                images, star = (
-                    places[(labels == label) & kind].T for kind in (~is_prototype, is_prototype)
-                )
+                own, tint = labels == label, colour(label)
                 name = classes[label] if len(classes) <= 20 else None
-                axes.scatter(
-                    images[0], images[1], s=9, color=colour(label), linewidths=0, label=name
-                )
-                axes.scatter(
-                    star[0],
-                    star[1],
-                    s=130,
-                    color=colour(label),
-                    marker="*",
-                    edgecolors="black",
-                    zorder=3,
-                )
+                axes.scatter(*places[own & ~is_star].T, color=tint, label=name, **DOT)
+                axes.scatter(*places[own & is_star].T, color=tint, **STAR)
             axes.set_title(f"{group.label}, round {number}")
+            panel = {"run": group.label, "round": number}
             chart.numbers += [
-                {
-                    "run": group.label,
-                    "round": number,
-                    "class": classes[c],
-                    "prototype": p,
-                    "x": x,
-                    "y": y,
-                }
-                for c, p, (x, y) in zip(labels, is_prototype.tolist(), places.tolist(), strict=True)
+                panel | {"class": classes[c], "prototype": star, "x": x, "y": y}
+                for c, star, (x, y) in zip(labels, is_star.tolist(), places.tolist(), strict=True)
             ]
     chart.legend()
     return chart

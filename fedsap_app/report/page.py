@@ -15,7 +15,7 @@ from fedsap_app.report.curves import curves
 from fedsap_app.report.embedding import embedding_chart
 from fedsap_app.report.results import tabulate, tabulate_encoders, to_csv
 from fedsap_app.report.subject import Subject
-from fedsap_app.report.votes import votes_chart
+from fedsap_app.report.tallies import tally_charts
 
 # In a Python file, because a Flower bundle cannot carry HTML.
 TEMPLATE = """<!doctype html>
@@ -68,7 +68,7 @@ def write_report(folder: str | Path) -> Path:
         warnings.filterwarnings("ignore", "Glyph .* missing")
         charts = [
             *curves(subject),
-            votes_chart(subject),
+            *tally_charts(subject),
             *client_charts(subject),
             embedding_chart(subject),
         ]
@@ -97,7 +97,7 @@ def _setting(subject: Subject) -> str:
     run = subject.distinct[0].first
     settings, summary, progress = run.settings(), run.read_summary(), run.progress()
     data = f"{Path(settings.data.source).name}, {settings.data.partition} partition"
-    data = data if progress and progress.simulated else "Real sites"
+    data = data if progress and progress.venue.clients_in_run_folder else "Real sites"
     return (
         f"{data}; {summary['clients']} clients; "
         f"{', '.join(settings.model.name)}; rounds: {summary['rounds']}."

@@ -11,10 +11,10 @@ from statistics import fmean, stdev
 from rich.filesize import decimal
 
 from fedsap_app.common.names import csv_text
+from fedsap_app.config.registry import BASELINE, METHODS, traits_of
 from fedsap_app.evaluation.scores import REPRESENTATION
 from fedsap_app.report.subject import PROBE, Group, Subject, figure
-
-RECONSTRUCTION = "fedsap is a reconstruction from the paper's abstract and captions."
+from fedsap_app.runs.closing import short_findings
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def to_csv(rows: Sequence[dict[str, object]]) -> str:
 
 def tabulate(subject: Subject) -> Results:
     first = subject.groups[0].entry.method
-    references = list(dict.fromkeys(["local", first])) if subject.is_comparison else []
+    references = list(dict.fromkeys([BASELINE, first])) if subject.is_comparison else []
     tuning = any(group.entry.trials > 1 for group in subject.groups)
     # Across the varied axes, where the references are at the same point of them.
     anchors = [g for g in subject.groups[:1] if g.entry.varied]
@@ -106,7 +106,7 @@ def tabulate(subject: Subject) -> Results:
             row |= {key: estimate and estimate.mean, f"{key}_95": estimate and estimate.margin}
         row |= {"bytes_per_round": sent, "seconds_per_round": seconds, "seeds": len(summaries)}
         row |= {"tuned": tuned, "trials": entry.trials}
-        numbers.append(row | {"note": RECONSTRUCTION if entry.method == "fedsap" else ""})
+        numbers.append(row | {"note": _caveat(entry.method)})
     header = ["Method", "Rule", *titles, "Sent per round", "Seconds per round"]
     header += [*["Tuned"] * tuning, "Seeds"]
     return Results(header, _without_repeats(subject, rows), _notes(subject, tuning), numbers)
@@ -172,17 +172,19 @@ def _notes(subject: Subject, tuning: bool) -> list[str]:
     if any(group.runs and group.rule == PROBE for group in subject.groups):
         notes.append("A linear probe is instead trained and tested on all clients' images.")
     for group in subject.distinct:
-        layers = [s.get("findings", {}).get("personal_layer") for s in group.summaries.values()]
-        if any(layers):
-            each = ", ".join(layer or "none yet" for layer in layers)
-            notes.append(
-                f"The personal layer of {group.label}{', by seed' * (len(layers) > 1)}: {each}."
-            )
+        seeds = [short_findings(summary) for summary in group.summaries.values()]
+        for what in dict.fromkeys(what for seed in seeds for what in seed):
+            each = ", ".join(seed.get(what, "none yet") for seed in seeds)
+            notes.append(f"The {what} of {group.label}{', by seed' * (len(seeds) > 1)}: {each}.")
     if tuning:
         notes.append("Settings were chosen on the first seed's validation images.")
-    if any(group.entry.method == "fedsap" for group in subject.groups):
-        notes.append(RECONSTRUCTION)
+    notes += filter(None, dict.fromkeys(_caveat(group.entry.method) for group in subject.groups))
     return notes + [f"{name} failed: {reason}" for name, reason in subject.failures.items()]
+
+
+def _caveat(method: str) -> str:
+    """A report imports no code that a run folder names."""
+    return traits_of(method).caveat if method in METHODS else ""
 
 
 def _latex(text: str) -> str:

@@ -10,11 +10,10 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from fedsap_app.common.errors import InputError
-from fedsap_app.common.files import check_format
+from fedsap_app.common.files import FORMAT, check_format
 from fedsap_app.runs.folder import RunFolder
 
 COMPARISON = "comparison.json"
-FORMAT = 1
 PROBE = "linear_probe"
 
 
@@ -87,7 +86,7 @@ class Subject:
     def open(cls, folder: Path) -> "Subject":
         if is_comparison := (folder / COMPARISON).is_file():
             content = json.loads((folder / COMPARISON).read_bytes())
-            check_format(folder / COMPARISON, content.get("format"), FORMAT)
+            check_format(folder / COMPARISON, content)
             study = Comparison.model_validate(content)
             unfinished = "Run the same `fedsap compare` again."
         else:

@@ -4,10 +4,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from fedsap_app.client.snapshots import Snapshots
 from fedsap_app.common.files import flush
 from fedsap_app.common.tensors import Tensors, save_tensors
-from fedsap_app.runs.folder import RunFolder
+from fedsap_app.runs.folder import RunFolder, snapshot_path
 from fedsap_app.runs.progress import Progress
 
 
@@ -24,11 +23,11 @@ class Checkpoints:
         """`state` must not change before `wait`."""
         self.wait()
         snapshots = dict(progress.snapshots)
-        # Simulated clients leave it to us to flush their snapshots, and go on to the next client.
         unflushed = [
-            Snapshots(self.folder.path / "state" / str(number) / "snapshots").path(snapshots[name])
-            for number, (name, member) in enumerate(progress.members.items())
-            if member.simulated and snapshots.get(name) != self.durable.get(name)
+            snapshot_path(self.folder.client_state(number), snapshots[name])
+            for number, name in enumerate(progress.members)
+            if progress.venue.clients_in_run_folder
+            and snapshots.get(name) != self.durable.get(name)
         ]
         write = self._writer.submit(self._write, unflushed, state, progress.model_dump_json())
         self._writing = write, snapshots
@@ -45,6 +44,6 @@ class Checkpoints:
 
     def _write(self, unflushed: list[Path], state: Tensors, progress: str) -> None:
         for path in unflushed:
-            with suppress(FileNotFoundError):  # The simulated client is on another machine.
+            with suppress(FileNotFoundError):  # Its worker is on another machine.
                 flush(path)
         save_tensors(self.folder.checkpoint, state, progress=progress)

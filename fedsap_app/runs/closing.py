@@ -62,13 +62,18 @@ def closing_table(summary: Mapping[str, Any], by_site: bool) -> list[str]:
     up, down = (decimal(round(summary["bytes_per_round"][way])) for way in ("up", "down"))
     lines += ["", f"Sent per round     {up} up, {down} down"]
     lines.append(f"Seconds per round  {summary['seconds_per_round']:.2f}")
-    if layer := summary["findings"].get("personal_layer"):
-        lines.append(f"Personal layer     {layer}")
+    lines += [f"{what.capitalize():18} {found}" for what, found in short_findings(summary).items()]
     if summary["untested_classes"]:
         lines.append(f"Too rare to test   {listing(summary['untested_classes'])}")
     if summary["not_evaluated"]:
         lines.append(f"Not evaluated      {listing(summary['not_evaluated'])}")
     return lines
+
+
+def short_findings(summary: Mapping[str, Any]) -> dict[str, str]:
+    """Those of a method's own findings that are a word or a number."""
+    findings = summary.get("findings", {}).items()
+    return {k.replace("_", " "): str(v) for k, v in findings if isinstance(v, str | int | float)}
 
 
 def _site_table(summary: Mapping[str, Any]) -> list[str]:

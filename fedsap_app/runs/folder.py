@@ -1,6 +1,7 @@
 """The run folder: creating it, finding things in it, and keeping a second writer out."""
 
 import json
+import re
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ from fedsap_app.common.errors import InputError
 from fedsap_app.common.files import check_format, write_atomically
 from fedsap_app.config.loading import Overrides, load_settings, override, to_yaml
 from fedsap_app.config.schema import Settings
-from fedsap_app.runs.progress import FORMAT, Progress, read_progress
+from fedsap_app.runs.progress import Progress, read_progress
 
 ADJUSTABLE = (
     *("rounds", "eval_every", "eval_sampled", "report", "deadline", "quorum", "wait"),
@@ -25,8 +26,13 @@ LOCK_SECONDS = 10
 
 
 def new_run_name(method: str) -> str:
-    name = method.rpartition(":")[2].lower()
+    name = re.split("[:.]", method)[-1].lower()[:60]
     return f"{datetime.now():%Y%m%d-%H%M%S}-{name}-{secrets.token_hex(2)}"
+
+
+def snapshot_path(state: Path, name: str) -> Path:
+    """`state` is a client's own folder."""
+    return state / "snapshots" / f"{name}.safetensors"
 
 
 @dataclass(frozen=True)
@@ -63,6 +69,9 @@ class RunFolder:
     @property
     def summary(self) -> Path:
         return self.path / "summary.json"
+
+    def client_state(self, number: int) -> Path:
+        return self.path / "state" / str(number)
 
     def create(self, settings: Settings) -> None:
         try:
@@ -116,7 +125,7 @@ class RunFolder:
 
     def read_summary(self) -> dict[str, Any]:
         summary: dict[str, Any] = json.loads(self.summary.read_bytes())
-        check_format(self.summary, summary.get("format"), FORMAT)
+        check_format(self.summary, summary)
         return summary
 
     @contextmanager

@@ -1,5 +1,6 @@
 """Where a run stands. With the method's tensors, this is the whole checkpoint."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,10 +8,11 @@ from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationEr
 from safetensors import SafetensorError, safe_open
 
 from fedsap_app.common.errors import InputError
-from fedsap_app.common.files import check_format
+from fedsap_app.common.files import FORMAT, check_format
+from fedsap_app.config.schema import Settings
 from fedsap_app.models.blueprint import Blueprint
+from fedsap_app.runs.venue import DEPLOYMENT, SIMULATION, Venue
 
-FORMAT = 1
 Name = Annotated[str, Field(min_length=1, max_length=200)]
 SnapshotName = Annotated[str, Field(pattern=r"^[0-9]{1,9}-[0-9a-f]{8}$")]
 
@@ -28,10 +30,18 @@ class Profile(BaseModel):
     feature_dim: PositiveInt
     device: str
 
+    @property
+    def venue(self) -> Venue:
+        return SIMULATION if self.simulated else DEPLOYMENT
+
+    def counts_of(self, classes: Iterable[str]) -> list[int]:
+        return [self.counts.get(key, 0) for key in classes]
+
 
 class Progress(BaseModel):
     format: int = FORMAT
     experiment: str
+    method: str | None = None  # Older checkpoints do not say.
     round: int = 0  # The last one completed.
     classes: dict[str, str] = Field(default_factory=dict)  # In label order.
     members: dict[str, Profile] = Field(default_factory=dict)
@@ -40,15 +50,19 @@ class Progress(BaseModel):
     pending: dict[str, Any] = Field(default_factory=dict)
 
     @property
-    def simulated(self) -> bool:
-        return all(member.simulated for member in self.members.values())
+    def venue(self) -> Venue:
+        return next((member.venue for member in self.members.values()), SIMULATION)
+
+    def has_named_sites(self, settings: Settings) -> bool:
+        """Whether the clients are sites with a name, and not parts drawn by lot."""
+        return self.venue is DEPLOYMENT or settings.data.partition in ("natural", "auto")
 
 
 def read_progress(checkpoint: Path) -> Progress:
     try:
         with safe_open(checkpoint, "numpy") as file:
             metadata = file.metadata() or {}
-        check_format(checkpoint, metadata.get("format"), str(FORMAT))
+        check_format(checkpoint, metadata)
         return Progress.model_validate_json(metadata["progress"])
     except (OSError, SafetensorError, ValidationError, KeyError):
         raise InputError(f"{checkpoint} is damaged. Restore it, or start a new run.") from None

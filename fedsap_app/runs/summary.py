@@ -5,9 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+from fedsap_app.common.files import FORMAT
 from fedsap_app.config.schema import Settings
 from fedsap_app.evaluation.scores import RULES, Scores
-from fedsap_app.runs.progress import FORMAT, Progress
+from fedsap_app.runs.progress import Progress
 
 MEASURES = ("accuracy", "balanced_accuracy", "validation")
 

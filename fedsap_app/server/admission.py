@@ -2,13 +2,14 @@
 
 from fedsap_app.common.errors import InputError, listing
 from fedsap_app.common.names import natural_order
-from fedsap_app.config.schema import Settings
+from fedsap_app.config.registry import Traits
 from fedsap_app.data.partitioning.census import nothing_shared
 from fedsap_app.data.sources.catalogue import class_key, spelling
+from fedsap_app.protocol.messages import Request
 from fedsap_app.runs.progress import Profile, Progress
 
 
-def objection(profile: Profile, progress: Progress, settings: Settings) -> str | None:
+def objection(profile: Profile, progress: Progress, traits: Traits) -> str | None:
     """Why a client cannot join those that have, if it cannot."""
     name, members, classes = profile.name, progress.members, progress.classes
     if not set(profile.counts) <= set(profile.classes) or (
@@ -26,19 +27,19 @@ def objection(profile: Profile, progress: Progress, settings: Settings) -> str |
         )
     for other in members.values():
         mine, theirs = profile.blueprint, other.blueprint
-        if profile.simulated != other.simulated:
+        if profile.venue != other.venue:
             return f"{name} and {other.name} must both have, or both lack, their own data."
         if mine.name == theirs.name and mine.weights_digest != theirs.weights_digest:
             return f"{name} has other pretrained weights than {other.name}. Use one copy."
         if profile.feature_dim != other.feature_dim:
             return f"{name} and {other.name} differ in feature width. Set model.features."
-        if settings.info.needs_one_model and mine != theirs:
+        if traits.needs_one_model and mine != theirs:
             return f"{name} and {other.name} differ in image shape. Set data.image-size."
     return None
 
 
-def label_map(progress: Progress, settings: Settings) -> dict[str, str]:
-    data, members = settings.data, progress.members.values()
+def label_map(progress: Progress, request: Request) -> dict[str, str]:
+    data, members = request.settings.data, progress.members.values()
     classes: dict[str, str] = {}
     for member in members:
         for key, name in member.classes.items():
@@ -46,7 +47,7 @@ def label_map(progress: Progress, settings: Settings) -> dict[str, str]:
     for name in data.classes:
         if name not in classes:
             classes[class_key(name, data)] = spelling(name, data)
-    if len(classes) < 2 and not settings.info.label_free:
+    if len(classes) < 2 and not request.traits.label_free:
         raise InputError(
             f"The sites hold one class, {listing(classes.values())}, and a classifier needs "
             "two. Check their folders, wait for more with clients=N, or set data.classes."
@@ -54,7 +55,7 @@ def label_map(progress: Progress, settings: Settings) -> dict[str, str]:
     return {key: classes[key] for key in sorted(classes, key=natural_order)}
 
 
-def check_something_is_shared(progress: Progress, settings: Settings) -> None:
+def check_something_is_shared(progress: Progress, request: Request) -> None:
     shared = any(any(member.counts.values()) for member in progress.members.values())
-    if settings.info.shares_class_statistics and not shared:
-        raise InputError(nothing_shared(settings.data.share_minimum))
+    if request.traits.shares_only_statistics and not shared:
+        raise InputError(nothing_shared(request.settings.data.share_minimum))

@@ -15,11 +15,6 @@ from fedsap_app.protocol.checks import Rejected
 Result = TypeVar("Result")
 _CLIENT_FAILED = (ErrorCode.CLIENT_APP_RAISED_EXCEPTION, ErrorCode.LOAD_CLIENT_APP_EXCEPTION)
 RETRY_SECONDS = 5.0
-DEPLOYED_DEADLINE = 3600.0
-
-
-def poll_seconds(simulated: bool) -> float:
-    return 0.02 if simulated else 0.25
 
 
 def was_lost(reply: Message) -> bool:

@@ -2,24 +2,23 @@
 
 import math
 import time
-from collections import Counter
 
 from flwr.app import Message, MessageType
 from flwr.serverapp import Grid
 
 from fedsap_app.common.errors import InputError, RunError, listing
-from fedsap_app.common.hardware import Workers, count_gpus
 from fedsap_app.common.names import fold, natural_order
 from fedsap_app.protocol.checks import Rejected, read_body
 from fedsap_app.protocol.events import say, warn
 from fedsap_app.protocol.messages import Enrolment, Request, pack
-from fedsap_app.runs.progress import Profile, Progress
+from fedsap_app.runs.progress import Progress
+from fedsap_app.runs.venue import DEPLOYMENT
+from fedsap_app.server import announce
 from fedsap_app.server.admission import check_something_is_shared, label_map, objection
-from fedsap_app.server.exchange import DEPLOYED_DEADLINE, collect, post, was_lost
+from fedsap_app.server.exchange import collect, post, was_lost
 
 ASK_AGAIN_SECONDS = 60.0
 REMIND_SECONDS = 30.0
-FEW = 12
 
 
 class Roster:
@@ -29,7 +28,7 @@ class Roster:
         self.nodes: dict[str, int] = {}  # The members that have enrolled in this Flower run.
         self._waiting: dict[str, int] = {}
         self._ask_after: dict[int, float] = {}
-        self._simulated_clients: int | None = None
+        self._fixed: int | None = None  # The number of clients, where the nodes know it.
         self._online: set[int] = set()
 
     def assemble(self) -> None:
@@ -37,9 +36,9 @@ class Roster:
         known = set(self.progress.members)
         started = reminded = time.monotonic()
         while True:
-            self._poll(strict=not known or self.progress.simulated)
+            self._poll(strict=not known or self.progress.venue.fixed_clients)
             least = self.settings.quorum if isinstance(self.settings.quorum, int) else 1
-            wanted = len(known) or self._simulated_clients or self.settings.clients or least
+            wanted = len(known) or self._fixed or self.settings.clients or least
             present = len(known & set(self.nodes)) if known else len(self.nodes)
             waited = time.monotonic() - started
             if present >= wanted and not self._waiting:
@@ -56,19 +55,20 @@ class Roster:
                 )
             time.sleep(0.05)
         if not self.progress.classes:
-            self.progress.classes = label_map(self.progress, self.settings)
-            check_something_is_shared(self.progress, self.settings)
-        self._mention_idle_gpus()
+            self.progress.classes = label_map(self.progress, self.request)
+            check_something_is_shared(self.progress, self.request)
+        announce.unused_images(self.request, self.progress)
+        announce.idle_gpus(self.settings, self.progress)
 
     def _patience(self) -> float:
         """How long a connected node may take to prepare its images."""
-        if self._simulated_clients or not self.nodes:
+        if self._fixed or not self.nodes:
             return math.inf
-        return max(self.settings.wait, self.settings.deadline or DEPLOYED_DEADLINE)
+        return max(self.settings.wait, self.settings.deadline or DEPLOYMENT.deadline or 0)
 
     def refresh(self) -> None:
         """Between rounds, let new and restarted sites in, without waiting for any."""
-        if not self.progress.simulated:
+        if not self.progress.venue.fixed_clients:
             self._poll(strict=False)
 
     def _poll(self, strict: bool) -> None:
@@ -94,8 +94,8 @@ class Roster:
 
     def _admit(self, node: int, enrolment: Enrolment) -> None:
         profile, members = enrolment.profile, self.progress.members
-        if enrolment.clients and (profile is None or profile.simulated):
-            self._simulated_clients = enrolment.clients
+        if enrolment.clients and (profile is None or profile.venue.fixed_clients):
+            self._fixed = enrolment.clients
             if (enrolment.nodes or 0) < enrolment.clients:
                 raise Rejected(
                     f"The run has {enrolment.clients} clients but Flower has {enrolment.nodes} "
@@ -113,7 +113,7 @@ class Roster:
             ):
                 text = f"two nodes claim the name {profile.name}. Give each site its own name."
                 raise Rejected(text, bad_input=True)
-        if reason := objection(profile, self.progress, self.settings):
+        if reason := objection(profile, self.progress, self.request.traits):
             raise Rejected(reason, bad_input=True)
         is_new = profile.name not in members
         members[profile.name], self.nodes[profile.name] = profile, node
@@ -121,49 +121,13 @@ class Roster:
             self.progress.members = {
                 name: members[name] for name in sorted(members, key=natural_order)
             }
-            self._announce(profile, enrolment)
-
-    def _announce(self, profile: Profile, enrolment: Enrolment) -> None:
-        name = profile.name
-        for note in enrolment.notes if profile.simulated else ():
-            warn(note)
-        if (self._simulated_clients or 0) <= FEW or enrolment.encoded:
-            encoded = (
-                f"; encoded {enrolment.encoded} new images" if profile.blueprint.frozen else ""
-            )
-            extra = profile.unlabelled_images
-            unlabelled = f" and {extra} without labels" if extra else ""
-            say(
-                f"{name} joined with {profile.train_images} training images of "
-                f"{len(profile.counts)} classes{unlabelled}, on {profile.device}{encoded}."
-            )
-        if enrolment.skipped and not profile.simulated:
-            warn(f"{name} left out {enrolment.skipped} unreadable files; its own log names them.")
-        withheld = [profile.classes[key] for key, count in profile.counts.items() if not count]
-        few_clients = (self._simulated_clients or 0) <= FEW or len(self.nodes) <= FEW
-        why = f"fewer than data.share-minimum={self.settings.data.share_minimum} training images"
-        if withheld and few_clients and self.settings.info.shares_class_statistics:
-            say(f"{name} shares nothing of {listing(withheld)}: {why}.")
-        elif withheld and few_clients and self.settings.info.shares_weights:
-            warn(f"{name} has {why} of {listing(withheld)}, yet they shape the weights it sends.")
+            announce.joined(profile, enrolment, self.request, len(self.nodes))
 
     def _go_on_without(self, missing: list[str], present: int, wanted: int, waited: float) -> None:
         text = f"After {waited:.0f} seconds, {present} of {wanted} clients are here"
         text += (
             f"; missing: {listing(missing)}." if missing else f": {listing(self.nodes) or 'none'}."
         )
-        if present < self.settings.replies_needed(wanted) or self._simulated_clients:
+        if present < self.settings.replies_needed(wanted) or self._fixed:
             raise RunError(f"{text} Start the other nodes, or raise wait or lower quorum.")
         warn(f"{text} The others can join later.")
-
-    def _mention_idle_gpus(self) -> None:
-        devices = Counter(member.device for member in self.progress.members.values())
-        if not self.progress.simulated or self.settings.device != "auto" or devices["cuda"]:
-            return
-        if gpus := count_gpus():
-            clients = len(self.progress.members)
-            flag = Workers.plan(clients, self.settings.num_threads, gpus).federation_config(clients)
-            warn(
-                "This machine's GPU is idle. With a CUDA build of PyTorch, add to `flwr run`: "
-                f"--federation-config '{flag}'"
-            )

@@ -1,63 +1,51 @@
-"""The base Strategy: the hooks that a method fills in, and Flower's interface on top of them."""
+"""The base Strategy: from the server's state to messages, and from replies to the next state."""
 
-from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord
 from flwr.serverapp import Grid
-from flwr.serverapp.strategy import Result, Strategy
+from flwr.serverapp.strategy import Strategy
 
 from fedsap_app.common.seeds import derive
 from fedsap_app.common.tensors import Tensors
-from fedsap_app.config.loading import override
-from fedsap_app.config.methods import METHODS
+from fedsap_app.config import plugins
+from fedsap_app.config.configured import Configured
+from fedsap_app.config.registry import Traits
 from fedsap_app.config.schema import Settings
 from fedsap_app.evaluation.scores import Scores
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.network import Network, build_network
 from fedsap_app.models.weights import locate_weights
-from fedsap_app.protocol.checks import Update, check_outcome, read_body, read_upload
-from fedsap_app.protocol.events import say
-from fedsap_app.protocol.messages import Outcome, Request, Task, pack, to_record
+from fedsap_app.protocol.checks import Rejected, Update, check_outcome, read_body, read_upload
+from fedsap_app.protocol.events import say, warn
+from fedsap_app.protocol.messages import Outcome, Request, Task, pack, to_record, to_tensors
 from fedsap_app.runs.folder import RunFolder, new_run_name
 from fedsap_app.runs.progress import Profile, Progress
-from fedsap_app.runs.resolving import resolve
 from fedsap_app.runs.summary import mean_scores
-from fedsap_app.server.driver import Rounds
 from fedsap_app.training.learner import Learner
 
 
-class Method(Strategy):
-    """A federated method. With no hook overridden, clients train alone.
+class BaseStrategy(Configured, Traits, Strategy):
+    """It never waits and writes no checkpoint: `Driver`, or Flower's own loop, calls it."""
 
-    `out` is the run folder, new by default. With `resume`, it is an existing one to continue.
-    All of a method's memory is in `state`, which is checkpointed after every round.
-    """
-
-    name: ClassVar[str] = "local"
     learner: ClassVar[type[Learner]] = Learner
+    stackable = False  # One plain fit, whose losses are the same function at every client.
 
-    def __init__(
-        self, settings: Settings | None = None, out: str | Path | None = None, resume: bool = False
-    ) -> None:
-        settings = settings or Settings(method=self.name)
-        if settings.method in METHODS:
-            settings = override(settings, {"method": self.name})
-        self.settings = resolve(settings)
-        self.resume = resume
-        self.folder = RunFolder.at(out or "") if resume else RunFolder.fresh(out, settings.method)
-        self.progress = Progress(experiment=new_run_name(settings.method))
-        self.state: Tensors = {}
-        self.nodes: dict[str, int] = {}
-        self.scores: dict[str, Scores] = {}  # From the latest exchange.
-        self.sampled_scores: list[Scores] = []  # Of the clients that went on to train in it.
-        self.durable: dict[str, str] = {}  # The snapshots that the checkpoint on disk needs.
-        self._asked: dict[int, tuple[str, Task]] = {}
-        self._accepted: dict[int, tuple[Outcome, Update]] = {}
+    def __init__(self, settings: Settings, folder: RunFolder) -> None:
+        self.settings, self.folder = settings, folder
+        self.progress = Progress(experiment=new_run_name(settings.method), method=settings.method)
+        self.state: Tensors = {}  # All that the method remembers.
+        self.nodes: Mapping[str, int] = {}  # The node of each client that can be reached.
+        self.durable: Mapping[str, str] = {}  # The snapshots that the checkpoint on disk needs.
+        self.scores: dict[str, Scores] = {}  # From the latest evaluation of everyone.
+        self.sampled_scores: list[Scores] = []  # Of the clients that train next.
+        self._training: dict[int, str] = {}  # Who has been asked, by node.
+        self._evaluating: dict[int, str] = {}
+        self._checked: dict[int, tuple[Outcome, Update]] = {}
         self._template: Tensors | None = None
 
     # The hooks.
@@ -99,6 +87,10 @@ class Method(Strategy):
         chosen = random.permutation(len(names))[: self.settings.cohort_size(len(names))]
         return [names[index] for index in sorted(chosen)]
 
+    def size_of(self, client: Profile) -> int:
+        """The images that a client trains on, and so its weight in an average."""
+        return max(client.train_images, 1)
+
     # What the hooks can build on.
 
     @property
@@ -107,114 +99,68 @@ class Method(Strategy):
 
     @property
     def feature_dim(self) -> int:
-        return self._any_member().feature_dim
+        return next(iter(self.progress.members.values())).feature_dim
 
     @property
     def blueprint(self) -> Blueprint:
-        return self._any_member().blueprint
-
-    def size_of(self, client: Profile) -> int:
-        """The images that a client trains on, and so its weight in an average."""
-        return max(client.train_images, 1)
+        return next(iter(self.progress.members.values())).blueprint
 
     def fresh_network(self) -> Network:
         """The common starting point, for methods that share weights."""
-        blueprint = self.blueprint
-        weights = (
-            None
-            if blueprint.frozen
-            else locate_weights(blueprint.name, self.settings.model.weights)
-        )
+        blueprint, local = self.blueprint, self.settings.model.weights
+        weights = None if blueprint.frozen else locate_weights(blueprint.name, local)
         torch.default_generator.manual_seed(derive(self.settings.seed, "start"))
         return build_network(blueprint, self.num_classes, weights)
 
-    def request(self) -> Request:
-        experiment, folder = self.progress.experiment, str(self.folder.path)
-        return Request(settings=self.settings, experiment=experiment, run_folder=folder)
-
-    # Flower's interface. The messages of `configure_train` and `configure_evaluate` travel in one
-    # exchange: message t evaluates the result of round t − 1 when that is due, then trains.
-
-    def start(
-        self,
-        grid: Grid,
-        initial_arrays: ArrayRecord | None = None,
-        num_rounds: int | None = None,
-        timeout: float | None = None,
-        train_config: ConfigRecord | None = None,
-        evaluate_config: ConfigRecord | None = None,
-        evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
-    ) -> Result:
-        """Run to the end. `num_rounds` and `timeout` replace the settings `rounds` and `deadline`.
-
-        `initial_arrays` replace the like-named parts of the initial state. The two configs reach
-        the ClientApp as the record `extra`, for mods to read.
-        """
-        given = {"rounds": num_rounds, "deadline": timeout}
-        self.settings = override(self.settings, {k: v for k, v in given.items() if v}).pinned()
-        extras = (train_config or ConfigRecord(), evaluate_config or ConfigRecord())
-        return Rounds(self, grid, *extras, evaluate_fn).run(initial_arrays or ArrayRecord())
+    # Flower's interface.
 
     def summary(self) -> None:
-        settings, progress = self.settings, self.progress
-        say(
-            f"{settings.method}: {len(progress.members)} clients, {self.num_classes} classes, "
-            f"{', '.join(settings.model.name)} on "
-            f"{' and '.join(sorted({member.device for member in progress.members.values()}))}."
-        )
+        members, models = self.progress.members.values(), ", ".join(self.settings.model.name)
+        devices = " and ".join(sorted({member.device for member in members}))
+        held = f"{len(members)} clients, {self.num_classes} classes, {models} on {devices}"
+        say(f"{self.settings.method}: {held if members else models}.")
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> Iterable[Message]:
-        """Messages for the round's cohort."""
-        self._asked, self._accepted = {}, {}
-        closing = server_round > self.settings.num_rounds
-        names = [] if closing else self.cohort(server_round)
-        return self._messages(names, server_round, arrays, config, train=True)
-
-    def configure_evaluate(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> Iterable[Message]:
-        """Messages for the clients that sit the round out, when an evaluation is due."""
-        due = self.settings.evaluates(server_round - 1)
-        names = [name for name, node in self.nodes.items() if due and node not in self._asked]
-        return self._messages(names, server_round, arrays, config, train=False)
-
-    def accept(self, node: int, reply: Message) -> Message:
-        """Admit a reply to the aggregation, or raise `Rejected`."""
-        name, task = self._asked[node]
-        outcome = read_body(reply, Outcome)
-        check_outcome(outcome, task.train, task.evaluate, self.num_classes)
-        if self._template is None:
-            self._template = self.upload_template()
-        tensors = read_upload(reply, self._template if task.train else {})
-        update = Update(self.progress.members[name], tensors)
-        if task.train:
-            self.check_upload(update)
-        self._accepted[node] = outcome, update
-        return reply
+    ) -> list[Message]:
+        """Send the round's cohort `arrays` and this round's loss weights."""
+        self._training = self._reachable(self.cohort(server_round))
+        task = self._task(server_round, train=True, loss_weights=self.loss_weights(server_round))
+        return self._messages(self._training, task, arrays, config)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord, MetricRecord]:
-        trained = [pair for pair in self._in_order(replies) if pair[0].snapshot]
+        """Move the state on, and return what clients receive next, and their mean metrics."""
+        trained, self._training = self._usable(replies, self._training), {}
         if trained:
             torch.default_generator.manual_seed(derive(self.settings.seed, "server", server_round))
             self.state = self.aggregate(self.state, [update for _, update in trained])
+        self.progress.round = server_round
         self.progress.snapshots |= {u.client.name: o.snapshot for o, u in trained if o.snapshot}
-        metrics = [outcome.metrics for outcome, _ in trained]
-        names = sorted({name for each in metrics for name in each})
-        combined = MetricRecord()
-        for name in names:
+        metrics, combined = [outcome.metrics for outcome, _ in trained], MetricRecord()
+        for name in sorted({name for each in metrics for name in each}):
             combine = sum if name.startswith("count/") else fmean
             combined[name] = combine([each[name] for each in metrics if name in each])
         return to_record(self.broadcast(self.state)), combined
 
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> list[Message]:
+        """Ask for the round's result to be scored, if that is due. The last one writes models."""
+        settings = self.settings
+        everyone = settings.evaluates(server_round)
+        names = self.progress.members if everyone else self._sampled_after(server_round)
+        self._evaluating = self._reachable(names)
+        closing = server_round >= settings.num_rounds
+        task = self._task(server_round + 1, evaluate=True, closing=closing)
+        return self._messages(self._evaluating, task, arrays, config)
+
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord:
-        scored = [(u.client.name, o.scores, o) for o, u in self._in_order(replies) if o.scores]
-        self.sampled_scores = [scores for _, scores, outcome in scored if outcome.snapshot]
-        everyone = self.settings.evaluates(server_round)
-        self.scores = {name: scores for name, scores, _ in scored if everyone}
+        scored, self._evaluating = self._usable(replies, self._evaluating), {}
+        scores = {update.client.name: o.scores for o, update in scored if o.scores}
+        self.scores = scores if self.settings.evaluates(server_round) else {}
+        self.sampled_scores = [scores[n] for n in self._sampled_after(server_round) if n in scores]
         return MetricRecord(
             {
                 f"{measure}/{rule}": value
@@ -224,47 +170,88 @@ class Method(Strategy):
             }
         )
 
-    def _in_order(self, replies: Iterable[Message]) -> list[tuple[Outcome, Update]]:
-        senders = {reply.metadata.src_node_id for reply in replies} & set(self._accepted)
-        nodes = (self.nodes.get(name) for name in self.progress.members)
-        return [self._accepted[node] for node in nodes if node in senders]
+    # What a loop needs besides.
 
-    def _messages(
-        self,
-        names: list[str],
-        server_round: int,
-        arrays: ArrayRecord,
-        extra: ConfigRecord,
-        train: bool,
-    ) -> list[Message]:
-        common = Task(
+    def request(self) -> Request:
+        return Request(
+            settings=self.settings,
+            traits=Traits.of(type(self)),
+            experiment=self.progress.experiment,
+            run_folder=str(self.folder.path),
+        )
+
+    def begin(self, nodes: Mapping[str, int], arrays: ArrayRecord, saved: Tensors | None) -> None:
+        """Once clients have enrolled: settle the defaults that depend on them, and the state."""
+        settings, progress, self.nodes = self.settings, self.progress, nodes
+        torch.set_num_threads(settings.num_threads)
+        defaults = {"clients": len(progress.members)} if progress.venue.fixed_clients else {}
+        if settings.alone is None:
+            wanted = progress.has_named_sites(settings) or settings.model.is_frozen
+            defaults["alone"] = wanted and not (self.trains_alone or self.label_free)
+        self.settings = settings.model_copy(update=defaults)
+        torch.default_generator.manual_seed(derive(settings.seed, "server", 0))
+        self.state = self.initial_state() | to_tensors(arrays) if saved is None else saved
+
+    def check_reply(self, node: int, reply: Message) -> Message:
+        """Raise `Rejected` unless the reply is a sound answer to what its node was asked."""
+        trained, evaluated = node in self._training, node in self._evaluating
+        outcome = read_body(reply, Outcome)
+        check_outcome(outcome, trained, evaluated, self.num_classes)
+        if self._template is None:
+            self._template = self.upload_template()
+        client = self.progress.members[self._training.get(node) or self._evaluating[node]]
+        update = Update(client, read_upload(reply, self._template if trained else {}))
+        if trained:
+            self.check_upload(update)
+        self._checked[node] = outcome, update
+        return reply
+
+    def _usable(
+        self, replies: Iterable[Message], asked: Mapping[int, str]
+    ) -> list[tuple[Outcome, Update]]:
+        """The sound replies of the nodes `asked`, ordered by client id."""
+        by_node, usable = {reply.metadata.src_node_id: reply for reply in replies}, []
+        for node in (node for node in asked if node in by_node):
+            try:
+                if node not in self._checked:
+                    self.check_reply(node, by_node[node])
+                usable.append(self._checked[node])
+            except Rejected as rejection:
+                warn(f"Left {asked[node]} out: {rejection}")
+        return usable
+
+    def _sampled_after(self, done: int) -> list[str]:
+        return self.cohort(done + 1) if self.settings.evaluates_sampled(done) else []
+
+    def _reachable(self, names: Iterable[str]) -> dict[int, str]:
+        wanted = set(names) & set(self.nodes)
+        return {self.nodes[name]: name for name in self.progress.members if name in wanted}
+
+    def _task(self, server_round: int, **what: Any) -> Task:
+        return Task(
             **dict(self.request()),
             round=server_round,
-            learner=f"{self.learner.__module__}:{self.learner.__qualname__}",
+            learner=plugins.register(self.learner),
+            options=plugins.register(self.Options),
             classes=self.progress.classes,
             snapshot=None,
-            evaluate=self.settings.evaluates(server_round - 1)
-            or (train and self.settings.evaluates_sampled(server_round - 1)),
-            train=train,
-            closing=server_round > self.settings.num_rounds,
-            loss_weights=self.loss_weights(server_round) if train else {},
+            **what,
         )
-        messages = []
-        members, snapshots = self.progress.members, self.progress.snapshots
+
+    def _messages(
+        self, asked: Mapping[int, str], task: Task, arrays: ArrayRecord, extra: ConfigRecord
+    ) -> list[Message]:
+        self._checked, progress, messages = {}, self.progress, []
+        arrays = arrays or to_record(self.broadcast(self.state))
+        kind = MessageType.TRAIN if task.train else MessageType.EVALUATE
         # The largest first, so that no worker is left with a long task at the end of a round.
-        for name in sorted(names, key=lambda name: -self.size_of(members[name])):
-            if (node := self.nodes.get(name)) is None:
-                continue
-            kept = {"snapshot": snapshots.get(name), "durable": self.durable.get(name)}
-            task = common.model_copy(update=kept)
-            self._asked[node] = name, task
+        for node in sorted(asked, key=lambda node: -self.size_of(progress.members[asked[node]])):
+            name = asked[node]
+            kept = {"snapshot": progress.snapshots.get(name), "durable": self.durable.get(name)}
             own = to_record(self.personal(self.state, name))
-            content = pack(task, ArrayRecord({**arrays, **own}) if own else arrays)
+            sent = ArrayRecord({**arrays, **own}) if own else arrays
+            content = pack(task.model_copy(update=kept), sent)
             if extra:
                 content["extra"] = extra
-            kind = MessageType.TRAIN if train else MessageType.EVALUATE
-            messages.append(Message(content, node, kind, group_id=str(server_round)))
+            messages.append(Message(content, node, kind, group_id=str(task.round)))
         return messages
-
-    def _any_member(self) -> Profile:
-        return next(iter(self.progress.members.values()))

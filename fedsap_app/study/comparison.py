@@ -5,7 +5,8 @@ from pathlib import Path
 
 from fedsap_app.common.errors import InputError, RunError, suggest
 from fedsap_app.common.files import write_atomically
-from fedsap_app.config.loading import Overrides, load_settings, load_study
+from fedsap_app.config.loading import Overrides, as_text, load_settings, load_study
+from fedsap_app.config.plugins import is_import_path, look_in_working_directory
 from fedsap_app.config.schema import Settings
 from fedsap_app.engines.display import Display
 from fedsap_app.engines.preflight import check_run
@@ -21,7 +22,7 @@ def compare(
     config: str | Path | Settings | None = None,
     overrides: Overrides = (),
     *,
-    methods: Sequence[str] = (),
+    methods: Sequence[str | type] = (),
     seeds: int | None = None,
     vary: Axes | None = None,
     tune: Axes | None = None,
@@ -41,6 +42,9 @@ def compare(
         raise InputError("There is nothing to compare. Add --methods fedsap,fedproto, say.")
     if (rule := rule.replace("-", "_")) not in (*RULES, PROBE):
         raise InputError(f"Unknown rule {rule!r}. {suggest(rule, (*RULES, PROBE))}")
+    names = [as_text(method) for method in methods]
+    for name in filter(is_import_path, names):
+        look_in_working_directory(name)
     base = resolve(load_settings(config, overrides))
     root = Path(out or Path("runs") / new_run_name("comparison")).expanduser().resolve()
     if (
@@ -50,7 +54,7 @@ def compare(
     ):
         raise InputError(f"{root} exists and is not a comparison. Choose another --out.")
     with Display(quiet) as display:
-        cells = _checked(plan(base, methods, seeds, vary, tune, study.trials))
+        cells = _checked(plan(base, names, seeds, vary, tune, study.trials))
         trials = [trial.runs[0] for cell in cells for trial in cell.trials]
         planned = [*trials, *(run for cell in cells for run in cell.trials[0].runs)]
         rounds = {run_name(run): run.num_rounds for run in planned}
@@ -95,7 +99,7 @@ def _checked(cells: list[Cell]) -> list[Cell]:
     for runs in (trial.runs for cell in cells for trial in cell.trials):
         for index, run in enumerate(map(resolve, runs)):
             key = run.model_dump_json(
-                include={"method", "seed", "clients", "data", "model", "device"}
+                include={"method", "seed", "clients", "data", "model", "device", "custom"}
             )
             if key not in clients:
                 clients[key] = check_run(run, Display(quiet=True)).clients

@@ -6,13 +6,16 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
+from typing import Any
 
 from fedsap_app.common.errors import InputError
 from fedsap_app.config.loading import override, to_yaml
+from fedsap_app.config.plugins import is_import_path
+from fedsap_app.config.registry import BASELINE, load_method
 from fedsap_app.config.schema import Settings
 
 Axes = Mapping[str, Sequence[str]]
-OWN_SECTION = "method."
+OWN_SECTION, CUSTOM = "method.", "custom."
 MAX_RUNS = 10_000
 
 
@@ -57,7 +60,7 @@ def plan(
     listed: Sequence[dict[str, str]] = (),
 ) -> list[Cell]:
     """A method's trials are the points of `tune`, each with each of the `listed` ones."""
-    methods = list(dict.fromkeys([*methods, "local"]))
+    methods = list(dict.fromkeys([*methods, BASELINE]))
     for key, values in (*vary.items(), *tune.items()):
         if not values:
             raise InputError(f"The axis {key} has no values. List some, or remove it.")
@@ -70,11 +73,13 @@ def plan(
     for key in (*vary, *tuned_keys):
         if key in ("method", "seed"):
             raise InputError(f"{key} cannot be an axis. Use --methods and --seeds.")
-        if key.startswith(OWN_SECTION) and not any(_keyed({key: ""}, m) for m in methods):
+    custom = {f"{CUSTOM}{name}": value for name, value in base.custom.items()}
+    for key in (*vary, *tuned_keys, *(custom if any(map(is_import_path, methods)) else ())):
+        if key.startswith((OWN_SECTION, CUSTOM)) and not any(_keyed({key: ""}, m) for m in methods):
             raise InputError(
                 f"None of the methods has the setting {key.removeprefix(OWN_SECTION)}."
             )
-    cells = []
+    cells, plain = [], base.model_copy(update={"custom": {}})
     for varied, method in product(_points(vary), methods):
         trials: dict[str, Trial] = {}
         for tuned in (point | trial for point in _points(tune) for trial in listed or [{}]):
@@ -85,7 +90,7 @@ def plan(
                 "report": False,
             }
             changes["threads"] = base.num_threads  # The cores are filled with runs instead.
-            settings = override(base, changes | _keyed(varied | tuned, method))
+            settings = override(plain, changes | _keyed(custom | varied | tuned, method))
             runs = [override(settings, {"seed": base.seed + n}).pinned() for n in range(seeds)]
             # Trials that differ only in another method's settings are the same trial.
             trials.setdefault(run_name(runs[0]), Trial(_keyed(tuned, method), runs))
@@ -97,15 +102,22 @@ def _points(axes: Axes) -> list[dict[str, str]]:
     return [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
 
 
-def _keyed(values: Mapping[str, str], method: str) -> dict[str, str]:
+def _keyed(values: Mapping[str, Any], method: str) -> dict[str, Any]:
     """The values that concern `method`, with `method.KEY` spelt as its own KEY if it has one."""
-    own = Settings().model_dump().get(method, {})
-    unused = Settings.model_construct(method=method).unused_sections
-    keyed: dict[str, str] = {}
+    options = load_method(method).Options if is_import_path(method) else None
+    section = options.key if options else method
+    own = {leaf: f"{section}.{leaf}" for leaf in Settings().model_dump().get(section, {})}
+    added = {field.alias for field in options.model_fields.values()} - set(own) if options else ()
+    own |= {leaf: f"{CUSTOM}{leaf}" for leaf in added}
+    unused = Settings().model_copy(update={"method": method}).unused_sections
+    keyed: dict[str, Any] = {}
     for key, value in values.items():
-        section, _, leaf = key.partition(".")
+        group, _, leaf = key.partition(".")
+        leaf = leaf.replace("_", "-")
         if key.startswith(OWN_SECTION):
-            keyed |= {f"{method}.{leaf}": value} if leaf in own else {}
-        elif section not in unused:
+            keyed |= {own[leaf]: value} if leaf in own else {}
+        elif key.startswith(CUSTOM):
+            keyed |= {key: value} if options and (leaf in added or not options.typed_custom) else {}
+        elif group not in unused:
             keyed[key] = value
     return keyed

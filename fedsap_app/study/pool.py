@@ -10,9 +10,11 @@ from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
 
-from fedsap_app.common.errors import InputError
+from fedsap_app.common.errors import FedSAPError, InputError
 from fedsap_app.common.hardware import Workers, count_gpus, gpu_environment
+from fedsap_app.config.plugins import search_path
 from fedsap_app.config.schema import Settings
+from fedsap_app.engines.api import resume
 from fedsap_app.engines.display import Display
 from fedsap_app.runs.folder import RunFolder
 from fedsap_app.study.plan import run_name
@@ -51,6 +53,8 @@ class Pool:
         for name, settings in {run_name(settings): settings for settings in runs}.items():
             if self.folder(settings).summary.exists():
                 self._settled[name] = settings.num_rounds
+            elif name not in self._settled and settings.local_plugins:
+                self.display.show(self._run_here(settings))
             elif name not in self._settled:
                 queue.append(settings)
         if not queue:
@@ -79,14 +83,28 @@ class Pool:
                 process.kill()
                 process.wait()
 
-    def _start(self, settings: Settings, slot: int, gpus: int) -> subprocess.Popen[bytes]:
+    def _created(self, settings: Settings) -> RunFolder:
         folder = self.folder(settings)
         if not folder.config.exists():
             folder.create(settings)
+        return folder
+
+    def _run_here(self, settings: Settings) -> str:
+        """For a class from a script or a notebook, which no other process can import."""
+        name = run_name(settings)
+        self._settled[name] = settings.num_rounds
+        try:
+            resume(self._created(settings).path, quiet=True)
+        except FedSAPError as error:
+            self.failures[name] = str(error).partition("\n")[0]
+        return f"Failed: {name}." if name in self.failures else f"Finished {name}."
+
+    def _start(self, settings: Settings, slot: int, gpus: int) -> subprocess.Popen[bytes]:
+        folder = self._created(settings)
         with (folder.path / LOG).open("wb") as log:
             return subprocess.Popen(
                 [sys.executable, "-P", "-m", "fedsap_app", "resume", folder.path],
-                env=gpu_environment(slot, gpus),
+                env={**gpu_environment(slot, gpus), **(search_path() if settings.plugins else {})},
                 stdout=log,
                 stderr=log,
             )

@@ -1,1 +1,1 @@
-"""What happens at a client: its resident data, the local loop and local evaluation."""
+"""A client's training: its data as tensors, the one local loop, and a method's hooks into it."""

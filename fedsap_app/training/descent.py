@@ -1,4 +1,4 @@
-"""The one local loop: SGD on whatever objective a method gives it."""
+"""The one local loop: gradient descent on whatever objective a method gives it."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
@@ -6,11 +6,14 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.optim.sgd import sgd
 
+from fedsap_app.common.errors import InputError
 from fedsap_app.common.tensors import CPU, Tensors, moved
 from fedsap_app.config.schema import TrainSettings
 from fedsap_app.training.graphs import replaying
+from fedsap_app.training.optimizers import OPTIMIZERS
+
+BF16_DEVICES = ("cuda",)
 
 Draw = Sequence[Tensor]  # All that is random about one batch: its rows, and their augmentation.
 Objective = Callable[[Draw], tuple[Tensors, Tensor]]  # The unweighted terms, and the features.
@@ -37,13 +40,14 @@ def minimise(
     mean, and its gradient norm with respect to the features of the first batch. Nothing here waits
     for a GPU until the last epoch is over.
     """
-    velocity: dict[Tensor, Tensor] = {}
+    optimizer = OPTIMIZERS[settings.optimizer](settings)
     names: list[str] = []
     metrics: Tensors = {}
 
     def step(draw: Draw) -> Sequence[Tensor]:
         terms, features = objective(draw)
         if not names:
+            _check_weighted(terms, weights)
             names.extend(terms)
             metrics.update(_gradient_norms(terms, features))
         active = [weights[name] * term for name, term in terms.items() if weights[name]]
@@ -51,7 +55,7 @@ def minimise(
             sum(active[1:], active[0]).sum().backward(inputs=trained)
             if clip:
                 nn.utils.clip_grad_norm_(trained, clip)
-            _update(trained, velocity, settings)
+            optimizer.step(trained)
         return torch.stack([term.detach() for term in terms.values()]), features.detach()
 
     values: list[Tensor] = []
@@ -98,38 +102,18 @@ def forward(
     network: Callable[[Tensor], Sequence[Tensor]], inputs: Tensor, settings: TrainSettings
 ) -> Sequence[Tensor]:
     """With `train.precision=bf16` on a GPU, the layers use it. Weights and losses never do."""
-    if settings.precision == "float32" or not inputs.is_cuda:
+    if settings.precision == "float32" or inputs.device.type not in BF16_DEVICES:
         return network(inputs)
-    with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
+    with torch.autocast(inputs.device.type, torch.bfloat16, cache_enabled=False):
         return [output.float() for output in network(inputs)]
 
 
-@torch.no_grad()
-def _update(
-    trained: Sequence[Tensor], velocity: dict[Tensor, Tensor], settings: TrainSettings
-) -> None:
-    """`torch.optim.SGD` in its functional form.
-
-    The class imports torch's compiler on first use, which costs a SuperNode seconds per message.
-    """
-    moving = [parameter for parameter in trained if parameter.grad is not None]
-    for parameter in moving if settings.momentum else ():
-        if parameter not in velocity:
-            velocity[parameter] = torch.zeros_like(parameter)
-    sgd(
-        moving,
-        [parameter.grad for parameter in trained if parameter.grad is not None],
-        [velocity.get(parameter) for parameter in moving],
-        fused=True,
-        lr=settings.lr,
-        momentum=settings.momentum,
-        weight_decay=settings.weight_decay,
-        dampening=0.0,
-        nesterov=False,
-        maximize=False,
-    )
-    for parameter in moving:
-        parameter.grad = None
+def _check_weighted(terms: Tensors, weights: Mapping[str, float]) -> None:
+    for name in terms:
+        if name not in weights:
+            raise InputError(
+                f"The loss term {name!r} has no weight. Return one from the method's loss_weights."
+            )
 
 
 def _gradient_norms(terms: Tensors, features: Tensor) -> Tensors:

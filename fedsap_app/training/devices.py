@@ -18,3 +18,10 @@ def choose_device(wanted: str) -> torch.device:
             "`flwr run`, give clients a GPU share with client-resources-num-gpus."
         )
     return torch.device(wanted)
+
+
+def seed_torch(seed: int, device: torch.device) -> None:
+    # torch.manual_seed also queues work for every backend that is not in use, on each call.
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed_all(seed)

@@ -1,23 +1,28 @@
 """A method's client side. The base class trains alone; a method overrides what differs."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fedsap_app.common.tensors import Tensors
-from fedsap_app.config.schema import Settings
+from fedsap_app.config.configured import Configured
+from fedsap_app.config.schema import Settings, TrainSettings
+from fedsap_app.data.augment import augment
 from fedsap_app.geometry.bank import class_counts
 from fedsap_app.geometry.rules import Rules
-from fedsap_app.models.network import Network
+from fedsap_app.models.network import Network, as_input
+from fedsap_app.training.descent import at_least_two, into_batches
 from fedsap_app.training.examples import ClientData
-from fedsap_app.training.loop import Batch, Fit, PseudoLabels, fit
+from fedsap_app.training.loop import Batch, Fit, PseudoLabels, draw_epoch, fit
 
 
-class Learner:
+class Learner(Configured):
     """Lives for one message: `restore`, `receive`, perhaps an evaluation, `train`, `upload`."""
 
-    projector: nn.Module | None = None  # What a method without labels puts after the encoder.
+    round = 1  # The round that it trains in next.
+    client = ""
 
     def __init__(self, network: Network, data: ClientData, settings: Settings) -> None:
         self.network = network
@@ -27,6 +32,11 @@ class Learner:
         self.class_counts = class_counts(data.train.labels, self.num_classes)
         self.last_fit: Fit | None = None
         self.pseudo_labels: Tensor | None = None  # This round's, for `data.unlabelled`.
+
+    # The hooks.
+
+    def restore(self, snapshot: Tensors) -> None:
+        self.network.load_state_dict(snapshot)
 
     def receive(self, shared: Tensors) -> None:
         """Take in what the server sent."""
@@ -41,7 +51,7 @@ class Learner:
 
     def train(self, weights: Mapping[str, float]) -> dict[str, float]:
         """Do one round's training and return its metrics."""
-        examples, settings, guesses = self.data.train, self.settings.train, self.guess(weights)
+        examples, settings, guesses = self.data.train, self.training(), self.guess(weights)
         self.last_fit = fit(self.network, examples, settings, self.losses, weights, guesses=guesses)
         return self.last_fit.metrics
 
@@ -49,25 +59,43 @@ class Learner:
         """What to send after training."""
         return {}
 
-    def classifier(self) -> tuple[Network, Rules]:
-        """The network and the rules with which this client predicts."""
-        return self.network, Rules(own=self.class_counts > 0)
-
     def snapshot(self) -> Tensors:
         """What must survive until this client next trains."""
         return dict(self.network.state_dict())
 
-    def restore(self, snapshot: Tensors) -> None:
-        self.network.load_state_dict(snapshot)
+    def classifier(self) -> tuple[Network, Rules]:
+        """The network and the rules with which this client predicts."""
+        return self.network, Rules(own=self.class_counts > 0)
 
     def alone(self, network: Network) -> "Learner":
         """The baseline that shows what this client would score without the federation."""
         return Learner(network, self.data, self.settings)
 
+    def assess(self, untrained: Network, pooled: ClientData) -> Any:
+        """For a method without labels: its encoder's measures, on all clients' images."""
+
+    # What the hooks can build on.
+
+    def training(self, **changes: Any) -> TrainSettings:
+        """The `train` settings, with this round's learning rate."""
+        return self.settings.train.model_copy(update=changes).in_round(self.round)
+
+    def batches(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """One shuffled and augmented epoch of inputs and labels, for a `train` of one's own."""
+        examples, settings = self.data.train, self.training()
+        for draw in into_batches(draw_epoch(len(examples), settings, None), settings, self.device):
+            rows, shifts = at_least_two(draw)
+            images = augment(examples.inputs[rows], settings.augment, shifts)
+            yield as_input(images), examples.labels[rows]
+
+    @property
+    def share_minimum(self) -> int:
+        return self.settings.data.share_minimum
+
     @property
     def shareable(self) -> Tensor:
         """The classes [classes] with enough images here for their statistics to leave the site."""
-        return self.class_counts >= self.settings.data.share_minimum
+        return self.class_counts >= self.share_minimum
 
     @property
     def device(self) -> torch.device:

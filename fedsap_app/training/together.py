@@ -18,7 +18,7 @@ def train_together(
 ) -> list[dict[str, float]]:
     """`Learner.train` for each. They must be alike in their network, losses and image count."""
     first = learners[0]
-    settings, count = first.settings.train, len(first.data.train)
+    settings, count = first.training(), len(first.data.train)
     generators = [torch.Generator().manual_seed(seed) for seed in seeds]
     guesses = [learner.guess(weights) for learner in learners]
     examples, starts = _joined([learner.data.train for learner in learners])

@@ -8,6 +8,7 @@ from fedsap_app.common import hardware
 from fedsap_app.common.hardware import Workers
 from fedsap_app.engines.display import Display
 from fedsap_app.engines.inline import simulated_nodes
+from fedsap_app.protocol.events import RoundDone
 from tests.support import FaultyGrid, cli
 
 # Runs the command line, then lists the slow imports that it made.
@@ -26,6 +27,7 @@ main()
         ("run method=fedsapp", "Did you mean fedsap?"),
         ("run mnsit", "Did you mean mnist?"),
         ("run data.source=absent.npz", "absent.npz"),
+        ("run method=fedlda", "frozen pretrained encoder"),
         ("run data.ways=11", "data.ways=10"),
         ("run data.shots=500", "data.shots=23"),
         ("run data.shots=2", "data.share-minimum=1"),
@@ -55,7 +57,8 @@ def test_a_terminal_gets_a_bar_and_anything_else_a_line(capsys, monkeypatch, ter
     monkeypatch.setenv("TTY_COMPATIBLE", str(int(terminal)))
     monkeypatch.setenv("TERM", "xterm")
     with Display() as display:
-        display.show("Round 5/20, 0:00:30 left, loss 0.5")
+        detail = "0:00:30 left, loss 0.5"
+        display.take(RoundDone(text=f"Round 5/20, {detail}", round=5, rounds=20, detail=detail))
         display.show("[bold]a site[/bold]")
     shown = capsys.readouterr().out
     assert ("━" in shown) == terminal

@@ -1,26 +1,30 @@
 """The manual's examples, and every method, under real Ray."""
 
 import json
+import runpy
 import shutil
 import subprocess
+import sys
 
 import numpy as np
 import pytest
 
+import fedsap_app
 from fedsap_app import Classifier, InputError
-from fedsap_app.config.methods import METHODS
+from fedsap_app.config.registry import METHODS, load_method
 from fedsap_app.engines.superlink import CONNECTION, private_superlink
 from fedsap_app.runs.folder import RunFolder
-from tests.support import FROZEN, QUICK, ROOT, cli, models, same, small_run
+from tests.support import FROZEN, QUICK, ROOT, models, same, small_run
 
 SETTINGS = {
     method: {"method": method, "clients": 2, "rounds": 2, "device": "cpu", **QUICK}
-    | (FROZEN if info.closed_form else {})
-    for method, info in METHODS.items()
+    | (FROZEN if load_method(method).closed_form else {})
+    for method in METHODS
 }
 # Added to the example app, so that one start of Ray serves every method.
 EVERY_METHOD = """
-import json, pathlib, pkgutil
+import json, pathlib
+from fedsap_app.config.registry import load_method
 
 @server.main()
 def every_method(grid, context):
@@ -28,23 +32,26 @@ def every_method(grid, context):
     for method, overrides in json.loads({settings!r}).items():
         settings = fedsap_app.load_settings(None, overrides)
         out = pathlib.Path(context.run_config["out"]).with_name(method)
-        pkgutil.resolve_name(settings.info.strategy)(settings, out).start(grid)
+        load_method(method)(settings, out).start(grid)
 """
 
 
 def test_a_users_method_and_model_run_under_ray(tmp_path, monkeypatch):
     shutil.copy(ROOT / "examples" / "my_method.py", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
     plugins = ["method=my_method:SmallFeatures", "model.name=my_method:mlp", "custom.size=0.2"]
-    done = cli(
-        "run", *plugins, "clients=1", "rounds=2", "report=false", "--out", "run", cwd=tmp_path
-    )
-    assert done.returncode == 0, done.stderr
+    seen, settings = {}, [*plugins, "clients=1", "rounds=2", "report=false"]
+    fedsap_app.run(None, settings, out="run", on_round=seen.__setitem__)
+    assert [(number, row["loss_weights/size"]) for number, row in seen.items()] == [
+        (1, 0.2),
+        (2, 0.2),
+    ]
     last = RunFolder(tmp_path / "run").read_metrics()[-1]
     assert last["loss_weights"] == {"alignment": 1, "size": 0.2}
     assert last["train"]["gradient/size"] > 0
     with pytest.raises(InputError, match="--trust my_method:mlp"):
         Classifier(tmp_path / "run/clients/0")
-    monkeypatch.chdir(tmp_path)
     classifier = Classifier("run/clients/0", trust="my_method:mlp")
     assert classifier.probabilities([np.zeros((8, 8), np.uint8)]).shape == (1, 10)
 
@@ -73,7 +80,18 @@ def test_another_flower_app_runs_our_strategies_and_ray_equals_inline(tmp_path):
         assert same(models(tmp_path / "ray" / method), models(inline.folder)), method
 
 
+def test_the_scripts_among_the_examples_run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(ROOT / "examples" / "own_parts.py", run_name="__main__")
+    (folder,) = tmp_path.glob("runs/*-shrink-*")
+    assert RunFolder(folder).read_metrics()[-1]["train"]["gradient/length"] > 0
+    assert f"3 {RunFolder(folder).read_summary()['validation']['head']}" in capsys.readouterr().out
+    ended = runpy.run_path(ROOT / "examples" / "plain_pytorch.py")
+    assert ended["bank"].present.all()
+    assert ended["loss"] < 0.5
+
+
 def test_the_manual_shows_the_examples_as_they_are():
     manual = (ROOT / "docs" / "extending.md").read_text()
-    for example in "my_method.py", "flower-app/apps.py":
+    for example in "my_method.py", "own_parts.py", "plain_pytorch.py", "flower-app/apps.py":
         assert (ROOT / "examples" / example).read_text() in manual

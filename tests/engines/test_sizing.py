@@ -1,11 +1,13 @@
 import pytest
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 
+from fedsap_app.client.sites import node_of
 from fedsap_app.common import hardware
 from fedsap_app.common.hardware import Workers, choose_threads
 from fedsap_app.engines.inline import simulated_nodes
 from fedsap_app.engines.server_app import serve
-from fedsap_app.engines.stand_ins import RECORD, StandIns, node_of
+from fedsap_app.engines.stand_ins import StandIns
+from fedsap_app.protocol.messages import STAND_IN
 from fedsap_app.runs.folder import RunFolder
 from tests.support import FaultyGrid, models, same, small_run
 
@@ -50,7 +52,7 @@ def test_two_nodes_stand_in_for_five_clients_and_the_largest_go_first(tmp_path):
     with grid.running():
         serve(StandIns(grid, 5), RunFolder(plain.folder).settings(), tmp_path / "few", False)
     assert same(models(tmp_path / "few"), models(plain.folder))
-    order = [message.content[RECORD]["partition-id"] for _, r, message in grid.log if r == 1]
+    order = [message.content[STAND_IN]["partition-id"] for _, r, message in grid.log if r == 1]
     sizes = [plain.summary["per_client"][str(number)]["train_images"] for number in order]
     assert sizes == sorted(sizes, reverse=True)
     assert order != sorted(order)
@@ -60,5 +62,5 @@ def test_a_real_site_stands_in_for_nobody():
     site = {"site": "a", "data": "images", "state": "state"}
     with FaultyGrid([]).running():
         role = ConfigRecord({"partition-id": 3, "num-partitions": 9})
-        message = Message(RecordDict({RECORD: role}), 100, "train")
+        message = Message(RecordDict({STAND_IN: role}), 100, "train")
     assert node_of(message, Context(1, 100, site, RecordDict(), {})) == site

@@ -8,7 +8,7 @@ import torch
 from sklearn.covariance import oas
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
-from fedsap_app.geometry.bank import Bank, class_sums, pool, shareable_means
+from fedsap_app.geometry.bank import Bank, class_prototypes, class_sums, pool, shareable_means
 from fedsap_app.geometry.calibration import fit_temperature
 from fedsap_app.geometry.curriculum import ramp
 from fedsap_app.geometry.discriminant import Moments, fit_discriminant, oracle_shrinkage
@@ -123,3 +123,30 @@ def test_the_discriminant_agrees_with_scikit_learn():
 def test_shrinkage_agrees_with_scikit_learn():
     x = digits()[0][:40].reshape(-1, 64) / 255
     assert oracle_shrinkage(T(np.cov(x.T, bias=True)), 40) == pytest.approx(oas(x)[1])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_the_losses_survive_half_precision(dtype):
+    values, labels = T([[384.0, 512], [640, 0], [9, 9]]), T([0, 1, 2])
+    for loss, extra in (alignment_loss, ()), (separation_loss, (32,)):
+        features = values.to(dtype).requires_grad_()
+        with torch.autocast("cpu", dtype):
+            half = loss(features, labels, BANK, *extra)
+        half.backward()
+        assert half == loss(values, labels, BANK, *extra)
+        assert features.grad.isfinite().all()
+
+
+def test_an_unknown_pooling_or_ramp_is_refused():
+    reports = [(T([0]), T([[1.0]]))] * 3
+    with pytest.raises(ValueError, match=r"'avg'.*mean, median"):
+        pool(reports, 1, "avg")
+    with pytest.raises(ValueError, match=r"trim=0\.5"):
+        pool(reports, 1, "trimmed-mean", 0.5)
+    with pytest.raises(ValueError, match="Did you mean cosine"):
+        ramp("cos", 1, 0, 2)
+
+
+def test_class_prototypes_cover_the_classes_that_occur():
+    classes, means = class_prototypes(T([[1.0], [8], [3]]), T([2, 5, 2]))
+    assert (classes.tolist(), means.tolist()) == ([2, 5], [[2], [8]])

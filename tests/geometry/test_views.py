@@ -8,7 +8,7 @@ from fedsap_app.data.augment import DISTORTION_DRAWS, Distortion
 from fedsap_app.evaluation.probes import nearest_neighbours, stratified_sample
 from fedsap_app.geometry import views
 from fedsap_app.geometry.bank import Bank
-from fedsap_app.geometry.losses import sphere_alignment_loss
+from fedsap_app.geometry.losses import alignment_loss
 from fedsap_app.training.examples import Examples
 
 EAST, NORTH, WEST = [1.0, 0], [0.0, 1], [-1.0, 0]
@@ -77,7 +77,9 @@ def test_effective_rank():
 def test_alignment_on_the_sphere_ignores_lengths():
     bank = Bank(torch.tensor([[0.0, 7], [0, 0]]), torch.tensor([True, False]))
     features = torch.tensor([[3.0, 0], [1, 1]])
-    assert float(sphere_alignment_loss(features, torch.tensor([0, 1]), bank)) == near(2 / 2)
+    assert float(alignment_loss(features, torch.tensor([0, 1]), bank, on_sphere=True)) == near(
+        2 / 2
+    )
 
 
 def test_one_close_neighbour_outvotes_two_far_ones():

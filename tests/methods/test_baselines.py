@@ -9,6 +9,7 @@ from sklearn.metrics import silhouette_score
 from torch import nn
 
 import fedsap_app
+from fedsap_app.client import resident
 from fedsap_app.config.schema import TrainSettings
 from fedsap_app.geometry.bank import Bank
 from fedsap_app.geometry.metrics import silhouette
@@ -19,7 +20,8 @@ from fedsap_app.methods.fedprox import proximal_term
 from fedsap_app.methods.fedrep import fit_head_then_encoder
 from fedsap_app.methods.fedtgp import adaptive_margin, margin_loss
 from fedsap_app.methods.moon import model_contrast
-from fedsap_app.models.network import CosineHead, Network
+from fedsap_app.models.network import CosineHead, Network, embed
+from fedsap_app.runs.folder import RunFolder
 from fedsap_app.training.examples import ClientData, Examples
 from fedsap_app.training.learner import Learner
 from fedsap_app.training.loop import fit
@@ -64,7 +66,7 @@ def test_fedrep_steps_the_head_and_then_the_encoder_under_the_new_head():
     network.load_state_dict(state)
     examples = Examples(T([[1.0], [1.0]]), T([0, 0]))
     settings = fedsap_app.load_settings(None, ["train.lr=1", "train.momentum=0"])
-    fit_head_then_encoder(Learner(network, ClientData(*[examples] * 3), settings), 1, {})
+    fit_head_then_encoder(Learner(network, ClientData(*[examples] * 3), settings), {})
     # The head moves to ±0.5, which makes the logits ±1; a joint step would leave the encoder at 1.
     assert network.head.weight.flatten().tolist() == [0.5, -0.5]
     assert network.encoder.weight.item() == pytest.approx(1 + 1 / (1 + math.exp(2)))
@@ -127,3 +129,46 @@ def test_fedmps_losses():
 def test_the_silhouette_is_scikit_learns():
     x, y = digits()[0][:35].reshape(35, 64) / 255, np.append(digits()[1][:34], 11)
     assert silhouette(T(x), T(y)) == pytest.approx(silhouette_score(x, y))
+
+
+def test_fedpac_trains_the_head_at_its_own_rate(tmp_path):
+    def head(name, overrides):
+        run = small_run(tmp_path / name, TINY | {"method": "fedpac", "train.lr": 1e-12} | overrides)
+        return checkpoint(run.folder)
+
+    moved, still = head("authors", {}), head("slow", {"fedpac.head-lr": 1e-12})
+    assert (moved["blend-weight/0"] - moved["head/weight"]).abs().max() > 0.05
+    torch.testing.assert_close(still["blend-weight/0"], still["head/weight"])
+
+
+def test_fedpacs_prototypes_are_weighted_by_count_and_taken_after_training(tmp_path):
+    overrides = {"method": "fedpac", "data.partition": "dirichlet", "data.alpha": 1, "rounds": 1}
+    run = small_run(tmp_path / "two", TINY | overrides)
+    state, members = checkpoint(run.folder), RunFolder(run.folder).progress().members
+    counts = [members[name].counts["0"] for name in "01"]
+    assert counts[0] != counts[1]
+    expected = np.average([state[f"means/{name}"][0] for name in "01"], 0, counts)
+    np.testing.assert_allclose(state["prototypes"][0], expected, atol=1e-6)
+
+    run = small_run(tmp_path / "one", overrides | {"clients": 1, "data.partition": "n-way"})
+    train = next(
+        data.train for key, (data, _) in resident.data.items() if run.folder in key[1].parents
+    )
+    network = fedsap_app.Classifier(run.folder / "clients/0")._pipeline.network
+    classes, means = fedsap_app.class_prototypes(embed(network, train.inputs)[0], train.labels)
+    torch.testing.assert_close(checkpoint(run.folder)["prototypes"][classes], means)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "scale"), [({}, 1), ({"model.name": "resnet18"}, 20), ({"fednh.scale": 5}, 5)]
+)
+def test_fednhs_scale_starts_where_its_authors_start_it(tmp_path, overrides, scale):
+    still = {
+        "clients": 1,
+        "rounds": 1,
+        "data.shots": 3,
+        "data.common-per-class": 1,
+        "train.lr": 1e-9,
+    }
+    run = small_run(tmp_path, still | {"method": "fednh"} | overrides)
+    assert float(checkpoint(run.folder)["head.scale"]) == pytest.approx(scale)

@@ -105,7 +105,7 @@ def test_the_vote_decides_survives_a_resume_and_is_reported(tmp_path):
     assert run.summary["findings"] == {"personal_layer": chosen, "rounds_won": wins}
     page = (run.folder / "report.html").read_text()
     assert f"personal layer of fedcmd: {chosen}" in page
-    assert "Votes for the personal layer" in page
+    assert "Votes by round" in page
 
     early = small_run(tmp_path / "parts", overrides | {"rounds": 2, "report": False})
     assert early.summary["findings"]["personal_layer"] is None

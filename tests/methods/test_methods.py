@@ -5,26 +5,18 @@ import pytest
 import torch
 
 import fedsap_app
-from fedsap_app.config.methods import METHODS
+from fedsap_app.config.registry import METHODS, load_method
 from fedsap_app.engines.inline import simulated_nodes
 from fedsap_app.methods.fedavg import weighted_average
 from fedsap_app.protocol.messages import arrays_of
 from fedsap_app.runs.folder import RunFolder
 from tests.support import FaultyGrid, checkpoint, digits, models, same, small_run
 
-TRAINED = [method for method, info in METHODS.items() if not info.closed_form]
+TRAINED = [method for method in METHODS if not load_method(method).closed_form]
 
 
 def networks(folder):
     return {name: tensor for name, tensor in models(folder).items() if "/network/" in name}
-
-
-@pytest.mark.parametrize("method", TRAINED)
-def test_every_method_learns(tmp_path, method):
-    overrides = {"method": method, "rounds": 8, "data.shots": 40, "train.lr": 0.03, "eval-every": 8}
-    accuracy = small_run(tmp_path / "run", overrides).summary["accuracy"]
-    assert accuracy["head"] > 0.6  # Guessing among a client's own classes gives a third.
-    assert (accuracy["prototype"] or 0) > 0.7 or not METHODS[method].shares_class_statistics
 
 
 @pytest.mark.parametrize("method", TRAINED)

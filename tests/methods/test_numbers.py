@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from fedsap_app.config.methods import METHODS
+from fedsap_app.config.registry import METHODS
 from fedsap_app.runs.folder import RunFolder
 from tests.support import FROZEN, ROOT, checkpoint, models, small_run
 

@@ -4,6 +4,7 @@ from safetensors.torch import load_file, save_file
 
 from fedsap_app import InputError, load_settings
 from fedsap_app.client.snapshots import Snapshots
+from fedsap_app.config.registry import traits_of
 from fedsap_app.config.schema import ARCHITECTURES
 from fedsap_app.models import backbones
 from fedsap_app.models.network import build_network
@@ -15,7 +16,9 @@ from tests.support import RESNET, same
 
 def network(name, shape, weights=None, **overrides):
     settings = load_settings(None, {"model.name": name, **overrides})
-    return build_network(plan_model(settings, name, weights, shape), 10, weights)
+    return build_network(
+        plan_model(settings, traits_of(settings.method), name, weights, shape), 10, weights
+    )
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)

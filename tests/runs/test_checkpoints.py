@@ -3,14 +3,19 @@
 import errno
 import shutil
 import threading
+from contextlib import closing
 
 import pytest
+import torch
 
 import fedsap_app
 from fedsap_app import RunError
+from fedsap_app.common import files
+from fedsap_app.common.tensors import load_tensors
 from fedsap_app.engines.inline import simulated_nodes
 from fedsap_app.runs import checkpoints
 from fedsap_app.runs.folder import RunFolder
+from fedsap_app.runs.progress import Progress
 from tests.support import FaultyGrid, models, same
 
 RUN = {"rounds": 4, "engine": "inline"}
@@ -67,3 +72,14 @@ def test_a_failed_checkpoint_stops_the_run(tmp_path, monkeypatch):
         with pytest.raises(RunError, match="No space left"):
             FaultyGrid(simulated_nodes(2)).serve(tmp_path / "run", RUN)
     assert fedsap_app.resume(tmp_path / "run", quiet=True).summary["rounds"] == 4
+
+
+def test_a_checkpoint_is_written_and_checked_with_one_format_number(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "FORMAT", 2)
+    folder = RunFolder(tmp_path)
+    with closing(checkpoints.Checkpoints(folder)) as writer:
+        writer.save(Progress(experiment="a"), {"x": torch.ones(1)})
+    assert (folder.progress().experiment, list(load_tensors(folder.checkpoint))) == ("a", ["x"])
+    monkeypatch.undo()
+    with pytest.raises(fedsap_app.InputError, match="has format 2"):
+        folder.progress()

@@ -13,6 +13,7 @@ from PIL import Image
 
 from fedsap_app import Classifier, FedSAP, InputError, RunError, load_settings
 from fedsap_app.client import resident
+from fedsap_app.client.failures import describe
 from fedsap_app.client.snapshots import Snapshots
 from fedsap_app.engines.inline import FIRST_NODE_ID, simulated_nodes
 from fedsap_app.models.weights import locate_weights
@@ -325,3 +326,22 @@ def test_the_strategy_serves_another_flower_app(tmp_path):
         result = strategy.start(grid, num_rounds=2)
     assert result.arrays["prototypes"].numpy().any()
     assert list(result.evaluate_metrics_clientapp) == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("method", "name"),
+    [("fedavg", "encoder.1.1.running_var"), ("fedpac", "encoder/1.1.running_var")],
+)
+def test_a_negative_running_variance_is_left_out(nodes, tmp_path, method, name):
+    grid = FaultyGrid(nodes, at("b", 1, tampered(name, lambda x: -x)))
+    out = grid.serve(tmp_path / "run", QUICK | {"method": method, "rounds": 1})
+    assert "negative variance" in left_out(out)[0]["b"]
+
+
+def test_only_a_failed_allocation_counts_as_out_of_memory():
+    with pytest.raises(RuntimeError) as too_large:
+        torch.empty(2**60, dtype=torch.uint8)
+    assert "ran out of memory" in describe(too_large.value).text
+    with pytest.raises(RuntimeError, match="memory") as overlap:
+        torch.zeros(1).expand(3).add_(1)
+    assert describe(overlap.value) is None

@@ -5,13 +5,14 @@ import pytest
 import torch
 
 import fedsap_app
-from fedsap_app.config.methods import METHODS
+from fedsap_app.config.registry import METHODS, load_method
 from fedsap_app.runs.folder import RunFolder
 from fedsap_app.training import descent
+from fedsap_app.training.optimizers import SGD
 from tests.support import close, digits, models, small_run
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-TRAINED = [method for method, info in METHODS.items() if not info.closed_form]
+TRAINED = [method for method in METHODS if not load_method(method).closed_form]
 SHORT = {"rounds": 2, "clients": 2, "data.shots": 12, "train.augment": "shift", "device": "auto"}
 SEMI = {"data.labelled": 0.5, "data.shots": 24, "semi.start": 0, "semi.threshold": 0}
 
@@ -56,7 +57,7 @@ def test_clients_trained_together_agree_with_the_cpu(tmp_path, exact, extra):
 @pytest.mark.parametrize("method", TRAINED)
 def test_no_step_waits_for_the_gpu(tmp_path, monkeypatch, method):
     """From a client's first weight update to its last, anything that waits is an error."""
-    update, moved, updates = descent._update, descent.moved, []
+    update, moved, updates = SGD.step, descent.moved, []
 
     def forbid(*arguments):
         updates.append(update(*arguments))
@@ -66,7 +67,7 @@ def test_no_step_waits_for_the_gpu(tmp_path, monkeypatch, method):
         torch.cuda.set_sync_debug_mode("default")
         return moved(*arguments)
 
-    monkeypatch.setattr(descent, "_update", forbid)
+    monkeypatch.setattr(SGD, "step", forbid)
     monkeypatch.setattr(descent, "moved", allow)
     try:
         small_run(tmp_path / "run", SHORT | SEMI | {"method": method})

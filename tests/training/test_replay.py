@@ -5,13 +5,12 @@ step that reads a tensor's value, which on a GPU would make the host wait.
 """
 
 from contextlib import contextmanager
-from dataclasses import replace
 
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fedsap_app.config.methods import METHODS
+from fedsap_app.config.registry import METHODS, load_method
 from fedsap_app.training import descent
 from tests.support import checkpoint, models, same, small_run
 
@@ -43,11 +42,11 @@ def tracing(traces, replay):
     return replaying
 
 
-@pytest.mark.parametrize("method", [m for m, info in METHODS.items() if not info.closed_form])
+@pytest.mark.parametrize("method", [m for m in METHODS if not load_method(m).closed_form])
 def test_a_step_reads_no_value_and_a_replay_of_it_trains_alike(tmp_path, monkeypatch, method):
     plain, traces = small_run(tmp_path / "plain", RUN | {"method": method}), []
-    monkeypatch.setattr(descent, "replaying", tracing(traces, METHODS[method].replayable))
-    monkeypatch.setitem(METHODS, method, replace(METHODS[method], replayable=True))
+    monkeypatch.setattr(descent, "replaying", tracing(traces, load_method(method).replayable))
+    monkeypatch.setattr(load_method(method), "replayable", True)
     replayed = small_run(tmp_path / "replayed", RUN | {"method": method, "train.graphs": True})
     assert len(traces) >= 2
     for node in (node for trace in traces for node in trace.graph.nodes):

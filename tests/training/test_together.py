@@ -1,10 +1,15 @@
-import pytest
+import weakref
 
+import pytest
+import torch
+from torch import nn
+
+import fedsap_app
 from fedsap_app import RunError
-from fedsap_app.config.methods import METHODS
+from fedsap_app.config.registry import METHODS, load_method
 from fedsap_app.engines import together
 from fedsap_app.runs.folder import RunFolder
-from tests.support import close, models, same, small_run
+from tests.support import SMALL, close, models, same, small_run
 
 SEMI = {"data.labelled": 0.5, "semi.start": 0, "semi.threshold": 0.6}
 
@@ -25,12 +30,13 @@ def groups(monkeypatch):
 @pytest.mark.parametrize(
     "overrides",
     [
-        *({"method": method} for method, info in METHODS.items() if info.stackable),
+        *({"method": method} for method in METHODS if load_method(method).stackable),
         {"model.name": "cnn", "train.epochs": 2},
         {"model.name": "lenet", "train.augment": "flip-shift", "train.batch-size": 10},
         {"model.name": "cnn-wide,cnn-bn", "train.weight-decay": 0.01, "alone": True},
         {"data.spread": 1, "clients": 8, "participation": 0.75, "fedsap.sphere": True},
         {"train.batch-size": 1, "data.shots": 3},
+        {"train.optimizer": "adamw", "train.lr": 1e-4, "train.schedule": "cosine"},
         SEMI,
     ],
     ids=str,
@@ -65,3 +71,43 @@ def test_what_cannot_be_stacked_trains_one_by_one(tmp_path, groups, overrides):
 def test_divergence_in_a_stack_is_reported(tmp_path):
     with pytest.raises(RunError, match=r"lower train\.lr"):
         small_run(tmp_path / "run", {"together": 4, "train.lr": 1e30})
+
+
+def reflecting(shape, features):
+    return nn.Sequential(nn.Conv2d(1, 4, 3, padding=1, padding_mode="reflect"), nn.Flatten())
+
+
+def one_relu_twice(shape, features):
+    relu = nn.ReLU()
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, 16), relu, nn.Linear(16, 16), relu)
+
+
+def without_bias(shape, features):
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, 16, bias=False))
+
+
+@pytest.mark.parametrize("model", [reflecting, one_relu_twice, without_bias])
+def test_a_users_model_trains_as_it_is_and_the_log_says_so(tmp_path, capsys, model):
+    overrides = {"model.name": model, "clients": 2, "rounds": 2}
+    joined = fedsap_app.run(None, SMALL | overrides | {"together": 2}, out=tmp_path / "together")
+    assert "cannot train together" in capsys.readouterr().out
+    assert same(models(joined.folder), models(small_run(tmp_path / "apart", overrides).folder))
+
+
+def test_a_stack_that_does_not_fit_is_freed_before_its_clients_train_alone(tmp_path, monkeypatch):
+    held, alive, deliver = [], [], together.TogetherGrid.deliver
+
+    def too_large(*arguments):
+        activations = torch.zeros(10)
+        held.append(weakref.ref(activations))
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    def watching(grid, message):
+        alive.extend(reference() is not None for reference in held)
+        return deliver(grid, message)
+
+    monkeypatch.setattr(together, "train_together", too_large)
+    monkeypatch.setattr(together.TogetherGrid, "deliver", watching)
+    run = small_run(tmp_path / "run", {"together": 4})
+    assert alive and not any(alive)
+    assert same(models(run.folder), models(small_run(tmp_path / "apart").folder))

@@ -76,12 +76,9 @@ def nothing_shared(minimum: int) -> str:
     )
 
 
-def take_census(partition: Partition, settings: Settings) -> Census:
-    dataset, counts, share_minimum = (
-        partition.dataset,
-        partition.counts,
-        settings.data.share_minimum,
-    )
+def take_census(partition: Partition, settings: Settings, label_free: bool = False) -> Census:
+    dataset, counts = partition.dataset, partition.counts
+    share_minimum = settings.data.share_minimum
     classes, clients = np.array(list(dataset.classes.values())), np.array(partition.names)
     warnings = [*dataset.notes, *_duplicates(partition), *_about_labels(partition, settings)]
     train, totals = counts[..., TRAIN], counts.sum(0)
@@ -90,7 +87,7 @@ def take_census(partition: Partition, settings: Settings) -> Census:
         for client, label in np.argwhere((train > 0) & (train < share_minimum))
     ]
     held = totals.sum(1) > 0
-    training = np.isin(partition.splits, (TRAIN, UNLABELLED) if settings.info.label_free else TRAIN)
+    training = np.isin(partition.splits, (TRAIN, UNLABELLED) if label_free else TRAIN)
     idle = set(dataset.sites[~training]) - {"", *dataset.sites[training]}
     for names, text in (
         (withheld, f"Under {share_minimum} training images, so statistics are not shared"),

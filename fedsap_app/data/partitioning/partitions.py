@@ -54,16 +54,18 @@ class Partition:
         return counts
 
 
-def whole(dataset: Dataset, name: str, settings: Settings) -> Partition:
+def whole(dataset: Dataset, name: str, settings: Settings, label_free: bool = False) -> Partition:
     """Everything to one client: a real site's own data."""
-    dataset, splits = _split(dataset, settings)
+    dataset, splits = _split(dataset, settings, label_free)
     return _finished(Partition(dataset, [name], np.zeros(len(splits), np.intp), splits), settings)
 
 
-def partition(dataset: Dataset, settings: Settings, nodes: int = DEFAULT_CLIENTS) -> Partition:
+def partition(
+    dataset: Dataset, settings: Settings, label_free: bool = False, nodes: int = DEFAULT_CLIENTS
+) -> Partition:
     """`nodes` is the number of clients where neither the settings nor the data give one."""
-    data, clients, label_free = settings.data, settings.clients, settings.info.label_free
-    dataset, splits = _split(dataset, settings)
+    data, clients = settings.data, settings.clients
+    dataset, splits = _split(dataset, settings, label_free)
     random = np.random.default_rng(derive(settings.seed, "partition"))
     if len(dataset.classes) < 2 and not label_free:
         raise InputError(
@@ -98,12 +100,12 @@ def partition(dataset: Dataset, settings: Settings, nodes: int = DEFAULT_CLIENTS
     return _finished(Partition(dataset, names, owners, splits), settings)
 
 
-def _split(dataset: Dataset, settings: Settings) -> tuple[Dataset, Indices]:
+def _split(dataset: Dataset, settings: Settings, label_free: bool) -> tuple[Dataset, Indices]:
     test_share = settings.data.test_share
     dataset = pooled(dataset) if test_share else dataset
     splits = assign_splits(dataset, settings.seed, test_share)
     bare = (splits == UNLABELLED).any()
-    if (splits == TRAIN).any() or (bare and settings.info.label_free):
+    if (splits == TRAIN).any() or (bare and label_free):
         return dataset, splits
     if bare:
         raise InputError(

@@ -112,7 +112,7 @@ def read_leaf(files: Sequence[Path]) -> Contents:
                 side = math.isqrt(images.shape[1])
                 images = images.reshape(len(images), side, side) if images.ndim == 2 else images
                 sites = np.full(len(images), writer)
-                parts.append(Part(split, _as_pixels(images), np.asarray(samples["y"]), sites))
+                parts.append(Part(split, as_pixels(images), np.asarray(samples["y"]), sites))
     return parts, None
 
 
@@ -134,7 +134,7 @@ def _naming(origin: str) -> Iterator[None]:
         ) from None
 
 
-def _as_pixels(images: np.ndarray) -> Pixels:
+def as_pixels(images: np.ndarray) -> Pixels:
     if images.ndim == 3:
         images = images[..., None]
     elif images.ndim == 4 and images.shape[3] not in (1, 3) and images.shape[1] in (1, 3):
@@ -178,7 +178,7 @@ def _combine(
     for split in np.unique(splits):
         places[splits == split] = np.arange((splits == split).sum())
     sites = [np.full(len(p.images), "") if p.sites is None else p.sites.astype(str) for p in parts]
-    return np.concatenate([_as_pixels(part.images) for part in parts]), {
+    return np.concatenate([as_pixels(part.images) for part in parts]), {
         "classes": np.array(classes.tolist()),
         "labels": labels,
         "splits": splits,

@@ -1,0 +1,50 @@
+"""Fixing a client's images and model, and doing the slow preparation before any deadline runs."""
+
+from collections import Counter
+
+import torch
+
+from fedsap_app.client.site import BLUEPRINT, pin, reading_images
+from fedsap_app.client.sites import NodeConfig, kind_of
+from fedsap_app.data.dataset import TRAIN, UNLABELLED
+from fedsap_app.models.planning import plan_model
+from fedsap_app.protocol.messages import Enrolment, Request
+from fedsap_app.runs.progress import Profile
+from fedsap_app.runs.venue import SIMULATION
+from fedsap_app.training.devices import choose_device
+from fedsap_app.training.examples import check_fits, load_inputs
+
+
+def prepare(node: NodeConfig, request: Request) -> Enrolment:
+    enrolment = kind_of(node).headcount(node, request)
+    if enrolment.spare:
+        return enrolment
+    site = kind_of(node).of(node, request)
+    settings, device = site.settings, choose_device(site.device)
+    torch.set_num_threads(site.threads)
+    with reading_images():
+        enrolment.notes = site.pin_images(node, request)
+        images = site.images()
+    model = site.traits, site.model_name, site.weights(), images.native_shape
+    pin(site.state / BLUEPRINT, lambda: plan_model(settings, *model).model_dump_json())
+    blueprint = site.blueprint()
+    for held in (images, site.images(site.pooled)) if site.pooled else (images,):
+        check_fits(held, blueprint, settings.data.resident_gb)
+    weights = site.weights(blueprint)
+    with reading_images():
+        _, enrolment.encoded = load_inputs(images, blueprint, weights, device)
+    counts = Counter(key for key, s in zip(images.labels, images.splits, strict=True) if s == TRAIN)
+    minimum = settings.data.share_minimum
+    shared = {key: n if n >= minimum else 0 for key, n in sorted(counts.items())}
+    enrolment.profile = Profile(
+        name=site.name,
+        simulated=site.venue is SIMULATION,
+        classes=images.classes,
+        counts=shared,
+        train_images=site.images_to_declare(counts.total(), sum(shared.values())),
+        unlabelled_images=images.splits.count(UNLABELLED),
+        blueprint=blueprint,
+        feature_dim=site.fresh_network(blueprint, 2).head.in_features,
+        device=device.type,
+    )
+    return enrolment

@@ -1,0 +1,84 @@
+"""A client's identity, and the folder in which it keeps what was fixed at enrolment."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedsap_app.common.errors import InputError
+from fedsap_app.common.files import write_atomically
+from fedsap_app.config.registry import Traits
+from fedsap_app.config.schema import Settings
+from fedsap_app.data.client_images import ClientImages
+from fedsap_app.data.sources.opening import open_source
+from fedsap_app.models.blueprint import Blueprint
+from fedsap_app.models.network import Network, build_network
+from fedsap_app.models.weights import Weights, locate_weights
+
+IMAGES, BLUEPRINT = "share.json", "blueprint.json"
+
+
+class UnusableImages(InputError):
+    """Its text can name files, so a real site keeps it to its own log."""
+
+
+@contextmanager
+def reading_images() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise UnusableImages(str(error)) from None
+
+
+@dataclass(frozen=True)
+class Site:
+    name: str
+    settings: Settings
+    traits: Traits
+    state: Path
+    model_folder: Path
+    model_name: str
+    local_weights: str | None
+    device: str
+    threads: int
+    common: Path | None = None  # Lists the images that every client is scored on.
+    pooled: Path | None = None  # Lists all clients' images, to probe an encoder with.
+
+    def weights(self, blueprint: Blueprint | None = None) -> Weights | None:
+        weights = locate_weights(self.model_name, self.local_weights)
+        if weights and blueprint and weights.digest != blueprint.weights_digest:
+            raise InputError(
+                f"{weights.tensors} has changed since the run began. Restore it, or start anew."
+            )
+        return weights
+
+    def fresh_network(self, blueprint: Blueprint, num_classes: int) -> Network:
+        weights = None if blueprint.frozen else self.weights(blueprint)
+        return build_network(blueprint, num_classes, weights)
+
+    def images(self, path: Path | None = None) -> ClientImages:
+        images = ClientImages(**json.loads(_read_pinned(path or self.state / IMAGES)))
+        if images.store_path and not images.store_path.exists():
+            open_source(self.settings.data)  # Refills the cache, if the source is still the same.
+            if not images.store_path.exists():
+                raise InputError(
+                    f"{self.settings.data.source} has changed since the run began. Restore it, or "
+                    "start a new run."
+                )
+        return images
+
+    def blueprint(self) -> Blueprint:
+        return Blueprint.model_validate_json(_read_pinned(self.state / BLUEPRINT))
+
+
+def pin(path: Path, make: Callable[[], str]) -> None:
+    """Write a file once, so that later changes to the data do not change a run under way."""
+    if not path.exists():
+        write_atomically(path, make())
+
+
+def _read_pinned(path: Path) -> bytes:
+    if not path.exists():
+        raise InputError(f"{path} is missing. Restore that folder, or start a new run.")
+    return path.read_bytes()

@@ -1,0 +1,93 @@
+"""`Method`, which every method derives from: the base Strategy, and the ways to start it."""
+
+from pathlib import Path
+from typing import Any, ClassVar
+
+from flwr.app import ArrayRecord, ConfigRecord, Message
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Result
+
+from fedsap_app.common.errors import InputError
+from fedsap_app.config import plugins
+from fedsap_app.config.loading import override
+from fedsap_app.config.registry import METHODS, Traits, short_name
+from fedsap_app.config.schema import Settings
+from fedsap_app.protocol.events import warn
+from fedsap_app.protocol.messages import to_record
+from fedsap_app.runs.folder import RunFolder
+from fedsap_app.runs.resolving import resolve
+from fedsap_app.server.driver import Driver, EvaluateFn
+from fedsap_app.server.roster import Roster
+from fedsap_app.server.strategy import BaseStrategy
+
+
+class Method(BaseStrategy):
+    """A federated method. With no hook overridden, clients train alone.
+
+    `out` is the run folder, new by default. With `resume`, it is an existing one to continue.
+    """
+
+    name: ClassVar[str] = "local"
+
+    def __init_subclass__(cls, **arguments: Any) -> None:
+        super().__init_subclass__(**arguments)
+        cls.name = vars(cls).get("name") or short_name(plugins.path_of(cls))
+        # A stack gives all its clients one plain fit on one learner's losses. A class that changes
+        # the learner, or what each client receives, has to promise that anew.
+        promised: Any = next(base for base in cls.__mro__ if "stackable" in vars(base))
+        if cls.stackable and (cls.learner, cls.personal) != (promised.learner, promised.personal):
+            cls.stackable = False
+
+    def __init__(
+        self, settings: Settings | None = None, out: str | Path | None = None, resume: bool = False
+    ) -> None:
+        settings = settings or Settings()
+        if not plugins.refers_to(settings.method, type(self)):
+            settings = override(settings, {"method": type(self)})
+        settings.check_fits(Traits.of(type(self)))
+        settings.options(self.Options)
+        if settings.custom and settings.method not in METHODS and not self.Options.typed_custom:
+            warn(f"{settings.method} declares no Options, so custom.* is unchecked text.")
+        folder = RunFolder.at(out or "") if resume else RunFolder.fresh(out, settings.method)
+        super().__init__(resolve(settings), folder)
+        self.resume = resume
+
+    def start(
+        self,
+        grid: Grid,
+        initial_arrays: ArrayRecord | None = None,
+        num_rounds: int | None = None,
+        timeout: float | None = None,
+        train_config: ConfigRecord | None = None,
+        evaluate_config: ConfigRecord | None = None,
+        evaluate_fn: EvaluateFn | None = None,
+    ) -> Result:
+        """Run to the end. `num_rounds` and `timeout` replace the settings `rounds` and `deadline`.
+
+        `initial_arrays` replace the like-named parts of the initial state. The two configs reach
+        the ClientApp as the record `extra`, for mods to read.
+        """
+        given = {"rounds": num_rounds, "deadline": timeout}
+        self.settings = override(self.settings, {k: v for k, v in given.items() if v}).pinned()
+        vars(self).pop("options", None)  # Their schedules may have been read for other rounds.
+        if not self.resume:
+            self.folder.create(self.settings)
+        extras = (train_config or ConfigRecord(), evaluate_config or ConfigRecord())
+        return Driver(self, grid, *extras, evaluate_fn).run(initial_arrays or ArrayRecord())
+
+    def enrol(self, grid: Grid, initial_arrays: ArrayRecord | None = None) -> ArrayRecord:
+        """Prepare for a loop other than `start`, such as Flower's. Returns the first arrays."""
+        if self.resume:
+            raise InputError("Flower's loop counts from round 1. To resume, call start(grid).")
+        self.settings = self.settings.pinned()
+        self.folder.create(self.settings)
+        roster = Roster(grid, self.request(), self.progress)
+        roster.assemble()
+        self.begin(roster.nodes, initial_arrays or ArrayRecord(), None)
+        return to_record(self.broadcast(self.state))
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> list[Message]:
+        arrays = arrays if self.nodes else self.enrol(grid, arrays)
+        return super().configure_train(server_round, arrays, config, grid)

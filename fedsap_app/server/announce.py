@@ -1,0 +1,79 @@
+"""What the server tells the user while a run goes on."""
+
+from collections.abc import Mapping
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from fedsap_app.common.errors import listing
+from fedsap_app.common.hardware import Workers, count_gpus
+from fedsap_app.common.names import printable
+from fedsap_app.config.registry import METHODS
+from fedsap_app.config.schema import Settings
+from fedsap_app.protocol.events import FolderNamed, RoundDone, RoundScored, emit, say, warn
+from fedsap_app.protocol.messages import Enrolment, Request
+from fedsap_app.runs.progress import Profile, Progress
+
+FEW = 12  # With more simulated clients, they are not named one by one.
+
+
+def folder(path: Path) -> None:
+    emit(FolderNamed(text=f"Run folder         {printable(str(path))}", folder=str(path)))
+
+
+def round_done(done: int, rounds: int, seconds_left: float, detail: str) -> None:
+    detail = f"{timedelta(seconds=round(seconds_left))} left{detail}"
+    emit(
+        RoundDone(text=f"Round {done}/{rounds}, {detail}", round=done, rounds=rounds, detail=detail)
+    )
+
+
+def round_scored(row: Mapping[str, Any]) -> None:
+    metrics: dict[str, float] = {}
+    for group, values in row.items():
+        named = {f"{group}/{k}": v for k, v in values.items()} if isinstance(values, dict) else {}
+        metrics |= {
+            k: v for k, v in (named or {group: values}).items() if isinstance(v, int | float)
+        }
+    emit(RoundScored(round=row["round"], metrics=metrics))
+
+
+def joined(profile: Profile, enrolment: Enrolment, request: Request, enrolled: int) -> None:
+    name, few, traits = profile.name, (enrolment.clients or 0) <= FEW, request.traits
+    for note in enrolment.notes:
+        warn(note[:5000])
+    if few or enrolment.encoded:
+        encoded = f"; encoded {enrolment.encoded} new images" if profile.blueprint.frozen else ""
+        extra = profile.unlabelled_images
+        unlabelled = f" and {extra} without labels" if extra else ""
+        say(
+            f"{name} joined with {profile.train_images} training images of "
+            f"{len(profile.counts)} classes{unlabelled}, on {profile.device}{encoded}."
+        )
+    withheld = [profile.classes[key] for key, count in profile.counts.items() if not count]
+    if not (withheld and (few or enrolled <= FEW)):
+        return
+    why = f"fewer than data.share-minimum={request.settings.data.share_minimum} training images"
+    if traits.shares_weights:
+        warn(f"{name} has {why} of {listing(withheld)}, yet they shape the weights it sends.")
+    elif traits.shares_class_statistics:
+        say(f"{name} shares nothing of {listing(withheld)}: {why}.")
+
+
+def unused_images(request: Request, progress: Progress) -> None:
+    method, traits = request.settings.method, request.traits
+    unlabelled = sum(member.unlabelled_images for member in progress.members.values())
+    # A user's method may use them without declaring it.
+    if unlabelled and method in METHODS and not (traits.pseudo_labels or traits.label_free):
+        say(f"{method} does not use the {unlabelled} unlabelled images; fedsap would.")
+
+
+def idle_gpus(settings: Settings, progress: Progress) -> None:
+    members = progress.members.values()
+    on_cpu = settings.device == "auto" and not any(m.device == "cuda" for m in members)
+    if on_cpu and progress.venue.clients_in_run_folder and (gpus := count_gpus()):
+        workers = Workers.plan(len(members), settings.num_threads, gpus)
+        warn(
+            "This machine's GPU is idle. With a CUDA build of PyTorch, add to `flwr run`: "
+            f"--federation-config '{workers.federation_config(len(members))}'"
+        )

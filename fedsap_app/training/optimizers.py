@@ -1,0 +1,56 @@
+"""torch's optimisers in their functional form, with moments that start from zero.
+
+The classes import torch's compiler on first use, which costs a SuperNode seconds per message.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw
+from torch.optim.sgd import sgd
+
+from fedsap_app.config.schema import TrainSettings
+
+
+class SGD:
+    def __init__(self, settings: TrainSettings) -> None:
+        self.settings = settings
+        self.moments: dict[Tensor, list[Tensor]] = {}
+
+    @torch.no_grad()
+    def step(self, trained: Sequence[Tensor]) -> None:
+        """Move the parameters that have a gradient, and clear it."""
+        moving = [parameter for parameter in trained if parameter.grad is not None]
+        for parameter in moving:
+            if parameter not in self.moments:
+                self.moments[parameter] = self._start(parameter)
+        moments = [list(column) for column in zip(*map(self.moments.get, moving), strict=True)]
+        common = {"lr": self.settings.lr, "weight_decay": self.settings.weight_decay}
+        if moving:
+            gradients = [parameter.grad for parameter in moving]
+            self._move(moving, gradients, *moments, fused=True, maximize=False, **common)
+        for parameter in moving:
+            parameter.grad = None
+
+    def _start(self, parameter: Tensor) -> list[Any]:
+        return [torch.zeros_like(parameter) if self.settings.momentum else None]
+
+    def _move(self, *tensors: Any, **common: Any) -> None:
+        momentum = self.settings.momentum
+        sgd(*tensors, momentum=momentum, dampening=0.0, nesterov=False, **common)
+
+
+class AdamW(SGD):
+    def _start(self, parameter: Tensor) -> list[Any]:
+        steps = torch.zeros((), device=parameter.device)
+        return [torch.zeros_like(parameter), torch.zeros_like(parameter), steps]
+
+    def _move(self, *tensors: Any, **common: Any) -> None:
+        common |= {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False}
+        parameters, gradients, means, squares, steps = tensors
+        adamw(parameters, gradients, means, squares, [], steps, **common)
+
+
+OPTIMIZERS = {"sgd": SGD, "adamw": AdamW}

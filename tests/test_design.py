@@ -1,0 +1,49 @@
+"""Rules of the design that import-linter cannot state."""
+
+import ast
+
+import pytest
+
+from fedsap_app.common.files import PACKAGE
+from fedsap_app.config.registry import METHODS, Traits, load_method, traits_of
+
+SOURCES = {
+    path.relative_to(PACKAGE).as_posix(): ast.parse(path.read_bytes())
+    for path in PACKAGE.rglob("*.py")
+}
+
+
+def files_with(test):
+    return {name for name, tree in SOURCES.items() if any(map(test, ast.walk(tree)))}
+
+
+def decides_by_a_methods_name(node):
+    if not isinstance(node, ast.Compare | ast.MatchValue):
+        return False
+    texts = {part.value for part in ast.walk(node) if isinstance(part, ast.Constant)}
+    names = {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
+    return bool(texts & set(METHODS) or names & {"BASELINE", "DEFAULT"})
+
+
+def test_nothing_decides_by_a_methods_name():
+    assert decides_by_a_methods_name(ast.parse("method in ('local', other)", mode="eval").body)
+    assert files_with(decides_by_a_methods_name) == set()
+
+
+def test_a_method_reads_its_options_and_no_other_setting():
+    def reads_a_setting(node):
+        return isinstance(node, ast.Attribute) and getattr(node.value, "attr", "") == "settings"
+
+    readers = {name for name in files_with(reads_a_setting) if name.startswith("methods/")}
+    assert readers == {"methods/method.py"}
+
+
+def test_one_file_asks_whether_a_client_is_simulated():
+    asking = files_with(lambda node: isinstance(node, ast.Attribute) and node.attr == "simulated")
+    assert asking == {"runs/progress.py"}
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_the_traits_read_without_an_import_are_the_classes(method):
+    assert vars(traits_of(method)) == vars(Traits.of(load_method(method)))
+    assert load_method(method).name == method
