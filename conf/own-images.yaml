@@ -1,5 +1,6 @@
 # For your own images: fedsap run own-images data.source=FOLDER
 method: fedlda
+fedlda: {trust: auto}
 data: {partition: auto, image-size: 168}
 model: {name: hf/facebook/dinov2-small}
 # Only for methods that train an adapter, such as method=fedsap.

@@ -14,6 +14,7 @@ from sklearn.datasets import load_digits
 
 import fedsap_app
 from fedsap_app.client.app import app
+from fedsap_app.config.registry import METHODS, traits_of
 from fedsap_app.engines.inline import InlineGrid
 from fedsap_app.engines.server_app import serve
 
@@ -29,6 +30,9 @@ FROZEN = {
     "data.image-size": 32,
     "report": False,
 }
+TUNED = FROZEN | {"model.name": "hf/facebook/dinov2-small", "data.image-size": 28, "model.rank": 2}
+TUNED |= {"model.tuned-blocks": 1, "rounds": 5, "train.optimizer": "adamw", "train.lr": 0.003}
+TUNED |= {"eval-every": 9}
 NAMES = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 
 
@@ -128,3 +132,12 @@ class FaultyGrid(InlineGrid):
         with self.running():
             serve(self, settings, out, resume)
         return out
+
+
+def needs(method):
+    """The settings without which a method does not run."""
+    traits = traits_of(method)
+    return TUNED if traits.tunes_encoder else FROZEN if traits.closed_form else {}
+
+
+FROM_SCRATCH = [method for method in METHODS if not needs(method)]

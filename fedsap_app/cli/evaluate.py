@@ -21,7 +21,8 @@ def evaluate(
     from fedsap_app.inference.classifier import Classifier
 
     result = Classifier(model, rule, trust=trust).evaluate(images, split)
-    figures = ("rule", "images", "accuracy", "balanced_accuracy", "recall", "confusion", "skipped")
+    figures = ["rule", "images", "accuracy", "balanced_accuracy", "calibration_error"]
+    figures += ["recall", "confusion", "skipped"]
     print(json.dumps({name: getattr(result, name) for name in figures}) if as_json else result)
     for note in skipped_note(result.skipped):
         print(f"Warning: {note}", file=sys.stderr)

@@ -15,23 +15,35 @@ def predict(
     images: Annotated[list[Path], typer.Argument(help="Image files, or folders to search.")],
     rule: Rule = None,
     trust: Trust = None,
+    reject: Annotated[
+        bool, typer.Option("--reject", help="Leave the label empty if no known class is near.")
+    ] = False,
+    top: Annotated[int, typer.Option(min=1, metavar="K", help="List the K likeliest.")] = 1,
 ) -> None:
     """Name images. Writes CSV to standard output: path,label,confidence."""
     from fedsap_app.data.partitioning.census import skipped_note
     from fedsap_app.inference.classifier import Classifier
 
     classifier = Classifier(model, rule, trust=trust)
-    predictions = classifier.predict(*images)
-    named = [(p.path, p.label, p.confidence) for p in predictions if p.label is not None]
+    predictions = classifier.predict(*images, reject=reject, top=top)
+    read = [prediction for prediction in predictions if prediction.ranking]
     notes = skipped_note([f"{p.path}: {p.problem}" for p in predictions if p.problem])
-    if not named:
+    if not read:
         raise InputError(notes[0])
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(["path", "label", "confidence"])
-    for path, label, confidence in named:
+    further = [f"{name}_{n}" for n in range(2, top + 1) for name in ("label", "confidence")]
+    writer.writerow(["path", "label", "confidence", *further])
+    for each in read:
         # "./" keeps a file named like a formula both harmless and a valid path.
-        text = str(path) if csv_text(str(path)) == str(path) else f"./{path}"
-        writer.writerow([text, csv_text(label), f"{confidence:.4f}"])
+        row = [str(each.path) if csv_text(str(each.path)) == str(each.path) else f"./{each.path}"]
+        for label, confidence in each.ranking:
+            row += ["" if each.label is None else csv_text(label), f"{confidence:.4f}"]
+        writer.writerow(row)
+    if not reject and (unknown := sum(each.unknown for each in read)):
+        notes.append(
+            f"{unknown} of {len(read)} images are far from every known class, as about 1 in 20 "
+            "known images is. --reject leaves their labels empty."
+        )
     if not classifier.calibrated:
         notes.append("This site had no validation images, so confidence is not calibrated.")
     for note in notes:

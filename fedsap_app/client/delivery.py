@@ -3,18 +3,30 @@
 from fedsap_app.client.site import Site
 from fedsap_app.common.tensors import prefixed
 from fedsap_app.evaluation.scores import Scores
-from fedsap_app.evaluation.scoring import calibrate
+from fedsap_app.evaluation.scoring import calibrate, class_scores, known_region
+from fedsap_app.geometry.calibration import reliability
 from fedsap_app.geometry.rules import Rules
 from fedsap_app.inference.folder import ModelCard, write_model_folder
 from fedsap_app.models.network import Network
 from fedsap_app.protocol.messages import Task
-from fedsap_app.training.examples import Examples
+from fedsap_app.training.examples import ClientData
 
 
 def save_model(
-    site: Site, task: Task, network: Network, rules: Rules, scores: Scores, validation: Examples
+    site: Site, task: Task, network: Network, rules: Rules, scores: Scores, data: ClientData
 ) -> None:
-    images, settings, blueprint = site.images(), site.settings, site.blueprint()
+    images, settings, blueprint = (
+        site.images(),
+        site.settings,
+        getattr(network, "blueprint", site.blueprint()),
+    )
+    # Behind one frozen encoder the sites share a feature space, and can name every class.
+    rule = "all_classes" if blueprint.frozen else "head"
+    temperatures = calibrate(network, rules, data.validation)
+    tested = class_scores(network, rules, rule, data.test) / (temperatures[rule] or 1.0)
+    confidence, named = tested.softmax(1).max(1)
+    scores.calibration = reliability(confidence, named == data.test.labels.cpu())
+    centres, limit = known_region(network, rules, data)
     card = ModelCard(
         method=settings.method,
         site=site.name,
@@ -24,10 +36,11 @@ def save_model(
         match_case=settings.data.match_case or images.store is not None,
         blueprint=blueprint,
         white_level=images.white_level,
-        # Behind one frozen encoder the sites share a feature space, and can name every class.
-        default_rule="all_classes" if blueprint.frozen else "head",
-        temperatures=calibrate(network, rules, validation),
+        default_rule=rule,
+        temperatures=temperatures,
+        unknown_beyond=limit,
         scores=scores,
     )
     tensors = prefixed("network/", network.state_dict()) | prefixed("rules/", rules.tensors())
+    tensors["centres"] = centres
     write_model_folder(site.model_folder, card, tensors, site.weights(blueprint), images)

@@ -8,6 +8,7 @@ from fedsap_app.client.site import BLUEPRINT, pin, reading_images
 from fedsap_app.client.sites import NodeConfig, kind_of
 from fedsap_app.data.dataset import TRAIN, UNLABELLED
 from fedsap_app.models.planning import plan_model
+from fedsap_app.models.tuning import blocks_for
 from fedsap_app.protocol.messages import Enrolment, Request
 from fedsap_app.runs.progress import Profile
 from fedsap_app.runs.venue import SIMULATION
@@ -27,7 +28,8 @@ def prepare(node: NodeConfig, request: Request) -> Enrolment:
         images = site.images()
     model = site.traits, site.model_name, site.weights(), images.native_shape
     pin(site.state / BLUEPRINT, lambda: plan_model(settings, *model).model_dump_json())
-    blueprint = site.blueprint()
+    # The server settles how many blocks are tuned once it knows all devices. Prepare the likeliest.
+    blueprint = site.blueprint().tuned_in(settings.model.tuned_blocks or blocks_for([device.type]))
     for held in (images, site.images(site.pooled)) if site.pooled else (images,):
         check_fits(held, blueprint, settings.data.resident_gb)
     weights = site.weights(blueprint)
@@ -43,7 +45,7 @@ def prepare(node: NodeConfig, request: Request) -> Enrolment:
         counts=shared,
         train_images=site.images_to_declare(counts.total(), sum(shared.values())),
         unlabelled_images=images.splits.count(UNLABELLED),
-        blueprint=blueprint,
+        blueprint=site.blueprint(),
         feature_dim=site.fresh_network(blueprint, 2).head.in_features,
         device=device.type,
     )

@@ -9,7 +9,8 @@ from fedsap_app.common.tensors import save_tensors
 from fedsap_app.config.schema import Settings
 from fedsap_app.evaluation.scoring import evenly_spaced
 from fedsap_app.geometry.rules import Rules
-from fedsap_app.models.network import Network, embed
+from fedsap_app.models.embedding import embed
+from fedsap_app.models.network import Network
 from fedsap_app.training.examples import ClientData
 
 CLIENTS, IMAGES = 20, 600

@@ -21,12 +21,14 @@ from fedsap_app.common.hardware import keep_freed_memory
 from fedsap_app.common.seeds import derive
 from fedsap_app.common.tensors import CPU, all_finite, moved, prefixed, under
 from fedsap_app.config import plugins
-from fedsap_app.evaluation.scores import Scores
-from fedsap_app.evaluation.scoring import evaluate
+from fedsap_app.config.schema import DEFAULT_ROUNDS
+from fedsap_app.evaluation.scores import Gain, Scores
+from fedsap_app.evaluation.scoring import evaluate, right_answers
 from fedsap_app.geometry.pseudo_labels import REJECTED
 from fedsap_app.inference.folder import save_encoder
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.network import Network
+from fedsap_app.models.planning import plan_alone
 from fedsap_app.protocol.messages import (
     Outcome,
     Task,
@@ -36,6 +38,7 @@ from fedsap_app.protocol.messages import (
     to_tensors,
     unpack,
 )
+from fedsap_app.training.alone import AloneLearner
 from fedsap_app.training.devices import choose_device, seed_torch
 from fedsap_app.training.examples import ClientData
 from fedsap_app.training.learner import Learner
@@ -52,7 +55,8 @@ class ClientRound:
         self.site, self.copy = kind_of(node).of(node, task), copy
         torch.set_num_threads(self.site.threads)
         keep_freed_memory()
-        self.device, self.blueprint = choose_device(self.site.device), self.site.blueprint()
+        self.device = choose_device(self.site.device)
+        self.blueprint = self.site.blueprint().tuned_in(task.settings.model.tuned_blocks)
         self.snapshots, self.outcome = Snapshots(self.site.state), Outcome()
         self.seconds: dict[str, float] = defaultdict(float)
         self._rebuild()
@@ -109,14 +113,15 @@ class ClientRound:
         train = settings.train.model_copy(update={"graphs": graphs})
         settings = settings.model_copy(update={"train": train})
         data, self.hidden_labels = self._data(self.site.state / IMAGES)
-        network, options = self._network("own", self.blueprint), plugins.load(task.options)
+        network, options = (
+            self._network("own", self.blueprint, not task.snapshot),
+            plugins.load(task.options),
+        )
         self.learner: Learner = plugins.load(task.learner)(network, data, settings)
         if options.typed_custom and issubclass(options, self.learner.Options):
             self.learner.options = settings.options(options)
-        self.alone = None
-        if settings.alone and len(data.train):
-            plain = self.blueprint.model_copy(update={"cosine_head": False})
-            self.alone = self.learner.alone(self._network("alone", plain))
+        # A closed form has no rounds to train alone in, so `_finished_alone` makes up for them.
+        self.alone = None if task.traits.closed_form else self._alone(fresh=not task.snapshot)
         for learner in self._learners().values():
             learner.round, learner.client = task.round, self.site.name
         if task.snapshot:
@@ -136,13 +141,36 @@ class ClientRound:
         site.after_scoring(self.learner, network, rules)
         if not task.closing:
             return scores
-        if self.alone and (task.snapshot or task.traits.closed_form):
-            if not task.snapshot:
-                self.alone.train({})
-            solo, solo_rules = self.alone.classifier()
+        scores.choices, right = self.learner.choices, right_answers(network, rules, data.test)
+        site.keep_answers(right.tolist())
+        if alone := self._finished_alone():
+            self._seed("evaluate", task.round, site.name)
+            solo, solo_rules = alone.classifier()
             scores.alone = evaluate(solo, solo_rules, data, common)
-        save_model(site, task, network, rules, scores, data.validation)
+            theirs = right_answers(solo, solo_rules, data.test)
+            scores.gain = Gain.of(right.tolist(), theirs.tolist()) if len(right) else None
+        save_model(site, task, network, rules, scores, data)
         return scores
+
+    def _alone(self, fresh: bool) -> Learner | None:
+        data, settings = self.learner.data, self.learner.settings
+        if not (settings.alone and len(data.train)):
+            return None
+        network = self._network("alone", plan_alone(self.blueprint, settings), fresh)
+        return self.learner.alone(network) or AloneLearner(network, data, settings)
+
+    def _finished_alone(self) -> Learner | None:
+        """This client as `local` would leave it."""
+        settings = self.site.settings
+        if not self.task.traits.closed_form:
+            return self.alone if self.task.snapshot or settings.model.is_frozen else None
+        alone, rounds = self._alone(fresh=True), settings.num_rounds
+        for number in range(1, (rounds if rounds > 1 else DEFAULT_ROUNDS) + 1):
+            self._seed("train", number, self.site.name)
+            if alone:
+                alone.round = number
+                alone.train({})
+        return alone
 
     def _close(self, scores: Scores) -> None:
         site, traits, network = self.site, self.task.traits, self.learner.network
@@ -170,10 +198,10 @@ class ClientRound:
     def _learners(self) -> dict[str, Learner]:
         return {"own/": self.learner} | ({"alone/": self.alone} if self.alone else {})
 
-    def _network(self, role: str, blueprint: Blueprint) -> Network:
-        """A fresh start, or for a client with a snapshot a spare network to load that into."""
+    def _network(self, role: str, blueprint: Blueprint, fresh: bool) -> Network:
+        """A fresh start, or a spare network to load a snapshot into."""
         site, task = self.site, self.task
-        if task.snapshot:
+        if not fresh:
             return resident.spare_network(site, task, role, blueprint, self.device, self.copy)
         self._seed("start", *([] if site.settings.model.common_start else [site.name]))
         return site.fresh_network(blueprint, len(task.classes)).to(self.device)

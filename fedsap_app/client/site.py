@@ -54,7 +54,7 @@ class Site:
         return weights
 
     def fresh_network(self, blueprint: Blueprint, num_classes: int) -> Network:
-        weights = None if blueprint.frozen else self.weights(blueprint)
+        weights = None if blueprint.frozen and not blueprint.tuning else self.weights(blueprint)
         return build_network(blueprint, num_classes, weights)
 
     def images(self, path: Path | None = None) -> ClientImages:

@@ -17,6 +17,7 @@ from fedsap_app.client.failures import describe
 from fedsap_app.client.features import keep_features
 from fedsap_app.client.site import IMAGES, Site, UnusableImages, pin
 from fedsap_app.common.errors import FedSAPError, InputError
+from fedsap_app.common.files import write_atomically
 from fedsap_app.common.names import folder_name, tidy
 from fedsap_app.config.schema import PRETRAINED_PREFIXES, Settings
 from fedsap_app.data.client_images import ClientImages
@@ -28,7 +29,8 @@ from fedsap_app.geometry.rules import Rules
 from fedsap_app.models.network import Network
 from fedsap_app.protocol.events import say, warn
 from fedsap_app.protocol.messages import STAND_IN, Enrolment, Problem, Request
-from fedsap_app.runs.folder import RunFolder
+from fedsap_app.runs.closing import losing
+from fedsap_app.runs.folder import ANSWERS, RunFolder
 from fedsap_app.runs.venue import DEPLOYMENT, SIMULATION
 from fedsap_app.training.learner import Learner
 
@@ -109,6 +111,9 @@ class RealSite(Site):
     def after_scoring(self, learner: Learner, network: Network, rules: Rules) -> None:
         pass
 
+    def keep_answers(self, right: list[bool]) -> None:
+        pass
+
     def after_closing(self, learner: Learner, scores: Scores, learned: bool) -> None:
         shared = learner.shareable.tolist()
         for result in scores.rules.values():
@@ -117,6 +122,8 @@ class RealSite(Site):
             link = self.state.with_name(f".latest-{time.time_ns()}")
             link.symlink_to(self.model_folder.relative_to(link.parent))
             link.replace(link.with_name("latest"))
+        if scores.gain and (text := losing(self.name, scores.gain)):
+            warn(text)
         say(f"This site's model is in {self.model_folder}")
 
 
@@ -177,6 +184,10 @@ class SimulatedSite(Site):
 
     def after_closing(self, learner: Learner, scores: Scores, learned: bool) -> None:
         pass
+
+    def keep_answers(self, right: list[bool]) -> None:
+        """Which test images were named rightly, so that a comparison can pair two runs."""
+        write_atomically(self.state / ANSWERS, json.dumps(right))
 
 
 AnySite = RealSite | SimulatedSite

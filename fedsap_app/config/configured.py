@@ -24,6 +24,11 @@ class Configured:
     def options(self) -> Any:
         return self.options_of(self.Options)
 
+    @property
+    def tuning_rounds(self) -> range:
+        """With `model.rank`: the rounds in which adapters are trained, alone or federated."""
+        return range(2, self.settings.num_rounds - 1)
+
     def options_of(self, kind: type[Kind]) -> Kind:
         """For a group that several methods share."""
         return self.settings.options(kind)

@@ -12,6 +12,7 @@ from fedsap_app.config import plugins
 
 METHODS = {
     "fedsap": "fedsap_app.methods.fedsap:FedSAP",
+    "fedsap-tuned": "fedsap_app.methods.fedsap_tuned:FedSAPTuned",
     "fedproto": "fedsap_app.methods.fedproto:FedProto",
     "local": "fedsap_app.methods.local:Local",
     "fedavg": "fedsap_app.methods.fedavg:FedAvg",
@@ -43,6 +44,7 @@ class Traits:
     shares_weights: bool = False
     shares_class_statistics: bool = False
     closed_form: bool = False  # Solved in one round on frozen features, with no adapter.
+    tunes_encoder: bool = False  # Trains the adapters of `model.rank`, inside a frozen encoder.
     two_depths: bool = False  # Shares features from inside the encoder too.
     cosine_head: bool = False
     pseudo_labels: bool = False  # Learns from unlabelled images beside labelled ones.

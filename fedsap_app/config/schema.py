@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Literal, Self, TypeVar, cast
 
 from pydantic import (
+    BeforeValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -25,12 +26,18 @@ from fedsap_app.config.section import GROUPS, MethodOptions, Names, Section, spe
 ARCHITECTURES = ("cnn-bn", "cnn", "cnn-wide", "lenet", "resnet18")
 PRETRAINED_PREFIXES = ("timm/", "hf/")
 DEFAULT_ROUNDS = 20
+FEWEST_TUNED_ROUNDS = 4
 DEFAULT_CLIENTS = 20
 MAX_CLIENTS = 10_000
 
 Augmentation = Literal["none", "shift", "flip-shift"]
 Device = Literal["auto", "cpu", "cuda"]
 Address = Annotated[str, spelt("ray-address", r"[\w.\[\]:-]+:[0-9]+", "HOST:PORT")]
+Blocks = Annotated[
+    str,
+    BeforeValidator(str),
+    spelt("model.tuned-blocks", "all|[1-9][0-9]{0,2}", "a number, or all"),
+]
 Custom = str | bool | float | None
 Kind = TypeVar("Kind", bound=MethodOptions)
 
@@ -64,6 +71,8 @@ class ModelSettings(Section):
     features: int | None = Field(None, ge=2, le=8192)
     adapter: int = Field(64, ge=0, le=8192)
     common_start: bool = False
+    rank: int = Field(0, ge=0, le=256)
+    tuned_blocks: Blocks | None = None
 
     @field_validator("name")
     @classmethod
@@ -81,6 +90,11 @@ class ModelSettings(Section):
             raise ValueError(
                 "model.frozen=true needs a pretrained encoder. Set model.name=timm/NAME or "
                 "hf/NAME, or model.frozen=false."
+            )
+        if self.rank and not (self.pretrained and self.is_frozen and len(self.name) == 1):
+            raise ValueError(
+                f"model.rank={self.rank} tunes adapters inside one frozen, pretrained encoder. Set "
+                "model.name=hf/facebook/dinov2-small and model.frozen=true, or model.rank=0."
             )
         if self.weights and len(self.name) > 1:
             raise ValueError("model.weights needs a single model.name. Name the one that it fits.")
@@ -188,6 +202,17 @@ class Settings(_WithOptions):
             raise InputError(
                 f"method={self.method} needs a frozen pretrained encoder. Use the own-images "
                 "preset, or set model.name=timm/resnet18.a1_in1k and model.frozen=true."
+            )
+        if bool(self.model.rank) != traits.tunes_encoder and not traits.trains_alone:
+            raise InputError(
+                f"method={self.method} cannot tune adapters inside the encoder. Set model.rank=0."
+                if self.model.rank
+                else f"method={self.method} needs model.rank. Use the own-images-tuned preset."
+            )
+        if self.model.rank and (self.rounds or DEFAULT_ROUNDS) < FEWEST_TUNED_ROUNDS:
+            raise InputError(
+                f"rounds={self.rounds} leaves none for tuning, since the first and the last two "
+                f"gather statistics. Set rounds={FEWEST_TUNED_ROUNDS} or more."
             )
         if traits.label_free and self.model.is_frozen:
             raise InputError(

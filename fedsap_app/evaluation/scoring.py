@@ -1,16 +1,21 @@
 """Scoring a client's classifier."""
 
+import torch
 from torch import Tensor
 
 from fedsap_app.common.tensors import CPU, Tensors, moved
 from fedsap_app.evaluation.scores import ByRule, OwnImages, Scores
+from fedsap_app.geometry.bank import class_prototypes
 from fedsap_app.geometry.calibration import fit_temperature
 from fedsap_app.geometry.metrics import accuracy, balanced_accuracy, confusion, silhouette
+from fedsap_app.geometry.novelty import distance, left_out_distance, threshold
 from fedsap_app.geometry.rules import Rules
-from fedsap_app.models.network import Network, embed
+from fedsap_app.models.embedding import embed
+from fedsap_app.models.network import Network
 from fedsap_app.training.examples import ClientData, Examples
 
 SILHOUETTE_IMAGES = 500
+ENOUGH_FOR_A_THRESHOLD = 19
 
 
 def evenly_spaced(count: int, most: int) -> slice:
@@ -71,8 +76,29 @@ def evaluate(
     )
 
 
+def class_scores(network: Network, rules: Rules, rule: str, examples: Examples) -> Tensor:
+    """[images, classes], on the CPU."""
+    features, logits, _ = on_cpu(network, examples)
+    return Rules.from_tensors(moved(rules.tensors(), CPU)).scores(rule, features, logits)
+
+
+def right_answers(network: Network, rules: Rules, examples: Examples, rule: str = "head") -> Tensor:
+    return class_scores(network, rules, rule, examples).argmax(1) == examples.labels.cpu()
+
+
 def calibrate(network: Network, rules: Rules, validation: Examples) -> dict[str, float | None]:
     """Each rule's temperature."""
-    rules = Rules.from_tensors(moved(rules.tensors(), CPU))
-    features, logits, labels = on_cpu(network, validation)
-    return {r: fit_temperature(rules.scores(r, features, logits), labels) for r in rules.names}
+    scores = {rule: class_scores(network, rules, rule, validation) for rule in rules.names}
+    return {rule: fit_temperature(each, validation.labels) for rule, each in scores.items()}
+
+
+def known_region(network: Network, rules: Rules, data: ClientData) -> tuple[Tensor, float | None]:
+    """The centres of the classes that a client can name, and how far from them to give up."""
+    features, _, labels = on_cpu(network, data.train)
+    centres = [class_prototypes(features, labels)[1]]
+    centres += [rules.bank.prototypes[rules.bank.present].cpu()] if rules.bank else []
+    centres += [] if rules.centres is None else [rules.centres.float().cpu()]
+    held_out = distance(on_cpu(network, data.validation)[0], torch.cat(centres))
+    if len(held_out) < ENOUGH_FOR_A_THRESHOLD:
+        held_out = torch.cat([held_out, left_out_distance(features, labels)])
+    return torch.cat(centres), threshold(held_out)

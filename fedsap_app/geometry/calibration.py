@@ -1,8 +1,12 @@
 """Temperature scaling (Guo et al. 2017) that stays modest on small validation sets."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+BINS = 10
 
 
 def fit_temperature(scores: Tensor, labels: Tensor) -> float | None:
@@ -23,3 +27,18 @@ def fit_temperature(scores: Tensor, labels: Tensor) -> float | None:
         return float(F.binary_cross_entropy(confidence.clamp(1e-12, 1 - 1e-12), targets))
 
     return float(min(candidates, key=loss))
+
+
+def reliability(confidence: Tensor, right: Tensor) -> list[tuple[int, float, int]]:
+    """For each tenth of confidence: the images in it, their summed confidence, and how many of
+    them were right."""
+    bins = (confidence * BINS).long().clamp(max=BINS - 1)
+    return [
+        (int(inside.sum()), float(confidence[inside].sum()), int(right[inside].sum()))
+        for inside in (bins == number for number in range(BINS))
+    ]
+
+
+def calibration_error(bins: Sequence[Sequence[float]]) -> float:
+    """The mean gap between confidence and accuracy, over the images in `reliability`'s bins."""
+    return sum(abs(confidence - right) for _, confidence, right in bins) / sum(b[0] for b in bins)

@@ -23,10 +23,22 @@ class Moments(Record):
         rows, columns = torch.triu_indices(features.shape[1], features.shape[1])
         return cls(counts, sums, (features.T @ features)[rows, columns])
 
+    @classmethod
+    def empty(cls, num_classes: int, dim: int) -> "Moments":
+        return cls.of(torch.zeros(0, dim), torch.zeros(0, dtype=torch.int64), num_classes)
+
     def __add__(self, other: "Moments") -> "Moments":
         return Moments(
             self.counts + other.counts, self.sums + other.sums, self.scatter + other.scatter
         )
+
+    def __mul__(self, weight: float) -> "Moments":
+        return Moments(self.counts.double() * weight, self.sums * weight, self.scatter * weight)
+
+    @property
+    def means(self) -> Tensor:
+        """Zero for a class without images."""
+        return torch.where(self.counts[:, None] > 0, self.sums / self.counts[:, None], 0.0)
 
     def full_scatter(self) -> Tensor:
         dim = self.sums.shape[1]
@@ -37,7 +49,7 @@ class Moments(Record):
         return full
 
 
-def oracle_shrinkage(covariance: Tensor, images: int) -> float:
+def oracle_shrinkage(covariance: Tensor, images: float) -> float:
     """The oracle-approximating shrinkage of Chen et al. 2010, without its 2/dim terms."""
     dim = len(covariance)
     mean_square, mean_variance = covariance.square().mean(), covariance.trace() / dim
@@ -51,8 +63,8 @@ def fit_discriminant(moments: Moments, shrinkage: float | None) -> tuple[Tensor,
     S is the pooled within-class covariance, moved towards a sphere by `shrinkage`; None derives
     that from the moments. Classes without images are ruled out.
     """
-    images, dim = int(moments.counts.sum()), moments.sums.shape[1]
-    means = moments.sums / moments.counts.clamp(min=1)[:, None]
+    images, dim = float(moments.counts.sum()), moments.sums.shape[1]
+    means = moments.means
     within = (moments.full_scatter() - moments.sums.T @ means) / max(images, 1)
     gamma = oracle_shrinkage(within, images) if shrinkage is None else shrinkage
     variance = float(within.trace()) / dim

@@ -17,13 +17,17 @@ class Rules:
 
     `head` is the network's own output, plus `log_prior` where a method has one. `prototype` is
     the nearest prototype among the client's own classes. `all_classes` is the nearest of all
-    prototypes where there is a bank, and otherwise the head without the prior.
+    prototypes where there is a bank, and otherwise the head without the prior. Where there is a
+    `pooled` classifier, that says whether an image is of an own class, and the head says of which.
     """
 
     own: Tensor  # [classes], bool
     bank: Bank | None = None
     log_prior: Tensor | None = None
     unit_features: bool = False  # Whether the bank holds means of normalised features.
+    pooled: Tensor | None = None  # [classes, dim + 1]: weights, then the bias.
+    # Means [any, dim] of the classes that this client can name besides its own. Not stored.
+    centres: Tensor | None = None
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -33,6 +37,11 @@ class Rules:
         """Scores [images, classes]; the largest in a row is the prediction."""
         if rule == "head":
             return logits if self.log_prior is None else logits + self.log_prior
+        if self.pooled is not None:
+            general = features @ self.pooled[:, :-1].T + self.pooled[:, -1]
+            best, own = (torch.where(self.own, s, RULED_OUT) for s in (general, logits))
+            level = best.amax(1, keepdim=True) - own.amax(1, keepdim=True)
+            return torch.where(self.own, logits + level, general)
         if self.bank is None:
             return logits
         prototypes, candidates = self.bank.prototypes, self.bank.present
@@ -45,11 +54,13 @@ class Rules:
         return torch.where(candidates, closeness, RULED_OUT)
 
     def tensors(self) -> dict[str, Tensor]:
-        prior = {} if self.log_prior is None else {"log_prior": self.log_prior}
+        optional = {"log_prior": self.log_prior, "pooled": self.pooled}
+        present = {name: tensor for name, tensor in optional.items() if tensor is not None}
         unit = {"unit_features": torch.tensor(True)} if self.unit_features else {}
-        return {"own": self.own, **prior, **unit, **(self.bank.tensors() if self.bank else {})}
+        return {"own": self.own, **present, **unit, **(self.bank.tensors() if self.bank else {})}
 
     @classmethod
     def from_tensors(cls, tensors: dict[str, Tensor]) -> "Rules":
         bank = Bank.read(tensors) if "present" in tensors else None
-        return cls(tensors["own"], bank, tensors.get("log_prior"), "unit_features" in tensors)
+        unit, pooled = "unit_features" in tensors, tensors.get("pooled")
+        return cls(tensors["own"], bank, tensors.get("log_prior"), unit, pooled)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
+import torch
+
 from fedsap_app.common.errors import InputError, listing, suggest
 from fedsap_app.common.names import csv_text, natural_order
 from fedsap_app.common.tables import percent, table
@@ -13,10 +15,12 @@ from fedsap_app.data.dataset import SPLIT_WORDS
 from fedsap_app.data.sources.catalogue import class_key, spelling
 from fedsap_app.data.sources.folders import read_tree
 from fedsap_app.data.sources.manifest import read_manifest
+from fedsap_app.geometry.calibration import calibration_error, reliability
 from fedsap_app.inference.folder import ModelCard
+from fedsap_app.inference.prediction import Prediction
 
 WIDEST_MATRIX = 30
-Predict = Callable[[list[Path]], Iterable[tuple[str | None, str | None]]]  # Label, or problem.
+Predict = Callable[[list[Path]], Iterable[Prediction]]
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,7 @@ class Assessment:
     confusion: dict[str, dict[str, int]]  # [true class][predicted class]
     unknown_classes: list[str]  # Not among the model's; their images count as wrong.
     skipped: list[str]
+    calibration_error: float = 0.0  # The mean gap between confidence and accuracy, in ten bins.
 
     @property
     def images(self) -> int:
@@ -49,6 +54,7 @@ class Assessment:
                 ["Images", self.images],
                 ["Accuracy", percent(self.accuracy)],
                 ["Balanced accuracy", percent(self.balanced_accuracy)],
+                ["Calibration error", percent(self.calibration_error)],
             ]
         )
         predicted = {name for row in self.confusion.values() for name in row}
@@ -99,16 +105,19 @@ def assess(
         )
     confusion: dict[str, Counter[str]] = {}
     skipped = list(found.skipped)
-    for entry, (label, problem) in zip(entries, predict([e.path for e in entries]), strict=True):
-        if label is None:
-            skipped.append(f"{entry.path}: {problem}")
+    answers = []
+    for entry, named in zip(entries, predict([e.path for e in entries]), strict=True):
+        if named.label is None:
+            skipped.append(f"{entry.path}: {named.problem}")
         else:
             truth = known.get(class_key(entry.label, naming), spelling(entry.label, naming))
-            confusion.setdefault(truth, Counter())[label] += 1
+            confusion.setdefault(truth, Counter())[named.label] += 1
+            answers.append((named.confidence, named.label == truth))
     if not confusion:
         raise InputError(
             f"{source} holds no readable, labelled {split + ' ' if split else ''}image. Arrange "
             f"them as class/image. {listing(skipped, most=3)}"
         )
     rows = {name: dict(confusion[name]) for name in sorted(confusion, key=natural_order)}
-    return Assessment(rule, rows, [name for name in rows if name not in card.classes], skipped)
+    error = calibration_error(reliability(*torch.tensor(answers).T))
+    return Assessment(rule, rows, [n for n in rows if n not in card.classes], skipped, error)

@@ -1,7 +1,7 @@
 """Naming images with a client's saved model."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,29 +14,23 @@ from fedsap_app.config.plugins import is_import_path, look_in_working_directory
 from fedsap_app.data.dataset import Pixels
 from fedsap_app.data.pixels import UnreadableImage, conform, decode, from_array
 from fedsap_app.data.sources.folders import find_images
+from fedsap_app.geometry.novelty import distance
 from fedsap_app.geometry.rules import Rules
 from fedsap_app.inference.assessment import Assessment, assess
 from fedsap_app.inference.export import export_onnx
 from fedsap_app.inference.folder import ENCODER, TENSORS, read_card
-from fedsap_app.models.network import FrozenEncoder, Network, as_input, build_network
+from fedsap_app.inference.prediction import Prediction
+from fedsap_app.models.network import Network, as_input, build_front, build_network
 from fedsap_app.models.weights import locate_weights
 from fedsap_app.training.devices import choose_device
 
 BATCH = 32
 
 
-@dataclass(frozen=True)
-class Prediction:
-    """For a file that cannot be read, `label` and `confidence` are None and `problem` says why."""
-
-    path: Path
-    label: str | None
-    confidence: float | None
-    problem: str | None = None
-
-
 class _Pipeline(nn.Module):
-    """Images in 0–1 to calibrated class probabilities."""
+    """Images in 0–1 to calibrated class probabilities and, given `centres`, their distances."""
+
+    centres: Tensor | None = None
 
     def __init__(
         self, frozen: nn.Module, network: Network, rules: Rules, rule: str, temperature: float
@@ -45,9 +39,10 @@ class _Pipeline(nn.Module):
         self.frozen, self.network, self.rules = frozen, network, rules
         self.rule, self.temperature = rule, temperature
 
-    def forward(self, images: Tensor) -> Tensor:
-        scores = self.rules.scores(self.rule, *self.network(self.frozen(images)))
-        return (scores / self.temperature).softmax(1)
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        features, logits = self.network(self.frozen(images))
+        shares = (self.rules.scores(self.rule, features, logits) / self.temperature).softmax(1)
+        return (shares,) if self.centres is None else (shares, distance(features, self.centres))
 
 
 class Classifier:
@@ -91,60 +86,79 @@ class Classifier:
             look_in_working_directory(trust)
         network = build_network(blueprint, len(card.classes), weights)
         network.load_state_dict(under("network/", tensors))
-        frozen = (
-            FrozenEncoder(blueprint, weights) if weights and blueprint.frozen else nn.Identity()
-        )
+        frozen = build_front(blueprint, weights)
         rules = Rules.from_tensors(under("rules/", tensors))
         pipeline = _Pipeline(frozen, network, rules, key, card.temperatures[key] or 1.0)
+        pipeline.centres = tensors.get("centres")
+        self.threshold = card.unknown_beyond  # None if the model cannot tell unknown images.
         self._pipeline = pipeline.to(self._device).eval()
 
-    def predict(self, *paths: str | Path) -> list[Prediction]:
-        """One prediction for each image file, and for each image anywhere below a folder."""
+    def predict(self, *paths: str | Path, reject: bool = False, top: int = 1) -> list[Prediction]:
+        """One prediction for each image file, and for each image anywhere below a folder.
+
+        With `reject`, an image of no known class has the label None.
+        """
+        if reject:
+            self._check_can_reject()
+        if not 1 <= top <= len(self.classes):
+            raise InputError(f"Cannot list the top {top}. Give 1 to {len(self.classes)} classes.")
         files, others = _expand(paths)
-        refused = [Prediction(path, None, None, reason) for path, reason in others.items()]
-        return [*self._predict_files(files), *refused]
+        found = self._predict_files(files, top)
+        named = [replace(p, label=None) if reject and p.unknown else p for p in found]
+        return named + [Prediction(path, None, None, reason) for path, reason in others.items()]
 
     def probabilities(self, images: Iterable[np.ndarray]) -> np.ndarray:
         """Class probabilities [images, classes] for 8-bit arrays, H×W or H×W×3, of any size."""
-        shape, white = self._card.blueprint.shape, self._card.white_level
-        pixels = [conform(from_array(image), shape, white) for image in images]
-        parts = [self._run(pixels[start : start + BATCH]) for start in range(0, len(pixels), BATCH)]
+        parts = [outputs[0] for outputs in self._run_arrays(images)]
         return np.concatenate([np.zeros((0, len(self.classes)), np.float32), *parts])
+
+    def distances(self, images: Iterable[np.ndarray]) -> np.ndarray:
+        """Each such array's distance to the nearest known class, to compare with `threshold`."""
+        self._check_can_reject()
+        return np.concatenate([np.zeros(0, np.float32), *(o[1] for o in self._run_arrays(images))])
 
     def evaluate(self, source: str | Path, split: str | None = None) -> Assessment:
         """Score a `class/image` folder or a manifest: all of it, or one of its splits."""
-        return assess(self._card, self.rule, Path(source), split, self._predict_labels)
+        return assess(self._card, self.rule, Path(source), split, self._predict_files)
 
     def export_onnx(self, path: str | Path) -> None:
         """Write one ONNX file with the class names and the preprocessing in its metadata."""
         export_onnx(self._pipeline, self._card, self.rule, Path(path), self._device)
 
-    def _predict_labels(self, files: list[Path]) -> Iterator[tuple[str | None, str | None]]:
-        return ((result.label, result.problem) for result in self._predict_files(files))
+    def _check_can_reject(self) -> None:
+        if self.threshold is None:
+            raise InputError(
+                "This model cannot reject unknown images: an earlier version stored it, or its "
+                "site had too few images to set a threshold. `fedsap resume RUN` writes it anew."
+            )
 
-    def _predict_files(self, files: list[Path]) -> Iterator[Prediction]:
+    def _predict_files(self, files: list[Path], top: int = 1) -> Iterator[Prediction]:
         for start in range(0, len(files), BATCH):
             chunk = files[start : start + BATCH]
-            pixels, problems = {}, {}
+            pixels, found = {}, {}
             for path in chunk:
                 try:
                     pixels[path] = decode(path, self._card.blueprint.shape, self._card.white_level)
                 except UnreadableImage as error:
-                    problems[path] = error.reason
-            rows = dict(zip(pixels, self._run([*pixels.values()]), strict=True)) if pixels else {}
-            for path in chunk:
-                if path in problems:
-                    yield Prediction(path, None, None, problems[path])
-                else:
-                    yield Prediction(
-                        path, self.classes[rows[path].argmax()], float(rows[path].max())
-                    )
+                    found[path] = Prediction(path, None, None, error.reason)
+            outputs = self._run([*pixels.values()]) if pixels else []
+            for path, shares, *distances in zip(pixels, *outputs, strict=True):
+                order = np.argsort(-shares, kind="stable")[:top]
+                ranking = tuple((self.classes[index], float(shares[index])) for index in order)
+                far = float(distances[0]) if distances else None
+                unknown = far is not None and self.threshold is not None and far > self.threshold
+                found[path] = Prediction(path, *ranking[0], None, far, unknown, ranking)
+            yield from (found[path] for path in chunk)
+
+    def _run_arrays(self, images: Iterable[np.ndarray]) -> list[list[np.ndarray]]:
+        shape, white = self._card.blueprint.shape, self._card.white_level
+        pixels = [conform(from_array(image), shape, white) for image in images]
+        return [self._run(pixels[start : start + BATCH]) for start in range(0, len(pixels), BATCH)]
 
     @torch.no_grad()
-    def _run(self, pixels: list[Pixels]) -> np.ndarray:
+    def _run(self, pixels: list[Pixels]) -> list[np.ndarray]:
         images = as_input(torch.from_numpy(np.stack(pixels)).to(self._device))
-        probabilities: Tensor = self._pipeline(images)
-        return probabilities.cpu().numpy()
+        return [output.cpu().numpy() for output in self._pipeline(images)]
 
 
 def _expand(paths: Iterable[str | Path]) -> tuple[list[Path], dict[Path, str]]:

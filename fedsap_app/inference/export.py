@@ -22,13 +22,14 @@ def export_onnx(
     if path.exists():
         raise InputError(f"{path.absolute()} already exists. Remove it, or choose another name.")
     height, width, channels = card.blueprint.shape
+    example = torch.zeros(2, channels, height, width, device=device)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):  # The exporter's notes on its own internals.
         program = torch.onnx.export(
             pipeline,
-            (torch.zeros(2, channels, height, width, device=device),),
+            (example,),
             input_names=["images"],
-            output_names=["probabilities"],
+            output_names=["probabilities", "distance"][: len(pipeline(example))],
             dynamic_shapes=({0: torch.export.Dim("batch")},),
             dynamo=True,
             verbose=False,
@@ -44,5 +45,7 @@ def export_onnx(
             "(bicubic, no crop), divide by 255, and order as [batch, channel, row, column]."
         ),
     )
+    if card.unknown_beyond is not None:
+        program.model.metadata_props["threshold"] = repr(card.unknown_beyond)
     with replacing(path) as scratch:
         program.save(scratch, external_data=False)

@@ -35,6 +35,7 @@ class ModelCard(BaseModel):
     white_level: int | None
     default_rule: str
     temperatures: dict[str, float | None]  # By rule; None without validation images.
+    unknown_beyond: float | None = None  # The distance past which an image is of no known class.
     scores: Scores
 
     @property

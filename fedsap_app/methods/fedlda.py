@@ -12,33 +12,54 @@ from fedsap_app.methods.method import Method
 from fedsap_app.methods.options import FedLDAOptions
 from fedsap_app.models.network import Network
 from fedsap_app.protocol.checks import Rejected, Update, check_counts
+from fedsap_app.training.closed_form import discriminant, shared_moments
 from fedsap_app.training.learner import Learner
 
 UNSEEN_IMAGES = 0.1  # The prior counts a class that a site never saw as this many images.
+COUNTED = "counted"  # Sent to a site whose own moments are in the pooled ones.
 
 
-class SoloLDALearner(Learner):
-    """The same analysis on one site's images alone."""
+def others_in(pooled: Tensors, own: Moments) -> Moments:
+    return Moments.read(pooled) + own * -1 if COUNTED in pooled else Moments.read(pooled)
 
+
+def check_moments(moments: Moments) -> None:
+    """Moments of unit vectors: the trace is the count, and the covariance is not negative."""
+    images, scatter = int(moments.counts.sum()), moments.full_scatter()
+    slack = 1e-4 * max(images, 1)
+    if (
+        abs(scatter.trace() - images) > slack
+        or (moments.sums.norm(dim=1) > 1.001 * moments.counts).any()
+        or torch.linalg.eigvalsh(scatter - moments.sums.T @ moments.means)[0] < -1e-4 * slack
+    ):
+        raise Rejected("its moments cannot come from features of unit length")
+
+
+class FedLDALearner(Learner):
     options: FedLDAOptions
 
+    def receive(self, shared: Tensors) -> None:
+        self.shared = shared
+        if "weight" in shared:
+            self.network.head.load_state_dict({name: shared[name] for name in ("weight", "bias")})
+            self._add_unshared_classes()
+
     def train(self, weights: Mapping[str, float]) -> dict[str, float]:
-        moments = Moments.of(self.data.train.inputs, self.data.train.labels, self.num_classes)
-        weight, bias = fit_discriminant(moments, self.options.shrinkage)
-        self.network.head.load_state_dict({"weight": weight, "bias": bias})
         return {}
 
+    def upload(self) -> Tensors:
+        return shared_moments(self, self.network).tensors()
+
     def classifier(self) -> tuple[Network, Rules]:
+        if "scatter" in self.shared:
+            others = others_in(self.shared, shared_moments(self, self.network))
+            own = discriminant(self, self.network, others, shrinkage=self.options.shrinkage)
+            self.choices = own.choices
+            return own.network, own.rules
         network, rules = super().classifier()
         counts = self.class_counts.float().clamp(min=UNSEEN_IMAGES)
-        return network, replace(rules, log_prior=(counts / counts.sum()).log())
-
-
-class FedLDALearner(SoloLDALearner):
-    def receive(self, shared: Tensors) -> None:
-        if shared:
-            self.network.head.load_state_dict(shared)
-            self._add_unshared_classes()
+        prior = (counts / counts.sum()).log()
+        return network, replace(rules, log_prior=prior, centres=self.shared.get("centres"))
 
     @torch.no_grad()
     def _add_unshared_classes(self) -> None:
@@ -59,17 +80,6 @@ class FedLDALearner(SoloLDALearner):
             head.weight[label] = head.weight[rival] + weight[label] - weight[rival]
             head.bias[label] = head.bias[rival] + bias[label] - bias[rival]
 
-    def train(self, weights: Mapping[str, float]) -> dict[str, float]:
-        return {}
-
-    def upload(self) -> Tensors:
-        train = self.data.train
-        shared = self.shareable[train.labels]
-        return Moments.of(train.inputs[shared], train.labels[shared], self.num_classes).tensors()
-
-    def alone(self, network: Network) -> Learner:
-        return SoloLDALearner(network, self.data, self.settings)
-
 
 class FedLDA(Method):
     """One round is enough. Further rounds only take in the sites that have not been heard yet."""
@@ -80,8 +90,7 @@ class FedLDA(Method):
     closed_form = True
 
     def initial_state(self) -> Tensors:
-        nothing = torch.zeros(0, self.feature_dim), torch.zeros(0, dtype=torch.int64)
-        return Moments.of(*nothing, self.num_classes).tensors()
+        return Moments.empty(self.num_classes, self.feature_dim).tensors()
 
     def cohort(self, server_round: int) -> list[str]:
         return [
@@ -89,24 +98,24 @@ class FedLDA(Method):
         ]
 
     def broadcast(self, state: Tensors) -> Tensors:
-        return under("head/", state)
+        """The pooled moments, for each site to weigh against its own; or one classifier for all."""
+        total = Moments.read(state)
+        if not total.counts.any():
+            return {}
+        if self.options.trust == "auto":
+            return total.tensors()
+        return under("head/", state) | {"centres": total.means[total.counts > 0].float()}
+
+    def personal(self, state: Tensors, client: str) -> Tensors:
+        counted = self.options.trust == "auto" and client in self.progress.snapshots
+        return {COUNTED: torch.tensor(True)} if counted else {}
 
     def upload_template(self) -> Tensors:
         return self.initial_state()
 
     def check_upload(self, update: Update) -> None:
-        """Moments of unit vectors: the trace is the count, and the covariance is not negative."""
         check_counts(update, self.progress.classes)
-        moments = Moments.read(update.tensors)
-        images, scatter = int(moments.counts.sum()), moments.full_scatter()
-        means = moments.sums / moments.counts.clamp(min=1)[:, None]
-        slack = 1e-4 * max(images, 1)
-        if (
-            abs(scatter.trace() - images) > slack
-            or (moments.sums.norm(dim=1) > 1.001 * moments.counts).any()
-            or torch.linalg.eigvalsh(scatter - moments.sums.T @ means)[0] < -1e-4 * slack
-        ):
-            raise Rejected("its moments cannot come from features of unit length")
+        check_moments(Moments.read(update.tensors))
 
     def aggregate(self, state: Tensors, updates: Sequence[Update]) -> Tensors:
         total = sum((Moments.read(update.tensors) for update in updates), Moments.read(state))

@@ -10,7 +10,7 @@ from fedsap_app.common.tensors import Tensors
 from fedsap_app.geometry.bank import class_sums, shareable_means
 from fedsap_app.methods.fedavg import FedAvg, FedAvgLearner, weighted_average
 from fedsap_app.methods.options import FedNHOptions
-from fedsap_app.models.network import embed
+from fedsap_app.models.embedding import embed
 from fedsap_app.protocol.checks import Update, check_counts
 from fedsap_app.training.loop import fit
 

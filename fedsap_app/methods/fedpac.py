@@ -14,7 +14,7 @@ from fedsap_app.methods.fedavg import weighted_average
 from fedsap_app.methods.fedrep import fit_head_then_encoder
 from fedsap_app.methods.options import FedPACOptions
 from fedsap_app.methods.prototypes import PrototypeLearner, PrototypeMethod, Reports
-from fedsap_app.models.network import embed
+from fedsap_app.models.embedding import embed
 from fedsap_app.protocol.checks import Rejected, Update
 from fedsap_app.training.loop import Batch
 

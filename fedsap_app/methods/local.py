@@ -1,10 +1,12 @@
 """Training alone: the baseline that every federation has to beat."""
 
 from fedsap_app.methods.method import Method
+from fedsap_app.training.alone import AloneLearner
 
 
 class Local(Method):
-    """Cross-entropy on each client's own images. Nothing is exchanged."""
+    """Each client does the best that it can with its own images. Nothing is exchanged."""
 
+    learner = AloneLearner
     trains_alone = True
     stackable = True

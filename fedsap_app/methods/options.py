@@ -27,8 +27,11 @@ class Schedule(MethodOptions):
 
     default_span: ClassVar[tuple[float, float]]  # As shares of the run.
 
+    def default_ends(self, rounds: int) -> tuple[int, int]:
+        return round(self.default_span[0] * rounds), round(self.default_span[1] * rounds)
+
     def pinned(self, rounds: int) -> Self:
-        first, last = (round(share * rounds) for share in self.default_span)
+        first, last = self.default_ends(rounds)
         end = self.end if self.end is not None else max(last, self.start or 0)
         start = self.start if self.start is not None else min(first, end)
         return self.model_copy(update={"start": start, "end": end})
@@ -62,6 +65,18 @@ class FedSAPOptions(Schedule, FedProtoOptions, key="fedsap"):
     scale: PositiveFloat = 32.0
 
 
+class TunedOptions(Schedule, key="fedsap-tuned"):
+    alignment: NonNegativeFloat = 1.0
+    separation: NonNegativeFloat = 1.0
+    scale: PositiveFloat = 16.0
+    head: Literal["personal", "averaged"] = "personal"
+    trust: Literal["pooled", "auto"] = "auto"
+
+    def default_ends(self, rounds: int) -> tuple[int, int]:
+        """From the first round of tuning to the last."""
+        return 2, max(2, rounds - 2)
+
+
 class SemiOptions(Schedule, key="semi"):
     """Pseudo-labelling, for the methods that have it."""
 
@@ -74,6 +89,7 @@ class SemiOptions(Schedule, key="semi"):
 
 
 class FedLDAOptions(MethodOptions, key="fedlda"):
+    trust: Literal["pooled", "auto"] = "pooled"
     shrinkage: float | None = Field(None, gt=0, le=1)
 
 

@@ -15,7 +15,8 @@ from fedsap_app.geometry.pseudo_labels import pseudo_labels
 from fedsap_app.geometry.rules import Rules
 from fedsap_app.methods.method import Method
 from fedsap_app.methods.options import SemiOptions
-from fedsap_app.models.network import Network, embed
+from fedsap_app.models.embedding import embed
+from fedsap_app.models.network import Network
 from fedsap_app.protocol.checks import Update, check_counts
 from fedsap_app.protocol.events import say
 from fedsap_app.training.examples import Examples

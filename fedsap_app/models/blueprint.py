@@ -5,6 +5,18 @@ from pydantic import BaseModel, ConfigDict
 from fedsap_app.data.pixels import Shape
 
 
+class Tuning(BaseModel):
+    """Low-rank adapters in the last `blocks` of a vision transformer's `depth`."""
+
+    model_config = ConfigDict(frozen=True)
+
+    rank: int
+    depth: int
+    blocks: int
+    activations: tuple[int, int]  # Tokens and width, between two blocks.
+    layers: tuple[tuple[str, int, int], ...]  # A block's linear layers: name, inputs, outputs.
+
+
 class Blueprint(BaseModel):
     model_config = ConfigDict(frozen=True)
 
@@ -18,8 +30,23 @@ class Blueprint(BaseModel):
     cosine_head: bool = False
     backbone_dim: int | None = None  # Set for encoders from the Hub, and for frozen ones.
     weights_digest: str | None = None  # Set unless the encoder starts afresh.
+    tuning: Tuning | None = None
+
+    @property
+    def is_precomputed(self) -> bool:
+        """Whether the encoder begins with a part that never changes, and is run only once."""
+        return self.frozen and not (self.tuning and self.tuning.blocks == self.tuning.depth)
 
     @property
     def input_shape(self) -> tuple[int, ...]:
-        """One training example: pixels, or a frozen encoder's features."""
-        return (self.backbone_dim,) if self.frozen and self.backbone_dim else self.shape
+        """One training example: pixels, or what that part makes of them."""
+        if not (self.is_precomputed and self.backbone_dim):
+            return self.shape
+        return self.tuning.activations if self.tuning else (self.backbone_dim,)
+
+    def tuned_in(self, blocks: str | None) -> "Blueprint":
+        """`blocks` is the setting, once the run has settled it."""
+        if self.tuning is None or blocks is None:
+            return self
+        count = self.tuning.depth if blocks == "all" else min(int(blocks), self.tuning.depth)
+        return self.model_copy(update={"tuning": self.tuning.model_copy(update={"blocks": count})})

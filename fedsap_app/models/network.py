@@ -1,20 +1,20 @@
 """Assembling a client's network, and the frozen encoder in front of it, from a blueprint."""
 
 import math
+from copy import deepcopy
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fedsap_app.common.tensors import load_tensors
+from fedsap_app.common.tensors import Tensors, load_tensors
 from fedsap_app.config import plugins
 from fedsap_app.config.schema import PRETRAINED_PREFIXES
 from fedsap_app.models.backbones import load_backbone
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.scratch import ENCODERS, HEAD_DROPOUT, output_width, projection
+from fedsap_app.models.tuning import FixedBlocks, TunedBlocks
 from fedsap_app.models.weights import Weights
-
-VALUES_PER_BATCH = {"cpu": 400_000, "cuda": 4_000_000}
 
 
 def as_input(examples: Tensor) -> Tensor:
@@ -63,12 +63,19 @@ class CosineHead(nn.Linear):
         super().__init__(dim, num_classes, bias=False)
         self.scale = nn.Parameter(torch.ones(()))
 
+    @staticmethod
+    def towards(directions: Tensor, scale: float) -> Tensors:
+        """The state of a head whose logits are `scale` × the cosines to these [classes, dim]."""
+        return {"weight": F.normalize(directions, dim=1), "scale": torch.tensor(scale)}
+
     def forward(self, features: Tensor) -> Tensor:
         return self.scale * super().forward(F.normalize(features, dim=1))
 
 
 class Network(nn.Module):
     """The trainable part: inputs to features [batch, dim] and logits [batch, classes]."""
+
+    blueprint: Blueprint  # Set where it was built from one.
 
     def __init__(self, encoder: nn.Module, dim: int, num_classes: int, dropout: float = 0) -> None:
         super().__init__()
@@ -79,17 +86,6 @@ class Network(nn.Module):
     def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         features = self.encoder(inputs)
         return features, self.head(self.dropout(features))
-
-
-@torch.no_grad()
-def embed(network: Network, inputs: Tensor) -> tuple[Tensor, Tensor]:
-    """Features and logits in evaluation mode."""
-    head = network.eval().head
-    if not len(inputs):
-        return head.weight[:0], head.weight.T[:0]
-    size = max(8, VALUES_PER_BATCH[inputs.device.type] // inputs[0].numel())
-    features, logits = zip(*(network(as_input(part)) for part in inputs.split(size)), strict=True)
-    return torch.cat(features), torch.cat(logits)
 
 
 class FrozenEncoder(nn.Module):
@@ -105,9 +101,11 @@ class FrozenEncoder(nn.Module):
 
 
 def build_network(blueprint: Blueprint, num_classes: int, weights: Weights | None) -> Network:
-    """A fresh network, drawn from torch's generator. `weights` matter only for fine-tuning."""
+    """A fresh network, drawn from torch's generator. `weights` matter only for tuning."""
     encoder: nn.Module
-    if blueprint.backbone_dim is None:
+    if blueprint.tuning and blueprint.backbone_dim:
+        encoder, dim = TunedBlocks(blueprint, weights), blueprint.backbone_dim
+    elif blueprint.backbone_dim is None:
         encoder = build_encoder(blueprint, weights)
         dim = output_width(encoder, blueprint.shape)
     else:
@@ -123,7 +121,30 @@ def build_network(blueprint: Blueprint, num_classes: int, weights: Weights | Non
     network = Network(encoder, dim, num_classes, HEAD_DROPOUT.get(blueprint.name, 0.0))
     if blueprint.cosine_head:
         network.head = CosineHead(dim, num_classes)
+    network.blueprint = blueprint
     return network
+
+
+def build_front(blueprint: Blueprint, weights: Weights | None) -> nn.Module:
+    """From images in 0–1 to what the network takes."""
+    if not (weights and blueprint.is_precomputed):
+        return nn.Identity()
+    return (
+        FixedBlocks(blueprint, weights) if blueprint.tuning else FrozenEncoder(blueprint, weights)
+    )
+
+
+def under_linear_head(like: Network, tuned: bool = False) -> Network:
+    """The frozen encoder behind `like`, or a copy of its tuned one, with a head still to be set."""
+    blueprint, plain = like.blueprint, {"adapter": 0, "cosine_head": False}
+    encoder = deepcopy(like.encoder) if blueprint.tuning else nn.Identity()
+    if isinstance(encoder, TunedBlocks) and not tuned:
+        encoder.switch_off()
+    network = Network(encoder, blueprint.backbone_dim or 0, like.head.out_features)
+    # In one of our own encoders, `features` is its width and not a projection after it.
+    features = None if blueprint.name.startswith(PRETRAINED_PREFIXES) else blueprint.features
+    network.blueprint = blueprint.model_copy(update=plain | {"features": features})
+    return network.to(like.head.weight.device)
 
 
 def build_encoder(blueprint: Blueprint, weights: Weights | None) -> nn.Module:

@@ -11,6 +11,7 @@ from fedsap_app.models import trained
 from fedsap_app.models.backbones import load_backbone
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.scratch import SMALLEST_SIDE, output_width
+from fedsap_app.models.tuning import plan_tuning
 from fedsap_app.models.weights import Weights
 
 FILE_SIDE = 32  # For image files under a model from scratch.
@@ -32,6 +33,11 @@ def plan_model(
         if name.startswith(PRETRAINED_PREFIXES):
             source = _describe_pretrained(name, weights, data.image_size)
             features = features if trainable else None
+            if model.rank:
+                tuning = plan_tuning(source, weights, model.rank)
+                return source.model_copy(
+                    update={"frozen": True, "cosine_head": True, "tuning": tuning}
+                )
         else:
             source = _describe_trained(name, weights, settings)
             features = source.features
@@ -61,6 +67,17 @@ def plan_model(
         std=(data.std,),
         features=features,
         cosine_head=traits.cosine_head,
+    )
+
+
+def plan_alone(blueprint: Blueprint, settings: Settings) -> Blueprint:
+    """The model that `local` would have where another method has `blueprint`."""
+    model = settings.model
+    if blueprint.tuning:
+        return blueprint
+    trainable = {"adapter": model.adapter, "features": blueprint.features or model.features}
+    return blueprint.model_copy(
+        update={"cosine_head": False} | (trainable if blueprint.frozen else {})
     )
 
 

@@ -1,5 +1,6 @@
 """Figures about the clients and their classes, from each method's first seed."""
 
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,8 +9,11 @@ from matplotlib.axes import Axes
 from safetensors import safe_open
 
 from fedsap_app.config.registry import BASELINE
+from fedsap_app.evaluation.scores import Gain
 from fedsap_app.report.chart import Chart, colour
 from fedsap_app.report.subject import Group, Subject
+from fedsap_app.runs.closing import gains
+from fedsap_app.runs.folder import ANSWERS
 
 MOST_LABELS = 40
 MOST_PANELS = 6
@@ -17,50 +21,52 @@ MOST_PANELS = 6
 
 def client_charts(subject: Subject) -> Iterator[Chart]:
     if subject.distinct:
-        yield _gains(subject)
         yield _holdings(subject.distinct[0])
         yield _similarity(subject.distinct)
         if not subject.is_comparison:
             yield _confusion(subject.distinct[0])
 
 
-def _gains_of(subject: Subject, group: Group) -> dict[str, float]:
+def _gains_of(subject: Subject, group: Group) -> dict[str, Gain]:
+    """Against the comparison's `local` run where there is one, and else as the run measured it."""
     seed, summary = next(iter(group.summaries.items()))
     local = subject.peer(group, BASELINE)
-    if local and local.first == group.first:
-        return {}
-    alone = local.summaries.get(seed, {}).get("per_client", {}) if local else {}
-    gains = {}
-    for name, client in summary["per_client"].items():
-        by_itself: dict[str, Any] = alone.get(name) or client.get("alone") or {}
-        ours = client.get("accuracy", {}).get(group.rule)
-        theirs = by_itself.get("accuracy", {}).get(group.rule.replace("prototype", "head"))
-        if ours is not None and theirs is not None:
-            gains[name] = 100 * (ours - theirs)
-    return dict(sorted(gains.items(), key=lambda item: item[1]))
+    found = {} if local else gains(summary)
+    for number, name in enumerate(summary["per_client"]):
+        if local and seed in local.runs and local.runs[seed] != group.first:
+            paths = [run.client_state(number) / ANSWERS for run in (group.first, local.runs[seed])]
+            answers = [json.loads(path.read_bytes()) for path in paths if path.exists()]
+            if len(answers) == 2 and len(answers[0]) == len(answers[1]) > 0:
+                found[name] = Gain.of(*answers)
+    return dict(sorted(found.items(), key=lambda item: item[1].difference))
 
 
-def _gains(subject: Subject) -> Chart:
+def gains_chart(subject: Subject) -> Chart:
     chart = Chart(
         "gains",
         "Each client's gain over training alone",
-        "Points of test accuracy, worst first, for the first seed. One client's test set is small, "
-        "so a single bar is noisy.",
+        "Points of the head's accuracy on the client's own test images, worst first, for the first "
+        "seed. A line is the 95% interval: where it crosses zero, the difference may be chance.",
     )
     found = [
-        (index, group, gains)
+        (index, group, gained)
         for index, group in enumerate(subject.distinct)
-        if (gains := _gains_of(subject, group))
+        if (gained := _gains_of(subject, group))
     ]
     panels = chart.panels(len(found), per_row=2, height=2.4) if found else []
-    for axes, (index, group, gains) in zip(panels, found, strict=True):
-        axes.bar(range(len(gains)), list(gains.values()), color=colour(index))
+    for axes, (index, group, gained) in zip(panels, found, strict=True):
+        points = 100 * np.array([[g.difference, g.low, g.high] for g in gained.values()])
+        axes.bar(range(len(gained)), points[:, 0], color=colour(index))
+        axes.vlines(range(len(gained)), points[:, 1], points[:, 2], color="0.2", linewidth=0.8)
         axes.axhline(0, color="black", linewidth=0.6)
         axes.set(title=group.label, xlabel="client", ylabel="points")
-        _label(axes, list(gains), [])
+        _label(axes, list(gained), [])
         if axes is not panels[0]:
             axes.sharey(panels[0])
-        chart.numbers += [{"run": group.label, "client": n, "gain": g} for n, g in gains.items()]
+        chart.numbers += [
+            {"run": group.label, "client": name, "gain": gain, "low": low, "high": high}
+            for name, (gain, low, high) in zip(gained, points.tolist(), strict=True)
+        ]
     if panels:
         panels[0].autoscale(axis="y")
     return chart

@@ -3,17 +3,30 @@
 import base64
 import io
 import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import matplotlib as mpl
 from jinja2 import Environment
 
+from fedsap_app.common.errors import InputError
 from fedsap_app.common.files import replacing, write_atomically
 from fedsap_app.report.chart import STYLE, Chart
-from fedsap_app.report.clients import client_charts
+from fedsap_app.report.clients import client_charts, gains_chart
 from fedsap_app.report.curves import curves
+from fedsap_app.report.decision import calibration_chart, decision_tables
 from fedsap_app.report.embedding import embedding_chart
-from fedsap_app.report.results import tabulate, tabulate_encoders, to_csv
+from fedsap_app.report.mistakes import mistakes_chart
+from fedsap_app.report.paper import paper_charts
+from fedsap_app.report.results import (
+    Results,
+    all_scores,
+    booktabs,
+    tabulate,
+    tabulate_encoders,
+    to_csv,
+)
 from fedsap_app.report.subject import Subject
 from fedsap_app.report.tallies import tally_charts
 
@@ -36,61 +49,94 @@ th:first-child, td:first-child { text-align: left }
 </style>
 <h1>{{ title }}</h1>
 <p>{{ setting }}</p>
-{% for results in tables %}<div class="wide"><table>
-<tr>{% for cell in results.header %}<th>{{ cell }}</th>{% endfor %}</tr>
-{% for row in results.rows %}<tr>{% for cell in row %}
+{% for part in parts %}{% if part.title %}<h2>{{ part.title }}</h2>{% endif %}
+{% if part.header %}<div class="wide"><table>
+<tr>{% for cell in part.header %}<th>{{ cell }}</th>{% endfor %}</tr>
+{% for row in part.rows %}<tr>{% for cell in row %}
 <td{% if cell | length > 30 %} class="long"{% endif %}>{{ cell }}</td>{% endfor %}</tr>
 {% endfor %}</table></div>
-<p>{{ results.notes | join(" ") }}</p>{% endfor %}
-{% for chart, picture in charts %}
-<h2>{{ chart.title }}</h2>
-<p>{{ chart.caption }}</p>
-<img alt="{{ chart.title }}" width="{{ (chart.figure.get_figwidth() * 110) | int }}"
-     src="data:image/png;base64,{{ picture }}">
-{% endfor %}
+<p>{{ part.notes | join(" ") }}</p>
+{% else %}<p>{{ part.caption }}</p>
+<img alt="{{ part.title }}" width="{{ (part.figure.get_figwidth() * 110) | int }}"
+     src="data:image/png;base64,{{ pictures[part.name] }}">
+{% endif %}{% endfor %}
 {% if config %}<h2>Settings</h2>
 <details><summary>Those of the first run</summary><pre>{{ config }}</pre></details>{% endif %}
 </html>
 """
 
 
-def write_report(folder: str | Path) -> Path:
-    """Write the page of a finished run or comparison, and return its path."""
-    subject = Subject.open(Path(folder).expanduser().resolve())
+def write_report(
+    folder: str | Path,
+    *,
+    columns: Sequence[str] = (),
+    names: Mapping[str, str] | None = None,
+    mistakes: bool = False,
+) -> Path:
+    """Write the page of a finished run or comparison, and return its path.
+
+    `columns` are those of `table.tex`, and `names` are shown in place of the methods' own.
+    `mistakes` adds a simulation's most confident ones, and so puts images in the page.
+    """
+    subject = Subject.open(Path(folder).expanduser().resolve()).renamed(names or {})
+    if mistakes and subject.is_comparison:
+        raise InputError(f"--mistakes takes one run. Give a folder in {subject.folder / 'runs'}.")
+    root, tables = subject.folder, _write_tables(subject, columns, names or {})
+    first = subject.distinct[0].first if subject.distinct else None
+    with mpl.rc_context(STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        parts = _parts(subject, tables, mistakes)
+        charts = [part for part in parts if isinstance(part, Chart) and part.numbers]
+        pictures = {chart.name: _save(chart, root / "figures") for chart in charts}
+    # An earlier report may have had more to show.
+    for name in {"mistakes", *(p.name for p in parts if isinstance(p, Chart))} - set(pictures):
+        for suffix in "pdf", "csv":
+            (root / "figures" / f"{name}.{suffix}").unlink(missing_ok=True)
+    methods = (group.names.get(group.entry.method, group.entry.method) for group in subject.groups)
+    page = (
+        Environment(autoescape=True)
+        .from_string(TEMPLATE)
+        .render(
+            title=", ".join(dict.fromkeys(methods)),
+            setting=_setting(subject) if first else "No run finished.",
+            parts=[part for part in parts if isinstance(part, Results) or part.numbers],
+            pictures=pictures,
+            config=first and first.config.read_text("utf-8"),
+        )
+    )
+    write_atomically(root / "report.html", page)
+    return root / "report.html"
+
+
+def _parts(subject: Subject, tables: list[Results], mistakes: bool) -> list[Results | Chart]:
+    """A run on named sites opens with what their owners decide from."""
+    gained, rest = gains_chart(subject), [*curves(subject), *tally_charts(subject)]
+    rest += [*client_charts(subject), embedding_chart(subject)]
+    if subject.is_comparison:
+        return [*tables, *paper_charts(subject), gained, *rest]
+    run = subject.distinct[0].first
+    summary, progress = run.read_summary(), run.progress()
+    model = [calibration_chart(summary), *([mistakes_chart(run)] if mistakes else [])]
+    if progress and progress.has_named_sites(run.settings()) and (own := decision_tables(summary)):
+        overall = replace(tables[0], title="Over all sites")
+        return [own[0], gained, own[1], *model, overall, *tables[1:], *rest]
+    return [*tables, *rest, gained, *model]
+
+
+def _write_tables(
+    subject: Subject, columns: Sequence[str], names: Mapping[str, str]
+) -> list[Results]:
     root, tables = subject.folder, [tabulate(subject)]
+    write_atomically(root / "table.tex", booktabs(tables[0], columns, names))
     write_atomically(root / "results.csv", to_csv(tables[0].numbers))
     if encoders := tabulate_encoders(subject):
         tables.append(encoders)
         write_atomically(root / "encoders.csv", to_csv(encoders.numbers))
     write_atomically(root / "results.md", "\n".join(table.markdown() for table in tables))
     write_atomically(root / "results.tex", "\n".join(table.latex() for table in tables))
-    with mpl.rc_context(STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        charts = [
-            *curves(subject),
-            *tally_charts(subject),
-            *client_charts(subject),
-            embedding_chart(subject),
-        ]
-        pictures = [(chart, _save(chart, root / "figures")) for chart in charts if chart.numbers]
-    for chart in (chart for chart in charts if not chart.numbers):  # From an earlier report.
-        for suffix in "pdf", "csv":
-            (root / "figures" / f"{chart.name}.{suffix}").unlink(missing_ok=True)
-    methods = dict.fromkeys(group.entry.method for group in subject.groups)
-    first = subject.distinct[0].first if subject.distinct else None
-    page = (
-        Environment(autoescape=True)
-        .from_string(TEMPLATE)
-        .render(
-            title=", ".join(methods),
-            setting=_setting(subject) if first else "No run finished.",
-            tables=tables,
-            charts=pictures,
-            config=first and first.config.read_text("utf-8"),
-        )
-    )
-    write_atomically(root / "report.html", page)
-    return root / "report.html"
+    if subject.is_comparison:
+        write_atomically(root / "scores.csv", all_scores(subject))
+    return tables
 
 
 def _setting(subject: Subject) -> str:

@@ -4,17 +4,19 @@ import csv
 import io
 import re
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from statistics import fmean, stdev
 
 from rich.filesize import decimal
 
-from fedsap_app.common.names import csv_text
+from fedsap_app.common.errors import InputError, suggest
+from fedsap_app.common.names import csv_text, printable
 from fedsap_app.config.registry import BASELINE, METHODS, traits_of
 from fedsap_app.evaluation.scores import REPRESENTATION
 from fedsap_app.report.subject import PROBE, Group, Subject, figure
 from fedsap_app.runs.closing import short_findings
+from fedsap_app.runs.folder import SCORES_HEADER
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,8 @@ class Results:
     header: list[str]
     rows: list[list[str]]
     notes: list[str]
-    numbers: list[dict[str, object]]
+    numbers: list[dict[str, object]] = field(default_factory=list)
+    title: str = ""
 
     def markdown(self) -> str:
         rows = [
@@ -58,6 +61,24 @@ class Results:
         return "\n".join([*lines, r"\end{tabular}", "", *map(_latex, self.notes)]) + "\n"
 
 
+def booktabs(table: Results, columns: Sequence[str], names: Mapping[str, str]) -> str:
+    """The first column and those named as in results.csv, or all of them."""
+    keys = [title.lower().replace(" ", "_") for title in table.header]
+    wanted = [column.strip().lower().replace("-", "_").replace(" ", "_") for column in columns]
+    known = [key.replace("-", "_") for key in keys]
+    for column in set(wanted) - set(known):
+        raise InputError(f"The table has no column {column!r}. {suggest(column, known)}")
+    places = list(dict.fromkeys([0, *map(known.index, wanted or known)]))
+    renamed = {f"Minus {method}": f"Minus {name}" for method, name in names.items()}
+    header, *rows = (
+        " & ".join(_latex(row[place]) for place in places) + r" \\"
+        for row in ([renamed.get(title, title) for title in table.header], *table.rows)
+    )
+    opening = rf"\begin{{tabular}}{{l{'r' * (len(places) - 1)}}}"
+    lines = [opening, r"\toprule", header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}"]
+    return "\n".join([*lines, *(f"% {printable(note)}" for note in table.notes)]) + "\n"
+
+
 def to_csv(rows: Sequence[dict[str, object]]) -> str:
     text = io.StringIO()
     writer = csv.DictWriter(
@@ -67,6 +88,25 @@ def to_csv(rows: Sequence[dict[str, object]]) -> str:
     writer.writerows(
         {k: csv_text(v) if isinstance(v, str) else v for k, v in r.items()} for r in rows
     )
+    return text.getvalue()
+
+
+def all_scores(subject: Subject) -> str:
+    """Every run's scores.csv in one, each row led by its method, varied settings and seed."""
+    axes = list(dict.fromkeys(key for group in subject.distinct for key in group.entry.varied))
+    parts = [_cells(["method", *axes, "seed"]), SCORES_HEADER]
+    for group in subject.distinct:
+        point = [group.entry.method, *(group.entry.varied.get(key, "") for key in axes)]
+        for run in group.runs.values():
+            lead = _cells([*point, str(run.settings().seed)])
+            parts += [lead + line for line in run.read_scores()]
+    return "".join(parts)
+
+
+def _cells(cells: Sequence[str]) -> str:
+    """The start of a line of CSV."""
+    text = io.StringIO()
+    csv.writer(text, lineterminator=",").writerow(map(csv_text, cells))
     return text.getvalue()
 
 
@@ -121,7 +161,7 @@ def _without_repeats(subject: Subject, rows: list[list[str]]) -> list[list[str]]
     for group, row in zip(subject.groups, rows, strict=True):
         method = group.entry.method
         if len(by_method[method]) == 1 and len(subject.groups) > len(by_method):
-            constant[method] = [method, *row[1:]]
+            constant[method] = [group.names.get(method, method), *row[1:]]
         else:
             varying.append(row)
     return [*varying, *constant.values()]

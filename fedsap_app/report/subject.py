@@ -2,14 +2,14 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, Field
 
-from fedsap_app.common.errors import InputError
+from fedsap_app.common.errors import InputError, suggest
 from fedsap_app.common.files import FORMAT, check_format
 from fedsap_app.runs.folder import RunFolder
 
@@ -52,11 +52,17 @@ class Group:
     entry: Entry
     runs: dict[int, RunFolder]  # The finished ones, by their place among the seeds.
     wanted_rule: str
+    names: Mapping[str, str] = field(default_factory=dict)  # What to show for a method.
 
     @property
     def label(self) -> str:
-        varied = ", ".join(f"{k.removeprefix('method.')}={v}" for k, v in self.entry.varied.items())
-        return f"{self.entry.method} ({varied})" if varied else self.entry.method
+        return self.label_without("")
+
+    def label_without(self, axis: str) -> str:
+        values = [(key, value) for key, value in self.entry.varied.items() if key != axis]
+        varied = ", ".join(f"{key.removeprefix('method.')}={value}" for key, value in values)
+        name = self.names.get(self.entry.method, self.entry.method)
+        return f"{name} ({varied})" if varied else name
 
     @cached_property
     def summaries(self) -> dict[int, dict[str, Any]]:
@@ -101,6 +107,12 @@ class Subject:
             raise InputError(f"{folder} has no finished run. {unfinished}")
         return cls(folder, groups, study.failures, is_comparison)
 
+    def renamed(self, names: Mapping[str, str]) -> "Subject":
+        methods = list(dict.fromkeys(group.entry.method for group in self.groups))
+        for name in set(names) - set(methods):
+            raise InputError(f"{self.folder} has no method {name!r}. {suggest(name, methods)}")
+        return replace(self, groups=[replace(group, names=names) for group in self.groups])
+
     @property
     def distinct(self) -> list[Group]:
         """The groups with results, without those that an axis left unchanged."""
@@ -110,13 +122,19 @@ class Subject:
                 by_run.setdefault(group.first.path, group)
         shared = [g.first.path for g in self.groups if g.runs]
         return [
-            Group(g.entry.model_copy(update={"varied": {}}), g.runs, g.wanted_rule)
+            replace(g, entry=g.entry.model_copy(update={"varied": {}}))
             if shared.count(path) > 1
             else g
             for path, g in by_run.items()
         ]
 
     def peer(self, group: Group, method: str) -> Group | None:
-        """`method` at the same point of the varied axes."""
-        same = (g for g in self.groups if g.entry.method == method and g.runs)
-        return next((g for g in same if group.entry.varied.items() <= g.entry.varied.items()), None)
+        """`method` at the same point of the axes that both have, if that is one group."""
+        ours = group.entry.varied
+        same = [
+            g
+            for g in self.groups
+            if g.entry.method == method and g.runs
+            if all(ours.get(key, value) == value for key, value in g.entry.varied.items())
+        ]
+        return same[0] if len({g.first for g in same}) == 1 else None

@@ -1,15 +1,16 @@
 """A run's results as text: the line after each round, and the closing table."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rich.filesize import decimal
 
 from fedsap_app.common.errors import listing
 from fedsap_app.common.tables import percent, table
-from fedsap_app.evaluation.scores import REPRESENTATION, RULES
+from fedsap_app.evaluation.scores import REPRESENTATION, RULES, Gain
 
-LONGEST_TABLE = 30
+LONGEST_TABLE = 31
+PAIRED = ("accuracy", "head"), ("balanced_accuracy", "head"), ("accuracy", "all_classes")
 
 
 def round_detail(row: Mapping[str, Any], evaluated: Mapping[str, Any]) -> str:
@@ -38,7 +39,11 @@ def round_detail(row: Mapping[str, Any], evaluated: Mapping[str, Any]) -> str:
 def closing_table(summary: Mapping[str, Any], by_site: bool) -> list[str]:
     """With `by_site`, the sites and classes are real ones, and each gets a row."""
     scored = summary["accuracy"]["head"] is not None
-    lines = [*_site_table(summary), "", *_class_table(summary), ""] if by_site and scored else []
+    lines = []
+    if scored and (by_site or gains(summary)):
+        lines += _if_short(site_rows(summary), "Each site's results")
+    if scored and by_site:
+        lines += _if_short(class_rows(summary), "Each class's recall and confusions")
     titles = {"head": "head", "prototype": "prototype", "all_classes": "all classes"}
     columns = {
         "test": summary["accuracy"],
@@ -76,32 +81,46 @@ def short_findings(summary: Mapping[str, Any]) -> dict[str, str]:
     return {k.replace("_", " "): str(v) for k, v in findings if isinstance(v, str | int | float)}
 
 
-def _site_table(summary: Mapping[str, Any]) -> list[str]:
+def gains(summary: Mapping[str, Any]) -> dict[str, Gain]:
+    return {name: Gain(**s["gain"]) for name, s in summary["per_client"].items() if s.get("gain")}
+
+
+def losing(name: str, gain: Gain) -> str | None:
+    """What a site that scores below its own model is told."""
+    if gain.difference >= 0:
+        return None
+    sure = "That is more than chance" if gain.high < 0 else "That may be chance"
+    return f"{name} does worse than alone on its own test images: {gain} points. {sure}."
+
+
+def site_rows(summary: Mapping[str, Any]) -> list[tuple[str, ...]]:
+    """A header, and a row for each site that was scored. Empty columns are left out."""
     sites = {name: site for name, site in summary["per_client"].items() if "accuracy" in site}
-    if len(sites) > LONGEST_TABLE:
-        return ["Each site's results are in summary.json."]
-    header = ["Site", "test images", "head", "alone", "balanced", "alone", "all classes", "alone"]
-    rows = [header]
+    gained = gains(summary)
+    rows = [["Site", "test images", "head", "alone", "gain (95%)", "verdict", "trust"]]
+    rows[0] += ["balanced", "alone", "all classes", "alone"]
     for name, site in sites.items():
-        row = [name, site["test_images"]]
-        for measure, rule in (
-            ("accuracy", "head"),
-            ("balanced_accuracy", "head"),
-            ("accuracy", "all_classes"),
-        ):
-            row += [percent(s[measure][rule] if s else None) for s in (site, site["alone"])]
-        rows.append(row)
+        cells = [
+            percent(each[measure][rule] if each else None)
+            for measure, rule in PAIRED
+            for each in (site, site["alone"])
+        ]
+        gain, trust = gained.get(name), site.get("choices", {}).get("trust")
+        verdict = [str(gain), gain.verdict] if gain else ["-", "-"]
+        verdict.append(f"{trust:g}" if isinstance(trust, float) else "-")
+        rows.append([name, str(site["test_images"]), *cells[:2], *verdict, *cells[2:]])
     filled = [column for column in zip(*rows, strict=True) if set(column[1:]) != {"-"}]
-    return table(list(zip(*filled, strict=True)))
+    return list(zip(*filled, strict=True))
 
 
-def _class_table(summary: Mapping[str, Any]) -> list[str]:
-    classes = summary["per_class"].get("head", {})
-    if len(classes) > LONGEST_TABLE:
-        return ["Each class's recall and confusions are in summary.json."]
+def class_rows(summary: Mapping[str, Any]) -> list[list[str]]:
     rows = [["Class (head)", "correct", "recall", "most often taken for"]]
-    for name, row in classes.items():
+    for name, row in summary["per_class"].get("head", {}).items():
         wrong = [f"{other} ({n})" for other, n in row["predicted_as"].items() if other != name]
         fraction = f"{row['correct']}/{row['images']}"
         rows.append([name, fraction, percent(row["recall"]), wrong[0] if wrong else "-"])
-    return table(rows)
+    return rows
+
+
+def _if_short(rows: Sequence[Sequence[str]], what: str) -> list[str]:
+    return [*(table(rows) if len(rows) <= LONGEST_TABLE else [f"{what} are in summary.json."]), ""]

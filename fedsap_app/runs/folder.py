@@ -1,9 +1,10 @@
 """The run folder: creating it, finding things in it, and keeping a second writer out."""
 
+import csv
 import json
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
@@ -14,8 +15,10 @@ from filelock import FileLock, Timeout
 
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.files import check_format, write_atomically
+from fedsap_app.common.names import csv_text, printable
 from fedsap_app.config.loading import Overrides, load_settings, override, to_yaml
 from fedsap_app.config.schema import Settings
+from fedsap_app.evaluation.scores import MEASURES, Scores
 from fedsap_app.runs.progress import Progress, read_progress
 
 ADJUSTABLE = (
@@ -23,6 +26,8 @@ ADJUSTABLE = (
     *("engine", "device", "workers", "together", "ray_address"),
 )
 LOCK_SECONDS = 10
+ANSWERS = "answers.json"
+SCORES_HEADER = "round,client,measure,rule,value\n"
 
 
 def new_run_name(method: str) -> str:
@@ -69,6 +74,10 @@ class RunFolder:
     @property
     def summary(self) -> Path:
         return self.path / "summary.json"
+
+    @property
+    def scores(self) -> Path:
+        return self.path / "scores.csv"
 
     def client_state(self, number: int) -> Path:
         return self.path / "state" / str(number)
@@ -119,9 +128,27 @@ class RunFolder:
         with self.metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(row) + "\n")
 
+    def append_scores(self, done: int, scores: Mapping[str, Scores]) -> None:
+        with self.scores.open("a", encoding="utf-8", newline="") as file:
+            csv.writer(file, lineterminator="\n").writerows(
+                (done, csv_text(printable(client)), measure, rule, value)
+                for client, each in scores.items()
+                for measure in MEASURES
+                for rule, value in getattr(each, measure)
+                if value is not None
+            )
+
+    def read_scores(self) -> list[str]:
+        """The complete lines of `scores`, without its header."""
+        text = self.scores.read_text("utf-8", "replace") if self.scores.exists() else ""
+        return [f"{line}\n" for line in text.split("\n")[1:-1]]
+
     def drop_metrics_from(self, first_round: int) -> None:
         kept = [row for row in self.read_metrics() if row["round"] < first_round]
         write_atomically(self.metrics, "".join(json.dumps(row) + "\n" for row in kept))
+        earlier = {str(number) for number in range(first_round)}
+        lines = [line for line in self.read_scores() if line.partition(",")[0] in earlier]
+        write_atomically(self.scores, SCORES_HEADER + "".join(lines))
 
     def read_summary(self) -> dict[str, Any]:
         summary: dict[str, Any] = json.loads(self.summary.read_bytes())

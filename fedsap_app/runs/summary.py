@@ -7,10 +7,8 @@ from typing import Any
 
 from fedsap_app.common.files import FORMAT
 from fedsap_app.config.schema import Settings
-from fedsap_app.evaluation.scores import RULES, Scores
+from fedsap_app.evaluation.scores import MEASURES, RULES, Scores
 from fedsap_app.runs.progress import Progress
-
-MEASURES = ("accuracy", "balanced_accuracy", "validation")
 
 
 def mean_scores(scores: Iterable[Scores]) -> dict[str, dict[str, float | None]]:

@@ -12,6 +12,7 @@ from fedsap_app.config.registry import METHODS
 from fedsap_app.config.schema import Settings
 from fedsap_app.protocol.events import FolderNamed, RoundDone, RoundScored, emit, say, warn
 from fedsap_app.protocol.messages import Enrolment, Request
+from fedsap_app.runs.closing import gains, losing
 from fedsap_app.runs.progress import Profile, Progress
 
 FEW = 12  # With more simulated clients, they are not named one by one.
@@ -58,6 +59,14 @@ def joined(profile: Profile, enrolment: Enrolment, request: Request, enrolled: i
         warn(f"{name} has {why} of {listing(withheld)}, yet they shape the weights it sends.")
     elif traits.shares_class_statistics:
         say(f"{name} shares nothing of {listing(withheld)}: {why}.")
+
+
+def losses(summary: Mapping[str, Any]) -> None:
+    told = [text for name, gain in gains(summary).items() if (text := losing(name, gain))]
+    for text in told[:FEW]:
+        warn(text)
+    if len(told) > FEW:
+        warn(f"So do {len(told) - FEW} more; see `gain` in summary.json.")
 
 
 def unused_images(request: Request, progress: Progress) -> None:

@@ -150,6 +150,7 @@ class Driver:
                 row["silhouette"] = fmean(shapes)
             if strategy.settings.evaluates_sampled(done):
                 row["sampled"] = pooled_accuracy(strategy.sampled_scores)
+            strategy.folder.append_scores(done, strategy.scores)
             strategy.folder.append_metrics(row)
             announce.round_scored(row)
         return metrics
@@ -205,6 +206,7 @@ class Driver:
         if unheard := [name for name in progress.members if name not in progress.snapshots]:
             warn(f"Took part in no round: {listing(unheard)}. Resuming with more rounds lets them.")
         say("\n".join(["", *closing_table(summary, progress.has_named_sites(settings))]))
+        announce.losses(summary)
         if settings.report:
             from fedsap_app.report.page import write_report
 

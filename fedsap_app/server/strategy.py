@@ -19,6 +19,7 @@ from fedsap_app.config.schema import Settings
 from fedsap_app.evaluation.scores import Scores
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.network import Network, build_network
+from fedsap_app.models.tuning import blocks_for
 from fedsap_app.models.weights import locate_weights
 from fedsap_app.protocol.checks import Rejected, Update, check_outcome, read_body, read_upload
 from fedsap_app.protocol.events import say, warn
@@ -103,7 +104,8 @@ class BaseStrategy(Configured, Traits, Strategy):
 
     @property
     def blueprint(self) -> Blueprint:
-        return next(iter(self.progress.members.values())).blueprint
+        planned = next(iter(self.progress.members.values())).blueprint
+        return planned.tuned_in(self.settings.model.tuned_blocks)
 
     def fresh_network(self) -> Network:
         """The common starting point, for methods that share weights."""
@@ -124,7 +126,7 @@ class BaseStrategy(Configured, Traits, Strategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
         """Send the round's cohort `arrays` and this round's loss weights."""
-        self._training = self._reachable(self.cohort(server_round))
+        self._training, self._template = self._reachable(self.cohort(server_round)), None
         task = self._task(server_round, train=True, loss_weights=self.loss_weights(server_round))
         return self._messages(self._training, task, arrays, config)
 
@@ -184,10 +186,15 @@ class BaseStrategy(Configured, Traits, Strategy):
         """Once clients have enrolled: settle the defaults that depend on them, and the state."""
         settings, progress, self.nodes = self.settings, self.progress, nodes
         torch.set_num_threads(settings.num_threads)
-        defaults = {"clients": len(progress.members)} if progress.venue.fixed_clients else {}
+        defaults: dict[str, Any] = (
+            {"clients": len(progress.members)} if progress.venue.fixed_clients else {}
+        )
         if settings.alone is None:
             wanted = progress.has_named_sites(settings) or settings.model.is_frozen
             defaults["alone"] = wanted and not (self.trains_alone or self.label_free)
+        if settings.model.rank and not settings.model.tuned_blocks:
+            blocks = blocks_for(member.device for member in progress.members.values())
+            defaults["model"] = settings.model.model_copy(update={"tuned_blocks": blocks})
         self.settings = settings.model_copy(update=defaults)
         torch.default_generator.manual_seed(derive(settings.seed, "server", 0))
         self.state = self.initial_state() | to_tensors(arrays) if saved is None else saved

@@ -79,10 +79,14 @@ def plan(
             raise InputError(
                 f"None of the methods has the setting {key.removeprefix(OWN_SECTION)}."
             )
-    cells, plain = [], base.model_copy(update={"custom": {}})
-    for varied, method in product(_points(vary), methods):
+    cells: list[Cell] = []
+    plain = base.model_copy(update={"custom": {}})
+    for point, method in product(_points(vary), methods):
+        varied = {key: value for key, value in point.items() if _keyed({key: value}, method)}
+        if any((cell.method, cell.varied) == (method, varied) for cell in cells):
+            continue
         trials: dict[str, Trial] = {}
-        for tuned in (point | trial for point in _points(tune) for trial in listed or [{}]):
+        for tuned in (each | trial for each in _points(tune) for trial in listed or [{}]):
             changes: dict[str, object] = {
                 "method": method,
                 "engine": "inline",

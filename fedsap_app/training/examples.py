@@ -8,13 +8,13 @@ from functools import lru_cache
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedsap_app.common.errors import InputError
 from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.dataset import UNLABELLED
 from fedsap_app.models.blueprint import Blueprint
-from fedsap_app.models.network import FrozenEncoder, as_input
+from fedsap_app.models.network import as_input, build_front
 from fedsap_app.models.weights import Weights
 
 
@@ -68,12 +68,16 @@ def _labels(images: ClientImages, classes: Sequence[str]) -> Tensor:
 
 def check_fits(images: ClientImages, blueprint: Blueprint, limit_gb: float) -> None:
     size = (
-        len(images.refs) * math.prod(blueprint.input_shape) * (4 if blueprint.frozen else 1) / 1e9
+        len(images.refs)
+        * math.prod(blueprint.input_shape)
+        * (4 if blueprint.is_precomputed else 1)
+        / 1e9
     )
     if size > limit_gb:
         raise InputError(
             f"{len(images.refs)} images need {size:.1f} GB of memory, over data.resident-gb="
-            f"{limit_gb}. Lower data.image-size, use a frozen encoder, or raise data.resident-gb."
+            f"{limit_gb}. Lower data.image-size, raise data.resident-gb, or use a frozen encoder "
+            "with model.rank=0."
         )
 
 
@@ -81,7 +85,7 @@ def load_inputs(
     images: ClientImages, blueprint: Blueprint, weights: Weights | None, device: torch.device
 ) -> tuple[Tensor, int]:
     """A client's inputs on the CPU, and how many images the encoder had to compute."""
-    if not blueprint.frozen:
+    if not blueprint.is_precomputed:
         return torch.from_numpy(images.pixels(blueprint.shape)), 0
     encoded = 0
 
@@ -95,11 +99,12 @@ def load_inputs(
         return features.cpu().numpy()
 
     recipe = blueprint.model_dump_json(include={"name", "shape", "mean", "std", "weights_digest"})
+    recipe += f"{blueprint.tuning.blocks} blocks early" if blueprint.tuning else ""
     cache = f"features-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}"
     features = images.cached(cache, blueprint.input_shape, np.float32, encode)
     return torch.from_numpy(features), encoded
 
 
 @lru_cache(maxsize=1)
-def _encoder(blueprint: Blueprint, weights: Weights, device: torch.device) -> FrozenEncoder:
-    return FrozenEncoder(blueprint, weights).to(device)
+def _encoder(blueprint: Blueprint, weights: Weights, device: torch.device) -> nn.Module:
+    return build_front(blueprint, weights).to(device)

@@ -32,6 +32,7 @@ class Learner(Configured):
         self.class_counts = class_counts(data.train.labels, self.num_classes)
         self.last_fit: Fit | None = None
         self.pseudo_labels: Tensor | None = None  # This round's, for `data.unlabelled`.
+        self.choices: dict[str, str | float] = {}  # What `classifier` decided, for the summary.
 
     # The hooks.
 
@@ -67,9 +68,8 @@ class Learner(Configured):
         """The network and the rules with which this client predicts."""
         return self.network, Rules(own=self.class_counts > 0)
 
-    def alone(self, network: Network) -> "Learner":
-        """The baseline that shows what this client would score without the federation."""
-        return Learner(network, self.data, self.settings)
+    def alone(self, network: Network) -> "Learner | None":
+        """What to compare this client with, if not with `local`."""
 
     def assess(self, untrained: Network, pooled: ClientData) -> Any:
         """For a method without labels: its encoder's measures, on all clients' images."""

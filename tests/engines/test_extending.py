@@ -11,14 +11,13 @@ import pytest
 
 import fedsap_app
 from fedsap_app import Classifier, InputError
-from fedsap_app.config.registry import METHODS, load_method
+from fedsap_app.config.registry import METHODS
 from fedsap_app.engines.superlink import CONNECTION, private_superlink
 from fedsap_app.runs.folder import RunFolder
-from tests.support import FROZEN, QUICK, ROOT, models, same, small_run
+from tests.support import QUICK, ROOT, models, needs, same, small_run
 
 SETTINGS = {
-    method: {"method": method, "clients": 2, "rounds": 2, "device": "cpu", **QUICK}
-    | (FROZEN if load_method(method).closed_form else {})
+    method: {"method": method, "clients": 2, "rounds": 2, "device": "cpu", **QUICK} | needs(method)
     for method in METHODS
 }
 # Added to the example app, so that one start of Ray serves every method.

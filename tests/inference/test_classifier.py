@@ -7,10 +7,12 @@ import numpy as np
 import onnxruntime
 import pytest
 from PIL import Image
+from sklearn.datasets import load_sample_image
 
 import fedsap_app
 from fedsap_app import Classifier, InputError
-from tests.support import FROZEN, cli, digits, small_run, write_class, write_sites
+from fedsap_app.geometry.calibration import calibration_error
+from tests.support import FROZEN, TUNED, cli, digits, small_run, write_class, write_sites
 
 KINDS = {
     "scratch": {
@@ -20,6 +22,7 @@ KINDS = {
     },
     "timm": {"method": "fedsap", "rounds": 2},
     "default": {"model.name": "hf/facebook/dinov2-small", "data.image-size": 28},
+    "tuned": TUNED | {"method": "fedsap-tuned"},
 }
 
 
@@ -55,10 +58,12 @@ def test_predict_evaluate_and_onnxruntime_reproduce_the_run(trained, tmp_path):
     size = session.get_inputs()[0].shape[-1]
     images = [Image.open(path).convert("RGB").resize((size, size), Image.BICUBIC) for path in truth]
     batch = np.stack(images).transpose(0, 3, 1, 2).astype(np.float32) / 255
-    (probabilities,) = session.run(None, {"images": batch})
+    probabilities, distances = session.run(None, {"images": batch})
     classes = np.array(json.loads(session.get_modelmeta().custom_metadata_map["classes"]))
     assert np.mean(classes[probabilities.argmax(1)] == list(truth.values())) == result["accuracy"]
     np.testing.assert_allclose(probabilities.max(1), [p.confidence for p in predictions], atol=1e-3)
+    np.testing.assert_allclose(distances, [p.distance for p in predictions], atol=1e-3)
+    assert float(session.get_modelmeta().custom_metadata_map["threshold"]) == classifier.threshold
 
 
 def test_a_model_trained_on_arrays_reproduces_its_accuracy(tmp_path):
@@ -93,3 +98,33 @@ def test_names_stay_text_in_paths_and_csv(tmp_path):
     assert "phone.heic" in done.stderr
     result = json.loads(cli("evaluate", model, model / "images.csv", "--json").stdout)
     assert set(result["recall"]) == {"=cmd()", "a, b"}
+
+
+def test_photographs_are_unknown_to_a_model_of_digits(sites, tmp_path):
+    run = fedsap_app.run(
+        "own-images", FROZEN | {"data.source": sites}, out=tmp_path / "run", quiet=True
+    )
+    model, photos = run.folder / "clients" / "a", tmp_path / "photos"
+    photos.mkdir()
+    for name in "flower.jpg", "china.jpg":
+        Image.fromarray(load_sample_image(name)).save(photos / name)
+    classifier = Classifier(model)
+    assert [p.label for p in classifier.predict(photos, reject=True)] == [None, None]
+    assert (classifier.distances([load_sample_image("china.jpg")]) > classifier.threshold).all()
+    lacking = classifier.predict(sites / "b" / "three", reject=True)  # Site a has no threes.
+    assert np.mean([p.label == "three" for p in lacking]) > 0.5
+
+    plain = cli("predict", model, photos)
+    assert all(row["label"] for row in csv.DictReader(io.StringIO(plain.stdout)))
+    assert plain.stdout.startswith("path,label,confidence\n")
+    assert "2 of 2 images are far from every known class" in plain.stderr
+    done = cli("predict", model, photos, sites / "a" / "one", "--reject", "--top", 2)
+    rows = list(csv.DictReader(io.StringIO(done.stdout)))
+    assert [(row["label"], row["label_2"]) for row in rows[:2]] == [("", "")] * 2
+    named = [row for row in rows[2:] if row["label"]]
+    assert len(named) >= 24
+    assert all(r["label"] != r["label_2"] and r["confidence"] >= r["confidence_2"] for r in named)
+
+    reported = run.summary["per_client"]["a"]["calibration"]
+    error = classifier.evaluate(model / "images.csv", "test").calibration_error
+    assert error == pytest.approx(calibration_error(reported), abs=1e-4)

@@ -121,4 +121,5 @@ def test_fedpac_gives_each_client_its_own_blend_of_heads(run):
 
 def test_no_method_lacks_such_a_test():
     others = {"local", "fedavg", "fedlda", "fedavg-ft", "fedper", "fedrep", "fedcmd", "fednh"}
+    others.add("fedsap-tuned")  # In test_tuned.py.
     assert {method for method, *_ in TERMS} | others == set(METHODS)

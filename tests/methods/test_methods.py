@@ -5,21 +5,18 @@ import pytest
 import torch
 
 import fedsap_app
-from fedsap_app.config.registry import METHODS, load_method
 from fedsap_app.engines.inline import simulated_nodes
 from fedsap_app.methods.fedavg import weighted_average
 from fedsap_app.protocol.messages import arrays_of
 from fedsap_app.runs.folder import RunFolder
-from tests.support import FaultyGrid, checkpoint, digits, models, same, small_run
-
-TRAINED = [method for method in METHODS if not load_method(method).closed_form]
+from tests.support import FROM_SCRATCH, FaultyGrid, checkpoint, digits, models, same, small_run
 
 
 def networks(folder):
     return {name: tensor for name, tensor in models(folder).items() if "/network/" in name}
 
 
-@pytest.mark.parametrize("method", TRAINED)
+@pytest.mark.parametrize("method", FROM_SCRATCH)
 def test_an_extended_run_equals_an_uninterrupted_one(tmp_path, method):
     overrides = {"method": method, "participation": 0.5, "fedsap.start": 1, "fedsap.end": 4}
     overrides |= {"fedcmd.selection-rounds": 1}

@@ -11,14 +11,14 @@ import pytest
 
 from fedsap_app.config.registry import METHODS
 from fedsap_app.runs.folder import RunFolder
-from tests.support import FROZEN, ROOT, checkpoint, models, small_run
+from tests.support import ROOT, checkpoint, models, needs, small_run
 
 RECORDED = ROOT / "tests" / "stored" / "numbers.json"
 TINY = {"clients": 2, "rounds": 2, "data.shots": 8, "data.common-per-class": 2}
 
 
 def numbers(method, folder):
-    run = small_run(folder, TINY | {"method": method} | (FROZEN if method == "fedlda" else {}))
+    run = small_run(folder, TINY | {"method": method} | needs(method))
     last = RunFolder(run.folder).read_metrics()[-1]
     found = {name: value for name, value in last["train"].items() if name.startswith("loss/")}
     for name, tensors in ("server", checkpoint(run.folder)), ("clients", models(run.folder)):

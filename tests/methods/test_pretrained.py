@@ -23,7 +23,7 @@ def own_images(source, out, overrides=None, quiet=True):
 
 
 def test_fedlda_is_the_same_for_any_partition_and_is_scikit_learns(sites, tmp_path):
-    fixed = {"data.share-minimum": 1, "fedlda.shrinkage": 0.2}
+    fixed = {"data.share-minimum": 1, "fedlda.shrinkage": 0.2, "fedlda.trust": "pooled"}
     heads = []
     for kind, clients in ("natural", 3), ("dirichlet", 7), ("iid", 1):
         run = own_images(

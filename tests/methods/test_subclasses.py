@@ -14,7 +14,7 @@ from fedsap_app import FedAvg, FedProto, FedSAP, InputError, Method, Rejected, l
 from fedsap_app.config.registry import METHODS, load_method
 from fedsap_app.engines.inline import simulated_nodes
 from fedsap_app.runs.folder import RunFolder
-from tests.support import FROZEN, ROOT, SMALL, FaultyGrid, checkpoint, cli, models, same, small_run
+from tests.support import ROOT, SMALL, FaultyGrid, checkpoint, cli, models, needs, same, small_run
 
 TINY = {"clients": 2, "rounds": 2, "data.shots": 8, "data.common-per-class": 2}
 # Away from the defaults, so that a subclass that lost its options or traits would show.
@@ -27,7 +27,7 @@ def test_an_empty_subclass_gives_the_same_weights(tmp_path, method):
     class Mine(load_method(method)):
         name = "renamed"
 
-    overrides = TINY | CHANGED | (FROZEN | {"rounds": None} if Mine.closed_form else {})
+    overrides = TINY | CHANGED | needs(method) | ({"rounds": None} if Mine.closed_form else {})
     ours = small_run(tmp_path / "ours", overrides | {"method": method})
     mine = small_run(tmp_path / "mine", overrides | {"method": Mine})
     assert same(models(mine.folder), models(ours.folder))

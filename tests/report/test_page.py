@@ -1,6 +1,7 @@
 import csv
 import json
 import re
+from statistics import fmean, stdev
 
 import pytest
 
@@ -8,8 +9,9 @@ import fedsap_app
 from fedsap_app.report.board import write_tensorboard
 from fedsap_app.report.results import tabulate
 from fedsap_app.report.subject import Entry, Group, Subject
+from fedsap_app.runs.closing import gains
 from fedsap_app.runs.folder import RunFolder
-from tests.support import small_run
+from tests.support import cli, small_run
 
 
 def test_a_runs_page_is_self_contained_and_keeps_names_as_text(sites, tmp_path):
@@ -21,11 +23,19 @@ def test_a_runs_page_is_self_contained_and_keeps_names_as_text(sites, tmp_path):
     assert {source[:15] for source in re.findall(r'<img[^>]*src="?(.*)', page)} == {
         "data:image/png;"
     }
-    assert f"{100 * run.summary['accuracy']['head']:.1f}" in page.split("<h2>")[0]
+    sections = page.split("<h2>")[1:]
+    opening = [
+        "Did each site gain",
+        "Each client",
+        "Recall of each class",
+        "Can the confidence",
+        "Over all",
+    ]
+    assert all(map(str.startswith, sections, opening))
+    assert all(str(gain) in sections[0] for gain in gains(run.summary).values())
+    assert f"{100 * run.summary['accuracy']['head']:.1f}" in sections[4]
     figures = run.folder / "figures"
-    expected = (
-        "accuracy confusion curriculum gains gradients holdings losses silhouette similarity tsne"
-    )
+    expected = "accuracy calibration confusion curriculum gains gradients holdings losses silhouette similarity tsne"
     assert " ".join(sorted(path.stem for path in figures.glob("*.pdf"))) == expected
     with (figures / "accuracy.csv").open() as file:
         drawn = [float(row["accuracy"]) for row in csv.DictReader(file)]
@@ -64,3 +74,55 @@ def test_an_ablation_is_paired_with_its_first_row_and_repeats_no_baseline(tmp_pa
         ("local", "-"),
     ]
     assert len(table.numbers) == 4
+
+
+def test_mistakes_are_shown_only_when_asked_for(tmp_path):
+    run = small_run(tmp_path / "run", {"clients": 2, "rounds": 1, "eval-every": 9})
+    page = fedsap_app.write_report(run.folder, mistakes=True).read_text()
+    with (run.folder / "figures" / "mistakes.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    wrong = sum(row["images"] - row["correct"] for row in run.summary["per_class"]["head"].values())
+    assert len(rows) == min(wrong, 24) > 0
+    assert all(row["label"] != row["said"] for row in rows)
+    assert rows == sorted(rows, key=lambda row: -float(row["confidence"]))
+    assert "confident mistakes" in page
+    assert "confident mistakes" not in fedsap_app.write_report(run.folder).read_text()
+    assert not list(run.folder.glob("figures/mistakes.*"))
+
+
+def test_a_comparison_gives_tidy_scores_a_booktabs_table_and_column_figures(tmp_path):
+    class Here(fedsap_app.FedSAP):  # Runs in this process, which saves four starts.
+        pass
+
+    settings, vary = {"clients": 2, "rounds": 2, "device": "cpu"}, {"fedsap.scale": ["32", "8"]}
+    fedsap_app.compare(None, settings, methods=[Here], seeds=2, vary=vary, out=tmp_path, quiet=True)
+    entries = json.loads((tmp_path / "comparison.json").read_text())["entries"]
+    method = entries[0]["method"]
+    with (tmp_path / "scores.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    wanted = {"method": method, "fedsap.scale": "32", "seed": "1", "round": "2", "client": "1"}
+    wanted |= {"measure": "accuracy", "rule": "prototype"}
+    (row,) = (row for row in rows if wanted.items() <= row.items())
+    summaries = [RunFolder(tmp_path / run).read_summary() for run in entries[0]["runs"]]
+    assert float(row["value"]) == summaries[1]["per_client"]["1"]["accuracy"]["prototype"]
+    assert {row["fedsap.scale"] for row in rows if row["method"] == "local"} == {""}
+
+    with (tmp_path / "figures" / "paper-by-fedsap.scale.csv").open() as file:
+        (point,) = (row for row in csv.DictReader(file) if row["fedsap.scale"] == "32")
+    seeds = [100 * summary["accuracy"]["head"] for summary in summaries]
+    assert (float(point["accuracy"]), float(point["sd"])) == pytest.approx(
+        (fmean(seeds), stdev(seeds))
+    )
+    assert b"/MediaBox [ 0 0 237.6 " in (tmp_path / "figures" / "paper-rounds.pdf").read_bytes()
+    with (tmp_path / "figures" / "gains.csv").open() as file:
+        assert all(
+            float(r["low"]) < float(r["gain"]) < float(r["high"]) for r in csv.DictReader(file)
+        )
+
+    names = ["--name", f"{method}=Ours & co", "--name", "local=Alone"]
+    assert cli("report", tmp_path, "--columns", "minus-local,accuracy", *names).returncode == 0
+    lines = (tmp_path / "table.tex").read_text().splitlines()
+    assert lines[1:4] == [r"\toprule", r"Method & Minus Alone & Accuracy \\", r"\midrule"]
+    assert lines[4].startswith(r"Ours \& co (fedsap.scale=32) & ")
+    with pytest.raises(fedsap_app.InputError, match="Did you mean accuracy"):
+        fedsap_app.write_report(tmp_path, columns=["acuracy"])

@@ -73,6 +73,9 @@ def test_a_moved_run_with_a_torn_log_and_no_cache_resumes(run, tmp_path, cold_ca
         file.write('{"round": 4, "sec')
     moved = run.folder.rename(tmp_path / "moved")
     assert fedsap_app.resume(moved, ["rounds=4"], quiet=True).summary["rounds"] == 4
+    rounds = [line.partition(",")[0] for line in RunFolder(moved).read_scores()]
+    assert rounds == sorted(rounds)
+    assert rounds.count("1") == rounds.count("3") == 2 * 3 * 2  # Clients, measures and rules.
     assert len(list(moved.glob("state/0/snapshots/*"))) == 1
 
 
@@ -87,7 +90,10 @@ def test_a_stored_run_of_format_1_resumes_and_predicts(tmp_path):
     stored = shutil.copytree(ROOT / "tests" / "stored" / "format-1", tmp_path / "run")
     reported = RunFolder(stored).read_summary()
     assert fedsap_app.Classifier(stored / "clients" / "0").classes == reported["classes"]
+    with pytest.raises(InputError, match="cannot reject"):
+        fedsap_app.Classifier(stored / "clients" / "0").predict(stored, reject=True)
     assert fedsap_app.resume(stored, quiet=True).summary["accuracy"] == reported["accuracy"]
+    assert fedsap_app.Classifier(stored / "clients" / "0").threshold > 0
     assert fedsap_app.resume(stored, ["rounds=4"], quiet=True).summary["rounds"] == 4
 
 

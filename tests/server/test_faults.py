@@ -78,6 +78,7 @@ def test_real_sites_give_the_simulations_bank_with_one_message_a_round(nodes, si
         "config.yaml",
         "checkpoint.safetensors",
         "metrics.jsonl",
+        "scores.csv",
         "summary.json",
         ".lock",
     }

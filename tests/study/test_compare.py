@@ -17,14 +17,21 @@ from tests.support import ROOT, cli
 def test_an_axis_touches_only_the_methods_that_have_it():
     vary, tune = {"method.alignment": ["1", "10"]}, {"fedsap.scale": ["8", "32"]}
     cells = plan(load_settings(), ["fedsap", "fedproto"], 2, vary, tune)
-    assert [(c.method, len(c.trials)) for c in cells[3:]] == [
+    assert [(c.method, len(c.trials)) for c in cells[2:]] == [
+        ("local", 1),
         ("fedsap", 2),
         ("fedproto", 1),
-        ("local", 1),
     ]
     assert cells[4].trials[0].runs[1].fedproto.alignment == 10
     runs = {run_name(run) for cell in cells for trial in cell.trials for run in trial.runs}
     assert len(runs) == 2 * (4 + 2 + 1)
+
+
+def test_varying_one_methods_setting_repeats_no_other_method():
+    vary = {"data.ways": ["3", "5"], "fedsap.scale": ["8", "32"]}
+    cells = plan(load_settings(), ["fedsap", "fedproto"], 1, vary, {})
+    assert [c.varied for c in cells if c.method == "fedproto"] == [{"data.ways": w} for w in "35"]
+    assert len({run_name(cell.trials[0].runs[0]) for cell in cells}) == len(cells) == 4 + 2 + 2
 
 
 def test_the_interval_is_students():

@@ -5,14 +5,12 @@ import pytest
 import torch
 
 import fedsap_app
-from fedsap_app.config.registry import METHODS, load_method
 from fedsap_app.runs.folder import RunFolder
 from fedsap_app.training import descent
 from fedsap_app.training.optimizers import SGD
-from tests.support import close, digits, models, small_run
+from tests.support import FROM_SCRATCH, close, digits, models, small_run
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-TRAINED = [method for method in METHODS if not load_method(method).closed_form]
 SHORT = {"rounds": 2, "clients": 2, "data.shots": 12, "train.augment": "shift", "device": "auto"}
 SEMI = {"data.labelled": 0.5, "data.shots": 24, "semi.start": 0, "semi.threshold": 0}
 
@@ -24,7 +22,7 @@ def exact():
         yield
 
 
-@pytest.mark.parametrize("method", TRAINED)
+@pytest.mark.parametrize("method", FROM_SCRATCH)
 def test_every_method_learns(tmp_path, method):
     overrides = {"method": method, "rounds": 8, "data.shots": 40, "train.lr": 0.03, "eval-every": 8}
     run = small_run(tmp_path / "run", overrides | {"device": "auto"})
@@ -32,7 +30,7 @@ def test_every_method_learns(tmp_path, method):
     assert run.summary["accuracy"]["head"] > 0.6
 
 
-@pytest.mark.parametrize("method", TRAINED)
+@pytest.mark.parametrize("method", FROM_SCRATCH)
 def test_graphs_and_plain_steps_agree_with_the_cpu(tmp_path, exact, method):
     overrides = SHORT | {"method": method, "train.lr": 0.001}
     on_cpu = small_run(tmp_path / "cpu", overrides | {"device": "cpu"}).folder
@@ -54,7 +52,7 @@ def test_clients_trained_together_agree_with_the_cpu(tmp_path, exact, extra):
     assert close(models(together.folder), models(on_cpu.folder), 3e-3)
 
 
-@pytest.mark.parametrize("method", TRAINED)
+@pytest.mark.parametrize("method", FROM_SCRATCH)
 def test_no_step_waits_for_the_gpu(tmp_path, monkeypatch, method):
     """From a client's first weight update to its last, anything that waits is an error."""
     update, moved, updates = SGD.step, descent.moved, []

@@ -6,7 +6,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import fedsap_app
-from fedsap_app.config.registry import METHODS, load_method
 from fedsap_app.config.schema import TrainSettings
 from fedsap_app.models.network import Network
 from fedsap_app.runs.folder import RunFolder
@@ -14,7 +13,7 @@ from fedsap_app.training import descent
 from fedsap_app.training.descent import batch_sizes
 from fedsap_app.training.examples import Examples
 from fedsap_app.training.loop import fit
-from tests.support import models, same, small_run
+from tests.support import FROM_SCRATCH, models, same, small_run
 
 
 @pytest.mark.parametrize(
@@ -81,7 +80,7 @@ def test_the_cosine_schedule_falls_by_round_and_an_extension_does_not_move_it(tm
     assert rates == pytest.approx([0.04, 0.03, 0.01, 0.01])
 
 
-@pytest.mark.parametrize("method", [m for m in METHODS if not load_method(m).closed_form])
+@pytest.mark.parametrize("method", FROM_SCRATCH)
 def test_every_method_trains_with_bf16_layers(tmp_path, monkeypatch, method):
     """On the CPU's autocast, which stands in for a GPU's."""
     overrides = {"method": method, "clients": 1, "rounds": 2, "train.precision": "bf16"}

@@ -10,9 +10,9 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fedsap_app.config.registry import METHODS, load_method
+from fedsap_app.config.registry import load_method
 from fedsap_app.training import descent
-from tests.support import checkpoint, models, same, small_run
+from tests.support import FROM_SCRATCH, checkpoint, models, same, small_run
 
 RUN = {"clients": 1, "rounds": 2, "eval-every": 2, "data.labelled": 0.5, "data.shots": 24}
 RUN |= {"semi.start": 1, "train.augment": "shift", "fedtgp.server-epochs": 1}
@@ -42,7 +42,7 @@ def tracing(traces, replay):
     return replaying
 
 
-@pytest.mark.parametrize("method", [m for m in METHODS if not load_method(m).closed_form])
+@pytest.mark.parametrize("method", FROM_SCRATCH)
 def test_a_step_reads_no_value_and_a_replay_of_it_trains_alike(tmp_path, monkeypatch, method):
     plain, traces = small_run(tmp_path / "plain", RUN | {"method": method}), []
     monkeypatch.setattr(descent, "replaying", tracing(traces, load_method(method).replayable))

@@ -1,0 +1,136 @@
+"""`own-images-tuned` on CIFAR-10, with clients of three classes and DINOv2-small at 112 pixels.
+
+`headline` sets it beside the frozen encoder, tuning alone, and the same tuning on pooled images.
+`ablation` gives each loss the same rounds and images.
+"""
+
+import json
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from statistics import fmean
+
+import numpy as np
+import torch
+from common import SEEDS, arguments, record, spread, summary_of
+
+from fedsap_app import Classifier
+from fedsap_app.common.hardware import count_cores
+from fedsap_app.data.client_images import ClientImages
+from fedsap_app.data.dataset import TEST
+from fedsap_app.models.embedding import embed
+from fedsap_app.models.weights import locate_weights
+from fedsap_app.training.examples import load_inputs
+
+PROTOCOL = {"data.partition": "n-way", "data.ways": 3, "data.image-size": 112, "alone": False}
+PROTOCOL |= {"eval-every": 99, "data.common-per-class": 1000, "device": "cpu"}
+HEADLINE, ABLATION = {"clients": 20, "data.shots": 50}, {"clients": 10, "data.shots": 30}
+FEW_COMMON = {"data.common-per-class": 10}  # Where no figure is taken from that set.
+LOSSES = {  # Separation, alignment, and its ramp.
+    "cross-entropy": (0, 0, "constant"),
+    "fedproto": (0, 1, "constant"),
+    "curriculum": (0, 1, "linear"),
+    "separation": (1, 0, "constant"),
+    "both": (1, 1, "linear"),
+}
+
+
+def finished(runs):
+    return [run.result() for run in runs]
+
+
+def figures(runs):
+    summaries = finished(runs)
+    return {
+        f"{measure}/{rule}": spread(summary[measure][rule] for summary in summaries)
+        for measure in ("accuracy", "validation")
+        for rule in ("head", "all_classes")
+    } | {"classifier": [summary["findings"].get("classifier") for summary in summaries]}
+
+
+def clients_of(run):
+    paths = sorted(run.glob("state/*/share.json"))
+    return [ClientImages(**json.loads(path.read_text())) for path in paths]
+
+
+def pool_images(run, path):
+    """The images of all the run's clients, in their splits, as one source."""
+    arrays, clients = {}, clients_of(run)
+    pixels = np.concatenate([images.pixels(tuple(images.native_shape)) for images in clients])
+    labels, splits = (
+        np.concatenate([getattr(c, k) for c in clients]) for k in ("labels", "splits")
+    )
+    for split, word in enumerate(("train", "val", "test")):
+        arrays |= {f"x_{word}": pixels[splits == split], f"y_{word}": labels[splits == split]}
+    np.savez(path, **arrays)
+    return {"data.source": path, "data.partition": "iid", "clients": 1}
+
+
+def among_own_classes(model, run):
+    """The pooled model's accuracy at each of the run's clients, choosing among its classes."""
+    classifier, each = Classifier(model), []
+    network = classifier._pipeline.network
+    weights = locate_weights(network.blueprint.name)
+    for images in clients_of(run):
+        test = np.equal(images.splits, TEST)
+        inputs, _ = load_inputs(images, network.blueprint, weights, torch.device("cpu"))
+        scores = embed(network, inputs[test])[1].numpy()
+        scores[:, ~np.isin(classifier.classes, images.labels)] = -np.inf
+        each.append(
+            np.mean(np.array(classifier.classes)[scores.argmax(1)] == np.array(images.labels)[test])
+        )
+    return fmean(each)
+
+
+def main():
+    parser = arguments(__doc__, "cifar10")
+    parser.add_argument("part", choices=["headline", "ablation"])
+    options = parser.parse_args()
+    work = options.work / "tuned"
+    work.mkdir(parents=True, exist_ok=True)
+    pool = ProcessPoolExecutor(count_cores(), get_context("spawn"), max_tasks_per_child=1)
+
+    def runs(name, overrides, preset="own-images-tuned"):
+        started = []
+        for seed in SEEDS:
+            own = overrides(seed) if callable(overrides) else overrides
+            settings = PROTOCOL | {"data.source": options.cifar10, "seed": seed} | own
+            started.append(pool.submit(summary_of, work / f"{name}-{seed}", preset, settings))
+        return started
+
+    if options.part == "ablation":
+        keys = [f"fedsap-tuned.{key}" for key in ("separation", "alignment", "ramp")]
+        results = {
+            name: runs(name, ABLATION | dict(zip(keys, values, strict=True)))
+            for name, values in LOSSES.items()
+        }
+        return record("tuned-ablation", {name: figures(each) for name, each in results.items()})
+    tuned, alone = (
+        runs("tuned", HEADLINE),
+        runs("alone", HEADLINE | FEW_COMMON | {"method": "local"}),
+    )
+    results = {"tuned": figures(tuned)}
+    central = runs(
+        "pooled",
+        lambda seed: FEW_COMMON | pool_images(work / f"tuned-{seed}", work / f"pooled-{seed}.npz"),
+    )
+    frozen = runs("frozen", HEADLINE | {"alone": True}, "own-images")
+    results["alone"], central = figures(alone), finished(central)
+    results["pooled"] = {
+        "accuracy/head": spread(
+            among_own_classes(work / f"pooled-{seed}/clients/0", work / f"tuned-{seed}")
+            for seed in SEEDS
+        ),
+        "accuracy/all_classes": spread(
+            s["per_client"]["0"]["rules"]["all_classes"]["balanced_accuracy"] for s in central
+        ),
+    }
+    results["frozen"] = figures(frozen)
+    results["frozen alone"] = {
+        rule: spread(s["alone"]["accuracy"][rule] for s in finished(frozen))
+        for rule in ("head", "all_classes")
+    }
+    return record("tuned-headline", results)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,110 @@
+"""Rejecting images of no known class, with `own-images`. Each figure is a mean over the sites.
+
+Known images are each site's own test images. Each seed draws the three classes that are left out.
+"""
+
+import csv
+import json
+import random
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+import torch
+from common import SEEDS, arguments, record, spread, summary_of
+from safetensors.torch import load_file
+from sklearn.metrics import roc_auc_score
+
+from fedsap_app import load_settings
+from fedsap_app.data.client_images import ClientImages
+from fedsap_app.data.dataset import TEST
+from fedsap_app.data.partitioning.partitions import whole
+from fedsap_app.data.sources.opening import open_source
+from fedsap_app.geometry.novelty import distance
+from fedsap_app.models.blueprint import Blueprint
+from fedsap_app.models.weights import locate_weights
+from fedsap_app.training.examples import load_inputs
+
+UNKNOWN_IMAGES = 300
+
+
+def features(images, blueprint):
+    """From the cache, where `predict` would encode every image again for each site."""
+    return load_inputs(images, blueprint, locate_weights(blueprint.name), torch.device("cpu"))[0]
+
+
+def sample(source, wanted=lambda name: True):
+    settings = load_settings(None, {"data.source": source})
+    divided = whole(open_source(settings.data), "", settings)
+    names = np.array(list(divided.dataset.classes.values()))[divided.dataset.labels]
+    rows = np.random.default_rng(0).permutation(np.flatnonzero([wanted(name) for name in names]))
+    return ClientImages.of(divided, rows[:UNKNOWN_IMAGES])
+
+
+def measure(run, unknown):
+    figures = []
+    for number, site in enumerate(json.loads((run / "state/clients.json").read_text())):
+        card = json.loads((run / "clients" / site / "model.json").read_text())
+        centres = load_file(run / "clients" / site / "model.safetensors")["centres"]
+        own = ClientImages(**json.loads((run / f"state/{number}/share.json").read_text()))
+        blueprint, limit = Blueprint(**card["blueprint"]), card["unknown_beyond"]
+        near = distance(features(own, blueprint)[np.equal(own.splits, TEST)], centres).numpy()
+        far = distance(features(unknown, blueprint), centres).numpy()
+        auroc = roc_auc_score([0] * len(near) + [1] * len(far), [*near, *far])
+        figures.append((np.mean(near <= limit), np.mean(far > limit), auroc))
+    return [fmean(column) for column in zip(*figures, strict=True)]
+
+
+def office_without(source, left_out, path):
+    rows = [[p.absolute(), p.parent.name, p.parts[-3]] for p in sorted(Path(source).glob("*/*/*"))]
+    with path.open("w", newline="") as file:
+        csv.writer(file).writerows(
+            [["path", "label", "site"], *(r for r in rows if r[1] not in left_out)]
+        )
+    return {"data.source": path}
+
+
+def cifar_without(source, left_out, path):
+    with np.load(source) as full:
+        arrays = {}
+        for split in "train", "test":
+            names = full["class_names"][full[f"y_{split}"]]
+            kept = ~np.isin(names, left_out)
+            arrays |= {f"x_{split}": full[f"x_{split}"][kept], f"y_{split}": names[kept]}
+    np.savez(path, **arrays)
+    protocol = {"clients": 4, "data.partition": "n-way", "data.ways": 7, "data.shots": 20}
+    return protocol | {"data.source": path, "data.image-size": 112}
+
+
+def main():
+    options = arguments(__doc__, "office-caltech", "cifar10").parse_args()
+    work, results = options.work / "unknown", {}
+    work.mkdir(parents=True, exist_ok=True)
+
+    def case(name, seed, overrides, unknown):
+        summary_of(
+            work / f"{name}-{seed}", "own-images", overrides | {"seed": seed, "alone": False}
+        )
+        results.setdefault(name, []).append(measure(work / f"{name}-{seed}", unknown))
+
+    for seed in SEEDS:
+        case("office-digits", seed, {"data.source": options.office_caltech}, sample("digits"))
+        for name, source, without, suffix in (
+            ("office-left-out", options.office_caltech, office_without, "csv"),
+            ("cifar10-left-out", options.cifar10, cifar_without, "npz"),
+        ):
+            left_out = random.Random(seed).sample(sorted(sample(source).classes.values()), 3)
+            overrides = without(source, left_out, work / f"{name}-{seed}.{suffix}")
+            case(name, seed, overrides, sample(source, left_out.__contains__))
+    titles = "known_kept", "unknown_rejected", "auroc"
+    record(
+        "unknown",
+        {
+            name: dict(zip(titles, map(spread, zip(*rows, strict=True)), strict=True))
+            for name, rows in results.items()
+        },
+    )
+
+
+if __name__ == "__main__":
+    main()

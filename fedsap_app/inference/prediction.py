@@ -1,0 +1,21 @@
+"""What a model says of one image file."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """For a file that cannot be read, `label` and `confidence` are None and `problem` says why.
+
+    `distance` is to the nearest known class, and `unknown` says that it is past the model's
+    threshold. `ranking` holds the `top` likeliest classes, each with its confidence.
+    """
+
+    path: Path
+    label: str | None
+    confidence: float | None
+    problem: str | None = None
+    distance: float | None = None
+    unknown: bool = False
+    ranking: tuple[tuple[str, float], ...] = ()

@@ -1,0 +1,219 @@
+"""FedSAP that improves the encoder. This goes beyond the paper, whose clients share no weights.
+
+    round 1        sites send the moments of their frozen features, whose class means are the bank
+    tuning rounds  each trains low-rank adapters inside the encoder on
+                       CE + λ(t) · ‖ĥ − P̂_y‖² + w · L_sep
+                   and sends them, with its class means; the server averages both
+    last but one   sites send the moments of their tuned features
+    last round     sites count the validation images that each of `CLASSIFIERS` gets right
+
+The bank is what lets a site with three classes train against all of them.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fedsap_app.common.tensors import Record, Tensors, prefixed, stored_as, under
+from fedsap_app.geometry.bank import Bank, pool
+from fedsap_app.geometry.curriculum import ramp
+from fedsap_app.geometry.discriminant import Moments, fit_discriminant
+from fedsap_app.geometry.losses import alignment_loss, separation_loss
+from fedsap_app.geometry.rules import RULED_OUT, Rules
+from fedsap_app.geometry.trust import log_prior
+from fedsap_app.methods.fedavg import weighted_average
+from fedsap_app.methods.fedlda import COUNTED, check_moments, others_in
+from fedsap_app.methods.options import TunedOptions
+from fedsap_app.methods.prototypes import PrototypeLearner, PrototypeMethod, Reports
+from fedsap_app.models.network import CosineHead, Network, under_linear_head
+from fedsap_app.protocol.checks import Rejected, Update
+from fedsap_app.protocol.events import say
+from fedsap_app.training.closed_form import (
+    Candidate,
+    discriminant,
+    first_unless_beaten,
+    shared_moments,
+)
+from fedsap_app.training.loop import Batch
+
+# A tie goes to the earlier, so tuning has to help to be kept.
+FROZEN, TUNED, PROTOTYPE = CLASSIFIERS = "frozen", "tuned", "tuned prototypes"
+
+
+@dataclass(frozen=True)
+class TunedState(Record):
+    right: Tensor  # [CLASSIFIERS]: validation images, over all sites. Empty until they are counted.
+    model: Tensors = stored_as("model/")  # The adapters, and the head if that is averaged.
+    frozen: Tensors = stored_as("frozen/")  # Moments.
+    tuned: Tensors = stored_as("tuned/")
+    counted: Tensors = stored_as("counted/")  # By kind of moments, the clients in them.
+
+
+class TunedLearner(PrototypeLearner):
+    options: TunedOptions
+    unit_features = True
+    own_head: Tensors | None = None
+
+    def restore(self, snapshot: Tensors) -> None:
+        self.own_head = snapshot
+
+    def receive(self, shared: Tensors) -> None:
+        super().receive(shared)
+        self.shared, model = shared, under("model/", shared)
+        start = CosineHead.towards(self.bank.prototypes, self.options.scale)
+        self.network.load_state_dict(prefixed("head.", self.own_head or start) | model)
+
+    def losses(self, batch: Batch) -> Tensors:
+        features, labels = batch.features, batch.labels
+        return {
+            "alignment": alignment_loss(features, labels, self.bank, on_sphere=True),
+            "separation": separation_loss(features, labels, self.bank, self.options.scale),
+        }
+
+    def train(self, weights: Mapping[str, float]) -> dict[str, float]:
+        return super().train(weights) if self.round in self.tuning_rounds else {}
+
+    def upload(self) -> Tensors:
+        if self.round in self.tuning_rounds:
+            state = self.network.state_dict()
+            model = {name: state[name] for name in under("model/", self.shared)}
+            return prefixed("model/", model) | self.class_means(*self.last_epoch())
+        if self.round <= self.tuning_rounds.stop:
+            return shared_moments(self, self.network).tensors()
+        validation = self.data.validation
+        right = [self._common(kind).right(validation, "all_classes").sum() for kind in CLASSIFIERS]
+        return {"right": torch.stack(right)}
+
+    def snapshot(self) -> Tensors:
+        trained = self.own_head or self.round in self.tuning_rounds
+        return dict(self.network.head.state_dict()) if trained else {}
+
+    def classifier(self) -> tuple[Network, Rules]:
+        if not len(self.shared["right"]):
+            return super().classifier()
+        kind = CLASSIFIERS[int(self.shared["right"].argmax())]
+        # A site keeps the frozen encoder if its own validation images clearly say so.
+        best = first_unless_beaten(self, *map(self._own, dict.fromkeys([kind, FROZEN])))
+        self.choices = best.choices
+        return best.network, best.rules
+
+    def _moments(self, kind: str) -> Tensors:
+        return under("frozen/" if kind == FROZEN else "tuned/", self.shared)
+
+    def _common(self, kind: str, moments: Moments | None = None) -> Candidate:
+        """The classifier that is the same for every site."""
+        network = under_linear_head(self.network, tuned=kind != FROZEN)
+        moments = moments or Moments.read(self._moments(kind))
+        if kind == PROTOTYPE:
+            weight = self.options.scale * F.normalize(moments.means, dim=1)
+            bias = torch.where(moments.counts > 0, 0.0, RULED_OUT)
+        else:
+            weight, bias = fit_discriminant(moments, None)
+        network.head.load_state_dict({"weight": weight, "bias": bias})
+        held, centres = self.class_counts > 0, moments.means[moments.counts > 0]
+        rules = Rules(held, log_prior=log_prior(self.class_counts), centres=centres)
+        return Candidate(network, rules, {"classifier": kind})
+
+    def _own(self, kind: str) -> Candidate:
+        network = under_linear_head(self.network, tuned=kind != FROZEN)
+        others = others_in(self._moments(kind), shared_moments(self, network))
+        if kind == PROTOTYPE:  # With the classes that this site withheld.
+            return self._common(kind, others + Moments.of(*self.fresh_features(), self.num_classes))
+        trust = 1.0 if self.options.trust == "pooled" else None
+        own = discriminant(self, network, others, trust=trust)
+        return replace(own, choices={"classifier": kind} | own.choices)
+
+
+class FedSAPTuned(PrototypeMethod):
+    """With `alignment=0` and `separation=0`, adapters are averaged and trained on cross-entropy."""
+
+    options: TunedOptions
+    learner = TunedLearner
+    shares_weights = True
+    tunes_encoder = True
+    caveat = "fedsap-tuned is our own extension, beyond the FedSAP paper."
+
+    def initial_state(self) -> Tensors:
+        adapters = prefixed("encoder.", self.fresh_network().encoder.state_dict())
+        nothing = Moments.empty(self.num_classes, self.feature_dim).tensors()
+        own = TunedState(torch.zeros(0, dtype=torch.int64), adapters, nothing, nothing, {})
+        return super().initial_state() | own.tensors()
+
+    def cohort(self, server_round: int) -> list[str]:
+        tuning = server_round in self.tuning_rounds
+        return super().cohort(server_round) if tuning else list(self.progress.members)
+
+    def broadcast(self, state: Tensors) -> Tensors:
+        own = replace(TunedState.read(state), counted={})
+        if self.progress.round < self.tuning_rounds.stop:
+            own = replace(own, right=own.right[:0], frozen={}, tuned={})
+        return super().broadcast(state) | own.tensors()
+
+    def personal(self, state: Tensors, client: str) -> Tensors:
+        kinds = (kind for kind in (FROZEN, TUNED) if f"counted/{kind}/{client}" in state)
+        return {f"{kind}/{COUNTED}": torch.tensor(True) for kind in kinds}
+
+    def loss_weights(self, server_round: int) -> dict[str, float]:
+        if server_round not in self.tuning_rounds:
+            return {}
+        options = self.options
+        alignment = options.alignment * ramp(options.ramp, server_round, *options.span)
+        return {"alignment": alignment, "separation": options.separation}
+
+    def upload_template(self) -> Tensors:
+        own, server_round = TunedState.read(self.state), self.progress.round + 1
+        if server_round in self.tuning_rounds:
+            return super().upload_template() | prefixed("model/", own.model)
+        if server_round <= self.tuning_rounds.stop:
+            return own.frozen
+        return {"right": own.right.new_zeros(len(CLASSIFIERS))}
+
+    def check_upload(self, update: Update) -> None:
+        if "right" not in update.tensors:
+            super().check_upload(update)
+        elif (update.tensors["right"] < 0).any():
+            raise Rejected("it counted fewer than no images")
+        if "scatter" in update.tensors:
+            check_moments(Moments.read(update.tensors))
+
+    def aggregate(self, state: Tensors, updates: Sequence[Update]) -> Tensors:
+        own, server_round = TunedState.read(state), self.progress.round + 1
+        if server_round in self.tuning_rounds:
+            sizes = [self.size_of(update.client) for update in updates]
+            model = weighted_average([under("model/", u.tensors) for u in updates], sizes)
+            reports = Reports.read(state).updated(updates)
+            bank = pool(reports.each(), self.num_classes)
+            return state | prefixed("model/", model) | reports.tensors() | bank.tensors()
+        if server_round <= self.tuning_rounds.stop:
+            return self._pool_moments(state, updates, FROZEN if server_round == 1 else TUNED)
+        right = torch.stack([update.tensors["right"] for update in updates]).sum(0)
+        each = ", ".join(f"{kind} {n}" for kind, n in zip(CLASSIFIERS, right.tolist(), strict=True))
+        say(f"Validation images named rightly, among all classes: {each}.")
+        return state | replace(own, right=right).tensors()
+
+    def conclude(self, state: Tensors) -> dict[str, object]:
+        right = TunedState.read(state).right
+        counts = dict(zip(CLASSIFIERS, right.tolist(), strict=True))
+        return {"classifier": CLASSIFIERS[int(right.argmax())], "validation_images_right": counts}
+
+    def _pool_moments(self, state: Tensors, updates: Sequence[Update], kind: str) -> Tensors:
+        each = [Moments.read(update.tensors) for update in updates]
+        total = sum(each[1:], each[0])
+        state = {k: v for k, v in state.items() if not k.startswith(f"counted/{kind}/")}
+        state |= {f"counted/{kind}/{update.client.name}": torch.tensor(True) for update in updates}
+        state |= prefixed(f"{kind}/", total.tensors()) | {"right": state["right"][:0]}
+        if kind == FROZEN:
+            means = [
+                replace(u, tensors=u.tensors | {"prototypes": m.means.float()})
+                for u, m in zip(updates, each, strict=True)
+            ]
+            bank = Bank(total.means.float(), total.counts > 0)
+            state |= bank.tensors() | Reports.read(state).updated(means).tensors()
+            if self.options.head == "averaged":
+                state |= prefixed(
+                    "model/head.", CosineHead.towards(bank.prototypes, self.options.scale)
+                )
+        return state

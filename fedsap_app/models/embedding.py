@@ -1,0 +1,44 @@
+"""Running a network over many inputs, in evaluation mode."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from fedsap_app.models.network import Network, as_input
+from fedsap_app.models.tuning import TunedBlocks
+
+VALUES_PER_BATCH = {"cpu": 400_000, "cuda": 4_000_000}
+# For each tensor of inputs, its last two sets of features, with the adapters that made them.
+_remembered = WeakTensorKeyDictionary()
+
+
+@torch.no_grad()
+def embed(network: Network, inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """Features and logits."""
+    head = network.eval().head
+    if not len(inputs):
+        return head.weight[:0], head.weight.T[:0]
+    if isinstance(network.encoder, TunedBlocks):
+        features = _tuned_features(network.encoder, inputs)
+        return features, head(features)
+    parts = [network(batch) for batch in _batches(inputs)]
+    return torch.cat([part[0] for part in parts]), torch.cat([part[1] for part in parts])
+
+
+def _tuned_features(encoder: TunedBlocks, inputs: Tensor) -> Tensor:
+    """They are slow to compute, and all clients ask for the same ones of the common test images."""
+    adapters = nn.utils.parameters_to_vector(encoder.parameters())
+    known: list[tuple[Tensor, Tensor]] = _remembered.setdefault(inputs, [])
+    for theirs, features in known:
+        if torch.equal(theirs, adapters):
+            return features
+    features = torch.cat([encoder(batch) for batch in _batches(inputs)])
+    known[:] = [(adapters, features), *known[:1]]
+    return features
+
+
+def _batches(inputs: Tensor) -> Iterator[Tensor]:
+    size = max(8, VALUES_PER_BATCH[inputs.device.type] // inputs[0].numel())
+    return map(as_input, inputs.split(size))

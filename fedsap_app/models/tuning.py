@@ -1,0 +1,147 @@
+"""Low-rank adapters (Hu et al. 2022) inside a frozen vision transformer.
+
+The pretrained weights are no part of a client's network. They are loaded once per process, when
+first needed, so snapshots and messages hold the adapters alone and the server needs no encoder.
+"""
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+from functools import lru_cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fedsap_app.common.errors import InputError
+from fedsap_app.models.backbones import load_backbone
+from fedsap_app.models.blueprint import Blueprint, Tuning
+from fedsap_app.models.weights import Weights
+
+CPU_BLOCKS = 4
+
+
+def blocks_for(devices: Iterable[str]) -> str:
+    """All clients tune the same blocks, so one without a GPU decides."""
+    return "all" if set(devices) == {"cuda"} else str(CPU_BLOCKS)
+
+
+def plan_tuning(blueprint: Blueprint, weights: Weights, rank: int) -> Tuning:
+    from timm.models.vision_transformer import VisionTransformer
+
+    model: Any = load_backbone(blueprint.name, weights, blueprint.shape[0]).module
+    if type(model) is not VisionTransformer:
+        raise InputError(
+            f"model.rank tunes plain vision transformers, and {blueprint.name} is none. Set "
+            "model.name=hf/facebook/dinov2-small or timm/vit_NAME, or use the own-images preset."
+        )
+    layers = tuple(
+        (name, layer.in_features, layer.out_features)
+        for name, layer in model.blocks[-1].named_modules()
+        if isinstance(layer, nn.Linear)
+    )
+    tokens, depth = model.patch_embed.num_patches + model.num_prefix_tokens, len(model.blocks)
+    activations, blocks = (tokens, model.embed_dim), min(CPU_BLOCKS, depth)
+    return Tuning(rank=rank, depth=depth, blocks=blocks, activations=activations, layers=layers)
+
+
+class _Pointwise(nn.Linear):
+    """On a CPU PyTorch gives matrix products to MKL, which leaves AMD's AVX-512 unused, and
+    convolutions to oneDNN, which does not."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not x.is_cpu or x.ndim != 3:
+            return super().forward(x)
+        as_image = x[:, None].permute(0, 3, 1, 2)
+        return F.conv2d(as_image, self.weight[..., None, None], self.bias).permute(0, 2, 3, 1)[:, 0]
+
+
+class LowRank(nn.Module):
+    """Adds B·A·x to a linear layer's output. B starts at zero."""
+
+    def __init__(self, inputs: int, outputs: int, rank: int) -> None:
+        super().__init__()
+        self.down, self.up = _Pointwise(inputs, rank, False), _Pointwise(rank, outputs, False)
+        nn.init.zeros_(self.up.weight)
+
+    def add(self, layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+        change: Tensor = self.up(self.down(inputs[0]))
+        return output + change
+
+
+class _Part(nn.Module):
+    """Some of the transformer's blocks, with whatever comes before the first or after the last."""
+
+    def __init__(self, blueprint: Blueprint, weights: Weights | None) -> None:
+        super().__init__()
+        assert blueprint.tuning is not None
+        self.blueprint, self.weights, self.tuning = blueprint, weights, blueprint.tuning
+        self.first_tuned = self.tuning.depth - self.tuning.blocks
+
+    def pretrained(self, device: torch.device) -> Any:
+        assert self.weights is not None
+        return _pretrained(self.blueprint.name, self.weights, self.blueprint.shape[0], device)
+
+    def tokens(self, images: Tensor) -> Tensor:
+        """What the first tuned block receives."""
+        model = self.pretrained(images.device)
+        channels = zip(images.unbind(1), self.blueprint.mean, self.blueprint.std, strict=True)
+        images = torch.stack([(channel - mean) / std for channel, mean, std in channels], 1)
+        x: Tensor = model.norm_pre(model._pos_embed(model.patch_embed(images)))
+        for block in list(model.blocks)[: self.first_tuned]:
+            x = block(x)
+        return x
+
+
+class FixedBlocks(_Part):
+    """Images in 0–1 to the activations that tuning starts from."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.tokens(images)
+
+
+class TunedBlocks(_Part):
+    """Those activations, or images where every block is tuned, to features of unit length."""
+
+    def __init__(self, blueprint: Blueprint, weights: Weights | None) -> None:
+        super().__init__(blueprint, weights)
+        tuning = self.tuning
+        self.adapters = nn.ModuleList(
+            LowRank(inputs, outputs, tuning.rank)
+            for _ in range(tuning.blocks)
+            for _, inputs, outputs in tuning.layers
+        )
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        model, x = (
+            self.pretrained(inputs.device),
+            inputs if self.first_tuned else self.tokens(inputs),
+        )
+        blocks = list(model.blocks)[self.first_tuned :]
+        layers = [block.get_submodule(name) for block in blocks for name, *_ in self.tuning.layers]
+        with ExitStack() as hooks:
+            for layer, adapter in zip(layers, self.adapters, strict=True):
+                hooks.enter_context(layer.register_forward_hook(adapter.add))
+            for block in blocks:
+                x = block(x)
+        return F.normalize(model.forward_head(model.norm(x)), dim=1)
+
+    @torch.no_grad()
+    def switch_off(self) -> None:
+        """Become the frozen encoder."""
+        for parameter in self.parameters():
+            parameter.zero_()
+
+
+@lru_cache(maxsize=1)
+@torch.inference_mode(False)
+def _pretrained(name: str, weights: Weights, size: int, device: torch.device) -> nn.Module:
+    with torch.random.fork_rng(devices=[]):  # Whoever happens to load it draws the same after.
+        model: Any = load_backbone(name, weights, size).module
+    for layer in model.blocks.modules():
+        if type(layer) is nn.Linear:
+            layer.__class__ = _Pointwise
+    if model.global_pool == "token":  # Only the class token leaves the last block.
+        model.blocks[-1].mlp.register_forward_pre_hook(lambda _, inputs: inputs[0][:, :1])
+    pretrained: nn.Module = model.requires_grad_(False).eval().to(device)
+    return pretrained

@@ -1,0 +1,56 @@
+"""The test images that a simulation's models got wrong with most confidence."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+from fedsap_app.common.errors import InputError
+from fedsap_app.common.names import folder_name
+from fedsap_app.data.client_images import ClientImages
+from fedsap_app.data.dataset import TEST
+from fedsap_app.data.sources.opening import open_source
+from fedsap_app.inference.classifier import Classifier
+from fedsap_app.inference.folder import read_card
+from fedsap_app.report.chart import Chart
+from fedsap_app.runs.folder import RunFolder
+
+SHOWN, PER_ROW = 24, 6
+
+
+def mistakes_chart(run: RunFolder) -> Chart:
+    chart = Chart(
+        "mistakes",
+        "The most confident mistakes",
+        "Test images, with the site, their label and what its model said. Many turn out to be "
+        "wrong labels. This page now holds images: treat it like them.",
+    )
+    progress, found = run.progress(), []
+    if not (progress and progress.venue.clients_in_run_folder):
+        raise InputError("--mistakes needs a simulation: real sites' images never leave them.")
+    for number, site in enumerate(progress.members):
+        model = run.path / "clients" / folder_name(site)
+        images = ClientImages(**json.loads((run.client_state(number) / "share.json").read_bytes()))
+        if not (rows := [row for row, split in enumerate(images.splits) if split == TEST]):
+            continue
+        if images.store_path and not images.store_path.exists():
+            open_source(run.settings().data)  # Refills the cache.
+        classifier, pixels = (
+            Classifier(model),
+            images.decode(rows, read_card(model).blueprint.shape),
+        )
+        for row, image, shares in zip(rows, pixels, classifier.probabilities(pixels), strict=True):
+            truth, said = progress.classes[images.labels[row]], classifier.classes[shares.argmax()]
+            if said != truth:
+                named = {"site": site, "image": images.origins[row], "label": truth, "said": said}
+                found.append((float(shares.max()), named, image.copy()))
+    found = sorted(found, key=lambda mistake: -mistake[0])[:SHOWN]
+    panels = chart.panels(max(len(found), PER_ROW), PER_ROW, height=2.0) if found else []
+    for axes in panels:
+        axes.set_axis_off()
+    for axes, (confidence, named, image) in zip(panels, found, strict=False):
+        axes.imshow(np.broadcast_to(image, (*image.shape[:2], 3)))
+        lines = [named["site"], Path(named["image"]).name, named["label"], f"said {named['said']}"]
+        axes.set_title("\n".join([*(line[:24] for line in lines), f"{confidence:.0%}"]), size=7)
+        chart.numbers.append({**named, "confidence": confidence})
+    return chart

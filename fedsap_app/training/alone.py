@@ -1,0 +1,40 @@
+"""The strongest that a site can do by itself: `local`, and what `alone` means for every method."""
+
+from collections.abc import Mapping
+
+from fedsap_app.geometry.bank import class_sums
+from fedsap_app.geometry.rules import Rules
+from fedsap_app.geometry.trust import log_prior
+from fedsap_app.models.embedding import embed
+from fedsap_app.models.network import CosineHead, Network, under_linear_head
+from fedsap_app.training.closed_form import Candidate, discriminant, first_unless_beaten
+from fedsap_app.training.learner import Learner
+
+TUNING_SCALE = 16.0
+
+
+class AloneLearner(Learner):
+    """Trains on cross-entropy. Behind a pretrained encoder the closed form is often better, so it
+    predicts with that unless training did clearly better on its validation images."""
+
+    def train(self, weights: Mapping[str, float]) -> dict[str, float]:
+        if self.settings.model.rank:
+            if self.round not in self.tuning_rounds:
+                return {}
+            if not self.network.encoder.get_parameter("adapters.0.up.weight").any():  # Untuned.
+                train = self.data.train
+                features, _ = embed(self.network, train.inputs)
+                sums, _ = class_sums(features, train.labels, self.num_classes)
+                self.network.head.load_state_dict(CosineHead.towards(sums, TUNING_SCALE))
+        return super().train(weights)
+
+    def classifier(self) -> tuple[Network, Rules]:
+        if not self.settings.model.is_frozen:
+            return super().classifier()
+        kinds = (True, False) if self.settings.model.rank else (False,)
+        closed = [discriminant(self, under_linear_head(self.network, tuned)) for tuned in kinds]
+        among_own = log_prior((self.class_counts > 0).float())
+        trained = Candidate(self.network, Rules(self.class_counts > 0, log_prior=among_own), {})
+        best = first_unless_beaten(self, *closed, trained)
+        self.choices = best.choices
+        return best.network, best.rules
