@@ -23,7 +23,8 @@ from fedsap_app.training.examples import load_inputs
 
 PROTOCOL = {"data.partition": "n-way", "data.ways": 3, "data.image-size": 112, "alone": False}
 PROTOCOL |= {"eval-every": 99, "data.common-per-class": 1000, "device": "cpu"}
-HEADLINE, ABLATION = {"clients": 20, "data.shots": 50}, {"clients": 10, "data.shots": 30}
+HEADLINE = {"clients": 20, "data.shots": 100, "rounds": 7}
+ABLATION = {"clients": 10, "data.shots": 20, "rounds": 7}
 FEW_COMMON = {"data.common-per-class": 10}  # Where no figure is taken from that set.
 LOSSES = {  # Separation, alignment, and its ramp.
     "cross-entropy": (0, 0, "constant"),

@@ -4,4 +4,4 @@ method: fedsap-tuned
 rounds: 9  # One on the frozen encoder, six of tuning, and two that end with a classifier.
 eval-every: 3
 model: {rank: 8}
-train: {optimizer: adamw, lr: 0.001, augment: shift}  # Augmentation applies where all blocks are tuned.
+train: {optimizer: adamw, lr: 0.002, augment: shift}  # Augmentation applies where all blocks are tuned.

@@ -88,8 +88,9 @@ def right_answers(network: Network, rules: Rules, examples: Examples, rule: str 
 
 def calibrate(network: Network, rules: Rules, validation: Examples) -> dict[str, float | None]:
     """Each rule's temperature."""
-    scores = {rule: class_scores(network, rules, rule, validation) for rule in rules.names}
-    return {rule: fit_temperature(each, validation.labels) for rule, each in scores.items()}
+    rules = Rules.from_tensors(moved(rules.tensors(), CPU))
+    features, logits, labels = on_cpu(network, validation)
+    return {r: fit_temperature(rules.scores(r, features, logits), labels) for r in rules.names}
 
 
 def known_region(network: Network, rules: Rules, data: ClientData) -> tuple[Tensor, float | None]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from fedsap_app.common.tensors import Tensors, under
 from fedsap_app.geometry.discriminant import Moments, fit_discriminant
@@ -37,6 +38,7 @@ def check_moments(moments: Moments) -> None:
 
 class FedLDALearner(Learner):
     options: FedLDAOptions
+    shared: Mapping[str, Tensor] = {}
 
     def receive(self, shared: Tensors) -> None:
         self.shared = shared
@@ -52,7 +54,7 @@ class FedLDALearner(Learner):
 
     def classifier(self) -> tuple[Network, Rules]:
         if "scatter" in self.shared:
-            others = others_in(self.shared, shared_moments(self, self.network))
+            others = others_in(dict(self.shared), shared_moments(self, self.network))
             own = discriminant(self, self.network, others, shrinkage=self.options.shrinkage)
             self.choices = own.choices
             return own.network, own.rules

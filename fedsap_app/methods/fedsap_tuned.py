@@ -46,7 +46,7 @@ FROZEN, TUNED, PROTOTYPE = CLASSIFIERS = "frozen", "tuned", "tuned prototypes"
 @dataclass(frozen=True)
 class TunedState(Record):
     right: Tensor  # [CLASSIFIERS]: validation images, over all sites. Empty until they are counted.
-    model: Tensors = stored_as("model/")  # The adapters, and the head if that is averaged.
+    adapters: Tensors = stored_as("encoder/")
     frozen: Tensors = stored_as("frozen/")  # Moments.
     tuned: Tensors = stored_as("tuned/")
     counted: Tensors = stored_as("counted/")  # By kind of moments, the clients in them.
@@ -62,9 +62,10 @@ class TunedLearner(PrototypeLearner):
 
     def receive(self, shared: Tensors) -> None:
         super().receive(shared)
-        self.shared, model = shared, under("model/", shared)
+        self.server = TunedState.read(shared)
+        self.network.encoder.load_state_dict(self.server.adapters)
         start = CosineHead.towards(self.bank.prototypes, self.options.scale)
-        self.network.load_state_dict(prefixed("head.", self.own_head or start) | model)
+        self.network.head.load_state_dict(self.own_head or start)
 
     def losses(self, batch: Batch) -> Tensors:
         features, labels = batch.features, batch.labels
@@ -78,9 +79,8 @@ class TunedLearner(PrototypeLearner):
 
     def upload(self) -> Tensors:
         if self.round in self.tuning_rounds:
-            state = self.network.state_dict()
-            model = {name: state[name] for name in under("model/", self.shared)}
-            return prefixed("model/", model) | self.class_means(*self.last_epoch())
+            adapters = prefixed("encoder/", self.network.encoder.state_dict())
+            return adapters | self.class_means(*self.last_epoch())
         if self.round <= self.tuning_rounds.stop:
             return shared_moments(self, self.network).tensors()
         validation = self.data.validation
@@ -92,16 +92,16 @@ class TunedLearner(PrototypeLearner):
         return dict(self.network.head.state_dict()) if trained else {}
 
     def classifier(self) -> tuple[Network, Rules]:
-        if not len(self.shared["right"]):
+        if not len(self.server.right):
             return super().classifier()
-        kind = CLASSIFIERS[int(self.shared["right"].argmax())]
+        kind = CLASSIFIERS[int(self.server.right.argmax())]
         # A site keeps the frozen encoder if its own validation images clearly say so.
         best = first_unless_beaten(self, *map(self._own, dict.fromkeys([kind, FROZEN])))
         self.choices = best.choices
         return best.network, best.rules
 
     def _moments(self, kind: str) -> Tensors:
-        return under("frozen/" if kind == FROZEN else "tuned/", self.shared)
+        return self.server.frozen if kind == FROZEN else self.server.tuned
 
     def _common(self, kind: str, moments: Moments | None = None) -> Candidate:
         """The classifier that is the same for every site."""
@@ -137,7 +137,7 @@ class FedSAPTuned(PrototypeMethod):
     caveat = "fedsap-tuned is our own extension, beyond the FedSAP paper."
 
     def initial_state(self) -> Tensors:
-        adapters = prefixed("encoder.", self.fresh_network().encoder.state_dict())
+        adapters = self.fresh_network().encoder.state_dict()
         nothing = Moments.empty(self.num_classes, self.feature_dim).tensors()
         own = TunedState(torch.zeros(0, dtype=torch.int64), adapters, nothing, nothing, {})
         return super().initial_state() | own.tensors()
@@ -166,7 +166,7 @@ class FedSAPTuned(PrototypeMethod):
     def upload_template(self) -> Tensors:
         own, server_round = TunedState.read(self.state), self.progress.round + 1
         if server_round in self.tuning_rounds:
-            return super().upload_template() | prefixed("model/", own.model)
+            return super().upload_template() | prefixed("encoder/", own.adapters)
         if server_round <= self.tuning_rounds.stop:
             return own.frozen
         return {"right": own.right.new_zeros(len(CLASSIFIERS))}
@@ -174,8 +174,8 @@ class FedSAPTuned(PrototypeMethod):
     def check_upload(self, update: Update) -> None:
         if "right" not in update.tensors:
             super().check_upload(update)
-        elif (update.tensors["right"] < 0).any():
-            raise Rejected("it counted fewer than no images")
+        elif not all(0 <= count <= 10**8 for count in update.tensors["right"].tolist()):
+            raise Rejected("its counts of validation images are implausible")
         if "scatter" in update.tensors:
             check_moments(Moments.read(update.tensors))
 
@@ -183,10 +183,10 @@ class FedSAPTuned(PrototypeMethod):
         own, server_round = TunedState.read(state), self.progress.round + 1
         if server_round in self.tuning_rounds:
             sizes = [self.size_of(update.client) for update in updates]
-            model = weighted_average([under("model/", u.tensors) for u in updates], sizes)
+            adapters = weighted_average([under("encoder/", u.tensors) for u in updates], sizes)
             reports = Reports.read(state).updated(updates)
             bank = pool(reports.each(), self.num_classes)
-            return state | prefixed("model/", model) | reports.tensors() | bank.tensors()
+            return state | prefixed("encoder/", adapters) | reports.tensors() | bank.tensors()
         if server_round <= self.tuning_rounds.stop:
             return self._pool_moments(state, updates, FROZEN if server_round == 1 else TUNED)
         right = torch.stack([update.tensors["right"] for update in updates]).sum(0)
@@ -206,14 +206,9 @@ class FedSAPTuned(PrototypeMethod):
         state |= {f"counted/{kind}/{update.client.name}": torch.tensor(True) for update in updates}
         state |= prefixed(f"{kind}/", total.tensors()) | {"right": state["right"][:0]}
         if kind == FROZEN:
-            means = [
-                replace(u, tensors=u.tensors | {"prototypes": m.means.float()})
-                for u, m in zip(updates, each, strict=True)
-            ]
-            bank = Bank(total.means.float(), total.counts > 0)
-            state |= bank.tensors() | Reports.read(state).updated(means).tensors()
-            if self.options.head == "averaged":
-                state |= prefixed(
-                    "model/head.", CosineHead.towards(bank.prototypes, self.options.scale)
-                )
+            reports = Reports({}, {})
+            for name, moments in zip((u.client.name for u in updates), each, strict=True):
+                held = moments.counts.nonzero().flatten()
+                reports.classes[name], reports.means[name] = held, moments.means[held].float()
+            state |= reports.tensors() | Bank(total.means.float(), total.counts > 0).tensors()
         return state

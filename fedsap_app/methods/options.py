@@ -69,7 +69,6 @@ class TunedOptions(Schedule, key="fedsap-tuned"):
     alignment: NonNegativeFloat = 1.0
     separation: NonNegativeFloat = 1.0
     scale: PositiveFloat = 16.0
-    head: Literal["personal", "averaged"] = "personal"
     trust: Literal["pooled", "auto"] = "auto"
 
     def default_ends(self, rounds: int) -> tuple[int, int]:

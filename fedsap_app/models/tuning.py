@@ -4,6 +4,7 @@ The pretrained weights are no part of a client's network. They are loaded once p
 first needed, so snapshots and messages hold the adapters alone and the server needs no encoder.
 """
 
+import threading
 from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import lru_cache
@@ -19,6 +20,7 @@ from fedsap_app.models.blueprint import Blueprint, Tuning
 from fedsap_app.models.weights import Weights
 
 CPU_BLOCKS = 4
+_attached = threading.Lock()  # The pretrained blocks are shared, and take one set of adapters.
 
 
 def blocks_for(devices: Iterable[str]) -> str:
@@ -32,8 +34,8 @@ def plan_tuning(blueprint: Blueprint, weights: Weights, rank: int) -> Tuning:
     model: Any = load_backbone(blueprint.name, weights, blueprint.shape[0]).module
     if type(model) is not VisionTransformer:
         raise InputError(
-            f"model.rank tunes plain vision transformers, and {blueprint.name} is none. Set "
-            "model.name=hf/facebook/dinov2-small or timm/vit_NAME, or use the own-images preset."
+            f"model.rank tunes DINOv2 and timm's plain vision transformers, not {blueprint.name}. "
+            "Set model.name=hf/facebook/dinov2-small or timm/vit_NAME, or use own-images."
         )
     layers = tuple(
         (name, layer.in_features, layer.out_features)
@@ -119,7 +121,7 @@ class TunedBlocks(_Part):
         )
         blocks = list(model.blocks)[self.first_tuned :]
         layers = [block.get_submodule(name) for block in blocks for name, *_ in self.tuning.layers]
-        with ExitStack() as hooks:
+        with _attached, ExitStack() as hooks:
             for layer, adapter in zip(layers, self.adapters, strict=True):
                 hooks.enter_context(layer.register_forward_hook(adapter.add))
             for block in blocks:
@@ -133,7 +135,7 @@ class TunedBlocks(_Part):
             parameter.zero_()
 
 
-@lru_cache(maxsize=1)
+@lru_cache(maxsize=4)
 @torch.inference_mode(False)
 def _pretrained(name: str, weights: Weights, size: int, device: torch.device) -> nn.Module:
     with torch.random.fork_rng(devices=[]):  # Whoever happens to load it draws the same after.

@@ -7,6 +7,7 @@ import numpy as np
 
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.names import folder_name
+from fedsap_app.config.plugins import is_import_path
 from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.dataset import TEST
 from fedsap_app.data.sources.opening import open_source
@@ -28,6 +29,8 @@ def mistakes_chart(run: RunFolder) -> Chart:
     progress, found = run.progress(), []
     if not (progress and progress.venue.clients_in_run_folder):
         raise InputError("--mistakes needs a simulation: real sites' images never leave them.")
+    if any(is_import_path(member.blueprint.name) for member in progress.members.values()):
+        raise InputError("--mistakes runs built-in models only. Use `fedsap predict --trust`.")
     for number, site in enumerate(progress.members):
         model = run.path / "clients" / folder_name(site)
         images = ClientImages(**json.loads((run.client_state(number) / "share.json").read_bytes()))

@@ -15,7 +15,7 @@ TUNING_SCALE = 16.0
 
 class AloneLearner(Learner):
     """Trains on cross-entropy. Behind a pretrained encoder the closed form is often better, so it
-    predicts with that unless training did clearly better on its validation images."""
+    ends with that unless training did clearly better on its validation images."""
 
     def train(self, weights: Mapping[str, float]) -> dict[str, float]:
         if self.settings.model.rank:
@@ -29,7 +29,7 @@ class AloneLearner(Learner):
         return super().train(weights)
 
     def classifier(self) -> tuple[Network, Rules]:
-        if not self.settings.model.is_frozen:
+        if not self.settings.model.is_frozen or self.round <= self.settings.num_rounds:
             return super().classifier()
         kinds = (True, False) if self.settings.model.rank else (False,)
         closed = [discriminant(self, under_linear_head(self.network, tuned)) for tuned in kinds]

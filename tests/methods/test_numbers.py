@@ -22,7 +22,7 @@ def numbers(method, folder):
     last = RunFolder(run.folder).read_metrics()[-1]
     found = {name: value for name, value in last["train"].items() if name.startswith("loss/")}
     for name, tensors in ("server", checkpoint(run.folder)), ("clients", models(run.folder)):
-        values = [tensor.double().abs() for tensor in tensors.values()]
+        values = [tensor.double().abs() for key, tensor in tensors.items() if "centres" not in key]
         found[name] = sum(float(value[value < 1e20].sum()) for value in values)
     return found | {f"bytes/{way}": size for way, size in last["bytes"].items()}
 

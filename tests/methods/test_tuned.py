@@ -110,7 +110,7 @@ def test_all_blocks_are_tuned_from_augmented_pixels(tmp_path):
         }
         run = small_run(tmp_path / augment, RUN | overrides | {"data.shots": 4})
         assert fedsap_app.Classifier(run.folder / "clients/0").threshold
-        return checkpoint(run.folder)["model/encoder.adapters.0.up.weight"]
+        return checkpoint(run.folder)["encoder/adapters.0.up.weight"]
 
     assert not torch.equal(adapters("none"), adapters("shift"))
 
