@@ -16,7 +16,7 @@ PROTOCOL = {
     "eval-every": 20,
 }
 TRIALS = {
-    "fedlda": [{}],
+    "fedlda": [{"fedlda.trust": "pooled"}],
     "local": [{"train.lr": lr, "alone": False} for lr in (0.001, 0.003, 0.01, 0.03)],
     **{
         method: [

@@ -22,6 +22,7 @@ def main():
                     "data.source": options.office_caltech,
                     "data.image-size": size,
                     "model.name": name,
+                    "fedlda.trust": "pooled",
                     "seed": seed,
                 },
             )

@@ -67,7 +67,8 @@ def reproduction(run, summary, site):
         session = onnxruntime.InferenceSession(Path(scratch) / "model.onnx")
     size = session.get_inputs()[0].shape[-1]
     images = np.stack([decode(Path(path), (size, size, 3)) for path in truth])
-    (scores,) = session.run(None, {"images": images.transpose(0, 3, 1, 2).astype("float32") / 255})
+    batch = images.transpose(0, 3, 1, 2).astype("float32") / 255
+    (scores,) = session.run(["probabilities"], {"images": batch})
     return {
         "images": len(truth),
         "reported": summary["per_client"][site]["rules"]["all_classes"]["accuracy"],
@@ -95,6 +96,7 @@ def main():
         return record("office-caltech-time", time_it(options.office_caltech))
     runs = [options.work / "office-caltech" / str(seed) for seed in SEEDS]
     settings = {"data.source": options.office_caltech, "data.partition": "natural"}
+    settings["fedlda.trust"] = "pooled"
     summaries = [
         summary_of(run, "own-images", settings | {"seed": seed})
         for run, seed in zip(runs, SEEDS, strict=True)

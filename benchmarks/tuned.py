@@ -1,6 +1,6 @@
 """`own-images-tuned` on CIFAR-10, with clients of three classes and DINOv2-small at 112 pixels.
 
-`headline` sets it beside the frozen encoder, tuning alone, and the same tuning on pooled images.
+`headline` sets it beside tuning alone, and the same tuning on the pooled images.
 `ablation` gives each loss the same rounds and images.
 """
 
@@ -25,6 +25,7 @@ PROTOCOL = {"data.partition": "n-way", "data.ways": 3, "data.image-size": 112, "
 PROTOCOL |= {"eval-every": 99, "data.common-per-class": 1000, "device": "cpu"}
 HEADLINE = {"clients": 20, "data.shots": 100, "rounds": 7}
 ABLATION = {"clients": 10, "data.shots": 20, "rounds": 7}
+ALONE_CLIENTS = 10  # Clients that train alone are independent, and half of them save half the time.
 FEW_COMMON = {"data.common-per-class": 10}  # Where no figure is taken from that set.
 LOSSES = {  # Separation, alignment, and its ramp.
     "cross-entropy": (0, 0, "constant"),
@@ -49,21 +50,26 @@ def figures(runs):
 
 
 def clients_of(run):
-    paths = sorted(run.glob("state/*/share.json"))
+    paths = sorted(run.glob("state/*/share.json"), key=lambda path: int(path.parent.name))
     return [ClientImages(**json.loads(path.read_text())) for path in paths]
 
 
-def pool_images(run, path):
-    """The images of all the run's clients, in their splits, as one source."""
-    arrays, clients = {}, clients_of(run)
+def images_of(run, path, apart=0):
+    """The images of the run's clients in their splits: all at one site, or the first few apart."""
+    arrays, clients = {}, clients_of(run)[: apart or None]
     pixels = np.concatenate([images.pixels(tuple(images.native_shape)) for images in clients])
-    labels, splits = (
-        np.concatenate([getattr(c, k) for c in clients]) for k in ("labels", "splits")
-    )
+    labels = np.concatenate([images.labels for images in clients])
+    splits = np.concatenate([images.splits for images in clients])
+    sites = np.repeat(range(len(clients)), [len(images.labels) for images in clients]) * bool(apart)
     for split, word in enumerate(("train", "val", "test")):
-        arrays |= {f"x_{word}": pixels[splits == split], f"y_{word}": labels[splits == split]}
+        for name, column in ("x", pixels), ("y", labels), ("site", sites):
+            arrays[f"{name}_{word}"] = column[splits == split]
     np.savez(path, **arrays)
-    return {"data.source": path, "data.partition": "iid", "clients": 1}
+    return FEW_COMMON | {"data.source": path, "data.partition": "natural", "clients": None}
+
+
+def first_clients(summary):
+    return fmean(summary["per_client"][str(n)]["accuracy"]["head"] for n in range(ALONE_CLIENTS))
 
 
 def among_own_classes(model, run):
@@ -90,12 +96,14 @@ def main():
     work.mkdir(parents=True, exist_ok=True)
     pool = ProcessPoolExecutor(count_cores(), get_context("spawn"), max_tasks_per_child=1)
 
-    def runs(name, overrides, preset="own-images-tuned"):
+    def runs(name, overrides):
         started = []
         for seed in SEEDS:
             own = overrides(seed) if callable(overrides) else overrides
             settings = PROTOCOL | {"data.source": options.cifar10, "seed": seed} | own
-            started.append(pool.submit(summary_of, work / f"{name}-{seed}", preset, settings))
+            started.append(
+                pool.submit(summary_of, work / f"{name}-{seed}", "own-images-tuned", settings)
+            )
         return started
 
     if options.part == "ablation":
@@ -105,30 +113,31 @@ def main():
             for name, values in LOSSES.items()
         }
         return record("tuned-ablation", {name: figures(each) for name, each in results.items()})
-    tuned, alone = (
-        runs("tuned", HEADLINE),
-        runs("alone", HEADLINE | FEW_COMMON | {"method": "local"}),
-    )
+    tuned = runs("tuned", HEADLINE)
     results = {"tuned": figures(tuned)}
-    central = runs(
-        "pooled",
-        lambda seed: FEW_COMMON | pool_images(work / f"tuned-{seed}", work / f"pooled-{seed}.npz"),
+
+    def same_images(name, overrides, apart):
+        def of(seed):
+            images = images_of(work / f"tuned-{seed}", work / f"{name}-{seed}.npz", apart)
+            return HEADLINE | images | overrides
+
+        return runs(name, of)
+
+    central, alone = (
+        same_images("pooled", {}, 0),
+        same_images("alone", {"method": "local"}, ALONE_CLIENTS),
     )
-    frozen = runs("frozen", HEADLINE | {"alone": True}, "own-images")
-    results["alone"], central = figures(alone), finished(central)
+    on_all = [s["per_client"]["0"]["rules"]["all_classes"] for s in finished(central)]
     results["pooled"] = {
         "accuracy/head": spread(
             among_own_classes(work / f"pooled-{seed}/clients/0", work / f"tuned-{seed}")
             for seed in SEEDS
         ),
-        "accuracy/all_classes": spread(
-            s["per_client"]["0"]["rules"]["all_classes"]["balanced_accuracy"] for s in central
-        ),
+        "accuracy/all_classes": spread(each["balanced_accuracy"] for each in on_all),
     }
-    results["frozen"] = figures(frozen)
-    results["frozen alone"] = {
-        rule: spread(s["alone"]["accuracy"][rule] for s in finished(frozen))
-        for rule in ("head", "all_classes")
+    results["first clients"] = {
+        name: spread(map(first_clients, finished(each)))
+        for name, each in (("tuned", tuned), ("alone", alone))
     }
     return record("tuned-headline", results)
 

@@ -72,7 +72,7 @@ def cifar_without(source, left_out, path):
             kept = ~np.isin(names, left_out)
             arrays |= {f"x_{split}": full[f"x_{split}"][kept], f"y_{split}": names[kept]}
     np.savez(path, **arrays)
-    protocol = {"clients": 4, "data.partition": "n-way", "data.ways": 7, "data.shots": 20}
+    protocol = {"clients": 2, "data.partition": "n-way", "data.ways": 7, "data.shots": 20}
     return protocol | {"data.source": path, "data.image-size": 112}
 
 
