@@ -5,3 +5,4 @@ rounds: 9  # One on the frozen encoder, six of tuning, and two that end with a c
 eval-every: 3
 model: {rank: 8}
 train: {optimizer: adamw, lr: 0.002, augment: shift}  # Augmentation applies where all blocks are tuned.
+fedsap-tuned: {alignment: 0}  # Separation alone validated best; see docs/benchmarks.md.

@@ -3,7 +3,6 @@
 from fedsap_app.client.restored import RestoredClient
 from fedsap_app.client.site import Site
 from fedsap_app.common.tensors import prefixed
-from fedsap_app.config.schema import DEFAULT_ROUNDS
 from fedsap_app.evaluation.scores import Gain, Scores
 from fedsap_app.evaluation.scoring import (
     calibrate,
@@ -17,6 +16,7 @@ from fedsap_app.geometry.rules import Rules
 from fedsap_app.inference.folder import ModelCard, save_encoder, write_model_folder
 from fedsap_app.models.network import Network
 from fedsap_app.protocol.messages import Task
+from fedsap_app.training.alone import AloneLearner
 from fedsap_app.training.examples import ClientData
 from fedsap_app.training.learner import Learner
 
@@ -59,15 +59,11 @@ def _deliver_classifier(client: RestoredClient) -> Scores:
 
 def _finished_alone(client: RestoredClient) -> Learner | None:
     """This client as `local` would leave it."""
-    settings = client.site.settings
     if not client.task.traits.closed_form:
-        return client.alone if client.task.snapshot or settings.model.is_frozen else None
-    if alone := client.new_alone(fresh=True):
-        for number in range(settings.num_rounds if settings.num_rounds > 1 else DEFAULT_ROUNDS):
-            alone.round = number + 1
-            client.seed("train", alone.round, alone.client)
-            alone.train({})
-        alone.round = client.task.round
+        return client.alone if client.task.snapshot or client.blueprint.frozen else None
+    alone = client.new_alone(fresh=True)
+    if isinstance(alone, AloneLearner):
+        alone.missed_rounds = True
     return alone
 
 

@@ -38,7 +38,20 @@ def _gains_of(subject: Subject, group: Group) -> dict[str, Gain]:
             answers = [json.loads(path.read_bytes()) for path in paths if path.exists()]
             if len(answers) == 2 and len(answers[0]) == len(answers[1]) > 0:
                 found[name] = Gain.of(*answers)
+            elif gain := _unpaired(name, summary, local.summaries[seed]):
+                found[name] = gain
     return dict(sorted(found.items(), key=lambda item: item[1].difference))
+
+
+def _unpaired(client: str, *summaries: dict[str, Any]) -> Gain | None:
+    """Older runs kept no answers, so their difference has no interval."""
+    ours, alone = (
+        s["per_client"].get(client, {}).get("accuracy", {}).get("head") for s in summaries
+    )
+    if ours is None or alone is None:
+        return None
+    ends = dict.fromkeys(("difference", "low", "high"), ours - alone)
+    return Gain(only_federated=0, only_alone=0, **ends)
 
 
 def gains_chart(subject: Subject) -> Chart:

@@ -63,6 +63,8 @@ def _rounds(group: Group) -> list[int]:
 def _points(group: Group, number: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     paths = sorted(group.first.path.glob(f"state/*/features/{number}.safetensors"))
     samples = [load_file(path) for path in paths]
+    # Clients that share nothing can end with features of different widths.
+    samples = [s for s in samples if s["features"].shape[1] == samples[0]["features"].shape[1]]
     points, labels = ([sample[key] for sample in samples] for key in ("features", "labels"))
     images = sum(map(len, labels))
     if "present" in samples[0]:

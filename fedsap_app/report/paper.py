@@ -28,8 +28,9 @@ def _spread(values: list[float]) -> tuple[float, float]:
 
 
 def _by_round(groups: list[Group]) -> Chart:
-    chart = Chart("paper-rounds", "Accuracy by round, for a paper", SPREAD)
-    axes = chart.figure.add_subplot(xlabel="round", ylabel="accuracy (%)")
+    caption = f"{SPREAD} On each client's own images, by the head or the prototype rule."
+    chart = Chart("paper-rounds", "Accuracy by round, for a paper", caption)
+    axes = chart.figure.add_subplot(xlabel="round", ylabel="accuracy on own images (%)")
     for index, group in enumerate(groups):
         rule = "prototype" if group.rule == "prototype" else "head"
         seeds: dict[int, list[float]] = {}
@@ -43,7 +44,7 @@ def _by_round(groups: list[Group]) -> Chart:
         band = mean - deviation, mean + deviation
         axes.fill_between(list(seeds), *band, color=colour(index), alpha=0.2, linewidth=0)
         chart.numbers += [
-            {"run": group.label, "round": number, "accuracy": m, "sd": d}
+            {"run": group.label, "rule": rule, "round": number, "accuracy": m, "sd": d}
             for number, m, d in zip(seeds, mean.tolist(), deviation.tolist(), strict=True)
         ]
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
@@ -65,7 +66,8 @@ def _by_setting(groups: list[Group], key: str) -> Chart:
         if found := [score for score in scores if score is not None]:
             line = lines.setdefault(group.label_without(key), {})
             line[group.entry.varied.get(key)] = _spread(found)
-    axes = chart.figure.add_subplot(xlabel=shown, ylabel="accuracy (%)")
+    rule = groups[0].wanted_rule.replace("_", " ")
+    axes = chart.figure.add_subplot(xlabel=shown, ylabel=f"accuracy, {rule} (%)")
     for index, (label, line) in enumerate(lines.items()):
         if None in line:
             axes.axhline(line[None][0], color=colour(index), linestyle=":", label=label)

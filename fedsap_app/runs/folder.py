@@ -112,10 +112,12 @@ class RunFolder:
             allowed = ", ".join(key.replace("_", "-") for key in ADJUSTABLE)
             raise InputError(f"A resumed run can change only {allowed}. Start a new run instead.")
         progress = self.progress()
-        if progress and settings.num_rounds < progress.round:
+        # A tuned run ends with two rounds of their own kind, which a shorter one must still have.
+        ending = 2 * bool(settings.model.rank and settings.num_rounds < stored.num_rounds)
+        if progress and settings.num_rounds < (least := progress.round + ending):
             raise InputError(
                 f"rounds={settings.num_rounds}, but {self.path} has finished {progress.round}. "
-                f"Set rounds={progress.round} or more."
+                f"Set rounds={min(least, stored.num_rounds)} or more."
             )
         return settings
 

@@ -82,6 +82,8 @@ def plan(
     cells: list[Cell] = []
     plain = base.model_copy(update={"custom": {}})
     for point, method in product(_points(vary), methods):
+        others = _groups_of_others(method, methods)
+        point = {key: value for key, value in point.items() if key.partition(".")[0] not in others}
         varied = {key: value for key, value in point.items() if _keyed({key: value}, method)}
         if any((cell.method, cell.varied) == (method, varied) for cell in cells):
             continue
@@ -100,6 +102,14 @@ def plan(
             trials.setdefault(run_name(runs[0]), Trial(_keyed(tuned, method), runs))
         cells.append(Cell(method, varied, list(trials.values())))
     return cells
+
+
+def _groups_of_others(method: str, methods: Sequence[str]) -> set[str]:
+    """A user's method may read any group of settings, except those of its rivals."""
+    if not is_import_path(method):
+        return set()
+    own = load_method(method)
+    return set(methods) - {own.Options.key, own.learner.Options.key}
 
 
 def _points(axes: Axes) -> list[dict[str, str]]:

@@ -2,13 +2,17 @@
 
 from collections.abc import Mapping
 
+from fedsap_app.common.seeds import derive
+from fedsap_app.config.schema import DEFAULT_ROUNDS
 from fedsap_app.geometry.bank import class_sums
 from fedsap_app.geometry.rules import Rules
 from fedsap_app.geometry.trust import log_prior
 from fedsap_app.models.embedding import embed
 from fedsap_app.models.network import CosineHead, Network, under_linear_head
 from fedsap_app.training.closed_form import Candidate, discriminant, first_unless_beaten
+from fedsap_app.training.devices import seed_torch
 from fedsap_app.training.learner import Learner
+from fedsap_app.training.loop import fit
 
 TUNING_SCALE = 16.0
 
@@ -16,6 +20,8 @@ TUNING_SCALE = 16.0
 class AloneLearner(Learner):
     """Trains on cross-entropy. Behind a pretrained encoder the closed form is often better, so it
     ends with that unless training did clearly better on its validation images."""
+
+    missed_rounds = False  # Whether the run's method gave it no rounds to train in.
 
     def train(self, weights: Mapping[str, float]) -> dict[str, float]:
         if self.settings.model.rank:
@@ -31,6 +37,8 @@ class AloneLearner(Learner):
     def classifier(self) -> tuple[Network, Rules]:
         if not self.settings.model.is_frozen or self.round <= self.settings.num_rounds:
             return super().classifier()
+        if not self.settings.model.rank:
+            self._train_out()
         kinds = (True, False) if self.settings.model.rank else (False,)
         closed = [discriminant(self, under_linear_head(self.network, tuned)) for tuned in kinds]
         among_own = log_prior((self.class_counts > 0).float())
@@ -38,3 +46,11 @@ class AloneLearner(Learner):
         best = first_unless_beaten(self, *closed, trained)
         self.choices = best.choices
         return best.network, best.rules
+
+    def _train_out(self) -> None:
+        """Frozen features are cheap, so alone never has fewer rounds than a default run."""
+        settings = self.settings
+        first = 1 if self.missed_rounds else settings.num_rounds + 1
+        for number in range(first, max(settings.num_rounds, DEFAULT_ROUNDS) + 1):
+            seed_torch(derive(settings.seed, "train", number, self.client), self.device)
+            fit(self.network, self.data.train, settings.train.in_round(number))

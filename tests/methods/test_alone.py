@@ -2,12 +2,23 @@
 
 import shutil
 
+import numpy as np
 import pytest
 
 import fedsap_app
 from fedsap_app.protocol.messages import arrays_of
 from fedsap_app.runs.folder import RunFolder
-from tests.support import FROZEN, NAMES, TUNED, FaultyGrid, models, same, site_node, write_class
+from tests.support import (
+    FROZEN,
+    NAMES,
+    TUNED,
+    FaultyGrid,
+    digits,
+    models,
+    same,
+    site_node,
+    write_class,
+)
 
 
 def own_images(source, out, overrides=None, quiet=True):
@@ -84,3 +95,18 @@ def test_a_site_that_was_left_out_does_not_subtract_itself(sites, tmp_path):
     out = FaultyGrid(nodes, lose_b).serve(tmp_path / "run", overrides)
     assert told == {"a": True, "b": False, "c": True}
     assert RunFolder(out).read_summary()["per_client"]["b"]["accuracy"]["head"] > 0.7
+
+
+def test_where_training_beats_the_closed_form_every_run_finds_the_same_alone(tmp_path):
+    """Each class is a mixture of five digits, which a linear classifier separates badly."""
+    images, labels = digits()
+    np.savez(
+        tmp_path / "parity", x_train=images, y_train=labels % 2, x_val=images, y_val=labels % 2
+    )
+    settings = {"clients": 1, "train.lr": 0.03, "train.momentum": 0.9, "data.image-size": 16}
+    results = [
+        own_images(tmp_path / "parity.npz", tmp_path / str(number), settings | changes).summary
+        for number, changes in enumerate([{"rounds": 2}, {"method": "local", "rounds": 1}])
+    ]
+    assert results[1]["per_client"]["0"]["choices"] == {}  # No shrinkage: it took the trained head.
+    assert results[0]["alone"]["accuracy"] == results[1]["accuracy"]

@@ -69,7 +69,7 @@ def test_each_term_falls_only_where_it_has_weight(tmp_path, term):
     assert after(30) < 0.98 * after(0)
 
 
-@pytest.mark.parametrize("stop", [3, 5])
+@pytest.mark.parametrize("stop", [4, 5])
 def test_a_stopped_run_resumes_exactly(tmp_path, stop):
     def outage(grid, site, server_round, message):
         if server_round == stop:
@@ -78,6 +78,8 @@ def test_a_stopped_run_resumes_exactly(tmp_path, stop):
     overrides = RUN | {"participation": 0.5}
     with pytest.raises(RunError, match="died"):
         FaultyGrid(simulated_nodes(4), outage).serve(tmp_path / "parts", overrides)
+    with pytest.raises(InputError, match="Set rounds=5 or more"):  # It would skip the moments.
+        fedsap_app.resume(tmp_path / "parts", ["rounds=4"], quiet=True)
     parts = fedsap_app.resume(tmp_path / "parts", quiet=True)
     assert same(models(parts.folder), models(small_run(tmp_path / "whole", overrides).folder))
     assert fedsap_app.resume(parts.folder, ["rounds=8"], quiet=True).summary["findings"][

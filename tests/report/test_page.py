@@ -11,7 +11,7 @@ from fedsap_app.report.results import tabulate
 from fedsap_app.report.subject import Entry, Group, Subject
 from fedsap_app.runs.closing import gains
 from fedsap_app.runs.folder import RunFolder
-from tests.support import cli, small_run
+from tests.support import RESNET, TUNED, cli, small_run
 
 
 def test_a_runs_page_is_self_contained_and_keeps_names_as_text(sites, tmp_path):
@@ -120,10 +120,19 @@ def test_a_comparison_gives_tidy_scores_a_booktabs_table_and_column_figures(tmp_
             float(r["low"]) < float(r["gain"]) < float(r["high"]) for r in csv.DictReader(file)
         )
 
+    for path in tmp_path.glob("runs/*/state/*/answers.json"):  # As older runs are.
+        path.unlink()
     names = ["--name", f"{method}=Ours & co", "--name", "local=Alone"]
     assert cli("report", tmp_path, "--columns", "minus-local,accuracy", *names).returncode == 0
+    assert (tmp_path / "figures" / "gains.csv").read_text().count("\n") == 1 + 2 * 2
     lines = (tmp_path / "table.tex").read_text().splitlines()
     assert lines[1:4] == [r"\toprule", r"Method & Minus Alone & Accuracy \\", r"\midrule"]
     assert lines[4].startswith(r"Ours \& co (fedsap.scale=32) & ")
     with pytest.raises(fedsap_app.InputError, match="Did you mean accuracy"):
         fedsap_app.write_report(tmp_path, columns=["acuracy"])
+
+
+def test_clients_that_end_with_features_of_different_widths_are_reported(tmp_path):
+    encoders = {"model.name": [TUNED["model.name"], RESNET], "data.image-size": 28, "report": True}
+    run = small_run(tmp_path, encoders | {"method": "local", "clients": 2, "rounds": 1})
+    assert (run.folder / "figures" / "tsne.pdf").exists()

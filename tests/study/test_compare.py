@@ -7,7 +7,7 @@ import pytest
 
 import fedsap_app
 from fedsap_app import InputError, RunError, load_settings
-from fedsap_app.config.loading import load_study, override, presets, to_yaml
+from fedsap_app.config.loading import as_text, load_study, override, presets, to_yaml
 from fedsap_app.report.results import Estimate
 from fedsap_app.runs.folder import RunFolder
 from fedsap_app.study.plan import plan, run_name
@@ -32,6 +32,18 @@ def test_varying_one_methods_setting_repeats_no_other_method():
     cells = plan(load_settings(), ["fedsap", "fedproto"], 1, vary, {})
     assert [c.varied for c in cells if c.method == "fedproto"] == [{"data.ways": w} for w in "35"]
     assert len({run_name(cell.trials[0].runs[0]) for cell in cells}) == len(cells) == 4 + 2 + 2
+
+
+def test_a_users_method_is_not_repeated_for_another_methods_setting():
+    class Averaging(fedsap_app.FedAvg):
+        pass
+
+    class Separating(fedsap_app.FedSAP):
+        pass
+
+    methods = ["fedsap", as_text(Averaging), as_text(Separating)]
+    cells = plan(load_settings(), methods, 1, {"fedsap.scale": ["8", "32"]}, {})
+    assert [sum(cell.method == method for cell in cells) for method in methods] == [2, 1, 2]
 
 
 def test_the_interval_is_students():
