@@ -52,7 +52,8 @@ def discriminant(
     everyone = own + others
     pooled = torch.column_stack(fit_discriminant(everyone, fixed.get("shrinkage")))
     centres = everyone.means[everyone.counts > 0]
-    rules = Rules(held, log_prior=prior, pooled=pooled / choice.temperature, centres=centres)
+    pooled, styles = pooled / choice.temperature, torch.stack([own.means, others.means]).float()
+    rules = Rules(held, log_prior=prior, pooled=pooled, styles=styles, centres=centres)
     return Candidate(network, rules, {"trust": choice.trust, "shrinkage": choice.shrinkage})
 
 
