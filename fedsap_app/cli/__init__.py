@@ -5,7 +5,18 @@ import sys
 
 import typer
 
-from fedsap_app.cli import compare, deploy, evaluate, export, inspect, predict, report, resume, run
+from fedsap_app.cli import (
+    cache,
+    compare,
+    deploy,
+    evaluate,
+    export,
+    inspect,
+    predict,
+    report,
+    resume,
+    run,
+)
 from fedsap_app.common.errors import FedSAPError
 from fedsap_app.common.names import printable
 
@@ -27,6 +38,7 @@ for command in (
     export.export,
 ):
     app.command()(command)
+app.add_typer(cache.app, name="cache")
 app.add_typer(deploy.app, name="deploy")
 
 

@@ -6,11 +6,16 @@ from typing import Annotated
 import typer
 
 from fedsap_app.cli.arguments import ModelFolder, Rule, Trust
+from fedsap_app.common.names import printable
 
 
 def evaluate(
     model: ModelFolder,
-    images: Annotated[Path, typer.Argument(help="A class/image folder, or a CSV manifest.")],
+    images: Annotated[Path, typer.Argument(help="A class/image folder, or a table.")],
+    settings: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[data.KEY=VALUE]...", help="How to read it, as for a run."),
+    ] = None,
     rule: Rule = None,
     trust: Trust = None,
     split: Annotated[str | None, typer.Option(help="Only this split: train, val or test.")] = None,
@@ -20,9 +25,11 @@ def evaluate(
     from fedsap_app.data.partitioning.census import skipped_note
     from fedsap_app.inference.classifier import Classifier
 
-    result = Classifier(model, rule, trust=trust).evaluate(images, split)
+    classifier = Classifier(model, rule, trust=trust)
+    result = classifier.evaluate(images, split, settings or ())
     figures = ["rule", "images", "accuracy", "balanced_accuracy", "calibration_error"]
     figures += ["recall", "confusion", "skipped"]
     print(json.dumps({name: getattr(result, name) for name in figures}) if as_json else result)
-    for note in skipped_note(result.skipped):
+    notes = [*skipped_note(result.skipped), *map(printable, result.notes)]
+    for note in notes + classifier.window_note(result.outside_window):
         print(f"Warning: {note}", file=sys.stderr)

@@ -7,7 +7,7 @@ import typer
 
 from fedsap_app.cli.arguments import ModelFolder, Rule, Trust
 from fedsap_app.common.errors import InputError
-from fedsap_app.common.names import csv_text
+from fedsap_app.common.names import csv_text, escaped
 
 
 def predict(
@@ -35,15 +35,17 @@ def predict(
     writer.writerow(["path", "label", "confidence", *further])
     for each in read:
         # "./" keeps a file named like a formula both harmless and a valid path.
-        row = [str(each.path) if csv_text(str(each.path)) == str(each.path) else f"./{each.path}"]
+        path = escaped(str(each.path))
+        row = [path if csv_text(path) == path else f"./{path}"]
         for label, confidence in each.ranking:
-            row += ["" if each.label is None else csv_text(label), f"{confidence:.4f}"]
+            row += ["" if each.label is None else csv_text(escaped(label)), f"{confidence:.4f}"]
         writer.writerow(row)
     if not reject and (unknown := sum(each.unknown for each in read)):
         notes.append(
             f"{unknown} of {len(read)} images are far from every known class, as about 1 in 20 "
             "known images is. --reject leaves their labels empty."
         )
+    notes += classifier.window_note([each.path for each in read if each.outside_window])
     if not classifier.calibrated:
         notes.append("This site had no validation images, so confidence is not calibrated.")
     for note in notes:

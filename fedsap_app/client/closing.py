@@ -91,6 +91,7 @@ def _save_model(
         match_case=settings.data.match_case or images.store is not None,
         blueprint=blueprint,
         white_level=images.white_level,
+        rendering=images.rendering,
         default_rule=rule,
         temperatures=temperatures,
         unknown_beyond=limit,

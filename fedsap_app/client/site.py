@@ -1,6 +1,5 @@
 """A client's identity, and the folder in which it keeps what was fixed at enrolment."""
 
-import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,10 +7,11 @@ from pathlib import Path
 
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.files import write_atomically
+from fedsap_app.common.stored import RESTORE, read_stored
 from fedsap_app.config.registry import Traits
 from fedsap_app.config.schema import Settings
 from fedsap_app.data.client_images import ClientImages
-from fedsap_app.data.sources.opening import open_source
+from fedsap_app.data.sources.opening import restore_arrays
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.network import Network, build_network
 from fedsap_app.models.weights import Weights, locate_weights
@@ -58,27 +58,15 @@ class Site:
         return build_network(blueprint, num_classes, weights)
 
     def images(self, path: Path | None = None) -> ClientImages:
-        images = ClientImages(**json.loads(_read_pinned(path or self.state / IMAGES)))
-        if images.store_path and not images.store_path.exists():
-            open_source(self.settings.data)  # Refills the cache, if the source is still the same.
-            if not images.store_path.exists():
-                raise InputError(
-                    f"{self.settings.data.source} has changed since the run began. Restore it, or "
-                    "start a new run."
-                )
+        images = ClientImages.read(path or self.state / IMAGES)
+        restore_arrays(images, self.settings.data)
         return images
 
     def blueprint(self) -> Blueprint:
-        return Blueprint.model_validate_json(_read_pinned(self.state / BLUEPRINT))
+        return read_stored(self.state / BLUEPRINT, Blueprint, RESTORE)
 
 
 def pin(path: Path, make: Callable[[], str]) -> None:
     """Write a file once, so that later changes to the data do not change a run under way."""
     if not path.exists():
         write_atomically(path, make())
-
-
-def _read_pinned(path: Path) -> bytes:
-    if not path.exists():
-        raise InputError(f"{path} is missing. Restore that folder, or start a new run.")
-    return path.read_bytes()

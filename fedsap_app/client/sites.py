@@ -18,8 +18,9 @@ from fedsap_app.client.features import keep_features
 from fedsap_app.client.site import IMAGES, Site, UnusableImages, pin
 from fedsap_app.common.errors import FedSAPError, InputError
 from fedsap_app.common.files import write_atomically
-from fedsap_app.common.names import folder_name, tidy
-from fedsap_app.config.schema import PRETRAINED_PREFIXES, Settings
+from fedsap_app.common.names import folder_name, printable, tidy
+from fedsap_app.common.stored import RESTORE, read_stored
+from fedsap_app.config.schema import PRETRAINED_PREFIXES, Description, OwnData, Settings
 from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.partitioning.census import skipped_note, take_census
 from fedsap_app.data.partitioning.partitions import Partition, partition, whole
@@ -61,7 +62,10 @@ class RealSite(Site):
                 f"model.weights is a path on the server. Put this site's copy in {bundled}, or "
                 "bundle it with `fedsap deploy init --weights`."
             )
-        data = settings.data.model_copy(update={"source": str(source)})
+        # A server that chose the label column could have patients' names sent to it as classes.
+        own = OwnData.model_validate_json(str(node.get("description", "{}")))
+        described = {k: v for k, v in own if v is not None or k in Description.model_fields}
+        data = settings.data.model_copy(update={"source": str(source), **described})
         return cls(
             name=tidy(str(node["site"])),
             settings=settings.model_copy(update={"data": data}),
@@ -98,11 +102,25 @@ class RealSite(Site):
         if not (self.state / IMAGES).exists():
             own = whole(open_source(settings.data, one_site=True), self.name, settings, label_free)
             pin(self.state / IMAGES, ClientImages.of(own, own.rows(0)).to_json)
+            say(printable(own.dataset.description or f"Read {settings.data.source}."))
             for note in take_census(own, settings, label_free).notes():
                 warn(note)
-        skipped = len(self.images().skipped)
-        note = f"{self.name} left out {skipped} unreadable files; its own log names them."
-        return [note] if skipped else []
+        images, notes = self.images(), []
+        if skipped := len(images.skipped):
+            notes.append(
+                f"{self.name} left out {skipped} unreadable files; its own log names them."
+            )
+        if images.rendering and images.rendering.window and not images.rendering.is_set:
+            notes.append(
+                f"{self.name} chose its own window for images of over 8 bits. Set data.window if "
+                "brightness must be comparable between sites."
+            )
+        if any(getattr(request.settings.data, key) != unset for key, unset in Description()):
+            notes.append(
+                f"{self.name} ignores data.labels, data.columns, data.class-names and "
+                "data.exclude. A site sets those in its own site.yaml."
+            )
+        return notes
 
     def images_to_declare(self, held: int, shared: int) -> int:
         """The true total would give a withheld count away. Averaging weights needs it, though."""
@@ -214,7 +232,7 @@ def _client_names(node: NodeConfig, request: Request) -> list[str]:
     """The simulation's clients, fixed by the first node to ask."""
     path, nodes = Path(request.run_folder, "state", "clients.json"), node.get("num-partitions", 1)
     pin(path, lambda: json.dumps(_partition(request.model_dump_json(), int(nodes)).names))
-    return list(json.loads(path.read_bytes()))
+    return read_stored(path, list[str], RESTORE)
 
 
 @lru_cache(maxsize=1)

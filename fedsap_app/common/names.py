@@ -1,7 +1,10 @@
 """Class and site names: matching them, ordering them, and keeping them plain text."""
 
+import hashlib
 import re
 import unicodedata
+
+CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\udc80-\udcff]")
 
 
 def tidy(name: str) -> str:
@@ -23,12 +26,27 @@ def natural_order(name: str) -> tuple[list[str | int], str]:
 
 def folder_name(name: str) -> str:
     """One path component for any name; distinct names stay distinct."""
-    return re.sub(r'^\.|[/\\:*?"<>|%\x00-\x1f]', lambda bad: f"%{ord(bad[0]):02X}", name)
+    safe = re.sub(r'^\.|[/\\:*?"<>|%\x00-\x1f]', lambda bad: f"%{ord(bad[0]):02X}", name)
+    if len(encoded := safe.encode(errors="backslashreplace")) > 255:  # What file systems allow.
+        return f"{encoded[:200].decode(errors='ignore')}-{hashlib.sha256(encoded).hexdigest()[:8]}"
+    return safe
 
 
 def printable(text: str) -> str:
     """Escape control characters, so that a name cannot drive a terminal or forge a log line."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def escaped(text: str) -> str:
+    """For a CSV cell: control codes and bytes that are not UTF-8, written as in Python."""
+    if not CONTROLS.search(text):
+        return text
+    return CONTROLS.sub(lambda code: ascii(code[0])[1:-1], text.replace("\\", "\\\\"))
+
+
+def unescaped(text: str) -> str:
+    codes = r"\\(\\|[nrt]|x[0-9a-f]{2}|u(20|dc)[0-9a-f]{2})"
+    return re.sub(codes, lambda code: code[0].encode().decode("unicode_escape"), text)
 
 
 def csv_text(text: str) -> str:

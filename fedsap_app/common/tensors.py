@@ -10,7 +10,8 @@ from safetensors.torch import save
 from torch import Tensor
 
 from fedsap_app.common.errors import InputError
-from fedsap_app.common.files import check_format, format_stamp, write_atomically
+from fedsap_app.common.files import format_stamp, write_atomically
+from fedsap_app.common.stored import UNSEALED, check_tensor_file, sealed
 
 Tensors = dict[str, Tensor]
 CPU = torch.device("cpu")
@@ -61,18 +62,21 @@ def all_finite(tensors: Tensors) -> bool:
     return all(bool(tensor.sum().isfinite()) for tensor in tensors.values())
 
 
-def save_tensors(path: Path, tensors: Tensors, durable: bool = True, **metadata: str) -> None:
+def save_tensors(
+    path: Path, tensors: Tensors, durable: bool = True, seal: bool = True, **metadata: str
+) -> None:
     packed = {
         name: tensor.detach().clone(memory_format=torch.contiguous_format)
         for name, tensor in moved(tensors, CPU).items()
     }
-    write_atomically(path, save(packed, format_stamp() | metadata), durable)
+    content = save(packed, format_stamp() | metadata | ({"checksum": UNSEALED} if seal else {}))
+    write_atomically(path, sealed(content) if seal else content, durable)
 
 
 def load_tensors(path: Path) -> Tensors:
     try:
         with safe_open(path, "pt") as file:
-            check_format(path, file.metadata() or {})
+            check_tensor_file(path, file.metadata() or {})
             return {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except (OSError, SafetensorError) as error:
         raise InputError(f"Cannot read {path}: {error}. Restore it from a copy.") from None

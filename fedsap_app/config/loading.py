@@ -1,6 +1,6 @@
 """Building settings from a preset, then a file, then overrides."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -15,8 +15,8 @@ from fedsap_app.config.mistakes import explain
 from fedsap_app.config.registry import short_name
 from fedsap_app.config.schema import Settings
 from fedsap_app.config.study import Study
+from fedsap_app.config.yaml_text import parse_yaml, read_yaml
 
-MAX_FILE_BYTES = 1_000_000
 Overrides = Iterable[str] | Mapping[str, Any]
 
 
@@ -37,40 +37,17 @@ def presets() -> dict[str, Path]:
     return {path.stem: path for path in sorted(shipped("conf").glob("*.yaml"))}
 
 
+def as_keys(settings: Settings) -> dict[str, Any]:
+    """By dotted key, without other methods' sections."""
+    values, unused = settings.model_dump(mode="json"), settings.unused_sections
+    return _flatten({key: value for key, value in values.items() if key not in unused})
+
+
 def to_yaml(settings: Settings) -> str:
     """Settings as a file that repeats the run. Other methods' sections are left out."""
     unused = settings.unused_sections
     values = {k: v for k, v in settings.model_dump(mode="json").items() if k not in unused}
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
-
-
-class _TextLoader(yaml.SafeLoader):
-    """Leaves scalars as text for the schema: YAML 1.1 misreads `1e-3`, `NO` and `010`."""
-
-    def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
-        tag = str(super().resolve(kind, value, implicit))
-        guessed = tag.endswith((":bool", ":int", ":float", ":timestamp", ":value"))
-        return self.DEFAULT_SCALAR_TAG if guessed else tag
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        keys = [str(key.value) for key, _ in node.value]
-        for index, (key, _) in enumerate(node.value):
-            if keys[index] in keys[:index]:
-                problem = f"{key.value} is set twice"
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-        return super().construct_mapping(node, deep)
-
-
-def _parse_yaml(text: bytes | str, origin: str) -> Any:
-    try:
-        return yaml.load(text, _TextLoader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(
-            f"{origin}{line}: {error.problem}. Write `key: value` lines, indented with spaces."
-        ) from None
-    except yaml.YAMLError:
-        raise InputError(f"{origin} is not UTF-8 text. Save it as UTF-8.") from None
 
 
 def load_study(source: str | Path | Settings | None) -> Study:
@@ -107,15 +84,6 @@ def _layers(source: str) -> list[dict[str, Any]]:
     return [*(_layers(base) if base else []), content]
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise InputError(f"{path} is over 1 MB, the limit for settings. Data goes in data.source=.")
-    content = _parse_yaml(path.read_bytes(), str(path))
-    if not isinstance(content, dict):
-        raise InputError(f"{path} must hold `key: value` lines, one for each setting.")
-    return content
-
-
 def _keys(section: type[BaseModel] = Settings, prefix: str = "") -> list[str]:
     keys = []
     for field in section.model_fields.values():
@@ -126,7 +94,7 @@ def _keys(section: type[BaseModel] = Settings, prefix: str = "") -> list[str]:
 
 
 _KEYS = _keys()
-_SECTIONS = {key.split(".")[0] for key in _KEYS if "." in key}
+_SECTIONS = {key.rpartition(".")[0] for key in _KEYS if "." in key}
 _FREE_FORM = ("data.aliases", "custom")  # Their keys are the user's own.
 
 
@@ -174,7 +142,8 @@ def _parse_overrides(overrides: Overrides) -> Mapping[str, Any]:
         if not equals:
             raise InputError(f"Cannot read {item!r}. Write settings as key=value, like rounds=20.")
         structured = value == "null" or (value[:1] + value[-1:] in ("[]", "{}"))
-        parsed[key] = _parse_yaml(value, key) if structured else value
+        is_template = key.strip() == "data.columns.path" and value != "null"
+        parsed[key] = parse_yaml(value, key) if structured and not is_template else value
     return parsed
 
 

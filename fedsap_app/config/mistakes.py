@@ -16,6 +16,10 @@ def _explain_one(error: ErrorDetails, prefix: str) -> str:
     key = prefix + ".".join(part for part in error["loc"] if isinstance(part, str))
     if error["type"] == "missing":
         return f"{key} is missing. Add it."
+    if error["input"] is None:
+        return f"{key} is empty. Give it a value, or remove it."
+    if error["type"] == "extra_forbidden":
+        return f"Unknown setting {key!r}. Remove it."
     if error["type"] == "literal_error":
         choices = error["ctx"]["expected"].split("'")[1::2]
         return f"Unknown {key} {error['input']!r}. {suggest(str(error['input']), choices)}"

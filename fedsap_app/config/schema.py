@@ -21,7 +21,7 @@ from fedsap_app.common.errors import InputError, suggest
 from fedsap_app.config.mistakes import explain
 from fedsap_app.config.plugins import is_import_path, only_in_this_process
 from fedsap_app.config.registry import DEFAULT, METHODS, Traits, traits_of
-from fedsap_app.config.section import GROUPS, MethodOptions, Names, Section, spelt
+from fedsap_app.config.section import GROUPS, MethodOptions, Names, Section, Window, spelt
 
 ARCHITECTURES = ("cnn-bn", "cnn", "cnn-wide", "lenet", "resnet18")
 PRETRAINED_PREFIXES = ("timm/", "hf/")
@@ -38,23 +38,52 @@ Blocks = Annotated[
     BeforeValidator(str),
     spelt("model.tuned-blocks", "all|[1-9][0-9]{0,2}", "a number, or all"),
 ]
+Layout = Literal["auto", "class", "site-class"]
 Custom = str | bool | float | None
 Kind = TypeVar("Kind", bound=MethodOptions)
 
 
-class DataSettings(Section):
+class Columns(Section):
+    """Of a label table. None takes the usual name if the table has it, and "" takes no column."""
+
+    path: str | None = None
+    label: Names = ()
+    site: str | None = None
+    group: str | None = None
+    split: str | None = None
+
+
+class Description(Section):
+    """Where a source keeps its labels. At a real site, its owner alone says so."""
+
+    labels: str | None = None
+    columns: Columns = Columns()
+    class_names: Names = ()
+    exclude: Names = ()
+
+
+class OwnData(Description):
+    """What `site.yaml` says of the site's images. The layout and window replace the run's."""
+
+    layout: Layout | None = None
+    window: Window | None = None
+
+
+class DataSettings(Description):
     source: str = Field("digits", min_length=1)
     partition: Literal["n-way", "dirichlet", "iid", "natural", "auto"] = "n-way"
     ways: PositiveInt = 3
     shots: PositiveInt = 16
     spread: NonNegativeInt = 0
-    alpha: PositiveFloat = 0.1
+    alpha: float = Field(0.1, gt=0, le=1e12)
     test_share: float | None = Field(None, gt=0, lt=1)
     labelled: float = Field(1.0, gt=0, le=1)
     classes: Names = ()
     aliases: dict[str, str] = Field(default_factory=dict)
     match_case: bool = False
-    layout: Literal["auto", "class", "site-class"] = "auto"
+    layout: Layout = "auto"
+    window: Window | None = None
+    crop: bool = False
     white_level: PositiveInt | None = None
     share_minimum: PositiveInt = 3
     image_size: int | None = Field(None, ge=8, le=1024)
@@ -63,9 +92,13 @@ class DataSettings(Section):
     common_per_class: PositiveInt = 200
     resident_gb: PositiveFloat = 2.0
 
+    @property
+    def chosen_window(self) -> tuple[float, float] | None:
+        return self.window or ((0.0, float(self.white_level)) if self.white_level else None)
+
 
 class ModelSettings(Section):
-    name: Names = Field(("cnn-bn",), min_length=1)
+    name: Names = ("cnn-bn",)
     weights: str | None = None
     frozen: bool | None = None
     features: int | None = Field(None, ge=2, le=8192)
@@ -77,7 +110,9 @@ class ModelSettings(Section):
     @field_validator("name")
     @classmethod
     def _known(cls, names: tuple[str, ...]) -> tuple[str, ...]:
-        for name in names:
+        for name in names or ("",):
+            if not name:
+                raise ValueError("model.name is empty. Name a model, such as cnn-bn.")
             built_in = name in ARCHITECTURES or name.startswith(PRETRAINED_PREFIXES)
             if not (built_in or is_import_path(name)):
                 choices = [*ARCHITECTURES, "timm/NAME", "hf/NAME"]
@@ -170,6 +205,7 @@ class Settings(_WithOptions):
     @field_validator("method")
     @classmethod
     def _known(cls, method: str) -> str:
+        method = method.lower() if method.lower() in METHODS else method
         if method not in METHODS and not is_import_path(method):
             raise ValueError(f"Unknown method {method!r}. {suggest(method, METHODS)}")
         return method

@@ -1,9 +1,20 @@
 """The base of every group of settings."""
 
 import re
+from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    ValidationInfo,
+    field_validator,
+)
+from pydantic_core import PydanticKnownError
+
+LARGEST_FLOAT, LARGEST_INTEGER = 1e30, 10**15  # Beyond these, the arithmetic overflows.
 
 
 class Section(BaseModel):
@@ -18,6 +29,14 @@ class Section(BaseModel):
         allow_inf_nan=False,
         str_strip_whitespace=True,
     )
+
+    @field_validator("*")
+    @classmethod
+    def _within_reason(cls, value: Any, info: ValidationInfo) -> Any:
+        most = LARGEST_FLOAT if isinstance(value, float) else LARGEST_INTEGER
+        if isinstance(value, int | float) and abs(value) > most and info.field_name != "seed":
+            raise PydanticKnownError("less_than_equal", {"le": f"{most:g} in size"})
+        return value
 
 
 class MethodOptions(Section):
@@ -49,7 +68,18 @@ def spelt(key: str, pattern: str, advice: str) -> AfterValidator:
 
 
 def _split_commas(value: Any) -> Any:
+    if value in (None, ""):
+        return ()
     return value.split(",") if isinstance(value, str) else value
 
 
+def _low_then_high(value: Any) -> Any:
+    with suppress(ValueError, TypeError):
+        low, high = map(float, _split_commas(value))
+        if -LARGEST_FLOAT < low < high < LARGEST_FLOAT:
+            return low, high
+    raise ValueError(f"data.window={value} is not valid. Write LOW,HIGH, such as 0,4095.")
+
+
 Names = Annotated[tuple[str, ...], BeforeValidator(_split_commas)]
+Window = Annotated[tuple[float, float], BeforeValidator(_low_then_high)]

@@ -2,11 +2,27 @@
 
 import os
 import sqlite3
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
+import time
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing, suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
-from fedsap_app.common.errors import RunError
+from fedsap_app.common.errors import InputError, RunError
+
+DEFAULT_GB = 20.0
+IN_USE_SECONDS = 86_400  # An entry that was used since may belong to a run under way.
+# FEDSAP_CACHE may hold other files too, and only these are ever removed.
+PATTERNS = ("checked-*.sqlite", "encoders.sqlite", "features-*.sqlite", "pixels-*.sqlite")
+SCHEMA = """
+    CREATE TABLE IF NOT EXISTS shelf (key TEXT PRIMARY KEY, value);
+    CREATE TABLE IF NOT EXISTS checksums (key TEXT PRIMARY KEY, crc);
+"""
+LOOKUP = "SELECT value, crc FROM shelf LEFT JOIN checksums USING (key) WHERE key = ?"
+DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
+Result = TypeVar("Result")
 
 
 def cache_root() -> Path:
@@ -14,30 +30,97 @@ def cache_root() -> Path:
     return Path(os.environ.get("FEDSAP_CACHE") or base / "fedsap").absolute()
 
 
+def mark_used(path: Path) -> None:
+    with suppress(OSError):
+        os.utime(path)
+
+
 class BlobCache:
-    """Bytes by key in one SQLite file, which several processes may fill at once."""
+    """Bytes by key in one SQLite file, which several processes may fill at once.
+
+    A damaged entry counts as missing, and a damaged file as empty.
+    """
 
     def __init__(self, name: str) -> None:
         self.path = cache_root() / f"{name}.sqlite"
 
     def find(self, keys: Iterable[str]) -> Iterator[tuple[str, bytes]]:
-        with self._open() as database:
-            for key in keys:
-                yield from database.execute("SELECT key, value FROM shelf WHERE key = ?", (key,))
+        wanted = list(keys)
+        mark_used(self.path)
+        for start in range(0, len(wanted), 256):
+            yield from self._find(wanted[start : start + 256])
 
     def store(self, entries: Mapping[str, bytes]) -> None:
-        with self._open() as database, database:
+        def insert(database: sqlite3.Connection) -> None:
+            sums = ((key, zlib.crc32(value)) for key, value in entries.items())
             database.executemany("INSERT OR REPLACE INTO shelf VALUES (?, ?)", entries.items())
+            database.executemany("INSERT OR REPLACE INTO checksums VALUES (?, ?)", sums)
 
-    @contextmanager
-    def _open(self) -> Iterator[sqlite3.Connection]:
+        self._use(insert)
+
+    def _find(self, keys: list[str]) -> list[tuple[str, bytes]]:
+        return self._use(
+            lambda database: [
+                (key, value)
+                for key in keys
+                for value, crc in database.execute(LOOKUP, (key,))
+                if isinstance(value, bytes) and crc in (None, zlib.crc32(value))
+            ]
+        )
+
+    def _use(self, work: Callable[[sqlite3.Connection], Result], again: bool = True) -> Result:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with closing(sqlite3.connect(self.path, timeout=600)) as database:
-                database.execute("CREATE TABLE IF NOT EXISTS shelf (key TEXT PRIMARY KEY, value)")
-                yield database
-        except sqlite3.DatabaseError as error:
+            with closing(sqlite3.connect(self.path, timeout=600)) as database, database:
+                database.text_factory = bytes
+                database.executescript(SCHEMA)
+                return work(database)
+        except (sqlite3.DatabaseError, UnicodeError) as error:
+            if again and getattr(error, "sqlite_errorcode", DAMAGE[0]) & 0xFF in DAMAGE:
+                self.path.unlink(missing_ok=True)
+                return self._use(work, again=False)
             raise RunError(
                 f"Cannot use the cache {self.path}: {error}. Free some space, delete that file, "
                 "or point FEDSAP_CACHE at another folder."
             ) from None
+
+
+@dataclass(frozen=True)
+class CacheEntry:
+    files: list[Path]
+    size: int
+    used: float
+
+
+def cache_entries() -> list[CacheEntry]:
+    """The most recently used first."""
+    root, entries = cache_root(), []
+    groups = [[path] for pattern in PATTERNS for path in root.glob(pattern)]
+    arrays = [*root.glob("arrays/digits.npy"), *root.glob(f"arrays/{'[0-9a-f]' * 64}.npy")]
+    groups += [[path, *path.parent.glob(f"{path.stem}.npz")] for path in arrays]
+    for files in groups:
+        with suppress(FileNotFoundError):
+            each = [path.stat() for path in files]
+            size, used = sum(s.st_size for s in each), max(s.st_mtime for s in each)
+            entries.append(CacheEntry(files, size, used))
+    return sorted(entries, key=lambda entry: -entry.used)
+
+
+def cache_limit_gb() -> float:
+    text = os.environ.get("FEDSAP_CACHE_GB") or str(DEFAULT_GB)
+    with suppress(ValueError):
+        if float(text) >= 0:
+            return float(text)
+    raise InputError(f"FEDSAP_CACHE_GB={text} is not valid. Give a number of gigabytes, like 20.")
+
+
+def prune_cache(keep_gb: float, spare_seconds: float = 0) -> int:
+    """Remove the least recently used entries until the rest fit. Returns the bytes freed."""
+    entries = cache_entries()
+    total, freed = sum(entry.size for entry in entries), 0
+    for entry in reversed(entries):
+        if total - freed > keep_gb * 1e9 and entry.used <= time.time() - spare_seconds:
+            freed += entry.size
+            for path in entry.files:
+                path.unlink(missing_ok=True)
+    return freed

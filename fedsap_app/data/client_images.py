@@ -10,10 +10,12 @@ import numpy as np
 
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.files import file_digest
+from fedsap_app.common.stored import RESTORE, read_stored
 from fedsap_app.data.cache import BlobCache, cache_root
 from fedsap_app.data.dataset import NO_LABEL, Indices, Pixels
 from fedsap_app.data.partitioning.partitions import Partition
-from fedsap_app.data.pixels import Shape, conform, decode, from_array
+from fedsap_app.data.pixels import AnyRendering, Shape, WhiteLevel, conform, decode
+from fedsap_app.data.window import Rendering
 
 CHUNK = 32
 
@@ -30,8 +32,18 @@ class ClientImages:
     store: str | None
     native_shape: list[int] | None  # Arrays have one; files come in any size.
     skipped: list[str]
-    deep: list[int]  # Positions of the files that `white_level` scales.
-    white_level: int | None
+    deep: list[int]  # Positions of the files with over 8 bits.
+    white_level: int | None = None  # Runs that were stored without a `rendering` have this.
+    rendering: Rendering | None = None
+
+    def __post_init__(self) -> None:
+        lengths = {len(self.labels), len(self.splits), len(self.origins), len(self.refs)}
+        if len(lengths) > 1 or not set(self.labels) <= {"", *self.classes}:
+            raise ValueError("its lists do not fit together")
+
+    @classmethod
+    def read(cls, path: Path) -> "ClientImages":
+        return read_stored(path, cls, RESTORE)
 
     @classmethod
     def of(cls, partition: Partition, rows: Indices) -> "ClientImages":
@@ -47,11 +59,11 @@ class ClientImages:
             native_shape=list(np.load(store, mmap_mode="r").shape[1:]) if store else None,
             skipped=list(dataset.skipped),
             deep=[] if dataset.deep is None else np.flatnonzero(dataset.deep[rows]).tolist(),
-            white_level=dataset.white_level,
+            rendering=dataset.rendering,
         )
 
     def to_json(self) -> str:
-        return json.dumps(vars(self))
+        return json.dumps(vars(self), default=vars)
 
     @property
     def store_path(self) -> Path | None:
@@ -68,9 +80,9 @@ class ClientImages:
         if self.store_path is None:
             return np.stack([self._decode_file(position, shape) for position in positions])
         pixels = np.load(self.store_path, mmap_mode="r")[[int(self.refs[p]) for p in positions]]
-        if pixels.shape[1:] == shape:
+        if pixels.shape[1:] == shape and not self._is_cropped:
             return np.asarray(pixels)
-        resized = [conform(from_array(image), shape) for image in pixels]
+        resized = [conform(image, shape, self._rendering) for image in pixels]
         return np.array(resized, np.uint8).reshape(-1, *shape)
 
     def cached(
@@ -87,7 +99,8 @@ class ClientImages:
             places.setdefault(digest, []).append(position)
         result: np.ndarray = np.empty((len(self.refs), *shape), dtype)
         for digest, value in cache.find(list(places)):
-            result[places.pop(digest)] = np.frombuffer(value, dtype).reshape(shape)
+            if len(value) == result[0].nbytes:
+                result[places.pop(digest)] = np.frombuffer(value, dtype).reshape(shape)
         missing = list(places)
         for start in range(0, len(missing), CHUNK):
             chunk = missing[start : start + CHUNK]
@@ -97,12 +110,27 @@ class ClientImages:
                 result[places[digest]] = value
         return result
 
+    @property
+    def _rendering(self) -> AnyRendering:
+        return self.rendering or WhiteLevel(self.white_level)
+
+    @property
+    def _is_cropped(self) -> bool:
+        return bool(self.rendering and self.rendering.crop)
+
     def _digests(self) -> list[str]:
+        """The cache's keys: each image's content, and whatever changes how it is decoded."""
         if self.store_path is None:
-            deep = set(self.deep)
-            return [f"{d} {self.white_level}" if i in deep else d for i, d in enumerate(self.refs)]
-        pixels, prefix = np.load(self.store_path, mmap_mode="r"), repr(self.native_shape).encode()
-        return [hashlib.sha256(prefix + pixels[int(r)].tobytes()).hexdigest() for r in self.refs]
+            rendering, deep = self.rendering, set(self.deep)
+            scale = (rendering.window, rendering.is_set) if rendering else self.white_level
+            keys = [f"{d} {scale}" if i in deep else d for i, d in enumerate(self.refs)]
+        else:
+            pixels = np.load(self.store_path, mmap_mode="r")
+            prefix = repr(self.native_shape).encode()
+            keys = [
+                hashlib.sha256(prefix + pixels[int(r)].tobytes()).hexdigest() for r in self.refs
+            ]
+        return [f"{key} cropped" for key in keys] if self._is_cropped else keys
 
     def _decode_file(self, position: int, shape: Shape) -> Pixels:
         path = Path(self.origins[position])
@@ -110,4 +138,4 @@ class ClientImages:
             raise InputError(
                 f"{path} has changed or gone since the run began. Restore it, or start a new run."
             )
-        return decode(path, shape, self.white_level)
+        return decode(path, shape, self._rendering)

@@ -1,10 +1,12 @@
 """What a source holds, without the pixels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
+
+from fedsap_app.data.window import Rendering, spelt
 
 Indices = NDArray[np.intp]
 Pixels = NDArray[np.uint8]  # [images, height, width, channels]
@@ -34,9 +36,16 @@ class Dataset:
     digests: Texts | None = None  # File sources: each file's SHA-256.
     groups: Texts | None = None  # File sources: images with one value stay in one split.
     deep: NDArray[np.bool_] | None = None  # File sources: which have over 8 bits.
-    white_level: int | None = None  # The value in those that becomes white.
+    rendering: Rendering = field(default_factory=Rendering)
+    layout: str = ""  # One sentence on how the source was read.
     skipped: tuple[str, ...] = ()  # Files that were left out, each with the reason.
     notes: tuple[str, ...] = ()
+
+    @property
+    def description(self) -> str:
+        window = self.rendering.window
+        deep = f" Images of over 8 bits get data.window={spelt(window)}." if window else ""
+        return (self.layout + deep).strip()
 
     @property
     def has_sites(self) -> bool:

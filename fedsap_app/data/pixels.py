@@ -1,90 +1,126 @@
-"""Decoding image files as cameras, scanners and microscopes write them."""
+"""From an image to the upright 8-bit pixels that a model takes."""
 
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+import hashlib
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image
 
-from fedsap_app.common.errors import InputError
 from fedsap_app.data.dataset import Pixels
+from fedsap_app.data.image_files import Picture, opened
+from fedsap_app.data.window import Range, Rendering, to_8_bits, value_range, window_for
 
-MAX_PIXELS = 80_000_000
-FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF")
-SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif"}
 Shape = tuple[int, int, int]  # Height, width, channels.
+UPRIGHT: dict[object, Image.Transpose] = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
-class UnreadableImage(InputError):
-    def __init__(self, path: Path, reason: str) -> None:
-        super().__init__(f"Cannot read {path}: {reason}. Replace or remove it.")
-        self.reason = reason
+@dataclass(frozen=True)
+class WhiteLevel:
+    """The rendering of runs and models that were stored without a window."""
+
+    white: int | None
+
+    def window_for(self, values: np.ndarray) -> Range:
+        brightest = float(np.nan_to_num(values).max())
+        if values.dtype.kind == "f" and brightest <= 1:
+            return 0, 1
+        least = next((n for n in (255, 4095) if brightest <= n), max(int(brightest), 65535))
+        return 0, self.white or least
+
+    def misses(self, values: Range) -> bool:
+        window = (0, 1) if values[1] <= 1 else (0, self.white) if self.white else None
+        return Rendering(window).misses(values)
 
 
-def decode(path: Path, shape: Shape, white: int | None = None) -> Pixels:
-    """One file as upright 8-bit pixels of `shape`. `white` scales images of over 8 bits."""
-    with _opened(path) as image:
-        # Large JPEGs decode several times faster at a fraction of their size.
-        image.draft(None, (2 * max(shape), 2 * max(shape)))
-        return conform(image, shape, white)
+AnyRendering = Rendering | WhiteLevel
+AS_IT_COMES = Rendering()
 
 
-def probe(path: Path) -> int:
-    """Check that a file decodes. Returns the white level that it needs, or 0 if it needs none."""
-    with _opened(path) as image:
-        image.draft(None, (16, 16))
-        conform(image, (8, 8, 3))
-        return _white_level(np.asarray(image)) if _is_deep(image) else 0
+class Probe(NamedTuple):
+    """What a file holds, whatever the settings."""
+
+    values: Range
+    is_deep: bool
+    own_window: Range | None
+    patient: str  # A digest, so that the cache holds no patient's id.
 
 
-def conform(image: Image.Image, shape: Shape, white: int | None = None) -> Pixels:
-    """Rotate by EXIF, reduce to 8 bits, lay transparency over white, and resize, uncropped."""
-    height, width, channels = shape
-    image = ImageOps.exif_transpose(image)
-    if _is_deep(image):
-        values = np.nan_to_num(np.asarray(image))
-        needed = _white_level(values)
-        scale = 255 / (white or needed) if needed else 255.0
-        image = Image.fromarray(np.rint(values * scale).clip(0, 255).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = image.convert("L" if channels == 1 else "RGB")
-    return np.asarray(image.resize((width, height), Image.Resampling.BICUBIC)).reshape(shape)
+def probe(path: Path) -> Probe:
+    """Also checks that the file decodes."""
+    with opened(path, 32) as picture:
+        content = picture.content
+        patient = picture.patient and hashlib.sha256(picture.patient.encode()).hexdigest()[:16]
+        if isinstance(content, np.ndarray):
+            return Probe(value_range(content), True, picture.own_window, patient)
+        small = _render(picture, (min(content.height, 32), min(content.width, 32), 3), AS_IT_COMES)
+        return Probe((float(small.min()), float(small.max())), False, None, patient)
 
 
-def from_array(pixels: np.ndarray) -> Image.Image:
+def decode(path: Path, shape: Shape, rendering: AnyRendering = AS_IT_COMES) -> Pixels:
+    return decode_and_check(path, shape, rendering)[0]
+
+
+def decode_and_check(path: Path, shape: Shape, rendering: AnyRendering) -> tuple[Pixels, bool]:
+    """One file's pixels, and whether its values miss the window."""
+    with opened(path, 2 * max(shape), isinstance(rendering, WhiteLevel)) as picture:
+        values = picture.content
+        missed = (
+            isinstance(values, np.ndarray)
+            and not _own_window(picture, rendering)
+            and rendering.misses(value_range(values))
+        )
+        return _render(picture, shape, rendering), missed
+
+
+def conform(
+    image: Image.Image | np.ndarray, shape: Shape, rendering: AnyRendering = AS_IT_COMES
+) -> Pixels:
+    """The same as `decode`, for an image in memory."""
+    if isinstance(image, Image.Image):
+        return _render(Picture.of(image), shape, rendering)
+    return _render(Picture(image if image.itemsize > 1 else _as_image(image)), shape, rendering)
+
+
+def _as_image(pixels: np.ndarray) -> Image.Image:
     return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
 
 
-def _is_deep(image: Image.Image) -> bool:
-    return image.mode.startswith(("I", "F"))
+def _own_window(picture: Picture, rendering: AnyRendering) -> Range | None:
+    return None if isinstance(rendering, Rendering) and rendering.is_set else picture.own_window
 
 
-def _white_level(values: np.ndarray) -> int:
-    """The least depth that holds the values, as sensors put 12 bits in 16; 0 for floats in 0–1."""
-    brightest = float(np.nan_to_num(values).max())
-    if values.dtype.kind == "f" and brightest <= 1:
-        return 0
-    return next((level for level in (255, 4095) if brightest <= level), max(int(brightest), 65535))
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
-    too_large = InputError(
-        f"{path} has over {MAX_PIXELS // 10**6} megapixels, the limit for one image. "
-        "Shrink it, cut it into tiles or remove it."
-    )
-    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
-    try:
-        with Image.open(path, formats=FORMATS) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise too_large
-            yield image
-    except Image.DecompressionBombError:
-        raise too_large from None
-    except UnidentifiedImageError:
-        raise UnreadableImage(path, "not a JPEG, PNG, BMP, TIFF, WebP or GIF image") from None
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
-        raise UnreadableImage(path, getattr(error, "strerror", None) or str(error)) from None
+def _render(picture: Picture, shape: Shape, rendering: AnyRendering) -> Pixels:
+    height, width, channels = shape
+    image = picture.content
+    if isinstance(image, np.ndarray):
+        window = _own_window(picture, rendering) or (
+            rendering.window_for(image)
+            if isinstance(rendering, WhiteLevel)
+            else rendering.window or window_for(value_range(image))
+        )
+        pixels = to_8_bits(image, window)
+        image = _as_image(255 - pixels if picture.inverted else pixels)
+        if picture.alpha is not None:
+            image.putalpha(Image.fromarray(picture.alpha))
+    if picture.orientation in UPRIGHT:
+        image = image.transpose(UPRIGHT[picture.orientation])
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    if isinstance(rendering, Rendering) and rendering.crop:
+        side = min(image.size)
+        left, top = (image.width - side) // 2, (image.height - side) // 2
+        image = image.crop((left, top, left + side, top + side))
+    if image.mode != "L":  # Grey is resized first: a large one would take four times the memory.
+        image = image.convert("L" if channels == 1 else "RGB")
+    image = image.resize((width, height), Image.Resampling.BICUBIC)
+    return np.asarray(image.convert("L" if channels == 1 else "RGB")).reshape(shape)

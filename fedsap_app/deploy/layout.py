@@ -7,9 +7,10 @@ import yaml
 from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError
 
 from fedsap_app.common.errors import InputError, suggest
-from fedsap_app.config.loading import read_yaml
 from fedsap_app.config.mistakes import explain
+from fedsap_app.config.schema import OwnData
 from fedsap_app.config.section import Section
+from fedsap_app.config.yaml_text import read_yaml
 
 AUTHORITY = "ca.crt"
 SERVER_CERTIFICATE, SERVER_KEY, SERVER_SETTINGS = "server.crt", "server.key", "server.yaml"
@@ -29,7 +30,7 @@ class ServerSettings(Section):
         return address(self.host, self.port)
 
 
-class SiteSettings(Section):
+class SiteSettings(OwnData):
     site: str
     server: str
     data: str = "data"
@@ -47,7 +48,8 @@ def address(host: str, port: int) -> str:
 
 
 def to_yaml(settings: Section) -> str:
-    return yaml.safe_dump(settings.model_dump(), sort_keys=False, allow_unicode=True)
+    values = settings.model_dump(exclude=set(OwnData.model_fields))
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
 
 
 def read_settings(

@@ -10,6 +10,7 @@ import tomli_w
 
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.files import write_atomically
+from fedsap_app.config.schema import OwnData
 from fedsap_app.deploy import layout
 from fedsap_app.deploy.gateway import find_nginx, nginx_config
 from fedsap_app.deploy.layout import ServerSettings, SiteSettings, read_settings
@@ -63,6 +64,7 @@ def _run_site(folder: Path, site: SiteSettings) -> None:
         "weights": str(folder / layout.WEIGHTS),
         "number": site.number,
         "threads": site.threads or 0,
+        "description": site.model_dump_json(include=set(OwnData.model_fields)),
     }
     # Flower splits this at quotes before it reads TOML, so a quote inside a value is escaped.
     pairs = [

@@ -88,12 +88,24 @@ def resume(
     return Run(existing.path, existing.read_summary())
 
 
-def inspect(config: str | Path | Settings | None = None, overrides: Overrides = ()) -> Census:
-    """What the data holds and who gets what. Print the result, or read its `counts`."""
+def inspect(
+    config: str | Path | Settings | None = None,
+    overrides: Overrides = (),
+    *,
+    preview: str | Path | None = None,
+) -> Census:
+    """What the data holds and who gets what. Print the result, or read its `counts`.
+
+    `preview` is a PNG file in which to draw some images as the model will see them.
+    """
     settings = load_settings(config, overrides)
     check_plugins(settings)
     label_free = traits_of(settings.method).label_free
     divided = partition(open_source(settings.data), settings, label_free)
     census = take_census(divided, settings, label_free)
     census.warnings.extend(namesake_warning(settings.data.source))
+    if preview:
+        from fedsap_app.report.preview import draw_preview
+
+        draw_preview(divided, settings, Path(preview).expanduser().absolute())
     return census

@@ -4,6 +4,7 @@ import socket
 
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.hardware import choose_threads, count_gpus
+from fedsap_app.common.names import printable
 from fedsap_app.config.plugins import look_in_working_directory
 from fedsap_app.config.registry import METHODS, load_method, traits_of
 from fedsap_app.config.schema import Settings
@@ -26,6 +27,8 @@ def check_run(settings: Settings, display: Display) -> Settings:
         display.show(f"Warning: {warning}")
     display.status("Reading the data")
     divided = partition(open_source(settings.data), settings, traits.label_free)
+    if divided.dataset.description:
+        display.show(printable(divided.dataset.description))
     minimum = settings.data.share_minimum
     if traits.shares_only_statistics and divided.counts[..., TRAIN].max() < minimum:
         raise InputError(nothing_shared(minimum))
@@ -35,7 +38,7 @@ def check_run(settings: Settings, display: Display) -> Settings:
         if weights and not settings.model.pretrained and settings.model.weights:
             trained.check_fit(trained.describe(weights.tensors, name), settings)
     for warning in take_census(divided, settings, traits.label_free).warnings:
-        display.show(f"Warning: {warning}")
+        display.show(f"Warning: {printable(warning)}")
     clients = len(divided.names)
     threads = 1 if settings.ray_address else choose_threads(settings.cohort_size(clients))
     return settings.model_copy(update={"clients": clients, "threads": settings.threads or threads})

@@ -66,7 +66,9 @@ class Rules:
     def from_tensors(cls, tensors: dict[str, Tensor]) -> "Rules":
         bank = Bank.read(tensors) if "present" in tensors else None
         unit, pooled = "unit_features" in tensors, tensors.get("pooled")
-        return cls(tensors["own"], bank, tensors.get("log_prior"), unit, pooled, tensors.get("styles"))
+        return cls(
+            tensors["own"], bank, tensors.get("log_prior"), unit, pooled, tensors.get("styles")
+        )
 
 
 def _closeness(features: Tensor, means: Tensor) -> Tensor:

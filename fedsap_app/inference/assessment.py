@@ -11,10 +11,12 @@ import torch
 from fedsap_app.common.errors import InputError, listing, suggest
 from fedsap_app.common.names import csv_text, natural_order
 from fedsap_app.common.tables import percent, table
+from fedsap_app.config.loading import Overrides, load_settings, override
 from fedsap_app.data.dataset import SPLIT_WORDS
 from fedsap_app.data.sources.catalogue import class_key, spelling
 from fedsap_app.data.sources.folders import read_tree
-from fedsap_app.data.sources.manifest import read_manifest
+from fedsap_app.data.sources.listings import list_files
+from fedsap_app.data.sources.walk import walk
 from fedsap_app.geometry.calibration import calibration_error, reliability
 from fedsap_app.inference.folder import ModelCard
 from fedsap_app.inference.prediction import Prediction
@@ -30,6 +32,8 @@ class Assessment:
     unknown_classes: list[str]  # Not among the model's; their images count as wrong.
     skipped: list[str]
     calibration_error: float = 0.0  # The mean gap between confidence and accuracy, in ten bins.
+    outside_window: tuple[Path, ...] = ()
+    notes: tuple[str, ...] = ()  # On how the source was read.
 
     @property
     def images(self) -> int:
@@ -76,26 +80,32 @@ class Assessment:
 
 
 def assess(
-    card: ModelCard, rule: str, source: Path, split: str | None, predict: Predict
+    card: ModelCard,
+    rule: str,
+    source: Path,
+    split: str | None,
+    overrides: Overrides,
+    predict: Predict,
 ) -> Assessment:
     source = source.expanduser().absolute()
     if not source.exists():
         raise InputError(f"There is no {source}. Give a class/image folder or a CSV manifest.")
     if split is not None and split not in SPLIT_WORDS:
         raise InputError(f"Unknown split {split!r}. {suggest(split, SPLIT_WORDS)}")
-    naming = card.naming
+    stored = {"data.aliases": card.aliases, "data.match-case": card.match_case}
+    naming = override(load_settings(None, stored | {"data.classes": card.classes}), overrides).data
     known = {
         class_key(written, naming): name
         for name in card.classes
         for written in (csv_text(name), name)  # The first is how images.csv spells it.
     }
-    if source.is_dir():  # The model's class names settle which level of folders holds them.
-        found = max(
-            (read_tree(source, layout) for layout in ("class", "site-class")),
-            key=lambda tree: sum(class_key(e.label, naming) in known for e in tree.entries),
+    found = list_files(source, naming)
+    if found.is_of_folders and naming.layout == "auto":
+        tree = walk(source, naming.exclude)
+        found = max(  # The model's class names settle which level of folders holds them.
+            (read_tree(tree, layout) for layout in ("class", "site-class")),
+            key=lambda each: sum(class_key(e.label, naming) in known for e in each.entries),
         )
-    else:
-        found = read_manifest(source)
     labelled = [entry for entry in found.entries if entry.is_labelled]
     entries = [e for e in labelled if split is None or e.split == SPLIT_WORDS[split]]
     if entries and not any(class_key(entry.label, naming) in known for entry in entries):
@@ -105,7 +115,7 @@ def assess(
         )
     confusion: dict[str, Counter[str]] = {}
     skipped = list(found.skipped)
-    answers = []
+    answers, outside = [], []
     for entry, named in zip(entries, predict([e.path for e in entries]), strict=True):
         if named.label is None:
             skipped.append(f"{entry.path}: {named.problem}")
@@ -113,6 +123,7 @@ def assess(
             truth = known.get(class_key(entry.label, naming), spelling(entry.label, naming))
             confusion.setdefault(truth, Counter())[named.label] += 1
             answers.append((named.confidence, named.label == truth))
+            outside += [entry.path] if named.outside_window else []
     if not confusion:
         raise InputError(
             f"{source} holds no readable, labelled {split + ' ' if split else ''}image. Arrange "
@@ -120,4 +131,5 @@ def assess(
         )
     rows = {name: dict(confusion[name]) for name in sorted(confusion, key=natural_order)}
     error = calibration_error(reliability(*torch.tensor(answers).T))
-    return Assessment(rule, rows, [n for n in rows if n not in card.classes], skipped, error)
+    unknown = [name for name in rows if name not in card.classes]
+    return Assessment(rule, rows, unknown, skipped, error, tuple(outside), found.notes)

@@ -1,6 +1,6 @@
 """Naming images with a client's saved model."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,17 +8,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedsap_app.common.errors import InputError, suggest
+from fedsap_app.common.errors import InputError, listing, suggest
+from fedsap_app.common.names import printable
 from fedsap_app.common.tensors import load_tensors, moved, under
+from fedsap_app.config.loading import Overrides
 from fedsap_app.config.plugins import is_import_path, look_in_working_directory
 from fedsap_app.data.dataset import Pixels
-from fedsap_app.data.pixels import UnreadableImage, conform, decode, from_array
-from fedsap_app.data.sources.folders import find_images
+from fedsap_app.data.image_files import FORMAT_NAMES, UnreadableImage
+from fedsap_app.data.pixels import conform, decode_and_check
+from fedsap_app.data.sources.walk import Tree, walk
+from fedsap_app.data.window import spelt
 from fedsap_app.geometry.novelty import distance
 from fedsap_app.geometry.rules import Rules
 from fedsap_app.inference.assessment import Assessment, assess
 from fedsap_app.inference.export import export_onnx
-from fedsap_app.inference.folder import ENCODER, TENSORS, read_card
+from fedsap_app.inference.folder import COPY_AGAIN, ENCODER, TENSORS, check_files, read_card
 from fedsap_app.inference.prediction import Prediction
 from fedsap_app.models.network import Network, as_input, build_front, build_network
 from fedsap_app.models.weights import locate_weights
@@ -69,6 +73,7 @@ class Classifier:
             raise InputError(f"A {card.method} model has no rule {rule!r}. {suggest(key, known)}")
         self.calibrated = card.temperatures[key] is not None
         self._device = choose_device(device)
+        check_files(folder, card)
         tensors = moved(load_tensors(folder / TENSORS), self._device)
         blueprint = card.blueprint
         weights = locate_weights(
@@ -85,9 +90,12 @@ class Classifier:
         if trust:
             look_in_working_directory(trust)
         network = build_network(blueprint, len(card.classes), weights)
-        network.load_state_dict(under("network/", tensors))
+        try:
+            network.load_state_dict(under("network/", tensors))
+            rules = Rules.from_tensors(under("rules/", tensors))
+        except (RuntimeError, KeyError):
+            raise InputError(f"{folder / TENSORS} is another run's. {COPY_AGAIN}") from None
         frozen = build_front(blueprint, weights)
-        rules = Rules.from_tensors(under("rules/", tensors))
         pipeline = _Pipeline(frozen, network, rules, key, card.temperatures[key] or 1.0)
         pipeline.centres = tensors.get("centres")
         self.threshold = card.unknown_beyond  # None if the model cannot tell unknown images.
@@ -117,9 +125,29 @@ class Classifier:
         self._check_can_reject()
         return np.concatenate([np.zeros(0, np.float32), *(o[1] for o in self._run_arrays(images))])
 
-    def evaluate(self, source: str | Path, split: str | None = None) -> Assessment:
-        """Score a `class/image` folder or a manifest: all of it, or one of its splits."""
-        return assess(self._card, self.rule, Path(source), split, self._predict_files)
+    def evaluate(
+        self, source: str | Path, split: str | None = None, overrides: Overrides = ()
+    ) -> Assessment:
+        """Score a labelled folder or a table: all of it, or one of its splits.
+
+        `overrides` say how to read it, as for a run: `data.labels`, `data.columns.*` and so on.
+        """
+        return assess(self._card, self.rule, Path(source), split, overrides, self._predict_files)
+
+    def window_note(self, outside: Sequence[Path]) -> list[str]:
+        """What to tell the user about these images, which are outside the window."""
+        white, rendering = self._card.white_level, self._card.rendering
+        window = rendering.window if rendering else (0, white) if white else None
+        cause = (
+            f"lie outside this model's window, {spelt(window)}, or fill almost none of it"
+            if window
+            else "have a depth that this model was not trained on"
+        )
+        note = (
+            f"{len(outside)} images {cause}, so their labels may be wrong: "
+            f"{listing(map(str, outside), 3)}. Convert them to the training images' scale."
+        )
+        return [printable(note)] if outside else []
 
     def export_onnx(self, path: str | Path) -> None:
         """Write one ONNX file with the class names and the preprocessing in its metadata."""
@@ -133,12 +161,13 @@ class Classifier:
             )
 
     def _predict_files(self, files: list[Path], top: int = 1) -> Iterator[Prediction]:
+        shape, rendering = self._card.blueprint.shape, self._card.any_rendering
         for start in range(0, len(files), BATCH):
             chunk = files[start : start + BATCH]
-            pixels, found = {}, {}
+            pixels, outside, found = {}, {}, {}
             for path in chunk:
                 try:
-                    pixels[path] = decode(path, self._card.blueprint.shape, self._card.white_level)
+                    pixels[path], outside[path] = decode_and_check(path, shape, rendering)
                 except UnreadableImage as error:
                     found[path] = Prediction(path, None, None, error.reason)
             outputs = self._run([*pixels.values()]) if pixels else []
@@ -147,12 +176,14 @@ class Classifier:
                 ranking = tuple((self.classes[index], float(shares[index])) for index in order)
                 far = float(distances[0]) if distances else None
                 unknown = far is not None and self.threshold is not None and far > self.threshold
-                found[path] = Prediction(path, *ranking[0], None, far, unknown, ranking)
+                found[path] = Prediction(
+                    path, *ranking[0], None, far, unknown, ranking, outside[path]
+                )
             yield from (found[path] for path in chunk)
 
     def _run_arrays(self, images: Iterable[np.ndarray]) -> list[list[np.ndarray]]:
-        shape, white = self._card.blueprint.shape, self._card.white_level
-        pixels = [conform(from_array(image), shape, white) for image in images]
+        shape, rendering = self._card.blueprint.shape, self._card.any_rendering
+        pixels = [conform(np.asarray(image), shape, rendering) for image in images]
         return [self._run(pixels[start : start + BATCH]) for start in range(0, len(pixels), BATCH)]
 
     @torch.no_grad()
@@ -165,11 +196,11 @@ def _expand(paths: Iterable[str | Path]) -> tuple[list[Path], dict[Path, str]]:
     files: list[Path] = []
     others: dict[Path, str] = {}
     for path in map(Path, paths):
-        if not path.exists():
+        if not (path.is_symlink() or path.exists()):
             raise InputError(f"There is no {path.absolute()}. Give image files or folders.")
-        found, skipped = find_images(path) if path.is_dir() else ([path], {})
-        if not found:
-            raise InputError(f"{path.absolute()} holds no JPEG, PNG, BMP, TIFF, WebP or GIF image.")
-        files += found
-        others |= skipped
+        tree = walk(path) if path.is_dir() else Tree(path, [path])
+        if not tree.images:
+            raise InputError(f"{path.absolute()} holds no {FORMAT_NAMES} image.")
+        files += tree.images
+        others |= tree.others
     return files, others

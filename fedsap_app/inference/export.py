@@ -11,6 +11,7 @@ from torch import nn
 
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.files import replacing
+from fedsap_app.data.window import Rendering, spelt
 from fedsap_app.inference.folder import ModelCard
 
 
@@ -37,12 +38,19 @@ def export_onnx(
     assert program is not None
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # Stack traces, with this machine's paths in them.
+    rendering = card.rendering or Rendering()
+    first = "Crop the central square. " if rendering.crop else ""
+    if rendering.window:
+        program.model.metadata_props["window"] = json.dumps(rendering.window)
+        first += f"If deeper than 8 bits, clip to {spelt(rendering.window)} and scale to 0-255. "
     program.model.metadata_props.update(
         classes=json.dumps(card.classes),
         rule=rule,
         preprocessing=(
-            f"Convert to {'RGB' if channels == 3 else 'greyscale'}, resize to {width}x{height} "
-            "(bicubic, no crop), divide by 255, and order as [batch, channel, row, column]."
+            f"{first}Convert to {'RGB' if channels == 3 else 'greyscale'}, "
+            f"resize to {width}x{height} "
+            f"(bicubic{'' if rendering.crop else ', no crop'}), divide by 255, and order as "
+            "[batch, channel, row, column]."
         ),
     )
     if card.unknown_beyond is not None:

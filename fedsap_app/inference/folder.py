@@ -1,26 +1,28 @@
 """A client's model folder, which is complete by itself and can be copied anywhere."""
 
 import csv
-import json
 import shutil
 import tempfile
 from pathlib import Path
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from fedsap_app.common.errors import InputError, listing
-from fedsap_app.common.files import FORMAT, check_format, write_atomically
-from fedsap_app.common.names import csv_text
+from fedsap_app.common.files import FORMAT, file_digest, write_atomically
+from fedsap_app.common.names import csv_text, escaped
+from fedsap_app.common.stored import damaged, read_stored
 from fedsap_app.common.tensors import Tensors, save_tensors
-from fedsap_app.config.schema import DataSettings
 from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.dataset import SPLITS, TRAIN, UNLABELLED
+from fedsap_app.data.pixels import AnyRendering, WhiteLevel
+from fedsap_app.data.window import Rendering
 from fedsap_app.evaluation.scores import Scores
 from fedsap_app.models import trained
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.weights import Weights
 
 CARD, TENSORS, ENCODER, IMAGES = "model.json", "model.safetensors", "encoder", "images.csv"
+COPY_AGAIN = "Copy the model folder again, or write it anew with `fedsap resume RUN`."
 
 
 class ModelCard(BaseModel):
@@ -32,16 +34,17 @@ class ModelCard(BaseModel):
     aliases: dict[str, str]
     match_case: bool
     blueprint: Blueprint
-    white_level: int | None
+    white_level: int | None  # Models that were stored without a `rendering` have this.
+    rendering: Rendering | None = None
+    checksums: dict[str, str] = Field(default_factory=dict)  # SHA-256, by file.
     default_rule: str
     temperatures: dict[str, float | None]  # By rule; None without validation images.
     unknown_beyond: float | None = None  # The distance past which an image is of no known class.
     scores: Scores
 
     @property
-    def naming(self) -> DataSettings:
-        """How this model's run matched class names."""
-        return DataSettings(aliases=self.aliases, match_case=self.match_case)
+    def any_rendering(self) -> AnyRendering:
+        return self.rendering or WhiteLevel(self.white_level)
 
 
 def write_model_folder(
@@ -51,10 +54,13 @@ def write_model_folder(
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as scratch:
         new = Path(scratch) / "new"
-        write_atomically(new / CARD, card.model_dump_json(indent=1))
-        save_tensors(new / TENSORS, tensors)
+        save_tensors(new / TENSORS, tensors, seal=False)
+        checksums = {TENSORS: file_digest(new / TENSORS)}
         if encoder:
             encoder.copy_to(new / ENCODER)
+            checksums |= {f"{ENCODER}/{k}": file_digest(path) for k, path in encoder.files.items()}
+        card = card.model_copy(update={"checksums": checksums})
+        write_atomically(new / CARD, card.model_dump_json(indent=1))
         _write_image_list(new / IMAGES, images)
         if folder.exists():
             shutil.move(folder, Path(scratch) / "old")
@@ -62,14 +68,14 @@ def write_model_folder(
 
 
 def _write_image_list(path: Path, images: ClientImages) -> None:
-    with path.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
+    with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(["row" if images.store else "path", "label", "split"])
         for origin, key, split in zip(images.origins, images.labels, images.splits, strict=True):
             if split == UNLABELLED:  # As a manifest spells it.
-                writer.writerow([origin, SPLITS[UNLABELLED], SPLITS[TRAIN]])
+                writer.writerow([escaped(origin), SPLITS[UNLABELLED], SPLITS[TRAIN]])
             else:
-                writer.writerow([origin, csv_text(images.classes[key]), SPLITS[split]])
+                writer.writerow([escaped(origin), csv_text(images.classes[key]), SPLITS[split]])
 
 
 def save_encoder(folder: Path, blueprint: Blueprint, dim: int, tensors: Tensors) -> None:
@@ -89,9 +95,13 @@ def read_card(folder: Path) -> ModelCard:
             )
         remedy = f"Choose from: {listing(sorted(below), 4)}." if below else "Give RUN/clients/ID."
         raise InputError(f"{folder} is not a client's model folder: it has no {CARD}. {remedy}")
-    try:
-        content = json.loads(path.read_bytes())
-        check_format(path, {"format": content["format"]})
-        return ModelCard.model_validate(content)
-    except (ValueError, KeyError, TypeError):
-        raise InputError(f"{path} is damaged. Copy the model folder again.") from None
+    return read_stored(path, ModelCard, COPY_AGAIN)
+
+
+def check_files(folder: Path, card: ModelCard) -> None:
+    for path in (folder / TENSORS, *sorted((folder / ENCODER).glob("*"))):
+        expected = card.checksums.get(path.relative_to(folder).as_posix())
+        if expected and not path.is_file():
+            raise damaged(path, COPY_AGAIN)
+        if expected and file_digest(path) != expected:
+            raise InputError(f"{path} has changed: it is damaged, or another run's. {COPY_AGAIN}")

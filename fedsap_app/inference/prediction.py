@@ -10,6 +10,7 @@ class Prediction:
 
     `distance` is to the nearest known class, and `unknown` says that it is past the model's
     threshold. `ranking` holds the `top` likeliest classes, each with its confidence.
+    `outside_window` marks an image of over 8 bits on another scale than the training images.
     """
 
     path: Path
@@ -19,3 +20,4 @@ class Prediction:
     distance: float | None = None
     unknown: bool = False
     ranking: tuple[tuple[str, float], ...] = ()
+    outside_window: bool = False

@@ -1,14 +1,13 @@
 """Pretrained encoders from timm and transformers. A missing weight is an error."""
 
-import inspect
 from dataclasses import dataclass
-from typing import Any
 
+import numpy as np
+import torch
 from safetensors.torch import load_file
-from torch import Tensor, nn
+from torch import nn
 
 from fedsap_app.common.errors import InputError, listing
-from fedsap_app.common.tensors import Tensors
 from fedsap_app.models.dinov2 import dinov2
 from fedsap_app.models.weights import Weights
 
@@ -61,46 +60,39 @@ def _from_timm(name: str, weights: Weights, size: int | None) -> Backbone:
     return Backbone(module, size, tuple(config.mean), tuple(config.std))
 
 
-class _Pooled(nn.Module):
-    def __init__(self, model: nn.Module, use_class_token: bool) -> None:
-        super().__init__()
-        self.model = model
-        self.use_class_token = use_class_token
-        resizable = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
-        self.options = {"interpolate_pos_encoding": True} if resizable else {}
-
-    def forward(self, images: Tensor) -> Tensor:
-        output = self.model(pixel_values=images, **self.options)
-        pooled = None if self.use_class_token else output.get("pooler_output")
-        features: Tensor = output.last_hidden_state[:, 0] if pooled is None else pooled.flatten(1)
-        return features
-
-
 def _from_hf(name: str, weights: Weights, size: int | None) -> Backbone:
     config, processor = weights.read("config.json"), weights.read("preprocessor_config.json")
-    native = processor.get("crop_size") or processor["size"]
-    size = size or (min(native.values()) if isinstance(native, dict) else native)
+    native = processor.get("crop_size") or processor.get("size") or config.get("image_size", 224)
+    size = size or (min(filter(None, native.values())) if isinstance(native, dict) else native)
     stored = load_file(weights.tensors)
     if weights.needs_transformers:
-        module = _from_transformers(config, stored)
+        from fedsap_app.models.transformers_encoders import from_transformers
+
+        module = from_transformers(name, config, processor, stored, size)
     else:
         module = dinov2(config, stored, size)
-    return Backbone(module, size, tuple(processor["image_mean"]), tuple(processor["image_std"]))
+    scaled = processor.get("do_normalize", True) and processor.get("image_mean")
+    mean, std = (processor["image_mean"], processor["image_std"]) if scaled else ([0.0], [1.0])
+    return Backbone(module, size, *(tuple(np.broadcast_to(v, 3).tolist()) for v in (mean, std)))
 
 
-def _from_transformers(settings: dict[str, Any], stored: Tensors) -> nn.Module:
-    import transformers
-
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    config = transformers.AutoConfig.for_model(**settings)
-    model, loading = transformers.MODEL_MAPPING[type(config)].from_pretrained(
-        None, config=config, state_dict=stored, output_loading_info=True
-    )
-    missing = [key for key in loading["missing_keys"] if "num_batches_tracked" not in key]
-    # A classifier's checkpoint has no pooling layer; its class token is the feature.
-    if unpooled := [key for key in missing if not key.startswith("pooler.")]:
-        raise ValueError(f"it lacks {listing(sorted(unpooled), most=3)}")
-    if missing:
-        model.pooler = None
-    return _Pooled(model.float(), use_class_token=bool(missing))
+@torch.no_grad()
+def feature_width(name: str, backbone: Backbone) -> int:
+    """Also checks that an image gives one vector, the same each time, and another image another."""
+    size, module = backbone.size, backbone.module.eval()
+    images = torch.randn(2, 3, size, size, generator=torch.Generator().manual_seed(0))
+    try:
+        with torch.random.fork_rng(devices=[]):
+            first, second = module(images), module(images)
+    except (RuntimeError, ValueError, AssertionError, TypeError, AttributeError) as error:
+        raise InputError(
+            f"model.name={name} cannot take {size}-pixel images ({error}). Set "
+            "data.image-size=null for its own size, or choose a plain image encoder."
+        ) from None
+    if first.ndim != 2 or not first.isfinite().all() or torch.equal(first[0], first[1]):
+        problem = "does not give each image a feature vector of its own"
+    elif (first - second).norm() > 1e-4 * first.norm():
+        problem = "gives other features each time that it sees the same image"
+    else:
+        return int(first.shape[1])
+    raise InputError(f"model.name={name} {problem}. Choose another encoder.")

@@ -8,9 +8,9 @@ from fedsap_app.config.registry import Traits
 from fedsap_app.config.schema import PRETRAINED_PREFIXES, Settings
 from fedsap_app.data.cache import BlobCache
 from fedsap_app.models import trained
-from fedsap_app.models.backbones import load_backbone
+from fedsap_app.models.backbones import feature_width, load_backbone
 from fedsap_app.models.blueprint import Blueprint
-from fedsap_app.models.scratch import SMALLEST_SIDE, output_width
+from fedsap_app.models.scratch import SMALLEST_SIDE
 from fedsap_app.models.tuning import plan_tuning
 from fedsap_app.models.weights import Weights
 
@@ -92,24 +92,17 @@ def _describe_trained(name: str, weights: Weights, settings: Settings) -> Bluepr
 def _describe_pretrained(name: str, weights: Weights, size: int | None) -> Blueprint:
     """Cached, so that a run whose features are cached too never loads the encoder."""
     cache = BlobCache("encoders")
-    key = repr((name, size, [file_digest(path) for path in weights.files.values()]))
+    key = repr(("checked", name, size, [file_digest(path) for path in weights.files.values()]))
     if found := dict(cache.find([key])):
         return Blueprint.model_validate_json(found[key])
     backbone = load_backbone(name, weights, size)
     shape = (backbone.size, backbone.size, 3)
-    try:
-        dim = output_width(backbone.module, shape)
-    except (RuntimeError, ValueError, AssertionError) as error:
-        raise InputError(
-            f"model.name={name} cannot take {backbone.size}-pixel images ({error}). "
-            "Set data.image-size=null for its own size."
-        ) from None
     blueprint = Blueprint(
         name=name,
         shape=shape,
         mean=backbone.mean,
         std=backbone.std,
-        backbone_dim=dim,
+        backbone_dim=feature_width(name, backbone),
         weights_digest=weights.digest,
     )
     cache.store({key: blueprint.model_dump_json().encode()})

@@ -5,7 +5,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from fedsap_app.common.errors import InputError
-from fedsap_app.common.files import check_format
+from fedsap_app.common.stored import check_tensor_file
 from fedsap_app.config.schema import Settings
 from fedsap_app.models.blueprint import Blueprint
 
@@ -24,7 +24,7 @@ def describe(path: Path, name: str) -> Blueprint:
             "folder of a finished run of a method without labels, such as ssd, or set "
             "model.name=timm/NAME or hf/NAME."
         ) from None
-    check_format(path, metadata)
+    check_tensor_file(path, metadata)
     if blueprint.name != name:
         raise InputError(f"{path} is not a {name} encoder. Set model.name={blueprint.name}.")
     return blueprint

@@ -37,6 +37,10 @@ class Weights:
         return file_digest(self.tensors)
 
     @property
+    def family(self) -> str | None:
+        return self.read("config.json").get("model_type") if "config.json" in self.files else None
+
+    @property
     def needs_transformers(self) -> bool:
         if "config.json" not in self.files:
             return False

@@ -9,15 +9,6 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 BELOW: Any = "outside lower center"
-STYLE: Any = {
-    "font.size": 9,
-    "axes.titlesize": 9,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "legend.frameon": False,
-    "text.parse_math": False,  # A class may be called $x$.
-    "pdf.fonttype": 42,
-}
 
 
 @dataclass

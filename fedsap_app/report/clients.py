@@ -1,6 +1,5 @@
 """Figures about the clients and their classes, from each method's first seed."""
 
-import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,9 +7,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from safetensors import safe_open
 
+from fedsap_app.common.stored import RESTORE, read_stored
 from fedsap_app.config.registry import BASELINE
 from fedsap_app.evaluation.scores import Gain
 from fedsap_app.report.chart import Chart, colour
+from fedsap_app.report.lettering import shown
 from fedsap_app.report.subject import Group, Subject
 from fedsap_app.runs.closing import gains
 from fedsap_app.runs.folder import ANSWERS
@@ -35,7 +36,7 @@ def _gains_of(subject: Subject, group: Group) -> dict[str, Gain]:
     for number, name in enumerate(summary["per_client"]):
         if local and seed in local.runs and local.runs[seed] != group.first:
             paths = [run.client_state(number) / ANSWERS for run in (group.first, local.runs[seed])]
-            answers = [json.loads(path.read_bytes()) for path in paths if path.exists()]
+            answers = [read_stored(p, list[bool], RESTORE) for p in paths if p.exists()]
             if len(answers) == 2 and len(answers[0]) == len(answers[1]) > 0:
                 found[name] = Gain.of(*answers)
             elif gain := _unpaired(name, summary, local.summaries[seed]):
@@ -66,13 +67,14 @@ def gains_chart(subject: Subject) -> Chart:
         for index, group in enumerate(subject.distinct)
         if (gained := _gains_of(subject, group))
     ]
-    panels = chart.panels(len(found), per_row=2, height=2.4) if found else []
+    longest = max((len(shown(name)) for *_, gained in found for name in gained), default=0)
+    panels = chart.panels(len(found), per_row=2, height=2.3 + longest / 15) if found else []
     for axes, (index, group, gained) in zip(panels, found, strict=True):
         points = 100 * np.array([[g.difference, g.low, g.high] for g in gained.values()])
         axes.bar(range(len(gained)), points[:, 0], color=colour(index))
         axes.vlines(range(len(gained)), points[:, 1], points[:, 2], color="0.2", linewidth=0.8)
         axes.axhline(0, color="black", linewidth=0.6)
-        axes.set(title=group.label, xlabel="client", ylabel="points")
+        axes.set(title=group.title, xlabel="client", ylabel="points")
         _label(axes, list(gained), [])
         if axes is not panels[0]:
             axes.sharey(panels[0])
@@ -115,12 +117,12 @@ def _similarity(groups: list[Group]) -> Chart:
                 present = file.get_tensor("present")
                 names = np.array(group.first.read_summary()["classes"])[present].tolist()
                 banks[group.label] = names, file.get_tensor("prototypes")[present]
-    shown = list(banks.items())[:MOST_PANELS]
-    panels = chart.panels(len(shown), per_row=2, height=3.6) if shown else []
-    for axes, (label, (names, rows)) in zip(panels, shown, strict=True):
+    first = list(banks.items())[:MOST_PANELS]
+    panels = chart.panels(len(first), per_row=2, height=3.6) if first else []
+    for axes, (label, (names, rows)) in zip(panels, first, strict=True):
         unit = rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(1e-12)
         _matrix(chart, axes, unit @ unit.T, names, names, label, cmap="RdBu_r", vmin=-1, vmax=1)
-        axes.set(title=label, aspect="equal")
+        axes.set(title=shown(label, 80), aspect="equal")
     return chart
 
 
@@ -154,12 +156,11 @@ def _matrix(
 
 
 def _label(axes: Axes, columns: list[str], rows: list[str]) -> None:
-    shown = columns if len(columns) <= MOST_LABELS else []
-    upright = max(map(len, shown), default=0) <= 2
+    below, left = (list(map(shown, n)) if len(n) <= MOST_LABELS else [] for n in (columns, rows))
+    upright = max(map(len, below), default=0) <= 2
     slant: dict[str, Any] = (
         {} if upright else {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
     )
-    axes.set_xticks(range(len(shown)), shown, **slant)
+    axes.set_xticks(range(len(below)), below, **slant)
     if rows:
-        shown = rows if len(rows) <= MOST_LABELS else []
-        axes.set_yticks(range(len(shown)), shown)
+        axes.set_yticks(range(len(left)), left)

@@ -1,6 +1,6 @@
 """Figures of what changed from round to round. Each line is the mean over seeds."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from statistics import fmean
 from typing import Any
@@ -125,6 +125,7 @@ def _accuracy(groups: Sequence[Group]) -> Chart:
         series = _series(group, lambda _, row, rule=rule: row.get("accuracy", {}).get(rule))  # type: ignore[misc]
         per_round = _series(group, lambda _, row: sum(row["bytes"].values()) / 1e6)
         sent = dict(zip(per_round, accumulate(per_round.values()), strict=True))
+        sent |= _series(group, _megabytes_so_far)  # Right also where earlier lines were lost.
         percent = [100 * value for value in series.values()]
         _line(by_round, list(series), percent, group, index)
         if any(sent.values()):
@@ -150,6 +151,10 @@ def _accuracy(groups: Sequence[Group]) -> Chart:
     return chart
 
 
+def _megabytes_so_far(_: object, row: Mapping[str, Any]) -> float | None:
+    return sum(row["bytes_so_far"].values()) / 1e6 if "bytes_so_far" in row else None
+
+
 def _line(axes: Axes, x: Sequence[float], y: Sequence[float], group: Group, index: int) -> None:
     if x:
-        axes.plot(x, y, color=colour(index), label=group.label, marker="." if len(x) < 12 else "")
+        axes.plot(x, y, color=colour(index), label=group.title, marker="." if len(x) < 12 else "")

@@ -3,9 +3,10 @@
 from typing import Any
 
 import numpy as np
-from safetensors.numpy import load_file
 
+from fedsap_app.common.tensors import load_tensors
 from fedsap_app.report.chart import Chart, colour
+from fedsap_app.report.lettering import shown
 from fedsap_app.report.subject import Group, Subject
 
 MOST_METHODS, MOST_ROUNDS, FEWEST_POINTS = 4, 3, 10
@@ -41,10 +42,10 @@ def embedding_chart(subject: Subject) -> Chart:
             places = tsne.fit_transform(points)
             for label in np.unique(labels):
                 own, tint = labels == label, colour(label)
-                name = classes[label] if len(classes) <= 20 else None
+                name = shown(classes[label]) if len(classes) <= 20 else None
                 axes.scatter(*places[own & ~is_star].T, color=tint, label=name, **DOT)
                 axes.scatter(*places[own & is_star].T, color=tint, **STAR)
-            axes.set_title(f"{group.label}, round {number}")
+            axes.set_title(f"{group.title}, round {number}")
             panel = {"run": group.label, "round": number}
             chart.numbers += [
                 panel | {"class": classes[c], "prototype": star, "x": x, "y": y}
@@ -62,7 +63,7 @@ def _rounds(group: Group) -> list[int]:
 
 def _points(group: Group, number: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     paths = sorted(group.first.path.glob(f"state/*/features/{number}.safetensors"))
-    samples = [load_file(path) for path in paths]
+    samples = [{k: t.numpy() for k, t in load_tensors(path).items()} for path in paths]
     # Clients that share nothing can end with features of different widths.
     samples = [s for s in samples if s["features"].shape[1] == samples[0]["features"].shape[1]]
     points, labels = ([sample[key] for sample in samples] for key in ("features", "labels"))

@@ -1,6 +1,5 @@
 """The test images that a simulation's models got wrong with most confidence."""
 
-import json
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +9,11 @@ from fedsap_app.common.names import folder_name
 from fedsap_app.config.plugins import is_import_path
 from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.dataset import TEST
-from fedsap_app.data.sources.opening import open_source
+from fedsap_app.data.sources.opening import restore_arrays
 from fedsap_app.inference.classifier import Classifier
 from fedsap_app.inference.folder import read_card
 from fedsap_app.report.chart import Chart
+from fedsap_app.report.lettering import shown
 from fedsap_app.runs.folder import RunFolder
 
 SHOWN, PER_ROW = 24, 6
@@ -33,11 +33,10 @@ def mistakes_chart(run: RunFolder) -> Chart:
         raise InputError("--mistakes runs built-in models only. Use `fedsap predict --trust`.")
     for number, site in enumerate(progress.members):
         model = run.path / "clients" / folder_name(site)
-        images = ClientImages(**json.loads((run.client_state(number) / "share.json").read_bytes()))
+        images = ClientImages.read(run.client_state(number) / "share.json")
         if not (rows := [row for row, split in enumerate(images.splits) if split == TEST]):
             continue
-        if images.store_path and not images.store_path.exists():
-            open_source(run.settings().data)  # Refills the cache.
+        restore_arrays(images, run.settings().data)
         classifier, pixels = (
             Classifier(model),
             images.decode(rows, read_card(model).blueprint.shape),
@@ -54,6 +53,8 @@ def mistakes_chart(run: RunFolder) -> Chart:
     for axes, (confidence, named, image) in zip(panels, found, strict=False):
         axes.imshow(np.broadcast_to(image, (*image.shape[:2], 3)))
         lines = [named["site"], Path(named["image"]).name, named["label"], f"said {named['said']}"]
-        axes.set_title("\n".join([*(line[:24] for line in lines), f"{confidence:.0%}"]), size=7)
+        axes.set_title(
+            "\n".join([*(shown(line, 24) for line in lines), f"{confidence:.0%}"]), size=7
+        )
         chart.numbers.append({**named, "confidence": confidence})
     return chart

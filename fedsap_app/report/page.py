@@ -2,21 +2,20 @@
 
 import base64
 import io
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import matplotlib as mpl
 from jinja2 import Environment
 
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.files import replacing, write_atomically
-from fedsap_app.report.chart import STYLE, Chart
+from fedsap_app.report.chart import Chart
 from fedsap_app.report.clients import client_charts, gains_chart
 from fedsap_app.report.curves import curves
 from fedsap_app.report.decision import calibration_chart, decision_tables
 from fedsap_app.report.embedding import embedding_chart
+from fedsap_app.report.lettering import drawing
 from fedsap_app.report.mistakes import mistakes_chart
 from fedsap_app.report.paper import paper_charts
 from fedsap_app.report.results import (
@@ -83,8 +82,7 @@ def write_report(
         raise InputError(f"--mistakes takes one run. Give a folder in {subject.folder / 'runs'}.")
     root, tables = subject.folder, _write_tables(subject, columns, names or {})
     first = subject.distinct[0].first if subject.distinct else None
-    with mpl.rc_context(STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
+    with drawing():
         parts = _parts(subject, tables, mistakes)
         charts = [part for part in parts if isinstance(part, Chart) and part.numbers]
         pictures = {chart.name: _save(chart, root / "figures") for chart in charts}

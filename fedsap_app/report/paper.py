@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from fedsap_app.report import lettering
 from fedsap_app.report.chart import BELOW, Chart, colour
 from fedsap_app.report.subject import Group, Subject, figure
 
@@ -40,7 +41,7 @@ def _by_round(groups: list[Group]) -> Chart:
         if len(seeds) < 2:
             continue
         mean, deviation = np.array([_spread(values) for values in seeds.values()]).T
-        axes.plot(list(seeds), mean, color=colour(index), label=group.label, linewidth=1)
+        axes.plot(list(seeds), mean, color=colour(index), label=group.title, linewidth=1)
         band = mean - deviation, mean + deviation
         axes.fill_between(list(seeds), *band, color=colour(index), alpha=0.2, linewidth=0)
         chart.numbers += [
@@ -70,15 +71,24 @@ def _by_setting(groups: list[Group], key: str) -> Chart:
     axes = chart.figure.add_subplot(xlabel=shown, ylabel=f"accuracy, {rule} (%)")
     for index, (label, line) in enumerate(lines.items()):
         if None in line:
-            axes.axhline(line[None][0], color=colour(index), linestyle=":", label=label)
+            axes.axhline(
+                line[None][0], color=colour(index), linestyle=":", label=lettering.shown(label, 80)
+            )
         else:
             places = [place for place, value in enumerate(values) if value in line]
             mean, deviation = np.array([line[values[place]] for place in places]).T
-            axes.errorbar(places, mean, deviation, fmt=".-", color=colour(index), label=label)
+            axes.errorbar(
+                places,
+                mean,
+                deviation,
+                fmt=".-",
+                color=colour(index),
+                label=lettering.shown(label, 80),
+            )
         chart.numbers += [
             {"run": label, shown: value, "accuracy": m, "sd": d} for value, (m, d) in line.items()
         ]
-    axes.set_xticks(range(len(values)), values)
+    axes.set_xticks(range(len(values)), map(lettering.shown, values))
     return _finished(chart, axes)
 
 

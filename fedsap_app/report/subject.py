@@ -1,6 +1,5 @@
 """What a report is about: groups of runs that differ only in their seed."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -10,7 +9,9 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from fedsap_app.common.errors import InputError, suggest
-from fedsap_app.common.files import FORMAT, check_format
+from fedsap_app.common.files import FORMAT
+from fedsap_app.common.stored import read_stored
+from fedsap_app.report.lettering import shown
 from fedsap_app.runs.folder import RunFolder
 
 COMPARISON = "comparison.json"
@@ -58,6 +59,11 @@ class Group:
     def label(self) -> str:
         return self.label_without("")
 
+    @property
+    def title(self) -> str:
+        """The label, for a figure."""
+        return shown(self.label, 80)
+
     def label_without(self, axis: str) -> str:
         values = [(key, value) for key, value in self.entry.varied.items() if key != axis]
         varied = ", ".join(f"{key.removeprefix('method.')}={value}" for key, value in values)
@@ -91,10 +97,8 @@ class Subject:
     @classmethod
     def open(cls, folder: Path) -> "Subject":
         if is_comparison := (folder / COMPARISON).is_file():
-            content = json.loads((folder / COMPARISON).read_bytes())
-            check_format(folder / COMPARISON, content)
-            study = Comparison.model_validate(content)
             unfinished = "Run the same `fedsap compare` again."
+            study = read_stored(folder / COMPARISON, Comparison, unfinished)
         else:
             entry = Entry(method=RunFolder(folder).settings().method, runs=["."])
             study = Comparison(rule="head", entries=[entry])

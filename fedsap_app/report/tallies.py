@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from matplotlib.ticker import MaxNLocator
 
 from fedsap_app.report.chart import Chart, colour
+from fedsap_app.report.lettering import shown
 from fedsap_app.report.subject import Subject
 
 
@@ -25,13 +26,15 @@ def tally_charts(subject: Subject) -> Iterator[Chart]:
             for index, choice in enumerate(choices):
                 counts = [cells.get((choice, number), 0) for number in below]
                 bottom = list(below.values())
-                axes.bar(list(below), counts, bottom=bottom, color=colour(index), label=choice)
+                axes.bar(
+                    list(below), counts, bottom=bottom, color=colour(index), label=shown(choice)
+                )
                 for number, count in zip(below, counts, strict=True):
                     below[number] += count
                     chart.numbers.append(
                         {"run": label, "round": number, "for": choice, what: count}
                     )
-            axes.set(title=label, xlabel="round", ylabel=what)
+            axes.set(title=shown(label, 80), xlabel="round", ylabel=what)
             for axis in axes.xaxis, axes.yaxis:
                 axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         chart.legend()

@@ -9,14 +9,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from filelock import FileLock, Timeout
+from pydantic import BaseModel, Field, PositiveInt
 
-from fedsap_app.common.errors import InputError
-from fedsap_app.common.files import check_format, write_atomically
+from fedsap_app.common.errors import InputError, listing
+from fedsap_app.common.files import write_atomically
 from fedsap_app.common.names import csv_text, printable
-from fedsap_app.config.loading import Overrides, load_settings, override, to_yaml
+from fedsap_app.common.stored import damaged, read_stored
+from fedsap_app.config.loading import Overrides, as_keys, load_settings, override, to_yaml
 from fedsap_app.config.schema import Settings
 from fedsap_app.evaluation.scores import MEASURES, Scores
 from fedsap_app.runs.progress import Progress, read_progress
@@ -38,6 +40,22 @@ def new_run_name(method: str) -> str:
 def snapshot_path(state: Path, name: str) -> Path:
     """`state` is a client's own folder."""
     return state / "snapshots" / f"{name}.safetensors"
+
+
+class _Row(BaseModel):
+    """What every line of metrics.jsonl has."""
+
+    round: PositiveInt
+    seconds: float
+    bytes: dict[Literal["up", "down"], int] = Field(min_length=2)
+    train: dict[str, float]
+
+
+def _changes(old: Settings, new: Settings) -> list[str]:
+    """The settings of `old` that `new` changes and may not, as key=value."""
+    before, after = (as_keys(settings) for settings in (old, new))
+    fixed = (key for key in before | after if key.replace("-", "_") not in ADJUSTABLE)
+    return [f"{key}={before.get(key)}" for key in fixed if before.get(key) != after.get(key)]
 
 
 @dataclass(frozen=True)
@@ -107,11 +125,15 @@ class RunFolder:
         """The stored settings with those changes that leave the finished rounds valid."""
         stored = self.settings().pinned()
         settings = override(stored, overrides)
-        unadjusted = settings.model_copy(update={key: getattr(stored, key) for key in ADJUSTABLE})
-        if unadjusted != stored:
-            allowed = ", ".join(key.replace("_", "-") for key in ADJUSTABLE)
-            raise InputError(f"A resumed run can change only {allowed}. Start a new run instead.")
+        rule = f"A resumed run can change only {', '.join(ADJUSTABLE).replace('_', '-')}."
+        if _changes(stored, settings):
+            raise InputError(f"{rule} Start a new run instead.")
         progress = self.progress()
+        if progress and progress.settings and (edits := _changes(progress.settings, stored)):
+            raise InputError(
+                f"{self.config} was edited: the run had {listing(edits)}. {rule} Undo the edit, or "
+                "start a new run."
+            )
         # A tuned run ends with two rounds of their own kind, which a shorter one must still have.
         ending = 2 * bool(settings.model.rank and settings.num_rounds < stored.num_rounds)
         if progress and settings.num_rounds < (least := progress.round + ending):
@@ -124,6 +146,12 @@ class RunFolder:
     def read_metrics(self) -> list[dict[str, Any]]:
         """The complete lines; a crash can leave half of the last."""
         lines = self.metrics.read_bytes().split(b"\n")[:-1] if self.metrics.exists() else []
+        try:
+            for line in lines:
+                _Row.model_validate(json.loads(line))
+        except ValueError:
+            remedy = "Restore it; or delete it and resume, which loses only the curves."
+            raise damaged(self.metrics, remedy) from None
         return [json.loads(line) for line in lines]
 
     def append_metrics(self, row: dict[str, Any]) -> None:
@@ -153,16 +181,18 @@ class RunFolder:
         write_atomically(self.scores, SCORES_HEADER + "".join(lines))
 
     def read_summary(self) -> dict[str, Any]:
-        summary: dict[str, Any] = json.loads(self.summary.read_bytes())
-        check_format(self.summary, summary)
+        remedy = f"Write it anew with: fedsap resume {self.path}"
+        summary = read_stored(self.summary, dict[str, Any], remedy)
+        if not {"format", "accuracy", "per_client"} <= set(summary):
+            raise damaged(self.summary, remedy)
         return summary
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self, wait: float = LOCK_SECONDS) -> Iterator[None]:
         """The wait covers the moment that a killed run's processes take to go."""
         lock = FileLock(self.path / ".lock")
         try:
-            lock.acquire(timeout=LOCK_SECONDS)
+            lock.acquire(timeout=wait)
         except Timeout:
             raise InputError(f"{self.path} is in use by a running job. Stop that first.") from None
         try:

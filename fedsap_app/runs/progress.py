@@ -8,12 +8,13 @@ from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationEr
 from safetensors import SafetensorError, safe_open
 
 from fedsap_app.common.errors import InputError
-from fedsap_app.common.files import FORMAT, check_format
+from fedsap_app.common.files import FORMAT
+from fedsap_app.common.stored import check_tensor_file
 from fedsap_app.config.schema import Settings
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.runs.venue import DEPLOYMENT, SIMULATION, Venue
 
-Name = Annotated[str, Field(min_length=1, max_length=200)]
+Name = Annotated[str, Field(min_length=1, max_length=2000)]
 SnapshotName = Annotated[str, Field(pattern=r"^[0-9]{1,9}-[0-9a-f]{8}$")]
 
 
@@ -48,6 +49,7 @@ class Progress(BaseModel):
     snapshots: dict[str, str] = Field(default_factory=dict)  # Each member's last accepted one.
     # The last round's metrics, which are written once the next exchange has evaluated it.
     pending: dict[str, Any] = Field(default_factory=dict)
+    settings: Settings | None = None  # Those of the finished rounds. Older checkpoints lack them.
 
     @property
     def venue(self) -> Venue:
@@ -62,7 +64,7 @@ def read_progress(checkpoint: Path) -> Progress:
     try:
         with safe_open(checkpoint, "numpy") as file:
             metadata = file.metadata() or {}
-        check_format(checkpoint, metadata)
+        check_tensor_file(checkpoint, metadata)
         return Progress.model_validate_json(metadata["progress"])
     except (OSError, SafetensorError, ValidationError, KeyError):
         raise InputError(f"{checkpoint} is damaged. Restore it, or start a new run.") from None

@@ -4,11 +4,19 @@ from pathlib import Path
 
 from fedsap_app.config.loading import override
 from fedsap_app.config.schema import Settings
+from fedsap_app.data.sources.classes import beside
 from fedsap_app.data.sources.opening import absolute_source
 
 
 def resolve(settings: Settings) -> Settings:
-    paths = {"data.source": absolute_source(settings.data.source)}
+    data = settings.data
+    source = absolute_source(data.source)
+    paths: dict[str, object] = {"data.source": source}
+    root = Path(source).parent if Path(source).is_file() else Path(source)
+    if data.labels:
+        paths["data.labels"] = beside(data.labels, root, "data.labels")
+    if len(data.class_names) == 1:
+        paths["data.class-names"] = [beside(data.class_names[0], root, "data.class-names")]
     if settings.model.weights:
         paths["model.weights"] = str(Path(settings.model.weights).expanduser().absolute())
     return override(settings, paths)

@@ -47,7 +47,7 @@ def summarise(
     closing_bytes: int,
 ) -> dict[str, Any]:
     classes = list(progress.classes.values())
-    sent = {way: sum(row["bytes"][way] for row in rows) for way in ("up", "down")}
+    sent = dict(progress.pending["bytes_so_far"])
     sent["down"] += closing_bytes
     alone = [score.alone for score in scores.values() if score.alone]
     rules = [rule for rule in RULES if any(rule in score.rules for score in scores.values())]

@@ -86,6 +86,7 @@ class Driver:
             "round": server_round,
             "seconds": time.perf_counter() - started,
             "bytes": traffic.sent,
+            "bytes_so_far": {way: self._sent_so_far[way] + n for way, n in traffic.sent.items()},
             "loss_weights": strategy.loss_weights(server_round),
             "train": dict(metrics),
             "left_out": traffic.left_out,
@@ -160,16 +161,41 @@ class Driver:
         roster = Roster(self.grid, strategy.request(), strategy.progress)
         roster.assemble()
         strategy.begin(roster.nodes, initial_arrays, saved)
+        folder.save_settings(strategy.settings)
+        strategy.progress.settings = strategy.settings
         if saved is None:
             self.checkpoints.save(strategy.progress, strategy.state)
             self.checkpoints.wait()
-        folder.save_settings(strategy.settings)
         folder.drop_metrics_from(strategy.progress.round)
+        if strategy.progress.round:
+            self._account_for_metrics()
         if strategy.progress.round < strategy.settings.num_rounds:
             folder.summary.unlink(missing_ok=True)  # It would describe a shorter run.
         self.result.arrays = to_record(strategy.broadcast(strategy.state))
         strategy.summary()
         return roster
+
+    @property
+    def _sent_so_far(self) -> dict[str, int]:
+        return dict(self.strategy.progress.pending.get("bytes_so_far", {"up": 0, "down": 0}))
+
+    def _account_for_metrics(self) -> None:
+        """Older checkpoints do not count bytes, so their total comes from the metrics."""
+        progress, folder = self.strategy.progress, self.strategy.folder
+        rows, counted = (
+            [*folder.read_metrics(), progress.pending],
+            "bytes_so_far" in progress.pending,
+        )
+        if len(rows) < progress.round:
+            warn(
+                f"{folder.metrics} has lost {progress.round - len(rows)} rounds, which the curves "
+                "will lack." + ("" if counted else " Their bytes are estimated from the others.")
+            )
+        estimate = {
+            way: round(sum(row["bytes"][way] for row in rows) * progress.round / len(rows))
+            for way in ("up", "down")
+        }
+        progress.pending.setdefault("bytes_so_far", estimate)
 
     def _restore(self) -> Tensors | None:
         strategy, folder = self.strategy, self.strategy.folder

@@ -1,18 +1,20 @@
 """`compare`: tune on the first seed's validation images, then run every seed."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 from fedsap_app.common.errors import InputError, RunError, suggest
 from fedsap_app.common.files import write_atomically
 from fedsap_app.config.loading import Overrides, as_text, load_settings, load_study
 from fedsap_app.config.plugins import is_import_path, look_in_working_directory
+from fedsap_app.config.registry import METHODS
 from fedsap_app.config.schema import Settings
 from fedsap_app.engines.display import Display
 from fedsap_app.engines.preflight import check_run
 from fedsap_app.evaluation.scores import RULES
 from fedsap_app.report.subject import COMPARISON, PROBE, Comparison, Entry, figure, rule_for
-from fedsap_app.runs.folder import new_run_name
+from fedsap_app.runs.folder import RunFolder, new_run_name
 from fedsap_app.runs.resolving import resolve
 from fedsap_app.study.plan import Axes, Cell, Trial, plan, run_name
 from fedsap_app.study.pool import Pool
@@ -42,24 +44,28 @@ def compare(
         raise InputError("There is nothing to compare. Add --methods fedsap,fedproto, say.")
     if (rule := rule.replace("-", "_")) not in (*RULES, PROBE):
         raise InputError(f"Unknown rule {rule!r}. {suggest(rule, (*RULES, PROBE))}")
-    names = [as_text(method) for method in methods]
+    names = [name.lower() if name.lower() in METHODS else name for name in as_text([*methods])]
     for name in filter(is_import_path, names):
         look_in_working_directory(name)
     base = resolve(load_settings(config, overrides))
     root = Path(out or Path("runs") / new_run_name("comparison")).expanduser().resolve()
+    if (root / COMPARISON).exists():
+        with RunFolder(root).locked(wait=0):  # A live one is refused before the slow checks.
+            pass
     if (
         root.exists()
         and not (root / COMPARISON).exists()
         and (root.is_file() or any(root.iterdir()))
     ):
         raise InputError(f"{root} exists and is not a comparison. Choose another --out.")
-    with Display(quiet) as display:
+    with Display(quiet) as display, ExitStack() as held:
         cells = _checked(plan(base, names, seeds, vary, tune, study.trials))
         trials = [trial.runs[0] for cell in cells for trial in cell.trials]
         planned = [*trials, *(run for cell in cells for run in cell.trials[0].runs)]
         rounds = {run_name(run): run.num_rounds for run in planned}
         if not (root / COMPARISON).exists():
             write_atomically(root / COMPARISON, Comparison(rule=rule).model_dump_json())
+        held.enter_context(RunFolder(root).locked(wait=0))
         display.show(f"{len(rounds)} runs in {root}")
         pool = Pool(root / "runs", display, sum(rounds.values()))
         pool.run([*trials, *(run for c in cells if len(c.trials) == 1 for run in c.trials[0].runs)])

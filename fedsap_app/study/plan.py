@@ -96,7 +96,8 @@ def plan(
                 "report": False,
             }
             changes["threads"] = base.num_threads  # The cores are filled with runs instead.
-            settings = override(plain, changes | _keyed(custom | varied | tuned, method))
+            axes = {k: None if v == "null" else v for k, v in (varied | tuned).items()}
+            settings = override(plain, changes | _keyed(custom | axes, method))
             runs = [override(settings, {"seed": base.seed + n}).pinned() for n in range(seeds)]
             # Trials that differ only in another method's settings are the same trial.
             trials.setdefault(run_name(runs[0]), Trial(_keyed(tuned, method), runs))

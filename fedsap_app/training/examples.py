@@ -100,6 +100,8 @@ def load_inputs(
 
     recipe = blueprint.model_dump_json(include={"name", "shape", "mean", "std", "weights_digest"})
     recipe += f"{blueprint.tuning.blocks} blocks early" if blueprint.tuning else ""
+    # Caches from before ViT-MAE's masking was switched off hold random features.
+    recipe += "unmasked" if weights and weights.family == "vit_mae" else ""
     cache = f"features-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}"
     features = images.cached(cache, blueprint.input_shape, np.float32, encode)
     return torch.from_numpy(features), encoded

@@ -88,3 +88,38 @@ def test_quorum(quorum, asked, needed):
 def test_every_setting_is_in_the_manual():
     manual = (ROOT / "docs" / "settings.md").read_text()
     assert [key for key in _KEYS if f"`{key}`" not in manual] == []
+
+
+BOMB = "custom:\n  a0: &a0 [1,1,1,1,1,1,1,1]\n" + "".join(
+    f"  a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 8)}]\n" for n in range(1, 12)
+)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (BOMB, "aliases expanded"),
+        ("custom: &a {x: *a}", "aliases expanded"),
+        ("rounds: " + "[" * 5000 + "]" * 5000, "nested over 20"),
+        ("a0: &a0 1\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(99)), "nested"),
+        ("data: {alpha: 1e308}", r"data\.alpha=1e308"),
+        ("train: {lr: 1e308}", r"train\.lr=1e308"),
+        ("rounds: " + "9" * 40, "rounds=9"),
+        ("rounds: !!int many", "tag"),
+        ("model: {name: ''}", r"model\.name is empty"),
+        ("model:\n  name:", r"model\.name is empty"),
+        ("rounds: 2\nmethod:\u00a0fedproto", "line 2 has a no-break space"),
+        ("data: {window: '9,1'}", "LOW,HIGH"),
+    ],
+    ids=range(12),
+)
+def test_a_hostile_or_mangled_file_is_refused_with_its_cause(tmp_path, text, expected):
+    (tmp_path / "s.yaml").write_text(text)
+    with pytest.raises(InputError, match=expected):
+        load_settings(tmp_path / "s.yaml")
+
+
+def test_capitals_and_modest_aliases_are_accepted(tmp_path):
+    (tmp_path / "s.yaml").write_text("method: FEDPROTO\nrounds: &n 7\nclients: *n")
+    settings = load_settings(tmp_path / "s.yaml")
+    assert (settings.method, settings.clients) == ("fedproto", 7)

@@ -1,5 +1,7 @@
 import gzip
 import json
+import subprocess
+import sys
 
 import datasets
 import numpy as np
@@ -8,7 +10,7 @@ from PIL import Image
 
 from fedsap_app import InputError
 from fedsap_app.config.schema import DataSettings
-from fedsap_app.data.dataset import TEST, TRAIN, VALIDATION
+from fedsap_app.data.dataset import TEST, TRAIN, UNLABELLED, VALIDATION
 from fedsap_app.data.sources.hub import hub_id
 from fedsap_app.data.sources.opening import open_source
 from tests.support import NAMES, digits
@@ -95,6 +97,64 @@ def test_a_hub_data_set_through_flwr_datasets(tmp_path, monkeypatch):
     assert dataset.has_sites
 
 
+def parquet_folder(folder, images=X, test_labels=None):
+    features = datasets.Features(image=datasets.Image(), label=datasets.ClassLabel(names=NAMES))
+    for split, rows, labels in ("train", slice(40), None), ("test", slice(40, 60), test_labels):
+        pictures = [Image.fromarray(x) for x in images[rows]]
+        columns = {"image": pictures, "label": labels or Y[rows].tolist()}
+        datasets.Dataset.from_dict(columns, features).to_parquet(folder / f"{split}.parquet")
+    return folder
+
+
+def test_a_split_labelled_minus_one_is_unlabelled_and_deep_rows_share_a_window(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "hf")
+    deep = X.astype(np.uint16) * 16
+    deep[0] //= 16
+    dataset, pixels, _ = opened(parquet_folder(tmp_path / "set", deep, [-1] * 20))
+    assert dataset.splits.tolist() == [TRAIN] * 40 + [UNLABELLED] * 20
+    assert (dataset.labels[40:] == -1).all()
+    assert dataset.rendering.window == (0, 4095)
+    assert pixels[0].max() <= 16 and np.abs(pixels[1:] - X[1:].astype(int)).max() <= 1
+
+
+def test_reading_parquet_sends_nothing(tmp_path):
+    """With a clean environment, and every way out replaced by one that takes note."""
+    script = """
+import socket, sys, urllib.request
+def note(*what, **more):
+    print("SENT", what, flush=True)
+    raise OSError("stubbed")
+urllib.request.urlopen = socket.getaddrinfo = socket.socket.connect = note
+import fedsap_app
+print(len(fedsap_app.inspect("own-images", {"data.source": sys.argv[1]}).counts["0"]))
+"""
+    command = [sys.executable, "-c", script, parquet_folder(tmp_path / "set")]
+    done = subprocess.run(command, env={"HOME": str(tmp_path)}, capture_output=True, text=True)
+    assert done.stdout == "10\n", done.stderr
+
+
+@pytest.mark.parametrize(
+    ("scale", "shift", "dtype", "window"),
+    [(1 / 255, 0, "f4", (0, 1)), (16, 0, "u2", (0, 4095)), (4, -1020, "i2", (-1020, 0))],
+)
+def test_deep_arrays_get_one_window(tmp_path, scale, shift, dtype, window):
+    values = (X.astype(float) * scale + shift).astype(dtype)
+    values[0, 0, 0] = values.max() * 1.02
+    np.savez(tmp_path / "deep.npz", x_train=values, y_train=Y)
+    dataset, pixels, _ = opened(tmp_path / "deep.npz")
+    assert dataset.rendering.window == window
+    assert np.abs(pixels[1:] - X[1:].astype(int)).max() <= 1
+
+
+def test_flat_arrays_are_pointed_out_and_take_a_window(tmp_path):
+    np.savez(tmp_path / "dim.npz", x_train=X // 16, y_train=Y)
+    assert "nearly flat" in opened(tmp_path / "dim.npz")[0].notes[0]
+    dataset, pixels, _ = opened(tmp_path / "dim.npz", window="0,15")
+    assert (pixels.max(), dataset.notes) == (255, ())
+
+
 def test_hub_names():
     assert hub_id("CIFAR-10") == hub_id("uoft-cs/cifar10") == "uoft-cs/cifar10"
     assert hub_id("fashion_mnist") == "zalando-datasets/fashion_mnist"
@@ -107,7 +167,7 @@ def test_hub_names():
         ({"x_train": np.array([{}], object), "y_train": [0]}, "allow_pickle=False"),
         ({"images": X}, "needs x_train"),
         ({"x_train": X, "y_train": Y[:5]}, "one label each"),
-        ({"x_train": X - 300.0, "y_train": Y}, "pixel values"),
+        ({"x_train": X.astype(str), "y_train": Y}, "not numbers"),
         ({"x_train": X, "y_train": Y, "class_names": ["a"]}, "one for each class name"),
     ],
 )

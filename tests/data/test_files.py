@@ -1,5 +1,6 @@
 """Image folders and manifests as people really keep them."""
 
+import os
 import shutil
 import unicodedata
 
@@ -35,7 +36,7 @@ def splits_by_file(source):
 @pytest.mark.parametrize(
     ("name", "image", "like"),
     [
-        *((f"x.{suffix}", PHOTO, PHOTO) for suffix in ("JPG", "png", "bmp", "tiff", "webp")),
+        *((f"x.{suffix}", PHOTO, PHOTO) for suffix in ("JPG", "png", "bmp", "tiff", "webp", "ppm")),
         ("cmyk.jpg", PHOTO.convert("CMYK"), PHOTO),
         ("palette.png", PHOTO.quantize(), PHOTO),
         ("alpha.png", PHOTO.convert("RGBA"), PHOTO),
@@ -74,18 +75,21 @@ def test_deep_images_share_one_white_level(tmp_path):
     assert brightness(white_level=65535) == [1, 16]
 
 
-def test_folders_below_a_class_are_pointed_out(tmp_path):
+def test_folders_below_a_class_are_asked_about(tmp_path):
     for digit in 0, 1:
         write_class(tmp_path / str(digit) / f"patient{digit}", digit, 3)
     (tmp_path / "info.json").write_text('{"num_samples": 6}')
-    assert any("data.layout=class" in warning for warning in census(tmp_path).warnings)
+    with pytest.raises(InputError, match=r"data\.layout=class"):
+        census(tmp_path)
+    assert set(census(tmp_path, **{"data.partition": "natural"}).counts) == {"0", "1"}
     assert set(census(tmp_path, **{"data.layout": "class"}).counts["0"]) == {"0", "1"}
 
 
-def test_an_image_past_the_pixel_limit_is_refused(sites):
+def test_an_image_past_the_pixel_limit_costs_only_itself(sites):
+    clean = census(sites).counts
     Image.new("1", (9000, 9000)).save(sites / "a" / "one" / "huge.png")
-    with pytest.raises(InputError, match=r"huge\.png has over 80 megapixels"):
-        census(sites)
+    assert census(sites).counts == clean
+    assert "huge.png: over 80 megapixels" in census(sites).skipped[0]
 
 
 def test_clutter_is_ignored_and_unreadable_files_are_named(sites):
@@ -104,13 +108,23 @@ def test_clutter_is_ignored_and_unreadable_files_are_named(sites):
     (one / "empty.png").touch()
     (one / "phone.heic").touch()
     (one / "dangling.png").symlink_to("nowhere")
+    (one / "self.png").symlink_to("self.png")
+    os.mkfifo(one / "pipe.png")
     (one / "loop").symlink_to(sites)
     PHOTO.save(sites / "a" / "stray.png")
     messy = census(sites)
     assert messy.counts == clean
     named = {entry.split(": ")[0].rsplit("/")[-1] for entry in messy.skipped}
-    assert named == {"cut.jpg", "empty.png", "phone.heic", "dangling.png", "stray.png"}
-    assert "Left out 5" in str(messy)
+    assert named == {
+        "cut.jpg",
+        "empty.png",
+        "phone.heic",
+        "dangling.png",
+        "stray.png",
+        "self.png",
+        "pipe.png",
+    }
+    assert "Left out 7" in str(messy)
 
 
 def test_classes_match_by_name_and_alias(tmp_path):
@@ -151,7 +165,10 @@ def test_names_that_are_not_utf8_survive_a_run(tmp_path):
 def test_a_class_may_be_called_train(tmp_path):
     for digit, label in enumerate(["test", "train"]):
         write_class(tmp_path / label, digit, 3)
-    assert census(tmp_path).counts == {"0": {"test": (3, 0, 0), "train": (3, 0, 0)}}
+    with pytest.raises(InputError, match="nothing names their classes"):
+        census(tmp_path)
+    counts = census(tmp_path, **{"data.layout": "class"}).counts
+    assert counts == {"0": {"test": (3, 0, 0), "train": (3, 0, 0)}}
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -215,13 +232,14 @@ def test_a_groups_images_stay_in_one_split(sites):
     [
         (b"file,class\nx.png,a\n", "no header row with path and label"),
         ("path,label\né.png,a\n".encode("cp1252"), "CSV UTF-8"),
-        (b"path,label\nx.png,a\nx.png,b\n", "line 3: x.png is listed twice"),
+        (b"path,label\nx.png,a\nx.png,b\n", "line 3 has several labels .x.png is listed twice"),
         (b"path,label\nx,y.png,a\n", "line 2: the cells do not match"),
         (b'path,label,note\nx.png,a,"blurry\ny.png,b,\n', "Check its quotes"),
-        (b"path,label\nx.png,a\n", "No such file"),
+        (b"path,label\nz.png,a\n", "No such file"),
     ],
 )
 def test_a_bad_manifest_is_explained(tmp_path, content, expected):
     (tmp_path / "m.csv").write_bytes(content)
+    PHOTO.save(tmp_path / "x.png")
     with pytest.raises(InputError, match=expected):
         census(tmp_path / "m.csv")

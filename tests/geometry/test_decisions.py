@@ -80,3 +80,10 @@ def test_calibration_error():
     bins = reliability(T([0.95, 1.0, 0.55, 0.55]), T([True, False, True, False]))
     assert [(row[0], row[2]) for row in bins if row[0]] == [(2, 1), (2, 1)]
     assert calibration_error(bins) == pytest.approx((0.1 + 0.95) / 4)
+
+
+def test_the_pooled_scores_join_in_only_for_an_image_in_the_others_style():
+    pooled, styles = T([[0.0, 3], [0, 0]]), T([[[1.0], [2]], [[-1], [-2]]])
+    rules = Rules(T([True, True]), pooled=pooled, styles=styles)
+    scores = rules.scores("all_classes", T([[1.0], [-1]]), T([[0.0, 1], [0, 1]]))
+    assert scores.tolist() == [[2, 3], [3, 1]]

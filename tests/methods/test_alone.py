@@ -99,11 +99,11 @@ def test_a_site_that_was_left_out_does_not_subtract_itself(sites, tmp_path):
 
 def test_where_training_beats_the_closed_form_every_run_finds_the_same_alone(tmp_path):
     """Each class is a mixture of five digits, which a linear classifier separates badly."""
-    images, labels = digits()
+    images, labels = (array[:1000] for array in digits())
     np.savez(
         tmp_path / "parity", x_train=images, y_train=labels % 2, x_val=images, y_val=labels % 2
     )
-    settings = {"clients": 1, "train.lr": 0.03, "train.momentum": 0.9, "data.image-size": 16}
+    settings = {"clients": 1, "train.lr": 0.003, "train.optimizer": "adamw", "data.image-size": 16}
     results = [
         own_images(tmp_path / "parity.npz", tmp_path / str(number), settings | changes).summary
         for number, changes in enumerate([{"rounds": 2}, {"method": "local", "rounds": 1}])

@@ -1,5 +1,6 @@
 """Adapters inside DINOv2, at 28 pixels."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -12,14 +13,19 @@ from fedsap_app.models.planning import plan_model
 from fedsap_app.models.tuning import blocks_for
 from fedsap_app.models.weights import locate_weights
 from fedsap_app.runs.folder import RunFolder
-from tests.support import RESNET, TUNED, FaultyGrid, checkpoint, models, same, site_node, small_run
+from tests.support import (
+    RESNET,
+    TUNED,
+    FaultyGrid,
+    checkpoint,
+    digits,
+    models,
+    same,
+    site_node,
+    small_run,
+)
 
 RUN = TUNED | {"method": "fedsap-tuned", "alone": False, "data.common-per-class": 20}
-
-
-@pytest.fixture(scope="module")
-def tuned(tmp_path_factory):
-    return small_run(tmp_path_factory.mktemp("tuned"), RUN | {"rounds": 7, "model.tuned-blocks": 4})
 
 
 @pytest.mark.parametrize("blocks", ["2", "all"])
@@ -45,8 +51,16 @@ def test_one_site_without_a_gpu_decides_the_blocks():
     assert (blocks_for(["cuda", "cuda"]), blocks_for(["cuda", "cpu"])) == ("all", "4")
 
 
-def test_tuning_beats_the_frozen_encoder_which_is_kept_when_it_does_not(tuned, tmp_path):
-    still = small_run(tmp_path, RUN | {"train.lr": 1e-12})
+def test_tuning_beats_the_frozen_encoder_which_is_kept_when_it_does_not(tmp_path):
+    """Odd against even, which the frozen features do not set apart."""
+    images, labels = digits()
+    parts = {"train": slice(300), "val": slice(300, 500), "test": slice(500, 700)}
+    arrays = {f"x_{word}": images[rows] for word, rows in parts.items()}
+    np.savez(tmp_path / "x", **arrays, **{f"y_{w}": labels[rows] % 2 for w, rows in parts.items()})
+    task = RUN | {"data.source": tmp_path / "x.npz", "data.partition": "iid", "clients": 2}
+    task |= {"data.common-per-class": 100, "model.tuned-blocks": 4, "train.batch-size": 16}
+    tuned = small_run(tmp_path / "tuned", task | {"rounds": 7, "fedsap-tuned.alignment": 0})
+    still = small_run(tmp_path / "still", task | {"rounds": 4, "train.lr": 1e-12})
     assert tuned.summary["findings"]["classifier"].startswith("tuned")
     assert tuned.summary["accuracy"]["all_classes"] > still.summary["accuracy"]["all_classes"]
     assert still.summary["findings"]["classifier"] == "frozen"

@@ -132,3 +132,14 @@ def test_a_faulty_study_file_is_explained(tmp_path, section, expected):
     (tmp_path / "study.yaml").write_text(f"compare: {section}")
     with pytest.raises(InputError, match=expected):
         fedsap_app.compare(tmp_path / "study.yaml", out=tmp_path / "out")
+
+
+def test_an_axis_may_hold_null():
+    cells = plan(load_settings(), ["local"], 1, {"data.image-size": ["null", "16"]}, {})
+    assert [cell.trials[0].runs[0].data.image_size for cell in cells] == [None, 16]
+
+
+def test_a_live_comparisons_folder_is_refused(tmp_path):
+    (tmp_path / "comparison.json").write_text('{"rule": "head"}')
+    with RunFolder(tmp_path).locked(), pytest.raises(InputError, match="in use"):
+        fedsap_app.compare(methods=["fedsap"], out=tmp_path, quiet=True)

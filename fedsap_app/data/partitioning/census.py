@@ -22,6 +22,7 @@ class Census:
     skipped: list[str]
     warnings: list[str]
     unlabelled: dict[str, int] = field(default_factory=dict)  # For the clients that have any.
+    layout: str = ""  # How the source was read.
 
     def __str__(self) -> str:
         classes = sorted(
@@ -34,6 +35,7 @@ class Census:
         images = sum(sum(cell) for held in self.counts.values() for cell in held.values())
         images += sum(self.unlabelled.values())
         lines = [f"{images} images, {len(classes)} classes, {len(totals)} clients."]
+        lines += [printable(self.layout)] if self.layout else []
         lines += ["Counts are train/validation/test.", ""]
         cells = {
             client: {name: "/".join(map(str, cell)) for name, cell in held.items()}
@@ -104,7 +106,7 @@ def take_census(partition: Partition, settings: Settings, label_free: bool = Fal
     }
     owners = partition.owners[(partition.splits == UNLABELLED) & (partition.owners >= 0)]
     unlabelled = {partition.names[n]: int(c) for n, c in enumerate(np.bincount(owners)) if c}
-    return Census(by_client, list(dataset.skipped), warnings, unlabelled)
+    return Census(by_client, list(dataset.skipped), warnings, unlabelled, dataset.description)
 
 
 def _about_labels(partition: Partition, settings: Settings) -> list[str]:

@@ -110,7 +110,9 @@ def _split(dataset: Dataset, settings: Settings, label_free: bool) -> tuple[Data
     if bare:
         raise InputError(
             f"{settings.data.source} holds no labelled image to train on, which "
-            f"method={settings.method} needs. Arrange some as class/image, or set method=ssd."
+            f"method={settings.method} needs. Arrange some as class/image, give a table with "
+            "data.labels=FILE, or set method=ssd. If folders like part_1 are the classes, set "
+            "data.layout=class."
         )
     raise InputError("The data has only validation or test images. Add a train/ folder.")
 

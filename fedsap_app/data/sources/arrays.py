@@ -5,18 +5,14 @@ import json
 import math
 import re
 import zipfile
-import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from fedsap_app.common.errors import InputError, listing
-from fedsap_app.common.files import replacing
-from fedsap_app.data.cache import cache_root
-from fedsap_app.data.dataset import SPLIT_WORDS, SPLITS, TEST, TRAIN, Dataset, Pixels
+from fedsap_app.common.errors import listing
+from fedsap_app.data.dataset import SPLIT_WORDS, TEST, TRAIN, Pixels
 
 MAX_ARRAY_BYTES = 8 * 10**9
 IDX_IMAGES = re.compile(r"(train|t10k|test)-images[-.]idx3-ubyte(\.gz)?$")
@@ -26,31 +22,13 @@ IDX_IMAGES = re.compile(r"(train|t10k|test)-images[-.]idx3-ubyte(\.gz)?$")
 class Part:
     """One official split of a source, as it was stored."""
 
-    split: int
+    split: int  # The labels of `UNLABELLED` are ignored.
     images: np.ndarray
     labels: np.ndarray
     sites: np.ndarray | None = None
 
 
 Contents = tuple[list[Part], Sequence[str] | None]  # The parts, and class names if there are any.
-
-
-def stored(key: str, origin: str, read: Callable[[], Contents]) -> Dataset:
-    """The source known as `key`, decoded into the cache on first use."""
-    store = cache_root() / "arrays" / f"{key}.npy"
-    index = store.with_suffix(".npz")
-    if not (store.exists() and index.exists()):
-        with _naming(origin):
-            pixels, columns = _combine(*read())
-        with replacing(store) as scratch:
-            np.save(scratch, pixels, allow_pickle=False)
-        with replacing(index) as scratch:
-            np.savez(scratch, allow_pickle=False, **columns)
-    with np.load(index, allow_pickle=False) as saved:
-        classes = {name: name for name in saved["classes"].tolist()}
-        return Dataset(
-            classes, saved["labels"], saved["splits"], saved["sites"], saved["origins"], store
-        )
 
 
 def read_digits() -> Contents:
@@ -112,7 +90,7 @@ def read_leaf(files: Sequence[Path]) -> Contents:
                 side = math.isqrt(images.shape[1])
                 images = images.reshape(len(images), side, side) if images.ndim == 2 else images
                 sites = np.full(len(images), writer)
-                parts.append(Part(split, as_pixels(images), np.asarray(samples["y"]), sites))
+                parts.append(Part(split, images, np.asarray(samples["y"]), sites))
     return parts, None
 
 
@@ -121,67 +99,24 @@ def check_size(size: int) -> None:
         raise ValueError(f"it unpacks to over {MAX_ARRAY_BYTES // 10**9} GB, the limit for arrays")
 
 
-@contextmanager
-def _naming(origin: str) -> Iterator[None]:
-    try:
-        yield
-    except (
-        OSError, EOFError, ValueError, LookupError, TypeError, zipfile.BadZipFile, zlib.error
-    ) as error:  # fmt: skip
-        raise InputError(
-            f"Cannot read {origin}: {error}. Copy it again if it is damaged; docs/data.md "
-            "describes the formats."
-        ) from None
-
-
-def as_pixels(images: np.ndarray) -> Pixels:
+def channels_last(images: np.ndarray) -> np.ndarray:
     if images.ndim == 3:
         images = images[..., None]
     elif images.ndim == 4 and images.shape[3] not in (1, 3) and images.shape[1] in (1, 3):
         images = images.transpose(0, 2, 3, 1)
-    if images.ndim != 4 or images.shape[3] not in (1, 3):
+    if images.ndim != 4 or images.shape[3] not in (1, 3) or not all(images.shape[1:]):
         raise ValueError(f"images have shape {images.shape}, not N×H×W or N×H×W×3")
+    if images.dtype.kind not in "biuf":
+        raise ValueError(f"images hold {images.dtype}, not numbers")
+    return images
+
+
+def as_pixels(images: np.ndarray) -> Pixels:
+    """Arrays in 0–255, or floats in 0–1."""
+    images = channels_last(images)
     if images.dtype == np.uint8:
         return images
     if not (images.min() >= 0 and images.max() <= 255):
         raise ValueError("pixel values must lie in 0–255, or in 0–1 for floats")
     unit_range = images.dtype.kind in "fb" and images.max() <= 1
     return np.rint(images * 255.0 if unit_range else images).astype(np.uint8)
-
-
-def _combine(
-    parts: list[Part], names: Sequence[str] | None
-) -> tuple[Pixels, dict[str, np.ndarray]]:
-    parts = [part for part in parts if len(part.images)]
-    if not parts:
-        raise ValueError("it holds no images")
-    for part in parts:
-        if part.labels.size != len(part.images) or (
-            part.sites is not None and part.sites.shape != (len(part.images),)
-        ):
-            raise ValueError(
-                f"{len(part.images)} {SPLITS[part.split]} images need one label each, and one site "
-                f"each if any; the labels have shape {part.labels.shape}"
-            )
-    labels = np.concatenate([part.labels.ravel() for part in parts])
-    if labels.dtype.kind == "f":
-        if (labels % 1 != 0).any():
-            raise ValueError("labels must be whole numbers or names")
-        labels = labels.astype(np.int64)
-    if names is not None and labels.dtype.kind in "iu":
-        if labels.min() < 0 or labels.max() >= len(names):
-            raise ValueError(f"labels must lie in 0–{len(names) - 1}, one for each class name")
-        labels = np.asarray(names)[labels]
-    classes, labels = np.unique(labels.astype(str), return_inverse=True)
-    splits = np.concatenate([np.full(len(part.images), part.split) for part in parts])
-    places = np.zeros(len(splits), np.intp)
-    for split in np.unique(splits):
-        places[splits == split] = np.arange((splits == split).sum())
-    sites = [np.full(len(p.images), "") if p.sites is None else p.sites.astype(str) for p in parts]
-    return np.concatenate([as_pixels(part.images) for part in parts]), {
-        "classes": np.array(classes.tolist()),
-        "labels": labels,
-        "splits": splits,
-        "sites": np.concatenate(sites),
-        "origins": np.array([f"{SPLITS[s]}:{n}" for s, n in zip(splits, places, strict=True)]),
-    }

@@ -1,24 +1,20 @@
 """Turning a list of labelled image files into a data set."""
 
-import os
 from collections import defaultdict
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from fedsap_app.common.errors import InputError, listing
-from fedsap_app.common.files import file_digest
-from fedsap_app.common.hardware import count_cores
 from fedsap_app.common.names import fold, tidy
 from fedsap_app.config.schema import DataSettings
-from fedsap_app.data.cache import BlobCache
 from fedsap_app.data.dataset import NO_LABEL, TRAIN, UNLABELLED, UNLABELLED_WORDS, Dataset
-from fedsap_app.data.pixels import UnreadableImage, probe
-
-MAX_FILES = 2_000_000
+from fedsap_app.data.image_files import UnreadableImage
+from fedsap_app.data.pixels import Probe
+from fedsap_app.data.sources.checking import check_files
+from fedsap_app.data.window import FLAT, Rendering, levels, spelt
 
 
 @dataclass(frozen=True)
@@ -40,7 +36,17 @@ class Listing:
 
     entries: list[Entry]
     skipped: list[str]
+    layout: str  # One sentence on how it was read.
     notes: tuple[str, ...] = ()
+    doubt: str | None = None  # Why that may be the wrong reading, and which setting decides.
+    is_of_folders: bool = False
+
+    @property
+    def guesses_sites(self) -> bool:
+        return self.is_of_folders and len({entry.site for entry in self.entries}) > 1
+
+    def noting(self, note: str) -> "Listing":
+        return replace(self, notes=(*self.notes, note))
 
 
 def class_key(name: str, data: DataSettings) -> str:
@@ -62,32 +68,34 @@ def spelling(name: str, data: DataSettings) -> str:
 def catalogue(source: Path, found: Listing, data: DataSettings) -> Dataset:
     """Check each file, leave out and name the unreadable ones, and match the classes by name."""
     readable, skipped = [], list(found.skipped)
-    for entry, result in zip(found.entries, _check([e.path for e in found.entries]), strict=True):
+    for entry, result in zip(
+        found.entries, check_files([e.path for e in found.entries]), strict=True
+    ):
         if isinstance(result, UnreadableImage):
             skipped.append(f"{entry.path}: {result.reason}")
         elif not entry.is_labelled and entry.split != TRAIN:
             skipped.append(f"{entry.path}: held out, but without a label")
         else:
-            readable.append((result, entry))
+            readable.append((*result, entry))
     if not readable:
         raise InputError(
             f"{source} holds no readable, labelled image. Arrange them as class/image or "
-            f"site/class/image, or list them in a CSV manifest. {listing(skipped, most=3)}"
+            f"site/class/image, or give a table with data.labels=FILE. {listing(skipped, most=3)}"
         )
     # Ordered by content, so that names and locations have no effect on training.
-    readable.sort(key=lambda pair: (pair[0], pair[1].path))
-    entries = [entry for _, entry in readable]
+    readable.sort(key=lambda each: (each[0], each[2].path))
+    digests, probes, entries = zip(*readable, strict=True)
     keys = {label: class_key(label, data) for label in {e.label for e in entries if e.is_labelled}}
     written = defaultdict(set)
     for label, key in keys.items():
         written[key].add(tidy(label))
     classes = {key: max(spelling(name, data) for name in written[key]) for key in sorted(written)}
     position = {key: index for index, key in enumerate(classes)}
-    digests, levels = zip(*(result.split() for result, _ in readable), strict=True)
-    deep = np.array(levels) != "0"
-    # One level for all, so that a dim image stays dimmer than a bright one.
-    white = data.white_level or max(map(int, levels)) or None
-    notes = [*found.notes]
+    ranges = [p.values for p in probes if p.is_deep and (data.chosen_window or not p.own_window)]
+    rendering = Rendering.of(ranges, data.chosen_window, data.crop)
+    groups, notes = _groups(entries, probes)
+    notes += [*found.notes, *_lost(found.entries, entries), *idle_aliases(keys, data)]
+    notes += _about_pixels(entries, probes, rendering)
     notes += [
         f"{' and '.join(sorted(names))} count as one class, {classes[key]}."
         for key, names in sorted(written.items())
@@ -101,40 +109,64 @@ def catalogue(source: Path, found: Listing, data: DataSettings) -> Dataset:
         sites=np.array([sites[fold(entry.site)] for entry in entries]),
         origins=np.array([str(entry.path) for entry in entries]),
         digests=np.array(digests),
-        deep=deep,
-        white_level=white,
-        groups=np.array([fold(entry.group) for entry in entries]),
+        deep=np.array([each.is_deep for each in probes]),
+        rendering=rendering,
+        layout=found.layout,
+        groups=np.array(groups),
         skipped=tuple(skipped),
         notes=tuple(notes),
     )
 
 
-def _check(paths: Sequence[Path]) -> list[str | UnreadableImage]:
-    """Each file's digest and white level. One that passed and is unchanged is not opened again."""
-    cache = BlobCache("checked-files")
-    stamps = [_stamp(path) for path in paths]
-    known: dict[str, str | UnreadableImage] = {k: v.decode() for k, v in cache.find(stamps)}
-    new = [(stamp, path) for stamp, path in zip(stamps, paths, strict=True) if stamp not in known]
-    with ThreadPoolExecutor(min(count_cores(), 8)) as threads:
-        for start in range(0, len(new), 512):
-            chunk = dict(new[start : start + 512])
-            checked = dict(zip(chunk, threads.map(_check_one, chunk.values()), strict=True))
-            cache.store({k: v.encode() for k, v in checked.items() if isinstance(v, str)})
-            known |= checked
-    return [known[stamp] for stamp in stamps]
+def idle_aliases(labels: Iterable[str], data: DataSettings) -> list[str]:
+    match = tidy if data.match_case else fold
+    names = {match(name) for name in (*labels, *data.aliases.values())}
+    idle = [alias for alias in data.aliases if match(alias) not in names]
+    return [f"data.aliases names no class that is here: {listing(idle)}."] if idle else []
 
 
-def _stamp(path: Path) -> str:
-    try:
-        status = path.stat()
-    except OSError:
-        return repr(os.fsencode(path))
-    return f"{os.fsencode(path)!r} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+def _groups(entries: Sequence[Entry], probes: Sequence[Probe]) -> tuple[list[str], list[str]]:
+    """A DICOM file's patient is its group, unless anonymising gave a whole site one id."""
+    patients = defaultdict(set)
+    for entry, each in zip(entries, probes, strict=True):
+        if each.patient and not entry.group:
+            patients[entry.site].add(each.patient)
+    same = {site for site, ids in patients.items() if len(ids) == 1}
+    groups = [
+        fold(entry.group) or ("" if entry.site in same else each.patient)
+        for entry, each in zip(entries, probes, strict=True)
+    ]
+    where = f" at {listing(sorted(same))}" if any(same) else ""
+    note = f"All DICOM files{where} have one patient id, so no patient is kept to one split."
+    return groups, [note] if same else []
 
 
-def _check_one(path: Path) -> str | UnreadableImage:
-    try:
-        white = probe(path)
-    except UnreadableImage as error:
-        return error
-    return f"{file_digest(path)} {white}"
+def _lost(listed: Sequence[Entry], read: Sequence[Entry]) -> Iterator[str]:
+    for what, field in ("Classes", "label"), ("Sites", "site"):
+        given, kept = (
+            {getattr(e, field) for e in each if e.is_labelled} for each in (listed, read)
+        )
+        if lost := given - kept:
+            yield f"{what} without a readable image: {listing(sorted(lost))}."
+
+
+def _about_pixels(
+    entries: Sequence[Entry], probes: Sequence[Probe], rendering: Rendering
+) -> Iterator[str]:
+    spans, strays = defaultdict(list), []
+    for entry, each in zip(entries, probes, strict=True):
+        own = None if rendering.is_set else each.own_window
+        window = (own or rendering.window) if each.is_deep else None
+        spans[entry.site].append(levels(each.values, window or (0, 255)))
+        if each.is_deep and not own and rendering.misses(each.values):
+            strays.append(str(entry.path))
+    if flat := [site or "the source" for site in sorted(spans) if np.median(spans[site]) < FLAT]:
+        yield (
+            f"Most images of {listing(flat)} decode nearly flat. See them with `fedsap inspect "
+            "--preview FILE.png`; for images of over 8 bits, set data.window=LOW,HIGH."
+        )
+    elif strays and rendering.window:
+        yield (
+            f"{len(strays)} images are on another scale than the window "
+            f"{spelt(rendering.window)}: {listing(strays, 3)}. Convert them, or set data.window."
+        )

@@ -1,102 +1,79 @@
 """Reading labels, splits and sites from where images lie in a folder tree."""
 
-import os
-from collections import Counter, defaultdict
+from collections import Counter
 from pathlib import Path
 
-from fedsap_app.common.errors import InputError
+from fedsap_app.common.errors import listing
 from fedsap_app.common.names import fold
 from fedsap_app.data.dataset import SPLIT_WORDS, TRAIN, UNLABELLED_WORDS
-from fedsap_app.data.pixels import SUFFIXES
-from fedsap_app.data.sources.catalogue import MAX_FILES, Entry, Listing
+from fedsap_app.data.sources.catalogue import Entry, Listing
+from fedsap_app.data.sources.structure import Folders, children_of, find_masks, without_structure
+from fedsap_app.data.sources.walk import Tree
 
-CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "icon\r"}
-Folders = tuple[str, ...]
-
-
-def find_images(root: Path) -> tuple[list[Path], dict[Path, str]]:
-    """The image files below `root` in order, and the other files with the reason for each."""
-    images: list[Path] = []
-    skipped: dict[Path, str] = {}
-
-    def visit(folder: Path, above: frozenset[Path]) -> None:
-        if (real := folder.resolve()) in above:  # A link back up the tree.
-            return
-        try:
-            children = sorted(os.scandir(folder), key=lambda child: child.name)
-        except OSError as error:
-            skipped[folder] = str(error.strerror)
-            return
-        for child in children:
-            path = folder / child.name
-            if child.name.startswith(".") or child.name.lower() in CLUTTER:
-                continue
-            if child.is_dir():
-                visit(path, above | {real})
-            elif path.suffix.lower() in SUFFIXES:
-                images.append(path)
-            else:
-                skipped[path] = "not an image format that FedSAP reads"
-        if len(images) + len(skipped) > MAX_FILES:
-            raise InputError(f"{root} has over {MAX_FILES:,} files, the limit. Use a part of it.")
-
-    visit(root, frozenset())
-    return images, skipped
+Place = tuple[int, Folders] | None  # The split and the other folders; None beside the splits.
+DEPTHS = {"class": 1, "site-class": 2}
 
 
-def holds_images(root: Path) -> bool:
-    return any(
-        Path(name).suffix.lower() in SUFFIXES for *_, names in os.walk(root) for name in names
-    )
-
-
-def read_tree(root: Path, layout: str = "auto") -> Listing:
+def read_tree(tree: Tree, layout: str = "auto") -> Listing:
     """Read `[site/][split/]class/image`; folders below a class belong to that class.
 
-    Under the layout `auto`, most images decide whether there is a level of sites. Images without
-    labels lie in `[site/]unlabelled/`; in a tree without any folder, all are taken as such.
+    Under the layout `auto`, most images decide whether there is a level of sites, and `doubt`
+    says if another reading is as likely. Images without labels lie in `[site/]unlabelled/`; in a
+    tree without any folder, all are taken as such.
     """
-    images, others = find_images(root)
-    skipped = [f"{path}: {reason}" for path, reason in others.items()]
-    below = {path: path.parts[len(root.parts) : -1] for path in images}
-    if not any(below.values()):
-        below = dict.fromkeys(images, UNLABELLED_WORDS[:1])
-    bare = {path: above for path in images if (above := _above_unlabelled(below[path])) is not None}
-    images = [path for path in images if path not in bare]
-    folders = [below[path] for path in images]
-    nested = [parts for parts in set(folders) if parts]
-    if nested and all(len(parts) > 1 and parts[-1].lower() in SPLIT_WORDS for parts in nested):
-        # It is class/split/image: put the split first.
-        folders = [(*parts[-1:], *parts[:-1]) for parts in folders]
-    split_parents = _split_parents(set(folders))
-    located = [_take_split(parts, split_parents) for parts in folders]
-    depths = Counter(min(len(place[1]), 2) for place in located if place and place[1])
-    depths = depths or Counter(1 + bool(parts) for _, parts in bare.values())
-    depth = {"class": 1, "site-class": 2}.get(layout, 2 if depths[2] > depths[1] else 1)
-    entries = [
-        Entry(path, UNLABELLED_WORDS[0], split, parts[0] if depth == 2 and parts else "")
-        for path, (split, parts) in bare.items()
-    ]
-    for path, place in zip(images, located, strict=True):
-        if place is None:
+    masks, maybe_masks = find_masks(tree)
+    written = {path: tree.folders_of(path) for path in tree.images if path not in masks}
+    plain = _plain(set(written.values()), DEPTHS.get(layout, 0))
+    if not any(plain.values()):
+        plain = dict.fromkeys(plain, UNLABELLED_WORDS[:1])
+    bare = {parts: found for parts in plain if (found := _above_unlabelled(plain[parts]))}
+    places = _places({parts: plain[parts] for parts in plain if parts not in bare})
+    sizes = Counter(written.values())
+    depths: Counter[int] = Counter()
+    for parts, place in places.items():
+        depths[min(len(place[1]), 3) if place else 0] += sizes[parts]
+    has_sites = depths[2] + depths[3] > depths[1] if places else any(p for _, p in bare.values())
+    depth = DEPTHS.get(layout, 1 + has_sites)
+    entries, skipped = [], [f"{path}: {reason}" for path, reason in tree.others.items()]
+    for path, parts in written.items():
+        if parts in bare:
+            split, above = bare[parts]
+            entries.append(
+                Entry(path, "unlabelled", split, above[0] if depth == 2 and above else "")
+            )
+        elif (place := places[parts]) is None:
             skipped.append(f"{path}: beside train/, but not in train/, val/ or test/")
         elif len(place[1]) < depth:
             skipped.append(f"{path}: not inside a class folder")
         else:
-            split, parts = place
-            entries.append(Entry(path, parts[depth - 1], split, parts[0] if depth == 2 else ""))
-    holdings = {(entry.site, fold(entry.label)) for entry in entries if entry.is_labelled}
-    disjoint = len({label for _, label in holdings}) == len(holdings)
-    if layout == "auto" and disjoint and len({site for site, _ in holdings}) > 1:
-        note = (
-            f"{root} is read as site/class/image, but no two sites share a class. If the top "
-            "folders are the classes, set data.layout=class."
-        )
-        return Listing(entries, skipped, (note,))
-    return Listing(entries, skipped)
+            split, names = place
+            entries.append(Entry(path, names[depth - 1], split, names[0] if depth == 2 else ""))
+    how = f"Read {tree.root} as {'site/' * (depth - 1)}class/image"
+    if not any(entry.is_labelled for entry in entries):
+        how = f"Read {tree.root} as images without labels"
+    how += ", with its own splits" if any(entry.split != TRAIN for entry in entries) else ""
+    how += f", leaving out {len(masks)} masks such as {min(masks)}" if masks else ""
+    empty = [f"Folders without images: {listing(map(str, tree.empty))}."] if tree.empty else []
+    doubt = _doubt(tree.root, entries, depths, maybe_masks) if layout == "auto" else None
+    return Listing(entries, skipped, f"{how}.", tuple(empty), doubt, is_of_folders=True)
 
 
-def _above_unlabelled(parts: Folders) -> tuple[int, Folders] | None:
+def _plain(folders: set[Folders], levels: int) -> dict[Folders, Folders]:
+    """Where `data.layout` asks for more `levels` than are left, `part_1` is a class after all."""
+    plain, siblings = without_structure(folders), children_of(folders)
+    for parts, kept in plain.items():
+        splits = sum(fold(name) in SPLIT_WORDS for name in kept)
+        if len(kept) - splits < levels:
+            telling = tuple(
+                name
+                for level, name in enumerate(parts)
+                if name in kept or len(siblings[parts[:level]]) > 1
+            )
+            plain[parts] = telling if len(telling) > len(kept) else kept
+    return plain
+
+
+def _above_unlabelled(parts: Folders) -> Place:
     """For an image below a folder named unlabelled: the split, and the other folders above that."""
     words = [fold(part) for part in parts]
     level = next((n for n, word in enumerate(words) if word in UNLABELLED_WORDS), None)
@@ -106,18 +83,56 @@ def _above_unlabelled(parts: Folders) -> tuple[int, Folders] | None:
     return split, tuple(part for part in parts[:level] if fold(part) not in SPLIT_WORDS)
 
 
-def _split_parents(folders: set[Folders]) -> set[Folders]:
-    """The folders whose children are splits. A `train` that holds only images is a class."""
-    children = defaultdict(set)
-    for parts in folders:
-        for level in range(min(2, len(parts) - 1)):
-            children[parts[:level]].add(SPLIT_WORDS.get(parts[level].lower()))
-    return {parent for parent, splits in children.items() if TRAIN in splits or None not in splits}
+def _places(plain: dict[Folders, Folders]) -> dict[Folders, Place]:
+    nested = [parts for parts in plain.values() if parts]
+    if nested and all(len(parts) > 1 and parts[-1].lower() in SPLIT_WORDS for parts in nested):
+        # It is class/split/image: put the split first.
+        plain = {written: (*parts[-1:], *parts[:-1]) for written, parts in plain.items()}
+    # The folders whose children are splits. A `train` that holds only images is a class.
+    above_classes = children_of(parts[:-1][:2] for parts in plain.values())
+    splits = {p: {SPLIT_WORDS.get(name.lower()) for name in c} for p, c in above_classes.items()}
+    parents = {parent for parent, found in splits.items() if TRAIN in found or None not in found}
+
+    def place(parts: Folders) -> Place:
+        for level in range(min(2, len(parts))):
+            if parts[:level] in parents:
+                split = SPLIT_WORDS.get(parts[level].lower())
+                return None if split is None else (split, parts[:level] + parts[level + 1 :])
+        return TRAIN, parts
+
+    return {written: place(parts) for written, parts in plain.items()}
 
 
-def _take_split(parts: Folders, split_parents: set[Folders]) -> tuple[int, Folders] | None:
-    for level in range(min(2, len(parts))):
-        if parts[:level] in split_parents:
-            split = SPLIT_WORDS.get(parts[level].lower())
-            return None if split is None else (split, parts[:level] + parts[level + 1 :])
-    return TRAIN, parts
+def _doubt(
+    root: Path, entries: list[Entry], depths: Counter[int], maybe_masks: list[Path]
+) -> str | None:
+    holdings = {(entry.site, fold(entry.label)) for entry in entries if entry.is_labelled}
+    sites, classes = (sorted({pair[n] for pair in holdings}) for n in (0, 1))
+    either = (
+        "Set data.layout=class if the top folders are the classes, or data.layout=site-class if "
+        "they are sites with the classes inside."
+    )
+    if maybe_masks:
+        return (
+            f"{maybe_masks[0]} may hold masks, or be a class. Set data.exclude="
+            f"{maybe_masks[0].name} to leave it out, or else data.layout=class or site-class."
+        )
+    if classes and set(classes) <= set(SPLIT_WORDS):
+        return (
+            f"The images in {root} lie directly in {listing(classes)}, so nothing names their "
+            "classes. Give a table with data.labels=FILE, or set data.layout=class if those are "
+            "the classes."
+        )
+    if len(sites) > 1 and len(classes) == len(holdings):
+        return (
+            f"In {root}, the top folders ({listing(sites, 4)}) have no folder's name in common "
+            f"({listing(classes, 4)}), so they may be classes or sites. {either}"
+        )
+    if len(sites) == 1 and sites[0] and depths[3] > depths[2]:
+        return (
+            f"All images in {root} lie deep in {sites[0]}. Point data.source at that folder, or "
+            f"set data.layout=site-class if the classes are {listing(classes, 4)}."
+        )
+    if sites and sites[0] and 4 * depths[1] > depths[2] + depths[3]:
+        return f"The images in {root} lie partly one folder deep, and partly more. {either}"
+    return None

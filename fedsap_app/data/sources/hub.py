@@ -3,10 +3,11 @@
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
-from fedsap_app.common.errors import InputError
-from fedsap_app.data.dataset import SPLIT_WORDS
-from fedsap_app.data.pixels import conform
+from fedsap_app.common.errors import InputError, listing
+from fedsap_app.data.dataset import NO_LABEL, SPLIT_WORDS, UNLABELLED
+from fedsap_app.data.pixels import Shape, conform
 from fedsap_app.data.sources.arrays import Contents, Part, check_size
 
 PREFIX = "hf:"
@@ -33,8 +34,16 @@ def hub_id(source: str) -> str | None:
 
 
 def read_hub(repository: str) -> Contents:
+    import datasets
+    import huggingface_hub.constants
     from flwr_datasets import FederatedDataset
+    from flwr_datasets.common import telemetry
 
+    # Each of these would report the load, flwr-datasets with the folder's path. They read their
+    # environment variables at import, which may be long past.
+    telemetry.FLWR_TELEMETRY_ENABLED = "0"
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+    huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True
     splits: dict[str, Any] = {}
 
     def keep(loaded: Any) -> Any:
@@ -56,19 +65,31 @@ def read_hub(repository: str) -> Contents:
     label = next((name for name in LABEL_COLUMNS if name in features), None)
     site = next((name for name in SITE_COLUMNS if name in features), None)
     if image is None or label is None:
-        raise ValueError(f"it needs an image column and one of {', '.join(LABEL_COLUMNS)}")
-    first = splits["train"][0][image]
-    shape = (first.height, first.width, 1 if first.mode in ("1", "L") else 3)
-    check_size(sum(map(len, splits.values())) * int(np.prod(shape)))
-    parts = [
-        Part(
-            SPLIT_WORDS[word],
-            np.stack([conform(picture, shape) for picture in rows[image]]),
-            np.asarray(rows[label]),
-            np.asarray(rows[site]) if site else None,
+        raise ValueError(
+            f"it needs an image column and one of {', '.join(LABEL_COLUMNS)}, but has "
+            + listing(features)
         )
-        for word, split in splits.items()
-        if word in SPLIT_WORDS
-        for rows in split.iter(batch_size=4096)
-    ]
-    return parts, getattr(features[label], "names", None)
+    first = splits["train"][0][image]
+    is_deep = first.mode.startswith(("I", "F"))
+    shape = (first.height, first.width, 1 if is_deep or first.mode in ("1", "L") else 3)
+    check_size(sum(map(len, splits.values())) * int(np.prod(shape)) * (4 if is_deep else 1))
+    names, parts = getattr(features[label], "names", None), []
+    if isinstance(splits["train"][0][label], list):
+        raise ValueError(f"its rows have several labels in {label}, and FedSAP needs one each")
+    for word, split in splits.items():
+        labels = np.asarray(split.select_columns(label)[:][label])
+        # −1 marks a missing label, unless it is a class like any other, beside 1 say.
+        bare = (labels == NO_LABEL) & bool(names or (labels == NO_LABEL).all())
+        for kind, chosen in (SPLIT_WORDS.get(word), ~bare), (UNLABELLED, bare):
+            for rows in split.select(np.flatnonzero(chosen)).iter(4096) if kind is not None else ():
+                images = np.stack([_array(picture, shape, is_deep) for picture in rows[image]])
+                sites = np.asarray(rows[site]) if site else None
+                parts.append(Part(kind, images, np.asarray(rows[label]), sites))  # type: ignore[arg-type]
+    return parts, names
+
+
+def _array(picture: Image.Image, shape: Shape, is_deep: bool) -> np.ndarray:
+    """Deep values stay as they are, for the source's window."""
+    if is_deep:
+        return np.asarray(picture.convert("F").resize(shape[1::-1], Image.Resampling.BILINEAR))
+    return conform(picture, shape)

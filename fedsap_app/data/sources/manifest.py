@@ -1,89 +1,158 @@
-"""Reading a CSV manifest with `path` and `label`, and optionally `site`, `group` and `split`."""
+"""Reading the entries of a label table: a row for each image, with its class."""
 
-import csv
-import io
-import unicodedata
-from itertools import islice
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
-from fedsap_app.common.errors import InputError, suggest
+from fedsap_app.common.errors import InputError, listing, suggest
 from fedsap_app.common.names import fold
-from fedsap_app.data.dataset import SPLIT_WORDS
-from fedsap_app.data.sources.catalogue import MAX_FILES, Entry, Listing
+from fedsap_app.config.schema import Columns, DataSettings
+from fedsap_app.data.dataset import SPLIT_WORDS, TRAIN
+from fedsap_app.data.sources.catalogue import Entry, Listing
+from fedsap_app.data.sources.classes import read_labels, several_labels
+from fedsap_app.data.sources.guessing import advice
+from fedsap_app.data.sources.locating import Locator, split_of
+from fedsap_app.data.sources.tables import IMAGE_NAME, Table, mismatch, read_table
+from fedsap_app.data.sources.walk import matching
 
-COLUMNS = ("path", "label", "site", "group", "split")
-MAX_BYTES = 500 * 10**6
-HEADER_WITHIN = 20
+USUAL = {"path": ("path", "file_name", "filename"), "label": ("label", "labels")}
+USUAL |= {role: (role,) for role in ("site", "group", "split")}
+ONE_HOT_TABLE = "_classes.csv"
+FIELD = re.compile(r"\{([^{}]+)\}")
+LONGEST_NAME = 1000
 
 
-def read_manifest(path: Path) -> Listing:
-    """Paths are relative to the manifest. Title rows, empty rows and other columns are ignored."""
-    if path.stat().st_size > MAX_BYTES:
-        raise InputError(f"{path} is over {MAX_BYTES // 10**6} MB, the limit. Use a part of it.")
-    try:
-        rows = _rows(path, path.read_text(encoding="utf-8-sig"))
-    except UnicodeError:
-        raise InputError(f'{path} is not UTF-8 text. In Excel, save it as "CSV UTF-8".') from None
-    except csv.Error as error:
-        raise InputError(f"{path} is not valid CSV: {error}. Check its quotes.") from None
-    if len(rows) > MAX_FILES:
-        raise InputError(f"{path} has over {MAX_FILES:,} rows, the limit. Use a part of it.")
-    has_sites = any(row.get("site") for _, row in rows)
-    entries: dict[Path, Entry] = {}
-    skipped = []
-    for line, row in rows:
-        where = f"{path}, line {line}"
-        if empty := [name for name in COLUMNS[: 2 + has_sites] if not row.get(name)]:
-            skipped.append(f"{where}: no {empty[0]}")
-            continue
-        word = fold(row.get("split") or "train")
-        if word not in SPLIT_WORDS:
-            raise InputError(f"{where}: unknown split {word!r}. {suggest(word, SPLIT_WORDS)}")
-        image = _locate(path.parent, row["path"])
-        site, group = row.get("site", ""), row.get("group", "")
-        entry = Entry(image, row["label"], SPLIT_WORDS[word], site, group)
-        if image not in entries:
-            entries[image] = entry
-        elif entries[image] == entry:
+def open_table(path: Path, columns: Columns) -> Table:
+    named = [columns.path, *columns.label, columns.site, columns.group, columns.split]
+    expected = [*filter(None, named), *FIELD.findall(columns.path or "")]
+    return read_table(path, [*expected, *(name for names in USUAL.values() for name in names)])
+
+
+@dataclass
+class Manifest:
+    """`from_folders` takes the split from an image's folders where no column gives it."""
+
+    table: Table
+    data: DataSettings
+    locator: Locator
+    from_folders: bool = True
+
+    def read(self) -> Listing:
+        table, columns, skipped = self.table, self.data.columns, []
+        entries: dict[Path, Entry] = {}
+        path_of, label_columns = self._path_reader(), self._label_columns()
+        roles = {
+            role: self._column(role, getattr(columns, role)) for role in ("site", "group", "split")
+        }
+        labels = read_labels(table, label_columns, self.data, self.locator.root)
+        rows = [
+            {role: "" if n is None else row[n] for role, n in roles.items()}
+            for _, row in table.rows
+        ]
+        required = ("path", "label", "site")[: 2 + any(row["site"] for row in rows)]
+        written = [path_of(cells) for _, cells in table.rows]
+        exact = [self.locator.exact(text, table.path.parent) for text in written]
+        # Where paths are spelt out and mostly right, one that is wrong must not find a namesake.
+        are_paths = 2 * sum(map(bool, exact)) > len(exact) and not FIELD.search(columns.path or "")
+        for (line, _), row, label, text, image in zip(
+            table.rows, rows, labels, written, exact, strict=True
+        ):
+            where, row = f"{table.path}, line {line}", row | {"path": text, "label": label}
+            if any("\n" in cell for role, cell in row.items() if role != "path" or not image):
+                raise mismatch(table.path, line)
+            if empty := [role for role in required if not row[role]]:
+                skipped.append(f"{where}: no {empty[0]}")
+                continue
+            if max(len(label), len(row["site"])) > LONGEST_NAME:
+                skipped.append(f"{where}: a name of over {LONGEST_NAME:,} characters")
+                continue
+            split = self._split(line, row["split"])
+            if not (image or (are_paths and IMAGE_NAME.fullmatch(text))):
+                image = self._search(line, text, split)
+            if self._is_excluded(image, text):
+                continue
+            if image is None:
+                skipped.append(f"{where}: No such file as {text}")
+                continue
+            if roles["split"] is None and self.from_folders:
+                split = self.locator.splits.get(image.parent)
+            entry = Entry(image, label, split or TRAIN, row["site"], row["group"])
+            if (earlier := entries.setdefault(image, entry)) is entry:
+                continue
+            if earlier.label != label:
+                what = f"{text} is listed twice, as {earlier.label} and {label}"
+                raise several_labels(table, line, what)
+            if earlier != entry:
+                raise InputError(f"{where}: {text} is listed twice, differently. Keep one row.")
             skipped.append(f"{where}: repeats an earlier row")
-        else:
-            raise InputError(f"{where}: {row['path']} is listed twice, differently. Keep one row.")
-    return Listing(list(entries.values()), skipped)
+        if not entries:
+            raise self._refusal(f" labels no image in {self.locator.root}. {listing(skipped, 1)}")
+        return Listing(list(entries.values()), skipped, self._describe(label_columns, roles))
+
+    def _describe(self, labels: list[int], roles: dict[str, int | None]) -> str:
+        header = self.table.header
+        used = [f"classes from {listing((header[n] for n in labels), 4)}"]
+        used += [f"{role}s from {header[n]}" for role, n in roles.items() if n is not None]
+        return f"Read the table {self.table.path}: {'; '.join(used)}."
+
+    def _refusal(self, problem: str) -> InputError:
+        text = f"{self.table.path}{problem.rstrip('. ')}."
+        return InputError(f"{text} {advice(self.table, self.locator)}")
+
+    def _column(self, role: str, name: str | None) -> int | None:
+        if name is None:
+            return next((n for n in map(self.table.column, USUAL[role]) if n is not None), None)
+        if name and self.table.column(name) is None:
+            raise self._refusal(f" has no column {name!r}, which data.columns.{role} names")
+        return self.table.column(name) if name else None
+
+    def _path_reader(self) -> Callable[[list[str]], str]:
+        template = self.data.columns.path
+        if template and FIELD.search(template):
+            fields = {name: self._column("path", name) or 0 for name in FIELD.findall(template)}
+            return lambda row: FIELD.sub(lambda field: _whole(row[fields[field[1]]]), template)
+        if (column := self._column("path", template)) is None:
+            raise self._refusal(" has no header row with path and label, or file_name and label")
+        return lambda row: row[column]
+
+    def _label_columns(self) -> list[int]:
+        given: list[str | None] = [name for name in self.data.columns.label if name]
+        found = [self._column("label", name) for name in given or [None]]
+        if found == [None] and self.table.path.name.lower() == ONE_HOT_TABLE:
+            path = self._column("path", self.data.columns.path)
+            return [n for n, title in enumerate(self.table.header) if title and n != path]
+        if None in found:
+            raise self._refusal(" has no header row with path and label: it lacks a label column")
+        return [column for column in found if column is not None]
+
+    def _split(self, line: int, cell: str) -> int | None:
+        word = fold(cell)
+        if word and word not in SPLIT_WORDS:
+            raise InputError(
+                f"{self.table.path}, line {line}: unknown split {word!r}. "
+                f"{suggest(word, SPLIT_WORDS)} To ignore the column, set data.columns.split= to "
+                "nothing."
+            )
+        return SPLIT_WORDS.get(word)
+
+    def _search(self, line: int, text: str, split: int | None) -> Path | None:
+        split = split_of([self.table.path.stem]) if split is None else split
+        found = self.locator.search(text, self.table.path.parent, split)
+        if len(found) > 1:
+            raise InputError(
+                f"{self.table.path}, line {line}: {text} may be {found[0]} or {found[1]}. Leave "
+                "one kind out with data.exclude, or give data.columns.path a template such as "
+                "'FOLDER/{COLUMN}.png'."
+            )
+        return found[0] if found else None
+
+    def _is_excluded(self, image: Path | None, text: str) -> bool:
+        root = self.locator.root
+        path = image.relative_to(root) if image and image.is_relative_to(root) else Path(text)
+        return bool(matching(path.parts, self.data.exclude))
 
 
-def _rows(path: Path, text: str) -> list[tuple[int, dict[str, str]]]:
-    for delimiter in ",;\t|":
-        lines = io.StringIO(text)
-        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-        headers = ([fold(cell) for cell in row] for row in islice(reader, HEADER_WITHIN))
-        header = next((names for names in headers if {"path", "label"} <= set(names)), None)
-        if header is None:
-            continue
-        if twice := [name for name in COLUMNS if header.count(name) > 1]:
-            raise InputError(f"{path} has two {twice[0]} columns. Keep one.")
-        rows = []
-        above = reader.line_num
-        # Strict from here on, so that a quote left open cannot swallow the rows below it.
-        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-        for cells in reader:
-            cells = [cell.strip() for cell in cells]
-            row, line = dict(zip(header, cells, strict=False)), above + reader.line_num
-            if any(cells[len(header) :]) or any("\n" in row.get(name, "") for name in COLUMNS):
-                raise InputError(
-                    f"{path}, line {line}: the cells do not match the header. Put "
-                    f"quotes around a cell that contains {delimiter!r}, and close each quote."
-                )
-            if any(cells) and [fold(cell) for cell in cells] != header:
-                rows.append((line, row))
-        return rows
-    raise InputError(
-        f"{path} has no header row with path and label. Start it with: path,label,site,group "
-        "(site and group are optional)."
-    )
-
-
-def _locate(folder: Path, written: str) -> Path:
-    """Allow for Windows' backslashes, and for macOS storing accents apart from their letters."""
-    text = written.replace("\\", "/")
-    spellings = (text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text))
-    return next((folder / name for name in spellings if (folder / name).exists()), folder / text)
+def _whole(cell: str) -> str:
+    """A column with a gap comes out of pandas as 7.0."""
+    return re.sub(r"^(\d+)\.0$", r"\1", cell)

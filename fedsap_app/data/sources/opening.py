@@ -10,12 +10,16 @@ import numpy as np
 
 from fedsap_app.common.errors import InputError, listing
 from fedsap_app.common.files import file_digest
-from fedsap_app.config.schema import DataSettings
-from fedsap_app.data.dataset import Dataset
+from fedsap_app.config.schema import DataSettings, Description
+from fedsap_app.data.cache import IN_USE_SECONDS, cache_limit_gb, prune_cache
+from fedsap_app.data.client_images import ClientImages
+from fedsap_app.data.dataset import NO_LABEL, Dataset
 from fedsap_app.data.sources import arrays, hub
-from fedsap_app.data.sources.catalogue import catalogue, spelling
-from fedsap_app.data.sources.folders import holds_images, read_tree
-from fedsap_app.data.sources.manifest import read_manifest
+from fedsap_app.data.sources.catalogue import catalogue, idle_aliases, spelling
+from fedsap_app.data.sources.listings import list_files
+from fedsap_app.data.sources.store import read_index, stored
+from fedsap_app.data.sources.tables import TABLE_SUFFIXES
+from fedsap_app.data.sources.walk import holds_images
 
 BUILT_IN = "digits"
 
@@ -36,37 +40,50 @@ def namesake_warning(source: str) -> list[str]:
 
 def open_source(data: DataSettings, one_site: bool = False) -> Dataset:
     """With `one_site`, the data is a real site's, where a guess about folders is not safe."""
+    prune_cache(cache_limit_gb(), IN_USE_SECONDS)
     if data.source == BUILT_IN:
-        return _renamed(arrays.stored(BUILT_IN, BUILT_IN, arrays.read_digits), data)
+        return _from_arrays(BUILT_IN, BUILT_IN, arrays.read_digits, data)
     if repository := hub.hub_id(data.source):
-        key = hashlib.sha256(repository.encode()).hexdigest()
-        return _renamed(arrays.stored(key, repository, lambda: hub.read_hub(repository)), data)
+        return _from_arrays(_digest(repository), repository, lambda: hub.read_hub(repository), data)
     path = Path(absolute_source(data.source))
     if not path.exists():
         raise InputError(f"data.source: there is no {path}. {_nearest(path)}")
-    if path.suffix.lower() in (".csv", ".tsv") and path.is_file():
-        return catalogue(path, read_manifest(path), data)
-    if found := _array_files(path):
+    if not data.labels and (found := _array_files(path)):
         files, read = found
         for file in files:
             if not file.is_file():
                 raise InputError(f"data.source: {file} is missing. Put it beside the images.")
         contents = [(f.relative_to(path).as_posix(), file_digest(f)) for f in files]
-        key = hashlib.sha256(repr(contents).encode()).hexdigest()
-        return _renamed(arrays.stored(key, str(path), read), data)
-    if path.is_dir():
-        found_files = read_tree(path, data.layout)
-        if one_site and data.layout == "auto" and len({e.site for e in found_files.entries}) > 1:
-            # A wrong guess would send folder names, perhaps patients', to the server as classes.
+        return _from_arrays(_digest(repr(contents)), str(path), read, data)
+    if not path.is_dir() and path.suffix.lower() not in TABLE_SUFFIXES:
+        raise InputError(
+            f"data.source: cannot use {path}. Give a folder of images or of idx files, a table "
+            "such as a .csv file, a .npz file or LEAF's .json."
+        )
+    listed = list_files(path, data)
+    if listed.doubt and not (data.partition == "natural" and listed.guesses_sites and not one_site):
+        raise InputError(listed.doubt)
+    if one_site and data.layout == "auto" and listed.guesses_sites:
+        # A wrong guess would send folder names, perhaps patients', to the server as classes.
+        raise InputError(
+            f"Most images in {path} lie two folders deep. Run with data.layout=class if the "
+            "top folders are the classes, or data.layout=site-class if the second level is."
+        )
+    return catalogue(path, listed.noting(listed.doubt) if listed.doubt else listed, data)
+
+
+def restore_arrays(images: ClientImages, data: DataSettings) -> None:
+    """Refill the cache if it has lost the arrays behind `images`, or they are damaged."""
+    if images.store_path and read_index(images.store_path) is None:
+        open_source(data)
+        if read_index(images.store_path) is None:
             raise InputError(
-                f"Most images in {path} lie two folders deep. Run with data.layout=class if the "
-                "top folders are the classes, or data.layout=site-class if the second level is."
+                f"{data.source} has changed since the run began. Restore it, or start a new run."
             )
-        return catalogue(path, found_files, data)
-    raise InputError(
-        f"data.source: cannot use {path}. Give a folder of images or of idx files, a .csv "
-        "manifest, a .npz file or LEAF's .json."
-    )
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def _array_files(path: Path) -> tuple[Sequence[Path], Callable[[], arrays.Contents]] | None:
@@ -97,11 +114,25 @@ def _is_leaf(path: Path) -> bool:
     return any(key in start for key in (b'"users"', b'"user_data"', b'"num_samples"'))
 
 
-def _renamed(dataset: Dataset, data: DataSettings) -> Dataset:
-    """Apply the aliases. Case counts in arrays: FEMNIST has both `A` and `a`."""
-    exact = data.model_copy(update={"match_case": True})
+def _from_arrays(
+    key: str, origin: str, read: Callable[[], arrays.Contents], data: DataSettings
+) -> Dataset:
+    if given := [name for name, unset in Description() if getattr(data, name) != unset]:
+        raise InputError(
+            f"data.{given[0].replace('_', '-')} is for image files, and {origin} holds arrays. "
+            "Remove that setting; data.aliases renames classes."
+        )
+    key = _digest(f"{key} {data.window}") if data.window else key
+    dataset = stored(key, origin, read, data.window)
+    exact = data.model_copy(update={"match_case": True})  # FEMNIST has both `A` and `a`.
     names, labels = np.unique([spelling(n, exact) for n in dataset.classes], return_inverse=True)
-    return replace(dataset, classes={n: n for n in names.tolist()}, labels=labels[dataset.labels])
+    return replace(
+        dataset,
+        classes={name: name for name in names.tolist()},
+        labels=np.where(dataset.labels == NO_LABEL, NO_LABEL, labels[dataset.labels]),
+        rendering=replace(dataset.rendering, crop=data.crop),
+        notes=(*dataset.notes, *idle_aliases(dataset.classes, exact)),
+    )
 
 
 def _nearest(path: Path) -> str:

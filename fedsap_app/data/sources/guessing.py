@@ -1,0 +1,100 @@
+"""Guessing what a table's columns hold, to say which settings would probably read it."""
+
+import re
+import shlex
+from collections.abc import Iterable
+
+from fedsap_app.common.errors import listing
+from fedsap_app.common.names import fold
+from fedsap_app.data.dataset import SPLIT_WORDS
+from fedsap_app.data.sources.locating import Locator
+from fedsap_app.data.sources.structure import words_of
+from fedsap_app.data.sources.tables import Table
+
+SAMPLED_ROWS = 200
+ONE_HOT = {"1": True, "1.0": True, "1,0": True, "true": True, "yes": True, "x": True}
+ONE_HOT |= {"0": False, "0.0": False, "0,0": False, "false": False, "no": False, "": False}
+HINTS = {  # In order of preference.
+    "label": "label labels class classid dx diagnosis category breed species finding target kind",
+    "site": "site center centre hospital institution clinic domain client lab",
+    "group": "group patient lesion subject case study slide",
+}
+
+
+def image_column(table: Table, locator: Locator) -> int | None:
+    """The column of which most cells name images. Row numbers can too, so a name counts more."""
+    rows, folder = table.rows[:: len(table.rows) // SAMPLED_ROWS + 1], table.path.parent
+
+    def merit(column: int) -> tuple[bool, bool, int]:
+        cells = {row[column] for _, row in rows} - {""}
+        hits = sum(bool(locator.exact(c, folder) or locator.search(c, folder)) for c in cells)
+        enough = 2 * hits > min(len(rows), len(rows) * len(locator.images) / len(table.rows))
+        return enough, any(not cell.isdecimal() for cell in cells), hits
+
+    merits = {n: merit(n) for n, title in enumerate(table.header[:100]) if title and rows}
+    best = max(merits, key=lambda column: merits[column], default=None)
+    return best if best is not None and merits[best][0] else None
+
+
+def guess_template(table: Table, locator: Locator) -> str | None:
+    """Where a path is made of several cells: one image's, with each number as its column."""
+    if not locator.images:
+        return None
+    pieces = re.split(r"([0-9]+)", locator.images[-1].relative_to(locator.root).as_posix())
+    numbers = [piece.lstrip("0") for piece in pieces[1::2]]
+    rows = (
+        dict(zip((c.lstrip("0") for c in row), table.header, strict=False)) for _, row in table.rows
+    )
+    if not (numbers and (titles := next((r for r in rows if set(numbers) <= set(r)), None))):
+        return None
+    pieces[1::2] = [f"{{{titles[number]}}}" for number in numbers]
+    return "".join(pieces) if all(titles[number] for number in numbers) else None
+
+
+def guess_columns(table: Table, image: int | None) -> dict[str, list[int]]:
+    """By role, given the column of `image` names."""
+    values = {
+        n: {fold(row[n]) for _, row in table.rows[:: len(table.rows) // 5000 + 1]} - {""}
+        for n, title in enumerate(table.header)
+        if n != image and title
+    }
+    roles = {"path": [] if image is None else [image]}
+
+    def take(role: str, columns: Iterable[int]) -> None:
+        roles[role] = list(columns)
+        for column in roles[role]:
+            del values[column]
+
+    take("split", [n for n, seen in values.items() if seen and seen <= set(SPLIT_WORDS)][:1])
+    for role, hints in HINTS.items():
+        named = [n for h in hints.split() for n in values if h in _words(table.header[n])]
+        take(role, named[:1])
+    if not roles["label"]:
+        flags = [n for n, seen in values.items() if seen <= set(ONE_HOT)]
+        marks = [sum(ONE_HOT.get(fold(row[n]), 0) for n in flags) for _, row in table.rows[:200]]
+        few = [n for n, seen in values.items() if 1 < len(seen) <= len(table.rows) / 2]
+        is_one_hot = len(flags) > 1 and 2 * marks.count(1) > len(marks)
+        take("label", flags if is_one_hot else sorted(few, key=lambda n: len(values[n]))[:1])
+    return roles
+
+
+def _words(title: str) -> set[str]:
+    return {*words_of(title), "".join(words_of(title))}
+
+
+def advice(table: Table, locator: Locator) -> str:
+    """Its columns, and a command that would probably read it."""
+    roles = guess_columns(table, image_column(table, locator))
+    inside = table.path.is_relative_to(locator.root)
+    words = [f"data.source={locator.root}"]
+    words += [f"data.labels={table.path.relative_to(locator.root) if inside else table.path}"]
+    template = not roles["path"] and guess_template(table, locator)
+    blanks = {"path": template or "FOLDER/{COLUMN}.png", "label": "COLUMN"}
+    for role in "path", "label", "site", "group", "split":
+        names = ",".join(table.header[n] for n in roles[role]) or blanks.get(role, "")
+        if names or role in map(fold, table.header):
+            words.append(f"data.columns.{role}={names}")
+    return (
+        f"Its columns are {listing(filter(None, table.header), 40)}. Try:\n"
+        f"  fedsap inspect own-images {shlex.join(words)}"
+    )

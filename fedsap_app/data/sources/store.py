@@ -1,0 +1,127 @@
+"""An array source in the cache: its pixels in one file, and an index beside it."""
+
+import json
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+from pydantic import TypeAdapter
+
+from fedsap_app.common.errors import InputError
+from fedsap_app.common.files import file_digest, replacing
+from fedsap_app.data.cache import cache_root, mark_used
+from fedsap_app.data.dataset import NO_LABEL, SPLITS, UNLABELLED, Dataset, Pixels
+from fedsap_app.data.sources.arrays import Contents, Part, as_pixels, channels_last
+from fedsap_app.data.window import FLAT, Range, Rendering, to_8_bits, value_range
+
+SAMPLED_IMAGES = 2000
+READING_ERRORS = (OSError, EOFError, ValueError, LookupError, TypeError, zipfile.BadZipFile)
+
+
+def stored(key: str, origin: str, read: Callable[[], Contents], window: Range | None) -> Dataset:
+    """The source known as `key`, decoded into the cache on first use, or if that is damaged."""
+    store = cache_root() / "arrays" / f"{key}.npy"
+    if (index := read_index(store)) is None:
+        with _naming(origin):
+            parts, names = read()
+            parts = [part for part in parts if len(part.images)]
+            index = _columns(parts, names)
+            pixels, rendering = _pixels([channels_last(part.images) for part in parts], window)
+        with replacing(store) as scratch:
+            np.save(scratch, pixels, allow_pickle=False)
+        spans = np.ptp(_sample(pixels), axis=(1, 2, 3))
+        facts = {"rendering": vars(rendering), "is_flat": bool(np.median(spans) < FLAT)}
+        index["facts"] = np.array(json.dumps(facts | {"digest": file_digest(store)}))
+        with replacing(store.with_suffix(".npz")) as scratch:
+            np.savez(scratch, allow_pickle=False, **index)
+    facts = json.loads(str(index["facts"]))
+    flat = f"The images of {origin} are nearly flat. Scale them to 0–255, or set data.window."
+    return Dataset(
+        {name: name for name in index["classes"].tolist()},
+        index["labels"],
+        index["splits"],
+        index["sites"],
+        index["origins"],
+        store=store,
+        rendering=TypeAdapter(Rendering).validate_python(facts["rendering"]),
+        notes=(flat,) if facts["is_flat"] else (),
+    )
+
+
+def read_index(store: Path) -> dict[str, np.ndarray] | None:
+    """None unless the store is there and whole. The index, a zip file, has checksums of its own."""
+    path = store.with_suffix(".npz")
+    mark_used(path)
+    with suppress(*READING_ERRORS, NotImplementedError), np.load(path, allow_pickle=False) as saved:
+        index = dict(saved)
+        if json.loads(str(index["facts"]))["digest"] == file_digest(store):
+            return index
+    return None
+
+
+@contextmanager
+def _naming(origin: str) -> Iterator[None]:
+    try:
+        yield
+    except (*READING_ERRORS, zlib.error) as error:
+        raise InputError(
+            f"Cannot read {origin}: {error}. Copy it again if it is damaged; docs/data.md "
+            "describes the formats."
+        ) from None
+
+
+def _sample(images: np.ndarray) -> np.ndarray:
+    return images[:: -(-len(images) // SAMPLED_IMAGES)]
+
+
+def _pixels(parts: list[np.ndarray], window: Range | None) -> tuple[Pixels, Rendering]:
+    """Whole numbers in 0–255 and floats in 0–1 are as good as 8-bit. The rest get a window."""
+
+    def is_plain(images: np.ndarray) -> bool:
+        most = 1 if images.dtype.kind == "f" else 255
+        return not window and bool(0 <= images.min() <= images.max() <= most)
+
+    if all(map(is_plain, parts)):
+        return np.concatenate([as_pixels(images) for images in parts]), Rendering()
+    ranges = [value_range(image) for images in parts for image in _sample(images)]
+    rendering = Rendering.of(ranges, window, crop=False)
+    assert rendering.window is not None
+    return np.concatenate([to_8_bits(images, rendering.window) for images in parts]), rendering
+
+
+def _columns(parts: list[Part], names: Sequence[str] | None) -> dict[str, np.ndarray]:
+    if all(part.split == UNLABELLED for part in parts):
+        raise ValueError("it holds no labelled images")
+    for part in parts:
+        if part.labels.size != len(part.images) or (
+            part.sites is not None and part.sites.shape != (len(part.images),)
+        ):
+            raise ValueError(
+                f"{len(part.images)} {SPLITS[part.split]} images need one label each, and one site "
+                f"each if any; the labels have shape {part.labels.shape}"
+            )
+    given = np.concatenate([part.labels.ravel() for part in parts if part.split != UNLABELLED])
+    if given.dtype.kind == "f":
+        if (given % 1 != 0).any():
+            raise ValueError("labels must be whole numbers or names")
+        given = given.astype(np.int64)
+    if names is not None and given.dtype.kind in "iu":
+        if given.min() < 0 or given.max() >= len(names):
+            raise ValueError(f"labels must lie in 0–{len(names) - 1}, one for each class name")
+        given = np.asarray(names)[given]
+    splits = np.concatenate([np.full(len(part.images), part.split) for part in parts])
+    labels, places = np.full(len(splits), NO_LABEL), np.zeros(len(splits), np.intp)
+    classes, labels[splits != UNLABELLED] = np.unique(given.astype(str), return_inverse=True)
+    for split in np.unique(splits):
+        places[splits == split] = np.arange((splits == split).sum())
+    sites = [np.full(len(p.images), "") if p.sites is None else p.sites.astype(str) for p in parts]
+    return {
+        "classes": np.array(classes.tolist()),
+        "labels": labels,
+        "splits": splits,
+        "sites": np.concatenate(sites),
+        "origins": np.array([f"{SPLITS[s]}:{n}" for s, n in zip(splits, places, strict=True)]),
+    }
