@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 from common import FEDSAP, arguments, record
-from testbed import Testbed, wait_for
+from testbed import LAUNCHER, Testbed, wait_for
 
 from fedsap_app import Classifier
 from fedsap_app.client.snapshots import Snapshots
@@ -107,7 +107,7 @@ class Drill:
 
     def mid_round(self, site):
         self.until_round(lambda _: True, "a round to end")
-        wait_for(lambda: self.bed.processes(site, "flwr-clientapp"), f"{site} to start work")
+        wait_for(lambda: self.bed.processes(site, LAUNCHER), f"{site} to start work")
         time.sleep(2)
 
     def tamper(self, site, how, words):

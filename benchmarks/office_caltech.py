@@ -1,7 +1,6 @@
 """`own-images` on Office-Caltech: accuracy against pooled data, and with --time, speed."""
 
 import csv
-import json
 import tempfile
 from pathlib import Path
 
@@ -27,7 +26,7 @@ def pooled_features(run):
     """The features and labels of all sites' training, validation and test images."""
     features, labels, splits = [], [], []
     for path in sorted(run.glob("state/*/share.json")):
-        images = ClientImages(**json.loads(path.read_text()))
+        images = ClientImages.read(path)
         blueprint = Blueprint.model_validate_json(path.with_name("blueprint.json").read_text())
         weights = locate_weights(blueprint.name)
         features.append(load_inputs(images, blueprint, weights, torch.device("cpu"))[0])

@@ -64,6 +64,8 @@ def main(grid, context):
 
 def main():
     with tempfile.TemporaryDirectory() as scratch, Testbed(scratch, ("a", "b")) as bed:
+        for name in bed.sites:
+            bed.set_policy(name, None)  # It would refuse the empty app.
         bed.start()
         (app := Path(scratch) / "empty").mkdir()
         for name, text in ("pyproject.toml", PROJECT), ("client.py", CLIENT), ("server.py", SERVER):

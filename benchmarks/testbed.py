@@ -8,11 +8,14 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import yaml
 from common import FEDSAP
 from PIL import Image
 from sklearn.datasets import load_digits
 
 from fedsap_app.engines.superlink import flower_environment, free_port
+
+LAUNCHER = "fedsap_app.deploy.launcher"  # The process that a site starts for each message.
 
 
 def wait_for(condition, what, seconds=600):
@@ -46,6 +49,12 @@ class Testbed(contextlib.ExitStack):
     def site(self, name):
         return self.root / "sites" / name
 
+    def set_policy(self, name, policy):
+        """None leaves the site without one, as folders from before policies are."""
+        path = self.site(name) / "site.yaml"
+        settings = {k: v for k, v in yaml.safe_load(path.read_text()).items() if k != "policy"}
+        path.write_text(yaml.safe_dump(settings | ({} if policy is None else {"policy": policy})))
+
     def start(self, site_environment=lambda name: {}):
         self.machines["server"] = self._spawn("server", [self.server / "start.sh"], "server", {})
         wait_for(lambda: "ready" in self.log("server"), "the server")
@@ -66,7 +75,7 @@ class Testbed(contextlib.ExitStack):
         found = []
         for process in self.machines[machine].children(recursive=True):
             with contextlib.suppress(psutil.Error):
-                if program in [Path(word).name for word in process.cmdline()[:2]]:
+                if program in [Path(word).name for word in process.cmdline()[:4]]:
                     found.append(process)
         return found
 

@@ -4,7 +4,6 @@
 `ablation` gives each loss the same rounds and images.
 """
 
-import json
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from statistics import fmean
@@ -25,7 +24,7 @@ PROTOCOL = {"data.partition": "n-way", "data.ways": 3, "data.image-size": 112, "
 PROTOCOL |= {"eval-every": 99, "data.common-per-class": 1000, "device": "cpu"}
 HEADLINE = {"clients": 20, "data.shots": 100, "rounds": 7}
 ABLATION = {"clients": 10, "data.shots": 20, "rounds": 7}
-ALONE_CLIENTS = 10  # Clients that train alone are independent, and half of them save half the time.
+ALONE_CLIENTS = 5  # Clients that train alone are independent, so a quarter of them will do.
 FEW_COMMON = {"data.common-per-class": 10}  # Where no figure is taken from that set.
 LOSSES = {  # Separation, alignment, and its ramp.
     "cross-entropy": (0, 0, "constant"),
@@ -51,7 +50,7 @@ def figures(runs):
 
 def clients_of(run):
     paths = sorted(run.glob("state/*/share.json"), key=lambda path: int(path.parent.name))
-    return [ClientImages(**json.loads(path.read_text())) for path in paths]
+    return [ClientImages.read(path) for path in paths]
 
 
 def images_of(run, path, apart=0):

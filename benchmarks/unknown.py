@@ -46,7 +46,7 @@ def measure(run, unknown):
     for number, site in enumerate(json.loads((run / "state/clients.json").read_text())):
         card = json.loads((run / "clients" / site / "model.json").read_text())
         centres = load_file(run / "clients" / site / "model.safetensors")["centres"]
-        own = ClientImages(**json.loads((run / f"state/{number}/share.json").read_text()))
+        own = ClientImages.read(run / f"state/{number}/share.json")
         blueprint, limit = Blueprint(**card["blueprint"]), card["unknown_beyond"]
         near = distance(features(own, blueprint)[np.equal(own.splits, TEST)], centres).numpy()
         far = distance(features(unknown, blueprint), centres).numpy()

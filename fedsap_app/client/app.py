@@ -1,14 +1,18 @@
 """The ClientApp: enrolment and tasks, with failures turned into replies."""
 
+import json
 from collections.abc import Callable
+from contextlib import suppress
 
 from flwr.app import Context, Message, MessageType, RecordDict
 from flwr.clientapp import ClientApp
 
 from fedsap_app.client.enrolment import prepare
+from fedsap_app.client.owner import NodeConfig
 from fedsap_app.client.round import ClientRound
-from fedsap_app.client.sites import NodeConfig, kind_of, node_of
-from fedsap_app.protocol.messages import Problem, Request, code_hash, header, pack, unpack
+from fedsap_app.client.sites import kind_of, node_of
+from fedsap_app.common.code import code_hash
+from fedsap_app.protocol.messages import Problem, Request, header, pack, unpack
 
 app = client_app = ClientApp()
 
@@ -29,11 +33,22 @@ def perform(message: Message, context: Context) -> Message:
 
 
 def answer(message: Message, context: Context, work: Callable[[NodeConfig], RecordDict]) -> Message:
-    if header(message, "code") != code_hash():  # The server sees our hash and explains.
-        return Message(pack(Problem(text="it runs other code")), reply_to=message)
     node = node_of(message, context)
+    kind, enrolling = kind_of(node), message.metadata.message_type == MessageType.QUERY
     try:
-        return Message(work(node), reply_to=message)
+        is_ours = header(message, "code") == code_hash()  # Else the server sees ours, and explains.
+        content = work(node) if is_ours else pack(Problem(text="it runs other code"))
     except Exception as error:
-        enrolling = message.metadata.message_type == MessageType.QUERY
-        return Message(pack(kind_of(node).explain(error, node, enrolling)), reply_to=message)
+        content = pack(kind.explain(error, node, enrolling, _is_noisy(message)))
+    reply = Message(content, reply_to=message)
+    try:
+        kind.log(node, message, reply)
+    except OSError as error:  # What cannot be logged is not sent.
+        return Message(pack(kind.explain(error, node, enrolling, False)), reply_to=message)
+    return reply
+
+
+def _is_noisy(message: Message) -> bool:
+    with suppress(ValueError, LookupError, TypeError):
+        return json.loads(header(message, "body"))["settings"]["privacy"]["epsilon"] is not None
+    return False

@@ -4,12 +4,16 @@ from collections import Counter
 
 import torch
 
-from fedsap_app.client.site import BLUEPRINT, pin, reading_images
-from fedsap_app.client.sites import NodeConfig, kind_of
+from fedsap_app.client.keys import public_mask_key
+from fedsap_app.client.owner import NodeConfig
+from fedsap_app.client.site import BLUEPRINT, Site, pin, reading_images
+from fedsap_app.client.sites import kind_of
 from fedsap_app.data.dataset import TRAIN, UNLABELLED
+from fedsap_app.geometry.noise import noise_scale
 from fedsap_app.models.planning import plan_model
 from fedsap_app.models.tuning import blocks_for
 from fedsap_app.protocol.messages import Enrolment, Request
+from fedsap_app.runs.ledger import Ledger
 from fedsap_app.runs.progress import Profile
 from fedsap_app.runs.venue import SIMULATION
 from fedsap_app.training.devices import choose_device
@@ -23,6 +27,7 @@ def prepare(node: NodeConfig, request: Request) -> Enrolment:
     site = kind_of(node).of(node, request)
     settings, device = site.settings, choose_device(site.device)
     torch.set_num_threads(site.threads)
+    _check_budget(site, request)
     with reading_images():
         enrolment.notes = site.pin_images(node, request)
         images = site.images()
@@ -48,5 +53,19 @@ def prepare(node: NodeConfig, request: Request) -> Enrolment:
         blueprint=site.blueprint(),
         feature_dim=site.fresh_network(blueprint, 2).head.in_features,
         device=device.type,
+        mask_key=public_mask_key(site, request.experiment) if settings.privacy.secure_sum else None,
     )
+    if settings.privacy.is_on:  # Counts are part of the sum, or of what the noise covers.
+        hidden: dict[str, object] = {"counts": {}, "train_images": 0, "hides_counts": True}
+        hidden |= {"unlabelled_images": 0} if settings.privacy.epsilon else {}
+        enrolment.profile, enrolment.encoded = enrolment.profile.model_copy(update=hidden), 0
     return enrolment
+
+
+def _check_budget(site: Site, request: Request) -> None:
+    """A run that is resumed may have nothing more to release."""
+    privacy = site.settings.privacy
+    if privacy.epsilon and site.records:
+        ledger = Ledger(site.records, site.policy)
+        if all(release.experiment != request.experiment for release in ledger.releases()):
+            ledger.check(noise_scale(privacy.epsilon, privacy.delta))

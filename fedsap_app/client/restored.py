@@ -11,7 +11,7 @@ from fedsap_app.client.sites import AnySite
 from fedsap_app.client.snapshots import Snapshots
 from fedsap_app.common.hardware import keep_freed_memory
 from fedsap_app.common.seeds import derive
-from fedsap_app.common.tensors import moved, under
+from fedsap_app.common.tensors import CPU, Tensors, moved, under
 from fedsap_app.config import plugins
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.network import Network
@@ -31,6 +31,7 @@ class RestoredClient:
         torch.set_num_threads(site.threads)
         keep_freed_memory()
         self.device, self.snapshots = choose_device(site.device), Snapshots(site.state)
+        self.running: Tensors = {}  # Its part in the running total of secure sums.
         self.blueprint = site.blueprint().tuned_in(settings.model.tuned_blocks)
         graphs = settings.train.graphs and task.traits.replayable
         train = settings.train.model_copy(update={"graphs": graphs})
@@ -53,6 +54,7 @@ class RestoredClient:
     def load_snapshot(self) -> None:
         if self.task.snapshot:
             saved = moved(self.snapshots.load(self.task.snapshot), self.device)
+            self.running = moved(under("sum/", saved), CPU)
             for prefix, learner in self.learners.items():
                 learner.restore(under(prefix, saved))
 

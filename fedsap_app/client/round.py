@@ -10,8 +10,10 @@ from flwr.app import Message, RecordDict
 
 from fedsap_app.client.closing import close
 from fedsap_app.client.failures import Diverged
+from fedsap_app.client.owner import NodeConfig
 from fedsap_app.client.restored import RestoredClient
-from fedsap_app.client.sites import NodeConfig, kind_of
+from fedsap_app.client.sites import kind_of
+from fedsap_app.client.uploads import Uploads
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.seeds import derive
 from fedsap_app.common.tensors import CPU, all_finite, moved, prefixed, under
@@ -67,9 +69,10 @@ class ClientRound(RestoredClient):
     def reply(self, metrics: Mapping[str, float]) -> RecordDict:
         """After training, this saves the snapshot and carries the upload."""
         if not self.task.train:
-            return pack(self.outcome)
+            return pack(self.site.reported(self.outcome))
         with self._timed("seconds"):
-            tensors = prefixed("up/", self.learner.upload())
+            is_noisy = self.site.settings.privacy.epsilon is not None  # That release replaces it.
+            tensors = {} if is_noisy else prefixed("up/", self.learner.upload())
         for prefix, learner in self.learners.items():
             tensors |= prefixed(f"kept/{prefix}", learner.snapshot())
         tensors, metrics = moved(tensors, CPU), {**metrics, **self._count_pseudo_labels()}
@@ -79,11 +82,16 @@ class ClientRound(RestoredClient):
             raise Diverged(
                 "its training diverged (NaN or infinity). Start a new run with a lower train.lr."
             )
+        if self.site.settings.privacy.is_on:
+            upload, running = Uploads(self.site, self.task, self.learner).protect(
+                upload, self.running
+            )
+            state |= prefixed("sum/", running)
         with self._timed("snapshot_seconds"):
             durable = not self.site.venue.clients_in_run_folder
             self.outcome.snapshot = self.snapshots.save(self.task.round, state, durable)
         self.outcome.metrics = metrics | self.seconds
-        return pack(self.outcome, to_record(upload))
+        return pack(self.site.reported(self.outcome), to_record(upload))
 
     def _evaluate(self) -> Scores:
         if not len(self.learner.data.train):  # Without labels there is no classifier to score.

@@ -8,6 +8,7 @@ from pathlib import Path
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.files import write_atomically
 from fedsap_app.common.stored import RESTORE, read_stored
+from fedsap_app.config.policy import Policy
 from fedsap_app.config.registry import Traits
 from fedsap_app.config.schema import Settings
 from fedsap_app.data.client_images import ClientImages
@@ -44,6 +45,10 @@ class Site:
     threads: int
     common: Path | None = None  # Lists the images that every client is scored on.
     pooled: Path | None = None  # Lists all clients' images, to probe an encoder with.
+    policy: Policy | None = None
+    records: Path | None = None  # The folder of its audit log and ledger.
+    identity: Path | None = None  # Its private key.
+    peers: Path | None = None  # The folder of the other sites' public keys.
 
     def weights(self, blueprint: Blueprint | None = None) -> Weights | None:
         weights = locate_weights(self.model_name, self.local_weights)

@@ -5,9 +5,9 @@ The server's side of the same difference is `runs/venue.py`.
 
 import json
 import logging
+import math
 import time
 import traceback
-from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
 
@@ -15,11 +15,21 @@ from flwr.app import Context, Message
 
 from fedsap_app.client.failures import describe
 from fedsap_app.client.features import keep_features
+from fedsap_app.client.owner import (
+    NodeConfig,
+    check_request,
+    log_reply,
+    path_in,
+    policy_of,
+    records_of,
+)
+from fedsap_app.client.public import check_public_classes, public_images
 from fedsap_app.client.site import IMAGES, Site, UnusableImages, pin
-from fedsap_app.common.errors import FedSAPError, InputError
+from fedsap_app.common.errors import FedSAPError, InputError, PublicError
 from fedsap_app.common.files import write_atomically
 from fedsap_app.common.names import folder_name, printable, tidy
 from fedsap_app.common.stored import RESTORE, read_stored
+from fedsap_app.common.tables import percent
 from fedsap_app.config.schema import PRETRAINED_PREFIXES, Description, OwnData, Settings
 from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.partitioning.census import skipped_note, take_census
@@ -29,13 +39,11 @@ from fedsap_app.evaluation.scores import Scores
 from fedsap_app.geometry.rules import Rules
 from fedsap_app.models.network import Network
 from fedsap_app.protocol.events import say, warn
-from fedsap_app.protocol.messages import STAND_IN, Enrolment, Problem, Request
+from fedsap_app.protocol.messages import STAND_IN, Enrolment, Outcome, Problem, Request
 from fedsap_app.runs.closing import losing
 from fedsap_app.runs.folder import ANSWERS, RunFolder
 from fedsap_app.runs.venue import DEPLOYMENT, SIMULATION
 from fedsap_app.training.learner import Learner
-
-NodeConfig = Mapping[str, bool | float | int | str]
 
 
 class RealSite(Site):
@@ -54,6 +62,8 @@ class RealSite(Site):
         settings = request.settings
         source, state = (Path(str(node[key])).expanduser().resolve() for key in ("data", "state"))
         model_name = _model_name(settings, int(node.get("number", 0)))
+        if policy := policy_of(node):
+            check_request(policy, request, model_name)
         bundled = Path(str(node.get("weights", ""))) / folder_name(model_name)
         wants_weights = settings.model.weights or model_name.startswith(PRETRAINED_PREFIXES)
         has_bundle = bool(wants_weights and node.get("weights")) and bundled.is_dir()
@@ -65,6 +75,9 @@ class RealSite(Site):
         # A server that chose the label column could have patients' names sent to it as classes.
         own = OwnData.model_validate_json(str(node.get("description", "{}")))
         described = {k: v for k, v in own if v is not None or k in Description.model_fields}
+        if settings.privacy.epsilon:
+            check_public_classes(request)
+            described["resident_gb"] = math.inf  # A refusal past a limit would tell its size.
         data = settings.data.model_copy(update={"source": str(source), **described})
         return cls(
             name=tidy(str(node["site"])),
@@ -76,6 +89,10 @@ class RealSite(Site):
             local_weights=str(bundled) if has_bundle else None,
             device=str(node.get("device", "auto")),
             threads=int(node.get("threads") or settings.num_threads),
+            policy=policy,
+            records=records_of(node),
+            identity=path_in(node, "identity"),
+            peers=path_in(node, "peers"),
         )
 
     @staticmethod
@@ -83,7 +100,12 @@ class RealSite(Site):
         return Enrolment(profile=None)
 
     @staticmethod
-    def explain(error: Exception, node: NodeConfig, enrolling: bool) -> Problem:
+    def log(node: NodeConfig, message: Message, reply: Message) -> None:
+        if folder := records_of(node):
+            log_reply(folder, message, reply)
+
+    @staticmethod
+    def explain(error: Exception, node: NodeConfig, enrolling: bool, is_noisy: bool) -> Problem:
         expected = isinstance(error, FedSAPError | OSError)
         say(str(error) if expected else traceback.format_exc(), logging.ERROR)
         if isinstance(error, UnusableImages):
@@ -92,6 +114,8 @@ class RealSite(Site):
             error = OSError(error.strerror)
         unknown = Problem(text=f"it raised {type(error).__name__}. Its own log says more.")
         problem = describe(error) or unknown
+        if is_noisy and not isinstance(error, PublicError):
+            problem = Problem(text="it failed. Its own log says why.")
         if enrolling:  # The server has no name for it yet.
             problem.text = f"{node.get('site', 'unnamed')}: {problem.text}"
         return problem
@@ -99,9 +123,11 @@ class RealSite(Site):
     def pin_images(self, node: NodeConfig, request: Request) -> list[str]:
         """Returns warnings for the server."""
         settings, label_free = self.settings, self.traits.label_free
+        noisy = settings.privacy.epsilon is not None
         if not (self.state / IMAGES).exists():
             own = whole(open_source(settings.data, one_site=True), self.name, settings, label_free)
-            pin(self.state / IMAGES, ClientImages.of(own, own.rows(0)).to_json)
+            listed = public_images(own, settings) if noisy else ClientImages.of(own, own.rows(0))
+            pin(self.state / IMAGES, listed.to_json)
             say(printable(own.dataset.description or f"Read {settings.data.source}."))
             for note in take_census(own, settings, label_free).notes():
                 warn(note)
@@ -120,7 +146,16 @@ class RealSite(Site):
                 f"{self.name} ignores data.labels, data.columns, data.class-names and "
                 "data.exclude. A site sets those in its own site.yaml."
             )
-        return notes
+        return [] if noisy else notes
+
+    def reported(self, outcome: Outcome) -> Outcome:
+        """Under `privacy.epsilon`, scores and metrics stay here."""
+        if not self.settings.privacy.epsilon:
+            return outcome
+        if (scores := outcome.scores) and scores.accuracy.head is not None:
+            gain = f"; against alone, {scores.gain} points" if scores.gain else ""
+            say(f"Accuracy on this site's test images: {percent(scores.accuracy.head)}{gain}.")
+        return Outcome(scores=scores and Scores(), snapshot=outcome.snapshot)
 
     def images_to_declare(self, held: int, shared: int) -> int:
         """The true total would give a withheld count away. Averaging weights needs it, though."""
@@ -177,7 +212,11 @@ class SimulatedSite(Site):
         return Enrolment(profile=None, clients=clients, nodes=nodes, spare=spare)
 
     @staticmethod
-    def explain(error: Exception, node: NodeConfig, enrolling: bool) -> Problem:
+    def log(node: NodeConfig, message: Message, reply: Message) -> None:
+        pass
+
+    @staticmethod
+    def explain(error: Exception, node: NodeConfig, enrolling: bool, is_noisy: bool) -> Problem:
         if problem := describe(error):
             return problem
         raise error  # With its traceback, for whoever is debugging.
@@ -193,6 +232,9 @@ class SimulatedSite(Site):
                     rows = divided.common_rows(data.common_per_class, seed)
                 pin(path, ClientImages.of(divided, rows).to_json)
         return [] if number else skipped_note(self.images().skipped, most=10)
+
+    def reported(self, outcome: Outcome) -> Outcome:
+        return outcome
 
     def images_to_declare(self, held: int, shared: int) -> int:
         return held

@@ -20,6 +20,10 @@ class InputError(FedSAPError):
     exit_status = 2
 
 
+class PublicError(InputError):
+    """A site's refusal whose text depends on no image, so that the server may always read it."""
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """Name the valid choice nearest to `word`, or list the choices when none is near."""
     options = list(choices)

@@ -4,6 +4,7 @@ import hashlib
 import re
 import unicodedata
 
+KEYS_VARIABLE = "FEDSAP_SITE_KEYS"  # A server's folder of NAME.pub files; its start.sh sets it.
 CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\udc80-\udcff]")
 
 

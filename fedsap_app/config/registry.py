@@ -50,6 +50,10 @@ class Traits:
     pseudo_labels: bool = False  # Learns from unlabelled images beside labelled ones.
     label_free: bool = False  # Trains on every image, and on no label.
     trains_alone: bool = False  # So there is nothing for `alone` to add.
+    summable: bool = False  # The server needs only the uploads' total, so secure sums can serve.
+    noisable: bool = (
+        False  # It can work from frozen features' noisy moments, for `privacy.epsilon`.
+    )
     replayable: bool = True  # A step changes only tensors, so a CUDA graph can repeat it.
     caveat: str = ""  # What a report says beside its results.
 

@@ -20,6 +20,7 @@ from pydantic import (
 from fedsap_app.common.errors import InputError, suggest
 from fedsap_app.config.mistakes import explain
 from fedsap_app.config.plugins import is_import_path, only_in_this_process
+from fedsap_app.config.privacy import PrivacySettings
 from fedsap_app.config.registry import DEFAULT, METHODS, Traits, traits_of
 from fedsap_app.config.section import GROUPS, MethodOptions, Names, Section, Window, spelt
 
@@ -189,6 +190,7 @@ class GeneralSettings(Section):
     data: DataSettings = DataSettings()
     model: ModelSettings = ModelSettings()
     train: TrainSettings = TrainSettings()
+    privacy: PrivacySettings = PrivacySettings()
     custom: dict[str, Custom | list[Custom]] = Field(default_factory=dict)
 
 
@@ -260,6 +262,40 @@ class Settings(_WithOptions):
                 f"method={self.method} needs the same model at every client. Give one model.name, "
                 "or use method=fedsap."
             )
+
+        self._check_privacy(traits)
+
+    def _check_privacy(self, traits: Traits) -> None:
+        privacy, model, method = self.privacy, self.model, f"method={self.method}"
+        bank = getattr(getattr(self, self.method, None), "bank", "mean")
+        if privacy.secure_sum and not traits.summable:
+            raise InputError(
+                f"{method} needs each site's upload by itself, which privacy.secure-sum hides. Use "
+                "fedsap, fedlda or fedavg, say."
+            )
+        if privacy.is_on and bank != "mean":
+            raise InputError(f"privacy.* works on a total. Set {self.method}.bank=mean.")
+        if privacy.secure_sum and self.clients and self.cohort_size(self.clients) < 2:
+            raise InputError(
+                "privacy.secure-sum needs two clients in a round. Raise clients or participation."
+            )
+        if privacy.epsilon is None:
+            return
+        is_one_shot = self.num_rounds == 1 and not model.adapter and not model.features
+        is_frozen = model.pretrained and model.is_frozen and len(model.name) == 1 and not model.rank
+        if not (traits.noisable and is_frozen and (traits.closed_form or is_one_shot)):
+            raise InputError(
+                f"privacy.epsilon does not cover {method} with these settings, only statistics "
+                "sent once from behind a frozen, pretrained encoder. Use own-images, or add to it: "
+                "method=fedsap rounds=1 model.adapter=0."
+            )
+        if self.data.labelled < 1:
+            raise InputError("privacy.epsilon does not cover data.labelled. Set it to 1.")
+
+    @property
+    def releases_matrix(self) -> bool:
+        """Whether noisy moments include Σ hhᵀ, which the nearest mean has no use for."""
+        return traits_of(self.method).closed_form and getattr(self, "fedlda").shrinkage != 1  # noqa: B009
 
     def options(self, kind: type[Kind]) -> Kind:
         """The group of `kind` and, if `kind` is a user's, its own fields from `custom`."""

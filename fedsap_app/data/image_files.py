@@ -77,6 +77,8 @@ def opened(path: Path, side: int, pillow_only: bool = False) -> Iterator[Picture
         raise UnreadableImage(path, limit) from None
     except UnidentifiedImageError:
         raise UnreadableImage(path, f"not a {FORMAT_NAMES} image") from None
+    except ModuleNotFoundError as error:  # No fault of the file's.
+        raise InputError(f"Cannot read {path}: {error}. Install FedSAP again.") from None
     except Exception as error:  # Decoders raise anything at a damaged file.
         reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
         raise UnreadableImage(path, " ".join(reason.split())[:300]) from None
@@ -147,7 +149,9 @@ def _read_deep_tiff(path: Path, stack: ExitStack) -> Picture | None:
     _admit(page.imagewidth * page.imagelength * page.imagedepth, stack)
     channels = 3 if page.photometric == PHOTOMETRIC.RGB else 1
     has_alpha = page.samplesperpixel == channels + 1 and page.extrasamples in ((1,), (2,))
-    if page.photometric > PHOTOMETRIC.RGB or (page.samplesperpixel not in (1, 3) and not has_alpha):
+    if page.photometric > PHOTOMETRIC.RGB or (
+        page.samplesperpixel not in (1, 3, channels + (channels == 3)) and not has_alpha
+    ):
         raise ValueError(f"{page.samplesperpixel} deep channels that are neither grey nor RGB")
     values = page.asarray(squeeze=False)[:, 0]  # [planes, height, width, samples]
     values = values[0] if len(values) == 1 else np.moveaxis(values[..., 0], 0, -1)
@@ -157,7 +161,7 @@ def _read_deep_tiff(path: Path, stack: ExitStack) -> Picture | None:
     orientation = page.tags.valueof(ORIENTATION)
     if has_alpha:
         return _with_alpha(values, orientation)
-    return Picture(values, orientation, inverted=inverted)
+    return Picture(values[..., :3], orientation, inverted=inverted)
 
 
 def _read_dicom(path: Path, stack: ExitStack) -> Picture:
@@ -185,5 +189,7 @@ def _read_dicom(path: Path, stack: ExitStack) -> Picture:
         )
         # The linear function of the standard, part 3, C.11.2.1.2.
         window = (centre - width / 2, centre + width / 2 - 1) if width > 1 else window
+    if None in (header.get("RescaleSlope"), header.get("RescaleIntercept")):
+        header.pop("RescaleSlope", None)
     values = apply_modality_lut(values, header)
     return Picture(values, own_window=window, inverted=kind == "MONOCHROME1", patient=patient)

@@ -53,6 +53,7 @@ class Probe(NamedTuple):
     is_deep: bool
     own_window: Range | None
     patient: str  # A digest, so that the cache holds no patient's id.
+    peak: float = 0.0  # A deep image's largest value.
 
 
 def probe(path: Path) -> Probe:
@@ -61,7 +62,8 @@ def probe(path: Path) -> Probe:
         content = picture.content
         patient = picture.patient and hashlib.sha256(picture.patient.encode()).hexdigest()[:16]
         if isinstance(content, np.ndarray):
-            return Probe(value_range(content), True, picture.own_window, patient)
+            peak = float(np.nan_to_num(np.fmax.reduce(content, None), posinf=0))
+            return Probe(value_range(content), True, picture.own_window, patient, peak)
         small = _render(picture, (min(content.height, 32), min(content.width, 32), 3), AS_IT_COMES)
         return Probe((float(small.min()), float(small.max())), False, None, patient)
 

@@ -10,14 +10,17 @@ FULL_SCALES = (1, 255, 1023, 4095, 16383, 65535)  # Floats, and sensors of 8 to 
 OVERSHOOT = 0.02  # Of a full scale, which resampling and noise may pass.
 STRAY_SPANS = 3  # How far beyond the others a file must reach to be left out of the window.
 FLAT = 20  # Levels of 255. An image that spans fewer shows next to nothing.
+PADDING_BELOW = -1500  # A lone value down there, such as −9999, marks where there is no data.
 SAMPLE = 2**18  # Values from which an image's range is taken.
 
 
 def value_range(values: np.ndarray) -> Range:
-    """An image's range, without the outermost thousandth at each end, NaN and infinity."""
+    """An image's range, without the outermost thousandth at each end, NaN or padding."""
     step = max(1, int((values.size / SAMPLE) ** 0.5))
     sample = values[::step, ::step].ravel()
     sample = np.sort(sample[np.isfinite(sample)])
+    if len(sample) and sample[0] < PADDING_BELOW and len(rest := sample[sample > sample[0]]):
+        sample = rest if rest[0] - float(sample[0]) > (rest[-1] - float(rest[0])) / 2 else sample
     if not len(sample):
         return 0.0, 0.0
     trim = max(1, len(sample) // 1000) if len(sample) > 2 else 0

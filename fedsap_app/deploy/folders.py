@@ -7,10 +7,12 @@ import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from urllib.parse import unquote
 
 from fedsap_app.common.errors import InputError
-from fedsap_app.common.files import shipped
+from fedsap_app.common.files import replacing, shipped, write_atomically
 from fedsap_app.common.names import fold, folder_name, tidy
+from fedsap_app.config.policy import Policy
 from fedsap_app.deploy import layout
 from fedsap_app.deploy.credentials import server_credentials, site_keys
 from fedsap_app.deploy.gateway import nginx_config
@@ -25,7 +27,13 @@ exec fedsap deploy start "$(dirname "$0")" "$@"
 
 
 def init(
-    host: str, sites: Sequence[str], out: Path, port: int, control_port: int, models: Sequence[str]
+    host: str,
+    sites: Sequence[str],
+    out: Path,
+    port: int,
+    control_port: int,
+    models: Sequence[str],
+    own_keys: bool = False,
 ) -> None:
     """`models` are encoders to bundle, each as NAME or NAME=LOCAL_WEIGHTS."""
     if out.exists() and (out.is_file() or any(out.iterdir())):
@@ -55,31 +63,57 @@ def init(
         for name, weights in bundles.items():
             weights.copy_to(folder / layout.WEIGHTS / folder_name(name))
         for name in names:
-            add_site(root, name)
+            add_site(root, name, own_keys)
         root.replace(out)
 
 
-def add_site(root: Path, name: str) -> Path:
-    """Write one more site's folder, and its public key into the server's. Nothing else changes."""
+def add_site(root: Path, name: str, own_key: bool = False) -> Path:
+    """Write one more site's folder, and its public key into the other folders that are here.
+
+    With `own_key` it has none yet: the site makes its own.
+    """
     server_folder = root / "server"
     if not (server_folder / layout.SERVER_SETTINGS).is_file():
         raise InputError(f"{root} has no server/ folder. Give the --out of `fedsap deploy init`.")
     server = read_settings(server_folder / layout.SERVER_SETTINGS, ServerSettings)
-    taken = [key.stem for key in (server_folder / layout.PUBLIC_KEYS).glob("*.pub")]
+    keys, others = server_folder / layout.PUBLIC_KEYS, list(root.glob("sites/*/"))
+    taken = [key.stem for key in keys.glob("*.pub")]
     (name,) = _checked_names([name], taken)
     folder = root / "sites" / name
     if folder.exists():
         raise InputError(f"{folder} already exists. Remove it to issue that site a new key.")
-    private, public = site_keys()
-    site = SiteSettings(site=name, server=server.address, number=len(taken))
+    bundled = [unquote(path.name) for path in sorted(server_folder.glob(f"{layout.WEIGHTS}/*"))]
+    policy = Policy(models=tuple(dict.fromkeys([*Policy().models, *bundled])))
+    number = len({*taken, *(other.name for other in others)})
+    site = SiteSettings(site=name, server=server.address, number=number, policy=policy)
     _write(folder / layout.SITE_SETTINGS, to_yaml(site))
-    _write(folder / layout.SITE_KEY, private, 0o600)
     shutil.copyfile(server_folder / layout.AUTHORITY, folder / layout.AUTHORITY)
     _write_starters(folder, "site")
     if (server_folder / layout.WEIGHTS).is_dir():
         shutil.copytree(server_folder / layout.WEIGHTS, folder / layout.WEIGHTS)
-    _write(server_folder / layout.PUBLIC_KEYS / f"{name}.pub", public)
+    keys.mkdir(exist_ok=True)
+    shutil.copytree(keys, folder / layout.PEERS)
+    if not own_key:
+        private, public = site_keys()
+        _write(folder / layout.SITE_KEY, private, 0o600)
+        for place in keys, *(other / layout.PEERS for other in others):
+            write_atomically(place / f"{name}.pub", public)
     return folder
+
+
+def make_key(folder: Path, replace: bool) -> Path:
+    """At the site, so that nobody else ever holds the private key. Returns the public one."""
+    if not (folder / layout.SITE_SETTINGS).is_file():
+        raise InputError(f"{folder} has no {layout.SITE_SETTINGS}. Give this site's folder.")
+    name = read_settings(folder / layout.SITE_SETTINGS, SiteSettings).site
+    key, public_key = folder / layout.SITE_KEY, folder / f"{folder_name(name)}.pub"
+    if key.exists() and not replace:
+        raise InputError(f"{key} exists. To put a new key in its place, add --replace.")
+    private, public = site_keys()
+    with replacing(key) as scratch:
+        _write(scratch, private, 0o600)
+        write_atomically(public_key, public)
+    return public_key
 
 
 def _write_starters(folder: Path, role: str) -> None:

@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError
 
 from fedsap_app.common.errors import InputError, suggest
 from fedsap_app.config.mistakes import explain
+from fedsap_app.config.policy import Policy
 from fedsap_app.config.schema import OwnData
 from fedsap_app.config.section import Section
 from fedsap_app.config.yaml_text import read_yaml
@@ -16,6 +17,7 @@ AUTHORITY = "ca.crt"
 SERVER_CERTIFICATE, SERVER_KEY, SERVER_SETTINGS = "server.crt", "server.key", "server.yaml"
 SITE_KEY, SITE_SETTINGS = "site.key", "site.yaml"
 PUBLIC_KEYS, WEIGHTS, OPERATOR, WORK = "keys", "weights", "operator", "work"
+PEERS, RECORDS = "peers", "audit"
 CONNECTION = "federation"
 
 
@@ -38,6 +40,7 @@ class SiteSettings(OwnData):
     device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:[0-9]+)?)$")
     threads: PositiveInt | None = None
     number: NonNegativeInt = 0
+    policy: Policy | None = None  # Folders from before policies have none.
 
 
 Machine = TypeVar("Machine", ServerSettings, SiteSettings)
@@ -48,7 +51,7 @@ def address(host: str, port: int) -> str:
 
 
 def to_yaml(settings: Section) -> str:
-    values = settings.model_dump(exclude=set(OwnData.model_fields))
+    values = settings.model_dump(mode="json", exclude=set(OwnData.model_fields))
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
 
 
@@ -56,6 +59,8 @@ def read_settings(
     path: Path, kind: type[Machine], changes: dict[str, str] | None = None
 ) -> Machine:
     values = read_yaml(path) | (changes or {})
+    if "policy" in values and values["policy"] is None:  # The bare key asks for the defaults.
+        values["policy"] = {}
     known = [str(field.alias) for field in kind.model_fields.values()]
     for key in values:
         if key not in known:

@@ -1,6 +1,7 @@
 """Running the server or a site from its folder. Containers and bare machines both start here."""
 
 import json
+import os
 import shlex
 import socket
 import subprocess
@@ -10,9 +11,11 @@ import tomli_w
 
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.files import write_atomically
+from fedsap_app.common.names import KEYS_VARIABLE
 from fedsap_app.config.schema import OwnData
 from fedsap_app.deploy import layout
 from fedsap_app.deploy.gateway import find_nginx, nginx_config
+from fedsap_app.deploy.launcher import write_launchers
 from fedsap_app.deploy.layout import ServerSettings, SiteSettings, read_settings
 from fedsap_app.deploy.supervisor import Program, supervise
 from fedsap_app.engines.superlink import flower_environment, free_port, is_listening
@@ -48,6 +51,11 @@ def _protect(folder: Path, key: str) -> None:
 
 
 def _run_site(folder: Path, site: SiteSettings) -> None:
+    if not (folder / layout.SITE_KEY).exists():
+        raise InputError(
+            f"{folder / layout.SITE_KEY} is missing. Copy this machine's folder again, whole, or "
+            f"make a key with: fedsap deploy make-key {shlex.quote(str(folder))}"
+        )
     _protect(folder, layout.SITE_KEY)
     data, state = (folder / Path(path).expanduser() for path in (site.data, site.state))
     if not data.exists():
@@ -65,7 +73,14 @@ def _run_site(folder: Path, site: SiteSettings) -> None:
         "number": site.number,
         "threads": site.threads or 0,
         "description": site.model_dump_json(include=set(OwnData.model_fields)),
+        "records": str(folder / layout.RECORDS),
+        "identity": str(folder / layout.SITE_KEY),
     }
+    if site.policy:
+        node_config |= {
+            "policy": site.policy.model_dump_json(),
+            "peers": str(folder / layout.PEERS),
+        }
     # Flower splits this at quotes before it reads TOML, so a quote inside a value is escaped.
     pairs = [
         f"{key}="
@@ -84,6 +99,19 @@ def _run_site(folder: Path, site: SiteSettings) -> None:
 
     environment = _environment(folder / layout.WORK / "flwr")
     environment.setdefault("FEDSAP_CACHE", str(state / "cache"))
+    if site.policy:
+        programs = folder / layout.WORK / "bin"
+        if os.pathsep in str(programs):
+            raise InputError(f"{folder} has a {os.pathsep} in its path. Rename or move it.")
+        write_launchers(programs, site.site, folder / layout.RECORDS, site.policy.bundles)
+        environment["PATH"] = f"{programs}{os.pathsep}{environment['PATH']}"
+    else:
+        print(
+            "Warning: this site has no policy, so it runs any code and settings that the server "
+            f"sends. To opt in to safe defaults, add the line `policy: {{}}` to "
+            f"{folder / layout.SITE_SETTINGS}; docs/privacy.md explains the rules.",
+            flush=True,
+        )
     print(f"Site {site.site} serves {data}. Its model will be in {state / 'latest'}", flush=True)
     supervise([Program(command, environment, folder)])
 
@@ -91,6 +119,7 @@ def _run_site(folder: Path, site: SiteSettings) -> None:
 def _run_server(folder: Path, server: ServerSettings) -> None:
     _protect(folder, layout.SERVER_KEY)
     environment = _environment(folder / layout.WORK / "flwr")
+    environment[KEYS_VARIABLE] = str(folder / layout.PUBLIC_KEYS)
     program = find_nginx(environment["PATH"])
     nginx = [program, "-p", f"{folder}/", "-c", "nginx.conf", "-e", "stderr"]
     _check_free(folder, "port", server.listen, server.port)

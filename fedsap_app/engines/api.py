@@ -8,6 +8,7 @@ from typing import Any
 
 from fedsap_app.common.errors import InputError
 from fedsap_app.config.loading import Overrides, load_settings
+from fedsap_app.config.privacy import CLASSES_MUST_BE_PUBLIC
 from fedsap_app.config.registry import traits_of
 from fedsap_app.config.schema import Settings
 from fedsap_app.data.partitioning.census import Census, take_census
@@ -50,6 +51,8 @@ def run(
                 f"Real sites cannot import {settings.local_plugins[0]}. Put it in a module, and "
                 "install that on every machine."
             )
+        if superlink and settings.privacy.epsilon and not settings.data.classes:
+            raise InputError(CLASSES_MUST_BE_PUBLIC)
         if superlink:
             request = {"config": settings.model_dump_json(), "out": str(out or "")}
             return Run(submit(request, superlink, display), None)

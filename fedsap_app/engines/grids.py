@@ -1,7 +1,7 @@
 """What our own Grids have in common.
 
-This is the only module that touches Flower's private API: a process's task identity, and a
-message's id and sender.
+Only this module and `deploy/launcher.py` touch Flower's private API. Here that is a process's task
+identity, and a message's id and sender.
 """
 
 import math

@@ -8,7 +8,7 @@ import torch
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
-from fedsap_app.client.sites import NodeConfig
+from fedsap_app.client.owner import NodeConfig
 from fedsap_app.engines.grids import FIRST_NODE_ID, RUN_ID, OwnGrid, as_server, set_id
 
 

@@ -29,7 +29,7 @@ def check_run(settings: Settings, display: Display) -> Settings:
     divided = partition(open_source(settings.data), settings, traits.label_free)
     if divided.dataset.description:
         display.show(printable(divided.dataset.description))
-    minimum = settings.data.share_minimum
+    minimum = 1 if settings.privacy.epsilon else settings.data.share_minimum
     if traits.shares_only_statistics and divided.counts[..., TRAIN].max() < minimum:
         raise InputError(nothing_shared(minimum))
     for name in settings.model.name:
@@ -40,6 +40,7 @@ def check_run(settings: Settings, display: Display) -> Settings:
     for warning in take_census(divided, settings, traits.label_free).warnings:
         display.show(f"Warning: {printable(warning)}")
     clients = len(divided.names)
+    settings.model_copy(update={"clients": clients}).check_fits(traits)
     threads = 1 if settings.ray_address else choose_threads(settings.cohort_size(clients))
     return settings.model_copy(update={"clients": clients, "threads": settings.threads or threads})
 

@@ -8,8 +8,8 @@ from flwr.app import Message, MessageType
 from fedsap_app.client import resident
 from fedsap_app.client.app import answer, app
 from fedsap_app.client.failures import describe
+from fedsap_app.client.owner import NodeConfig
 from fedsap_app.client.round import ClientRound
-from fedsap_app.client.sites import NodeConfig
 from fedsap_app.engines.inline import InlineGrid
 from fedsap_app.models.stack import STACKABLE
 from fedsap_app.training.devices import seed_torch

@@ -1,6 +1,8 @@
 """A client's model folder, which is complete by itself and can be copied anywhere."""
 
 import csv
+import hashlib
+import json
 import shutil
 import tempfile
 from pathlib import Path
@@ -59,6 +61,7 @@ def write_model_folder(
         if encoder:
             encoder.copy_to(new / ENCODER)
             checksums |= {f"{ENCODER}/{k}": file_digest(path) for k, path in encoder.files.items()}
+        checksums[CARD] = _digest(json.loads(card.model_dump_json()))
         card = card.model_copy(update={"checksums": checksums})
         write_atomically(new / CARD, card.model_dump_json(indent=1))
         _write_image_list(new / IMAGES, images)
@@ -95,7 +98,16 @@ def read_card(folder: Path) -> ModelCard:
             )
         remedy = f"Choose from: {listing(sorted(below), 4)}." if below else "Give RUN/clients/ID."
         raise InputError(f"{folder} is not a client's model folder: it has no {CARD}. {remedy}")
-    return read_stored(path, ModelCard, COPY_AGAIN)
+    card = read_stored(path, ModelCard, COPY_AGAIN)
+    if card.checksums.get(CARD) not in (None, _digest(json.loads(path.read_bytes()))):
+        raise InputError(f"{path} is damaged, or was edited. {COPY_AGAIN}")
+    return card
+
+
+def _digest(card: dict[str, object]) -> str:
+    return hashlib.sha256(
+        json.dumps(card | {"checksums": None}, sort_keys=True).encode()
+    ).hexdigest()
 
 
 def check_files(folder: Path, card: ModelCard) -> None:

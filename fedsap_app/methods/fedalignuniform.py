@@ -88,6 +88,10 @@ class TwoViewLearner(FedAvgLearner):
         descent = minimise(objective, epochs, trained, settings, weights)
         return {name: float(value) for name, value in descent.metrics.items()}
 
+    @property
+    def size(self) -> int:
+        return max(len(self.data.train) + len(self.data.unlabelled), 1)
+
     def upload(self) -> Tensors:
         return _model_state(self.network, self.projector)
 
@@ -117,6 +121,7 @@ class FedAlignUniform(FedAvg):
 
     learner: ClassVar[type[TwoViewLearner]] = TwoViewLearner
     label_free = True
+    summable = True
 
     def initial_state(self) -> Tensors:
         network, options = self.fresh_network(), self.options_of(LabelFreeOptions)

@@ -6,6 +6,7 @@ from typing import ClassVar
 import torch
 
 from fedsap_app.common.tensors import Tensors
+from fedsap_app.geometry.sums import Pooled
 from fedsap_app.methods.method import Method
 from fedsap_app.protocol.checks import Update
 from fedsap_app.training.learner import Learner
@@ -38,6 +39,10 @@ class FedAvgLearner(Learner):
     def upload(self) -> Tensors:
         return {k: v for k, v in self.network.state_dict().items() if self.is_shared(k)}
 
+    @staticmethod
+    def pooling(name: str) -> Pooled:
+        return Pooled.MEAN_BY_SIZE
+
     def snapshot(self) -> Tensors:
         return {k: v for k, v in self.network.state_dict().items() if not self.is_shared(k)}
 
@@ -50,6 +55,7 @@ class FedAvg(Method):
 
     learner: ClassVar[type[FedAvgLearner]] = FedAvgLearner
     shares_weights = True
+    summable = True
     stackable = True
 
     def initial_state(self) -> Tensors:

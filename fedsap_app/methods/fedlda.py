@@ -90,6 +90,8 @@ class FedLDA(Method):
     learner = FedLDALearner
     shares_class_statistics = True
     closed_form = True
+    summable = True
+    noisable = True
 
     def initial_state(self) -> Tensors:
         return Moments.empty(self.num_classes, self.feature_dim).tensors()

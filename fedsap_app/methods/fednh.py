@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fedsap_app.common.tensors import Tensors
 from fedsap_app.geometry.bank import class_sums, shareable_means
+from fedsap_app.geometry.sums import Pooled
 from fedsap_app.methods.fedavg import FedAvg, FedAvgLearner, weighted_average
 from fedsap_app.methods.options import FedNHOptions
 from fedsap_app.models.embedding import embed
@@ -41,12 +42,17 @@ class FedNHLearner(FedAvgLearner):
         # The head is frozen here, so its place carries the class means.
         return super().upload() | {HEAD: F.normalize(means, dim=1), "counts": counts}
 
+    @staticmethod
+    def pooling(name: str) -> Pooled:
+        return {HEAD: Pooled.MEAN_BY_COUNT, "counts": Pooled.SUM}.get(name, Pooled.MEAN)
+
 
 class FedNH(FedAvg):
     options: FedNHOptions
     learner = FedNHLearner
     shares_class_statistics = True
     cosine_head = True
+    summable = True
 
     def initial_state(self) -> Tensors:
         state = super().initial_state()

@@ -32,6 +32,8 @@ class FedProto(PrototypeMethod):
     options: FedProtoOptions
     learner = FedProtoLearner
     pseudo_labels = True
+    summable = True
+    noisable = True
     stackable = True
 
     def loss_weights(self, server_round: int) -> dict[str, float]:

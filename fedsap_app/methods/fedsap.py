@@ -48,6 +48,8 @@ class FedSAP(PrototypeMethod):
     options: FedSAPOptions
     learner = FedSAPLearner
     pseudo_labels = True
+    summable = True
+    noisable = True
     stackable = True
     caveat = "fedsap is a reconstruction from the paper's abstract and captions."
 

@@ -23,6 +23,7 @@ from fedsap_app.geometry.curriculum import ramp
 from fedsap_app.geometry.discriminant import Moments, fit_discriminant
 from fedsap_app.geometry.losses import alignment_loss, separation_loss
 from fedsap_app.geometry.rules import RULED_OUT, Rules
+from fedsap_app.geometry.sums import Pooled
 from fedsap_app.geometry.trust import log_prior
 from fedsap_app.methods.fedavg import weighted_average
 from fedsap_app.methods.fedlda import COUNTED, check_moments, others_in
@@ -87,6 +88,12 @@ class TunedLearner(PrototypeLearner):
         right = [self._common(kind).right(validation, "all_classes").sum() for kind in CLASSIFIERS]
         return {"right": torch.stack(right)}
 
+    @staticmethod
+    def pooling(name: str) -> Pooled:
+        return (
+            Pooled.MEAN_BY_SIZE if name.startswith("encoder/") else PrototypeLearner.pooling(name)
+        )
+
     def snapshot(self) -> Tensors:
         trained = self.own_head or self.round in self.tuning_rounds
         return dict(self.network.head.state_dict()) if trained else {}
@@ -134,6 +141,7 @@ class FedSAPTuned(PrototypeMethod):
     learner = TunedLearner
     shares_weights = True
     tunes_encoder = True
+    summable = True
     caveat = "fedsap-tuned is our own extension, beyond the FedSAP paper."
 
     def initial_state(self) -> Tensors:
@@ -185,7 +193,12 @@ class FedSAPTuned(PrototypeMethod):
             sizes = [self.size_of(update.client) for update in updates]
             adapters = weighted_average([under("encoder/", u.tensors) for u in updates], sizes)
             reports = Reports.read(state).updated(updates)
-            bank = pool(reports.each(), self.num_classes)
+            bank, old = pool(reports.each(), self.num_classes), Bank.read(state)
+            # Under secure sums, a class whose holders have yet to tune is in no report.
+            bank = Bank(
+                bank.prototypes.where(bank.present[:, None], old.prototypes),
+                bank.present | old.present,
+            )
             return state | prefixed("encoder/", adapters) | reports.tensors() | bank.tensors()
         if server_round <= self.tuning_rounds.stop:
             return self._pool_moments(state, updates, FROZEN if server_round == 1 else TUNED)
@@ -203,7 +216,7 @@ class FedSAPTuned(PrototypeMethod):
         each = [Moments.read(update.tensors) for update in updates]
         total = sum(each[1:], each[0])
         state = {k: v for k, v in state.items() if not k.startswith(f"counted/{kind}/")}
-        state |= {f"counted/{kind}/{update.client.name}": torch.tensor(True) for update in updates}
+        state |= {f"counted/{kind}/{n}": torch.tensor(True) for u in updates for n in u.senders}
         state |= prefixed(f"{kind}/", total.tensors()) | {"right": state["right"][:0]}
         if kind == FROZEN:
             reports = Reports({}, {})

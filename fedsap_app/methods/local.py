@@ -9,4 +9,5 @@ class Local(Method):
 
     learner = AloneLearner
     trains_alone = True
+    summable = True
     stackable = True

@@ -37,6 +37,11 @@ class Method(BaseStrategy):
         promised: Any = next(base for base in cls.__mro__ if "stackable" in vars(base))
         if cls.stackable and (cls.learner, cls.personal) != (promised.learner, promised.personal):
             cls.stackable = False
+        # So it is with the promises about what is uploaded, and how that is combined.
+        for trait in "summable", "noisable":
+            promised = next(base for base in cls.__mro__ if trait in vars(base))
+            if getattr(cls, trait) and _exchange_of(cls) != _exchange_of(promised):
+                setattr(cls, trait, False)
 
     def __init__(
         self, settings: Settings | None = None, out: str | Path | None = None, resume: bool = False
@@ -91,3 +96,7 @@ class Method(BaseStrategy):
     ) -> list[Message]:
         arrays = arrays if self.nodes else self.enrol(grid, arrays)
         return super().configure_train(server_round, arrays, config, grid)
+
+
+def _exchange_of(method: type[BaseStrategy]) -> tuple[object, ...]:
+    return method.learner.upload, method.aggregate, method.size_of

@@ -13,6 +13,7 @@ from fedsap_app.geometry.bank import Bank, Report, class_sums, shareable_means
 from fedsap_app.geometry.curriculum import ramp
 from fedsap_app.geometry.pseudo_labels import pseudo_labels
 from fedsap_app.geometry.rules import Rules
+from fedsap_app.geometry.sums import Pooled
 from fedsap_app.methods.method import Method
 from fedsap_app.methods.options import SemiOptions
 from fedsap_app.models.embedding import embed
@@ -57,6 +58,10 @@ class PrototypeLearner(Learner):
 
     def receive(self, shared: Tensors) -> None:
         self.bank = Bank.read(shared)
+
+    @staticmethod
+    def pooling(name: str) -> Pooled:
+        return Pooled.LATEST_MEAN if name == "prototypes" else Pooled.SUM
 
     def guess(self, weights: Mapping[str, float]) -> PseudoLabels | None:
         """Label the undistorted images once a round, from the bank that has just arrived."""

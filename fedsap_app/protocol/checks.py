@@ -7,6 +7,7 @@ import torch
 from flwr.app import Message
 from pydantic import ValidationError
 
+from fedsap_app.common.code import code_hash
 from fedsap_app.common.errors import listing
 from fedsap_app.common.names import printable
 from fedsap_app.common.tensors import Tensors
@@ -15,7 +16,6 @@ from fedsap_app.protocol.messages import (
     Outcome,
     Problem,
     arrays_of,
-    code_hash,
     header,
     to_tensors,
     unpack,
@@ -39,12 +39,19 @@ class Update:
 
     client: Profile
     tensors: Tensors
+    pooled_from: tuple[str, ...] = ()  # Under `privacy.*`, one update stands for these clients.
+
+    @property
+    def senders(self) -> tuple[str, ...]:
+        return self.pooled_from or (self.client.name,)
 
 
 def read_body(reply: Message, kind: type[Body]) -> Body:
     if reply.has_error():
         lines = (reply.error.reason or "no reason given").strip().splitlines()
         raise Rejected(f"its ClientApp failed: {lines[-1]}")
+    if refusal := header(reply, "refusal"):
+        raise Rejected(refusal, bad_input=True)
     if header(reply, "code") != code_hash():
         raise Rejected(
             "it runs other FedSAP code than the server. Under `flwr run`, a SuperLink left from "
@@ -77,11 +84,16 @@ def read_upload(reply: Message, template: Mapping[str, torch.Tensor]) -> Tensors
             raise Rejected(f"it sent {name} of shape {[*tensor.shape]}, not {[*expected.shape]}")
         if tensor.dtype != expected.dtype:
             raise Rejected(f"it sent {name} of dtype {tensor.dtype}, not {expected.dtype}")
-        if tensor.is_floating_point() and not (tensor.abs().amax() <= LARGEST_VALUE):
+    check_values(tensors)
+    return tensors
+
+
+def check_values(tensors: Tensors) -> None:
+    for name, tensor in tensors.items():
+        if tensor.is_floating_point() and not (tensor.abs() <= LARGEST_VALUE).all():
             raise Rejected(f"it sent NaN, infinite or enormous values in {name}", diverged=True)
         if name.endswith("running_var") and (tensor < 0).any():
             raise Rejected(f"its {name} holds a negative variance")
-    return tensors
 
 
 def check_outcome(outcome: Outcome, trained: bool, evaluated: bool, num_classes: int) -> None:

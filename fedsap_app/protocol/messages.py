@@ -1,8 +1,6 @@
 """What the server and the clients say to each other, and how it is packed into Flower records."""
 
-import hashlib
 import json
-from functools import cache
 from typing import Annotated, TypeVar
 
 import numpy as np
@@ -10,12 +8,12 @@ import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
 from pydantic import BaseModel, Field, FiniteFloat, NonNegativeInt
 
-from fedsap_app.common.files import PACKAGE
+from fedsap_app.common.code import code_hash
 from fedsap_app.common.tensors import Tensors
 from fedsap_app.config.registry import Traits
 from fedsap_app.config.schema import Settings
 from fedsap_app.evaluation.scores import Scores
-from fedsap_app.runs.progress import Profile, SnapshotName
+from fedsap_app.runs.progress import MaskKey, Profile, SnapshotName
 
 STAND_IN = "stand-in"  # The record that tells a simulated node which client to be.
 
@@ -27,6 +25,13 @@ class Request(BaseModel):
     traits: Traits
     experiment: str = Field(pattern=r"^\w[\w-]{0,99}$")  # It names a folder at the site.
     run_folder: str  # Where simulated clients keep their state. A real site ignores it.
+
+
+class Cohort(BaseModel):
+    """The sites in one attempt at a secure sum."""
+
+    attempt: str = Field(pattern=r"^[0-9a-f]{32}$")
+    keys: dict[str, MaskKey]
 
 
 class Task(Request):
@@ -42,6 +47,7 @@ class Task(Request):
     train: bool = False
     closing: bool = False  # Evaluate in full, and write the model folder.
     loss_weights: dict[str, float] = Field(default_factory=dict)
+    cohort: Cohort | None = None
 
 
 class Enrolment(BaseModel):
@@ -70,15 +76,6 @@ class Problem(BaseModel):
 
 
 Body = TypeVar("Body", bound=BaseModel)
-
-
-@cache
-def code_hash() -> str:
-    """Identifies this copy of the app, whatever line endings the checkout gave it."""
-    digest = hashlib.sha256()
-    for name in sorted(path.relative_to(PACKAGE).as_posix() for path in PACKAGE.rglob("*.py")):
-        digest.update(name.encode() + (PACKAGE / name).read_bytes().replace(b"\r\n", b"\n"))
-    return digest.hexdigest()[:16]
 
 
 def pack(body: BaseModel, arrays: ArrayRecord | None = None) -> RecordDict:

@@ -28,6 +28,7 @@ from fedsap_app.report.results import (
 )
 from fedsap_app.report.subject import Subject
 from fedsap_app.report.tallies import tally_charts
+from fedsap_app.runs.closing import privacy_notes
 
 # In a Python file, because a Flower bundle cannot carry HTML.
 TEMPLATE = """<!doctype html>
@@ -144,8 +145,9 @@ def _setting(subject: Subject) -> str:
     data = data if progress and progress.venue.clients_in_run_folder else "Real sites"
     return (
         f"{data}; {summary['clients']} clients; "
-        f"{', '.join(settings.model.name)}; rounds: {summary['rounds']}."
-    )
+        f"{', '.join(settings.model.name)}; rounds: {summary['rounds']}. "
+        + " ".join(privacy_notes(summary))
+    ).strip()
 
 
 def _save(chart: Chart, folder: Path) -> str:

@@ -67,12 +67,25 @@ def closing_table(summary: Mapping[str, Any], by_site: bool) -> list[str]:
     up, down = (decimal(round(summary["bytes_per_round"][way])) for way in ("up", "down"))
     lines += ["", f"Sent per round     {up} up, {down} down"]
     lines.append(f"Seconds per round  {summary['seconds_per_round']:.2f}")
+    lines += [f"Privacy            {text}" for text in privacy_notes(summary)]
     lines += [f"{what.capitalize():18} {found}" for what, found in short_findings(summary).items()]
     if summary["untested_classes"]:
         lines.append(f"Too rare to test   {listing(summary['untested_classes'])}")
     if summary["not_evaluated"]:
         lines.append(f"Not evaluated      {listing(summary['not_evaluated'])}")
     return lines
+
+
+def privacy_notes(summary: Mapping[str, Any]) -> list[str]:
+    privacy = summary.get("privacy") or {}
+    notes = ["Secure sums: the server saw only totals."] if privacy.get("secure_sum") else []
+    if privacy.get("epsilon"):
+        where = "stay in each site's log" if summary["accuracy"]["head"] is None else "are exact"
+        notes.append(
+            f"ε = {privacy['epsilon']:g}, δ = {privacy['delta']:g} per image. Scores {where}."
+        )
+        notes[-1] += "" if summary["accuracy"]["head"] is None else " Real sites would keep them."
+    return notes
 
 
 def short_findings(summary: Mapping[str, Any]) -> dict[str, str]:

@@ -18,6 +18,13 @@ Name = Annotated[str, Field(min_length=1, max_length=2000)]
 SnapshotName = Annotated[str, Field(pattern=r"^[0-9]{1,9}-[0-9a-f]{8}$")]
 
 
+class MaskKey(BaseModel):
+    """A site's public key for one run's secure sums, in hexadecimal."""
+
+    public: str = Field(pattern=r"^[0-9a-f]{64}$")
+    signature: str = Field(pattern=r"^([0-9a-f]{2}){0,200}$")
+
+
 class Profile(BaseModel):
     """What a client says of itself at enrolment."""
 
@@ -30,6 +37,8 @@ class Profile(BaseModel):
     blueprint: Blueprint
     feature_dim: PositiveInt
     device: str
+    hides_counts: bool = False  # Under `privacy.*`: `counts` is empty, and `train_images` 0.
+    mask_key: MaskKey | None = None
 
     @property
     def venue(self) -> Venue:

@@ -5,6 +5,7 @@ from pathlib import Path
 from fedsap_app.config.loading import override
 from fedsap_app.config.schema import Settings
 from fedsap_app.data.sources.classes import beside
+from fedsap_app.data.sources.listings import label_files
 from fedsap_app.data.sources.opening import absolute_source
 
 
@@ -14,7 +15,9 @@ def resolve(settings: Settings) -> Settings:
     paths: dict[str, object] = {"data.source": source}
     root = Path(source).parent if Path(source).is_file() else Path(source)
     if data.labels:
-        paths["data.labels"] = beside(data.labels, root, "data.labels")
+        files = label_files(data.labels, root)
+        inside = (path.relative_to(root) if path.is_relative_to(root) else path for path in files)
+        paths["data.labels"] = ",".join(map(str, inside))
     if len(data.class_names) == 1:
         paths["data.class-names"] = [beside(data.class_names[0], root, "data.class-names")]
     if settings.model.weights:

@@ -8,6 +8,7 @@ from typing import Any
 from fedsap_app.common.files import FORMAT
 from fedsap_app.config.schema import Settings
 from fedsap_app.evaluation.scores import MEASURES, RULES, Scores
+from fedsap_app.geometry.noise import noise_scale
 from fedsap_app.runs.progress import Progress
 
 
@@ -39,6 +40,16 @@ def _sampled(settings: Settings, rows: Sequence[Mapping[str, Any]]) -> dict[str,
     return {rule: fmean(row[rule] for row in each if rule in row) for rule in rules} or None
 
 
+def _privacy(settings: Settings) -> dict[str, Any]:
+    privacy = settings.privacy
+    return {
+        "secure_sum": privacy.secure_sum,
+        "epsilon": privacy.epsilon,
+        "delta": privacy.epsilon and privacy.delta,
+        "sigma": privacy.epsilon and noise_scale(privacy.epsilon, privacy.delta),
+    }
+
+
 def summarise(
     settings: Settings,
     progress: Progress,
@@ -64,6 +75,7 @@ def summarise(
         "seconds_per_round": fmean(row["seconds"] for row in rows),
         "bytes_per_round": {way: total / progress.round for way, total in sent.items()},
         "bytes_total": sent,
+        "privacy": _privacy(settings),
         **mean_scores(scores.values()),
         "alone": mean_scores(alone) if alone else None,
         "representation": next(probed, None),
@@ -74,7 +86,7 @@ def summarise(
         "not_evaluated": [name for name in progress.members if name not in scores],
         "per_client": {
             name: {
-                "train_images": member.train_images,
+                "train_images": None if member.hides_counts else member.train_images,
                 "unlabelled_images": member.unlabelled_images,
                 "class_counts": {progress.classes[key]: n for key, n in member.counts.items()},
                 **(scores[name].model_dump(exclude={"representation"}) if name in scores else {}),

@@ -56,6 +56,8 @@ def label_map(progress: Progress, request: Request) -> dict[str, str]:
 
 
 def check_something_is_shared(progress: Progress, request: Request) -> None:
-    shared = any(any(member.counts.values()) for member in progress.members.values())
+    shared = any(
+        member.hides_counts or any(member.counts.values()) for member in progress.members.values()
+    )
     if request.traits.shares_only_statistics and not shared:
         raise InputError(nothing_shared(request.settings.data.share_minimum))

@@ -43,7 +43,10 @@ def joined(profile: Profile, enrolment: Enrolment, request: Request, enrolled: i
     name, few, traits = profile.name, (enrolment.clients or 0) <= FEW, request.traits
     for note in enrolment.notes:
         warn(note[:5000])
-    if few or enrolment.encoded:
+    if profile.hides_counts:
+        if few:
+            say(f"{name} joined, on {profile.device}.")
+    elif few or enrolment.encoded:
         encoded = f"; encoded {enrolment.encoded} new images" if profile.blueprint.frozen else ""
         extra = profile.unlabelled_images
         unlabelled = f" and {extra} without labels" if extra else ""

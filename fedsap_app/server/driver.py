@@ -3,6 +3,7 @@
 import json
 import shlex
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -69,13 +70,7 @@ class Driver:
 
     def _round(self, server_round: int) -> str:
         strategy, progress, started = self.strategy, self.strategy.progress, time.perf_counter()
-        messages = self._evaluation_messages(server_round - 1)
-        training = self._by_node(strategy.configure_train, server_round, self.train_config)
-        for node in training.keys() & messages.keys():
-            also_evaluate(training[node])
-            del messages[node]
-        cohort = strategy.cohort(server_round)
-        traffic = self._exchange(f"round {server_round}", training | messages, cohort)
+        traffic = (self._secure_sum if strategy.masks_uploads else self._attempt)(server_round)
         evaluated = self._record_evaluation(server_round - 1, traffic.replies)
         self.checkpoints.wait()  # The last round's, which was written meanwhile.
         self.result.arrays, metrics = strategy.aggregate_train(server_round, traffic.replies)
@@ -95,6 +90,41 @@ class Driver:
         progress.pending["seconds"] = time.perf_counter() - started
         return round_detail(progress.pending, dict(evaluated))
 
+    def _attempt(self, server_round: int) -> Traffic:
+        strategy, messages = self.strategy, self._evaluation_messages(server_round - 1)
+        training = self._by_node(strategy.configure_train, server_round, self.train_config)
+        for node in training.keys() & messages.keys():
+            also_evaluate(training[node])
+            del messages[node]
+        cohort = strategy.cohort(server_round)
+        if strategy.masks_uploads and cohort and not training:
+            text = f"Round {server_round} has under two sites to send, and a secure sum needs two."
+            if not (strategy.closed_form and strategy.progress.snapshots):
+                raise RunError(f"{text}\n{self._how_to_resume()}")
+            warn(f"{text} Left out: {listing(cohort)}.")
+            cohort = []
+        return self._exchange(f"round {server_round}", training | messages, cohort)
+
+    def _secure_sum(self, server_round: int) -> Traffic:
+        """When a site drops out, the rest are asked again, with fresh masks."""
+        strategy, cohort = self.strategy, set(self.strategy.cohort(server_round))
+        online = set(self.grid.get_node_ids())
+        offline = {name for name in cohort if strategy.nodes.get(name) not in online}
+        is_enough = len(cohort - offline) >= max(2, strategy.settings.replies_needed(len(cohort)))
+        # Sites that the round cannot do without are waited for.
+        strategy.absent = offline if is_enough else cohort - set(strategy.nodes)
+        sent: Counter[str] = Counter()
+        left_out: dict[str, str] = {}
+        while True:
+            traffic = self._attempt(server_round)
+            sent.update(traffic.sent)
+            left_out = traffic.left_out | left_out
+            if not (dropped := cohort & set(traffic.left_out) - strategy.absent):
+                strategy.absent = set()
+                return Traffic(traffic.replies, left_out, dict(sent))
+            say(f"Asking again without {listing(sorted(dropped))}, with fresh masks.")
+            strategy.absent |= dropped
+
     def _evaluation_messages(self, done: int) -> dict[int, Message]:
         self.strategy.durable = self.checkpoints.durable
         return self._by_node(self.strategy.configure_evaluate, done, self.evaluate_config)
@@ -109,7 +139,7 @@ class Driver:
         """Send the messages, and stop the run unless a quorum of `required` answers."""
         strategy = self.strategy
         settings, nodes, venue = strategy.settings, strategy.nodes, strategy.progress.venue
-        voters = {nodes[name] for name in required if name in nodes}
+        voters = {nodes[name] for name in required if nodes.get(name) in messages}
         needed = settings.replies_needed(len(required))
         exchange = Exchange(self.grid, messages, strategy.check_reply)
         exchange.run(
@@ -117,9 +147,11 @@ class Driver:
             lambda answered: venue.fixed_clients or len(answered & voters) >= needed,
             venue.poll_seconds,
         )
-        failures = {name: Rejected("it is offline") for name in required if name not in nodes}
+        failures = {n: Rejected("it is offline") for n in required if nodes.get(n) not in messages}
         failures |= {n: exchange.failures[i] for n, i in nodes.items() if i in exchange.failures}
         for name, why in failures.items():
+            if venue.fixed_clients and name in strategy.absent:
+                continue
             if venue.fixed_clients and not why.diverged and settings.deadline is None:
                 kind = InputError if why.bad_input else RunError
                 raise kind(f"Client {name} failed in {stage}: {why}\n{self._how_to_resume()}")

@@ -16,6 +16,7 @@ from fedsap_app.runs.venue import DEPLOYMENT
 from fedsap_app.server import announce
 from fedsap_app.server.admission import check_something_is_shared, label_map, objection
 from fedsap_app.server.exchange import collect, post, was_lost
+from fedsap_app.server.names import check_name
 
 ASK_AGAIN_SECONDS = 60.0
 REMIND_SECONDS = 30.0
@@ -106,6 +107,8 @@ class Roster:
         if profile is None:
             self._ask_after[node] = float("inf")
             return
+        if reason := check_name(self.grid, node, profile.name):
+            raise Rejected(reason, bad_input=True)
         for taken, holder in self.nodes.items():
             # A name passes to a new node only once the old one is offline.
             if fold(taken) == fold(profile.name) and (

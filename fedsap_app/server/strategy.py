@@ -1,5 +1,6 @@
 """The base Strategy: from the server's state to messages, and from replies to the next state."""
 
+import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any, ClassVar
@@ -10,6 +11,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricReco
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
+from fedsap_app.common.errors import RunError, listing
 from fedsap_app.common.seeds import derive
 from fedsap_app.common.tensors import Tensors
 from fedsap_app.config import plugins
@@ -21,12 +23,20 @@ from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.network import Network, build_network
 from fedsap_app.models.tuning import blocks_for
 from fedsap_app.models.weights import locate_weights
-from fedsap_app.protocol.checks import Rejected, Update, check_outcome, read_body, read_upload
+from fedsap_app.protocol.checks import (
+    Rejected,
+    Update,
+    check_outcome,
+    check_values,
+    read_body,
+    read_upload,
+)
 from fedsap_app.protocol.events import say, warn
-from fedsap_app.protocol.messages import Outcome, Request, Task, pack, to_record, to_tensors
+from fedsap_app.protocol.messages import Cohort, Outcome, Request, Task, pack, to_record, to_tensors
 from fedsap_app.runs.folder import RunFolder, new_run_name
 from fedsap_app.runs.progress import Profile, Progress
 from fedsap_app.runs.summary import mean_scores
+from fedsap_app.server.totals import Totals
 from fedsap_app.training.learner import Learner
 
 
@@ -41,6 +51,7 @@ class BaseStrategy(Configured, Traits, Strategy):
         self.progress = Progress(experiment=new_run_name(settings.method), method=settings.method)
         self.state: Tensors = {}  # All that the method remembers.
         self.nodes: Mapping[str, int] = {}  # The node of each client that can be reached.
+        self.absent: set[str] = set()  # Left out of this round's secure sum.
         self.durable: Mapping[str, str] = {}  # The snapshots that the checkpoint on disk needs.
         self.scores: dict[str, Scores] = {}  # From the latest evaluation of everyone.
         self.sampled_scores: list[Scores] = []  # Of the clients that train next.
@@ -128,16 +139,27 @@ class BaseStrategy(Configured, Traits, Strategy):
         """Send the round's cohort `arrays` and this round's loss weights."""
         self._training, self._template = self._reachable(self.cohort(server_round)), None
         task = self._task(server_round, train=True, loss_weights=self.loss_weights(server_round))
+        if self.masks_uploads:
+            members = self.progress.members
+            keys = {
+                name: key for name in self._training.values() if (key := members[name].mask_key)
+            }
+            task.cohort = Cohort(attempt=secrets.token_hex(16), keys=keys)
+            self._training = self._training if len(keys) > 1 else {}  # Nothing would mask one.
         return self._messages(self._training, task, arrays, config)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord, MetricRecord]:
         """Move the state on, and return what clients receive next, and their mean metrics."""
-        trained, self._training = self._usable(replies, self._training), {}
+        asked = self._training
+        trained, self._training = self._usable(replies, asked), {}
+        if self.masks_uploads and len(trained) < len(asked):  # `Driver` asks again instead.
+            warn(f"Round {server_round} is lost: without every site's reply, no masks cancel.")
+            trained = []
         if trained:
             torch.default_generator.manual_seed(derive(self.settings.seed, "server", server_round))
-            self.state = self.aggregate(self.state, [update for _, update in trained])
+            self.state = self._aggregated([update for _, update in trained])
         self.progress.round = server_round
         self.progress.snapshots |= {u.client.name: o.snapshot for o, u in trained if o.snapshot}
         metrics, combined = [outcome.metrics for outcome, _ in trained], MetricRecord()
@@ -205,13 +227,40 @@ class BaseStrategy(Configured, Traits, Strategy):
         outcome = read_body(reply, Outcome)
         check_outcome(outcome, trained, evaluated, self.num_classes)
         if self._template is None:
-            self._template = self.upload_template()
+            totals = self._totals()
+            self._template = totals.template() if totals else self.upload_template()
         client = self.progress.members[self._training.get(node) or self._evaluating[node]]
         update = Update(client, read_upload(reply, self._template if trained else {}))
-        if trained:
+        if trained and not self.settings.privacy.is_on:
             self.check_upload(update)
         self._checked[node] = outcome, update
         return reply
+
+    @property
+    def masks_uploads(self) -> bool:
+        """Then a round needs the reply of every client that it asks to train."""
+        return self.settings.privacy.secure_sum and bool(self.upload_template())
+
+    def _totals(self) -> Totals | None:
+        if not (self.settings.privacy.is_on and (upload := self.upload_template())):
+            return None
+        classes = list(self.progress.classes)
+        return Totals(self.settings, upload, self.learner.pooling, classes, self.feature_dim)
+
+    def _aggregated(self, updates: list[Update]) -> Tensors:
+        if not (totals := self._totals()):
+            return self.aggregate(self.state, updates)
+        total, kept = totals.combine(self.state, updates)
+        try:
+            if not totals.is_noisy:
+                check_values(total.tensors)
+                self.check_upload(total)
+        except Rejected as rejection:
+            raise RunError(
+                f"The sum from {listing(total.senders)} is implausible: {rejection}. Secure sums "
+                "hide whose fault that is. Look at each site's log, then resume."
+            ) from None
+        return self.aggregate(self.state, [total]) | kept
 
     def _usable(
         self, replies: Iterable[Message], asked: Mapping[int, str]
@@ -231,7 +280,7 @@ class BaseStrategy(Configured, Traits, Strategy):
         return self.cohort(done + 1) if self.settings.evaluates_sampled(done) else []
 
     def _reachable(self, names: Iterable[str]) -> dict[int, str]:
-        wanted = set(names) & set(self.nodes)
+        wanted = set(names) & set(self.nodes) - self.absent
         return {self.nodes[name]: name for name in self.progress.members if name in wanted}
 
     def _task(self, server_round: int, **what: Any) -> Task:

@@ -12,6 +12,7 @@ from fedsap_app.config.schema import Settings, TrainSettings
 from fedsap_app.data.augment import augment
 from fedsap_app.geometry.bank import class_counts
 from fedsap_app.geometry.rules import Rules
+from fedsap_app.geometry.sums import Pooled
 from fedsap_app.models.network import Network, as_input
 from fedsap_app.training.descent import at_least_two, into_batches
 from fedsap_app.training.examples import ClientData
@@ -60,6 +61,11 @@ class Learner(Configured):
         """What to send after training."""
         return {}
 
+    @staticmethod
+    def pooling(name: str) -> Pooled:
+        """For secure sums: how the server combines this tensor of the upload."""
+        return Pooled.SUM
+
     def snapshot(self) -> Tensors:
         """What must survive until this client next trains."""
         return dict(self.network.state_dict())
@@ -89,8 +95,14 @@ class Learner(Configured):
             yield as_input(images), examples.labels[rows]
 
     @property
+    def size(self) -> int:
+        """This client's weight in an average by size."""
+        return max(len(self.data.train), 1)
+
+    @property
     def share_minimum(self) -> int:
-        return self.settings.data.share_minimum
+        """Under `privacy.epsilon` the noise hides a rare class, and a minimum would show it."""
+        return 1 if self.settings.privacy.epsilon else self.settings.data.share_minimum
 
     @property
     def shareable(self) -> Tensor:

@@ -154,6 +154,8 @@ def test_a_template_finds_ids_that_lost_their_zeros(tmp_path, site):
     [
         (None, "zero,one,two"),
         ("names.txt", "zero\r\none\r\ntwo\r\n"),
+        ("names.csv", "name\nzero\none\ntwo"),
+        ("names.csv", "name,id\ntwo,2\nzero,0\none,1"),
         ("names.csv", "id,name\n2,two\n0,zero\n1,one"),
         ("names.json", '{"0": "zero", "1": "one", "2": "two"}'),
         ("names.json", '{"two": 2, "zero": 0, "one": 1}'),
@@ -209,6 +211,7 @@ def test_a_table_beside_class_folders_stops_the_run_only_if_it_disagrees(tmp_pat
     [
         ("{label}/patient{n}/1.png", "data.layout=class"),
         ("{split}/{label}.{n}.png", "data.labels=FILE"),
+        ("{split}{part}/{label}.{n}.png", "data.labels=FILE"),
         ("archive/{site}/{label}/{n}.png", "data.source"),
     ],
 )
@@ -223,6 +226,8 @@ def test_an_ambiguous_tree_is_refused(tmp_path, template, setting):
         ["mask", "no_mask", "with_mask"],
         ["bullet_train", "test_tube", "train"],
         ["Cat images", "a", "b"],
+        ["bullet_train", "gas_mask", "Ford GT"],
+        ["stain_image", "shipping_label", "train"],
     ],
 )
 def test_classes_that_sound_like_structure_stay_classes(tmp_path, classes):
@@ -231,7 +236,10 @@ def test_classes_that_sound_like_structure_stay_classes(tmp_path, classes):
     check(opened(tmp_path), truth)
 
 
-@pytest.mark.parametrize("classes", [["part_1", "part_2", "part_3"], ["masks", "gloves", "hats"]])
+@pytest.mark.parametrize(
+    "classes",
+    [["part_1", "part_2", "part_3"], ["masks", "gloves", "hats"], ["text", "image", "table"]],
+)
 def test_the_layout_setting_makes_them_classes(tmp_path, classes):
     rows = [row | {"label": classes[row["digit"]]} for row in ROWS]
     truth = write(tmp_path, "{label}/{n}.png", rows)
@@ -269,3 +277,39 @@ def test_a_real_site_reads_its_own_table_and_never_the_servers_columns(tmp_path)
         nodes.append(site_node(tmp_path, name, description=json.dumps(own)))
     run = FaultyGrid(nodes).serve(tmp_path / "run", {"rounds": 1, "data.columns.label": "name"})
     assert json.loads(Path(run, "summary.json").read_text())["classes"] == ["one", "two", "zero"]
+
+
+@pytest.mark.parametrize(("twin", "word"), [("{label}/mask", "mask"), ("set/{label}/scan", "set")])
+def test_a_folder_that_mirrors_another_is_asked_about(tmp_path, twin, word):
+    truth = write(tmp_path / "set", "{label}/scan/{n}.png" if word == "mask" else "{label}/{n}.png")
+    write(tmp_path / "set", f"{twin.removesuffix('/scan')}/{{n}}.png")
+    with pytest.raises(InputError, match=r"data\.layout=class"):
+        opened(tmp_path / "set")
+    check(opened(tmp_path / "set", f"data.exclude={word}", "data.layout=class"), truth)
+
+
+def test_a_table_for_each_split_and_a_missing_file_finds_no_namesake(tmp_path):
+    rows = [row | {"id": place % 24} for place, row in enumerate(ROWS)]
+    truth = write(tmp_path, "{split}/{id}.png", rows)
+    for split in "train", "test":
+        own = [row for row in rows if row["split"] == split]
+        table(tmp_path / f"{split}.csv", ["path", "label"], ["{id}", "{label}"], own)
+    (tmp_path / "train/3.png").unlink()
+    del truth[str(tmp_path / "train/3.png")]
+    check(opened(tmp_path, "data.labels=train.csv,test.csv"), truth, splits=True)
+    table(tmp_path / "test.csv", ["path", "label"], ["{id}", "-1"], own)
+    assert "-1" not in opened(tmp_path, "data.labels=train.csv,test.csv").classes
+
+
+def test_gaps_and_floats_as_r_and_pandas_write_them(tmp_path):
+    write(tmp_path, "{n}.png")
+    rows = [row | {"digit": f"{row['digit']}{'.0' * (row['n'] % 2)}"} for row in ROWS]
+    rows[0]["digit"], rows[1]["digit"] = "NA", "<NA>"
+    cells = ["{n}", "C:\\Users\\me\\{n}.png", "{digit}", "NA"]
+    table(tmp_path / "t.tsv", ["path", "label", "group"], cells, rows, delimiter="\t")
+    found = opened(tmp_path / "t.tsv")
+    assert (list(found.classes), set(found.groups), len(found.skipped)) == (
+        ["0", "1", "2"],
+        {""},
+        2,
+    )

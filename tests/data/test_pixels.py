@@ -15,11 +15,12 @@ from sklearn.datasets import load_sample_image
 
 import fedsap_app
 from fedsap_app import Classifier, InputError, load_settings
+from fedsap_app.config.schema import DataSettings
 from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.partitioning.partitions import whole
 from fedsap_app.data.pixels import WhiteLevel, decode
 from fedsap_app.data.sources.opening import open_source
-from fedsap_app.data.window import Rendering, common_range, window_for
+from fedsap_app.data.window import Rendering, common_range, value_range, window_for
 from tests.support import cli, digits, small_run
 
 PHOTO = Image.fromarray(load_sample_image("china.jpg")).resize((48, 32))
@@ -195,3 +196,14 @@ print(pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0
     done = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, text=True)
     read, kilobytes = map(int, done.stdout.split())
     assert read == 2 and kilobytes < 10**6
+
+
+def test_padding_stays_out_of_the_window_and_small_bright_spots_are_pointed_out(tmp_path):
+    padded = np.pad(IMAGES[0] / 255, 2, constant_values=-9999)
+    assert window_for(value_range(padded)) == (0, 1)
+    noise = np.random.default_rng(0).integers(280, 320, (4, 128, 128), np.uint16)
+    noise[:, :3, :3] = 4000
+    notes = open_source(
+        DataSettings(source=str(write_source(tmp_path, "grey.png", noise, range(4))))
+    ).notes
+    assert "set data.window=280,4000" in notes[0]

@@ -5,9 +5,12 @@ import subprocess
 import sys
 
 import pytest
+from flwr.cli.build import build_fab_from_disk
 
 from fedsap_app import InputError
 from fedsap_app.deploy import folders, machines
+from fedsap_app.deploy.bundles import Bundle
+from fedsap_app.engines.flower import stage_app
 from fedsap_app.models.weights import locate_weights
 from tests.support import RESNET, ROOT
 
@@ -115,3 +118,48 @@ def test_the_demo_prepares_three_machines(tmp_path):
     )
     assert len(list(tmp_path.glob("*/start.sh"))) == 3
     assert sorted(path.name for path in (tmp_path / "b/data").iterdir()) == list("456789")
+
+
+def test_with_own_keys_the_operator_writes_none(tmp_path):
+    folders.init("localhost", ["a", "b"], tmp_path / "fed", 8443, 9093, [], own_keys=True)
+    site = tmp_path / "fed/sites/b"
+    assert [path.name for path in tmp_path.rglob("*.key")] == ["server.key"]
+    with pytest.raises(InputError, match="make-key"):
+        machines.start(site, {})
+    assert folders.make_key(site, replace=False) == site / "b.pub"
+    assert (site / "site.key").stat().st_mode & 0o777 == 0o600
+    with pytest.raises(InputError, match="--replace"):
+        folders.make_key(site, replace=False)
+
+
+def test_a_new_folder_has_a_policy_and_an_older_one_gets_a_notice(tmp_path, monkeypatch, capsys):
+    started = []
+    monkeypatch.setattr(machines, "supervise", started.extend)
+    site = init(tmp_path / "fed", host="localhost") / "sites/a"
+    older = "site: a\nserver: localhost:8443\n"
+    for text in (site / "site.yaml").read_text(), older, f"{older}policy:\n":
+        (site / "site.yaml").write_text(text)
+        machines.start(site, {"data": str(tmp_path)})
+        program = shutil.which("flwr-clientapp", path=started[-1].environment["PATH"])
+        assert program.startswith(str(site)) == (text != older)
+        assert ("policy: {}" in capsys.readouterr().out) == (text == older)
+    (site / "site.yaml").write_text(f"{older}policy: {{wieghts: true}}")
+    with pytest.raises(InputError, match=r"policy\.wieghts"):
+        machines.start(site, {})
+
+
+def test_only_the_installed_code_counts_as_installed(tmp_path):
+    def bundle(**files):
+        app = tmp_path / str(len(list(tmp_path.iterdir()))) / "fedsap"
+        stage_app(app, files.pop("config", {}))
+        for name, text in files.items():
+            (app / name).write_text(text)
+        return Bundle.read(build_fab_from_disk(app))
+
+    assert bundle().is_installed
+    assert bundle().digest == bundle(config={"rounds": "7"}).digest
+    entry = (ROOT / "client_app.py").read_text()
+    assert bundle(**{"client_app.py": entry}).is_installed
+    for name, text in ("client_app.py", entry + "print()"), ("x.py", ""), ("fedsap_app/x.py", ""):
+        changed = bundle(**{name: text})
+        assert not changed.is_installed and changed.digest != bundle().digest

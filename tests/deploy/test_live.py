@@ -11,6 +11,7 @@ import psutil
 
 from fedsap_app import Classifier
 from fedsap_app.deploy.credentials import site_keys
+from fedsap_app.engines.flower import stage_app
 from fedsap_app.engines.superlink import flower_environment, free_port
 from tests.support import checkpoint, cli, same, small_run, wait_for, write_sites
 
@@ -57,6 +58,19 @@ def status_of(port, authority, path):
         connection.close()
 
 
+def run_changed_bundle(tmp_path, operator):
+    """The real server, with a ClientApp that leaves a file behind if it is so much as imported."""
+    app = tmp_path / "fedsap"
+    stage_app(app, {"rounds": "1"})
+    with (app / "fedsap_app/client/app.py").open("a") as file:
+        at_a_site = "import sys\nif 'server' not in sys.argv[0]: "
+        file.write(f"{at_a_site}open({str(tmp_path / 'trace-of-code')!r}, 'w').close()\n")
+    command = ["flwr", "run", app, "federation", "--stream"]
+    environment = flower_environment() | {"FLWR_HOME": operator["FLWR_HOME"]}
+    done = subprocess.run(command, env=environment, cwd=app.parent, capture_output=True, text=True)
+    return done.stdout + done.stderr
+
+
 def test_a_secured_federation_gives_the_simulations_bank(tmp_path):
     data = write_sites(tmp_path / 'it\'s "data"', {"a": (0, 1, 2), "Site B": (2, 3)})
     port, control, written = free_port(), free_port(), tmp_path / "written"
@@ -84,19 +98,32 @@ def test_a_secured_federation_gives_the_simulations_bank(tmp_path):
             wait_for(lambda: "flower-supernode ended" in log())
             assert "SuperNode ID" not in log()
 
-        assert cli("deploy", "add-site", root, "Site B").returncode == 0
+        assert cli("deploy", "add-site", root, "Site B", "--own-key").returncode == 0
+        second = root / "sites" / "Site B"
+        assert cli("deploy", "make-key", second).returncode == 0
+        for place in server / "keys", root / "sites/a/peers":
+            shutil.copy(second / "Site B.pub", place)
         wait_for(lambda: "Site Site B may connect" in server_log())
+        operator = os.environ | {"FLWR_HOME": str(server / "operator")}
+
+        own_settings = (second / "site.yaml").read_text()
+        (second / "site.yaml").write_text(own_settings.replace("site: Site B", "site: a"))
+        with machine(second, "--data", data / "Site B", "--device", "cpu"):
+            taken = cli("run", "--superlink", "federation", env=operator)
+        assert "claims the name a, but its key belongs to Site B" in taken.stderr
+        (second / "site.yaml").write_text(own_settings)
+
         processes = [server_process] + [
             stack.enter_context(
                 machine(root / "sites" / name, "--data", data / name, "--device", "cpu")
             )[0]
             for name in ("a", "Site B")
         ]
-        operator = os.environ | {"FLWR_HOME": str(server / "operator")}
         done = cli(
             "run",
             "clients=2",
             "rounds=2",
+            "privacy.secure-sum=true",
             "--superlink",
             "federation",
             "--out",
@@ -105,6 +132,11 @@ def test_a_secured_federation_gives_the_simulations_bank(tmp_path):
         )
         assert done.returncode == 0, done.stdout + done.stderr
         assert "Site B joined" in done.stdout
+
+        changed = run_changed_bundle(tmp_path, operator)
+        assert "by the rule bundles" in changed
+        assert not [*tmp_path.glob("trace-*"), *root.glob("sites/*/work/flwr/apps/*")]
+        assert "masked [" in cli("deploy", "audit", second).stdout
 
         again = cli("run", "--superlink", "federation", "--out", "first", env=operator)
         assert again.returncode == 2
@@ -121,7 +153,7 @@ def test_a_secured_federation_gives_the_simulations_bank(tmp_path):
     assert not any(p.is_running() and p.status() != "zombie" for p in family)
 
     overrides = {"data.source": data, "data.partition": "natural", "clients": 2, "rounds": 2}
-    simulated = small_run(tmp_path / "simulated", overrides)
+    simulated = small_run(tmp_path / "simulated", overrides | {"privacy.secure-sum": True})
     assert same(checkpoint(server / "first"), checkpoint(simulated.folder))
     model = root / "sites" / "a" / "state" / "latest"
     result = Classifier(model).evaluate(model / "images.csv", "test")

@@ -36,7 +36,11 @@ def test_a_damaged_or_foreign_model_gives_no_answer(run):
     shutil.copy(run / "clients/1/model.safetensors", model)
     with pytest.raises(InputError, match="another run's"):
         Classifier(model)
-    card = json.loads((model / "model.json").read_text()) | {"checksums": {}}
+    card = json.loads((model / "model.json").read_text())
+    (model / "model.json").write_text(json.dumps(card | {"classes": card["classes"][::-1]}))
+    with pytest.raises(InputError, match="was edited"):
+        Classifier(model)
+    card["checksums"] = {}
     (model / "model.json").write_text(json.dumps(card))
     assert len(Classifier(model).classes) == 10
     (model / "model.json").write_text(json.dumps(card | {"classes": ["a", "b"]}))

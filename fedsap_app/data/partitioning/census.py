@@ -80,7 +80,7 @@ def nothing_shared(minimum: int) -> str:
 
 def take_census(partition: Partition, settings: Settings, label_free: bool = False) -> Census:
     dataset, counts = partition.dataset, partition.counts
-    share_minimum = settings.data.share_minimum
+    share_minimum = 1 if settings.privacy.epsilon else settings.data.share_minimum
     classes, clients = np.array(list(dataset.classes.values())), np.array(partition.names)
     warnings = [*dataset.notes, *_duplicates(partition), *_about_labels(partition, settings)]
     train, totals = counts[..., TRAIN], counts.sum(0)

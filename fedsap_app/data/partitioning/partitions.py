@@ -56,7 +56,7 @@ class Partition:
 
 def whole(dataset: Dataset, name: str, settings: Settings, label_free: bool = False) -> Partition:
     """Everything to one client: a real site's own data."""
-    dataset, splits = _split(dataset, settings, label_free)
+    dataset, splits = _split(dataset, settings, label_free, is_one_site=True)
     return _finished(Partition(dataset, [name], np.zeros(len(splits), np.intp), splits), settings)
 
 
@@ -100,12 +100,16 @@ def partition(
     return _finished(Partition(dataset, names, owners, splits), settings)
 
 
-def _split(dataset: Dataset, settings: Settings, label_free: bool) -> tuple[Dataset, Indices]:
+def _split(
+    dataset: Dataset, settings: Settings, label_free: bool, is_one_site: bool = False
+) -> tuple[Dataset, Indices]:
     test_share = settings.data.test_share
     dataset = pooled(dataset) if test_share else dataset
-    splits = assign_splits(dataset, settings.seed, test_share)
+    # Arrays that are dealt out to simulated clients are nobody's, and keep their exact shares.
+    independent = settings.privacy.epsilon is not None and (is_one_site or not dataset.store)
+    splits = assign_splits(dataset, settings.seed, test_share, independent)
     bare = (splits == UNLABELLED).any()
-    if (splits == TRAIN).any() or (bare and label_free):
+    if (splits == TRAIN).any() or (bare and label_free) or (independent and is_one_site):
         return dataset, splits
     if bare:
         raise InputError(

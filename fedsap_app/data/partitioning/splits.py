@@ -1,5 +1,6 @@
 """Holding out the validation and test images that a source does not name itself."""
 
+import hashlib
 from dataclasses import replace
 
 import numpy as np
@@ -17,15 +18,18 @@ def pooled(dataset: Dataset) -> Dataset:
     return replace(dataset, splits=np.where(dataset.splits == UNLABELLED, UNLABELLED, TRAIN))
 
 
-def assign_splits(dataset: Dataset, seed: int, test_share: float | None = None) -> Indices:
+def assign_splits(
+    dataset: Dataset, seed: int, test_share: float | None = None, independent: bool = False
+) -> Indices:
     """Each row's split. Official validation and test images stay what they are.
 
     Every training image gets a position in [0, 1); the lowest go to test and the next to
     validation. A site's `KEPT_FOR_TRAINING` highest images of a class are never held out.
+    If `independent`, as differential privacy needs, no image or group moves another.
     """
     splits = dataset.splits.copy()
     is_files = dataset.digests is not None
-    positions = _by_content(dataset, seed) if is_files else _by_rank(dataset, seed)
+    positions = _by_content(dataset, seed) if is_files or independent else _by_rank(dataset, seed)
     for rows in _rows_by(dataset.sites):
         # A site's folder has its own layout, whereas an array has one split for all its writers.
         official = dataset.splits[rows] if is_files else dataset.splits
@@ -38,10 +42,11 @@ def assign_splits(dataset: Dataset, seed: int, test_share: float | None = None) 
             for same in _rows_by(dataset.labels[rows])
         ]
         # Images of one group share a position, so they are kept or held out together.
-        rows = rows[~np.isin(positions[rows], np.concatenate([[], *kept]))]
+        rows = rows if independent else rows[~np.isin(positions[rows], np.concatenate([[], *kept]))]
         splits[rows[positions[rows] < validation_below]] = VALIDATION
         splits[rows[positions[rows] < test_below]] = TEST
-    _follow_official_groups(dataset, splits)
+    if not independent:
+        _follow_official_groups(dataset, splits)
     return splits
 
 
@@ -68,8 +73,12 @@ def hide_labels(
 
 def _by_content(dataset: Dataset, seed: int) -> np.ndarray:
     """Positions that depend on nothing but the image, or its group: new images move no old one."""
-    assert dataset.digests is not None and dataset.groups is not None
-    units = np.where(dataset.groups == "", dataset.digests, dataset.groups)
+    if dataset.store:
+        images = np.load(dataset.store, mmap_mode="r")
+        units = np.array([hashlib.sha256(image.tobytes()).hexdigest() for image in images])
+    else:
+        assert dataset.digests is not None and dataset.groups is not None
+        units = np.where(dataset.groups == "", dataset.digests, dataset.groups)
     return np.array([derive(seed, "split", unit) for unit in units.tolist()]) / 2**63
 
 

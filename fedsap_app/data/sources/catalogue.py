@@ -170,3 +170,11 @@ def _about_pixels(
             f"{len(strays)} images are on another scale than the window "
             f"{spelt(rendering.window)}: {listing(strays, 3)}. Convert them, or set data.window."
         )
+    peaks = [each.peak for each in probes if each.is_deep and not each.own_window]
+    if rendering.window and not rendering.is_set:
+        low, high = rendering.window
+        if 4 * sum(peak > 2 * high - low for peak in peaks) > len(peaks):
+            yield (
+                f"Many images have small spots far above the window {spelt(rendering.window)}, "
+                f"which become white. If they matter, set data.window={spelt((low, max(peaks)))}."
+            )

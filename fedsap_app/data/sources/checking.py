@@ -31,8 +31,8 @@ def check_files(paths: Sequence[Path]) -> list[Checked]:
 
 
 def _read(value: bytes) -> Checked:
-    digest, (values, is_deep, window, patient) = json.loads(value)
-    return digest, Probe(tuple(values), is_deep, window and tuple(window), patient)
+    digest, (values, is_deep, window, *rest) = json.loads(value)
+    return digest, Probe(tuple(values), is_deep, window and tuple(window), *rest)
 
 
 def _stamp(path: Path) -> str:

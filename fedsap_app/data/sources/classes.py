@@ -1,6 +1,7 @@
 """The class of each row of a table: from one column or one-hot columns, and by name."""
 
 import json
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,14 +13,26 @@ from fedsap_app.config.schema import DataSettings
 from fedsap_app.data.sources.guessing import ONE_HOT
 from fedsap_app.data.sources.tables import SEVERAL, Table, read_text
 
-MISSING = {"nan", "n/a", "#n/a", "null"}
+HEADER = re.compile(r"((class|label|category|name|id|index|number)s?[\W_]*)+", re.IGNORECASE)
+MISSING = {"nan", "n/a", "#n/a", "null", "<na>", "#ref!", "#value!"}
+
+
+def read_names(table: Table, column: int | None, role: str, kept: Sequence[str] = ()) -> list[str]:
+    """A column's cells, with what R, pandas and Excel write for a gap as empty."""
+    if column is None:
+        return [""] * len(table.rows)
+    given = {row[column] for _, row in table.rows}
+    gaps = {cell for cell in given if fold(cell) in MISSING or (cell == "NA" and role != "site")}
+    same = {cell: cell[:-2] for cell in given if cell.endswith(".0") and cell[:-2] in given}
+    same |= dict.fromkeys(gaps - set(kept), "")
+    return [same.get(row[column], row[column]) for _, row in table.rows]
 
 
 def read_labels(table: Table, columns: Sequence[int], data: DataSettings, root: Path) -> list[str]:
     """One for each row; empty where it has none."""
     if len(columns) > 1:
         return [_marked(table, line, cells, columns) for line, cells in table.rows]
-    labels = ["" if fold(row[columns[0]]) in MISSING else row[columns[0]] for _, row in table.rows]
+    labels = read_names(table, columns[0], "label", data.classes)
     if names := _class_names(data.class_names, root):
         return [_named(table, row[0], n, names) for row, n in zip(table.rows, labels, strict=True)]
     known = set(map(fold, (*data.classes, *data.aliases)))
@@ -56,7 +69,7 @@ def _marked(table: Table, line: int, cells: list[str], columns: Sequence[int]) -
 
 def _compounds(labels: set[str]) -> set[str]:
     """The labels that list other labels: `a|b`, `3 17`, or `cat, dog` beside `cat` and `dog`."""
-    parts = {label: re.findall(r"[^\s,;+\[\]'\"]+", label) for label in labels}
+    parts = {label: re.findall(r"[^\s,;+/\[\]'\"]+", label) for label in labels}
     alone = {words[0] for words in parts.values() if len(words) == 1}
     every = {word for words in parts.values() for word in words}
     are_mixtures = len(labels) > 1.5 * len(every) and len(set(map(len, parts.values()))) > 2
@@ -67,7 +80,7 @@ def _compounds(labels: set[str]) -> set[str]:
             are_mixtures
             or set(words) <= alone
             or all(map(str.isdecimal, label.split()))
-            or (len(phrases) > 1 and phrases <= labels)
+            or (len(phrases) > 1 and phrases & labels)
             or label[0] + label[-1] == "[]"
         ):
             found.add(label)
@@ -88,6 +101,11 @@ def _class_names(given: Sequence[str], root: Path) -> dict[str, str]:
         except (ValueError, TypeError, AttributeError, RecursionError):
             raise InputError(f'{path} must be like ["cat", "dog"] or {{"0": "cat"}}.') from None
     lines = [line.strip() for line in read_text(path).strip().splitlines()]
+    lines = lines[bool(lines and HEADER.fullmatch(lines[0])) :]
+    if all(
+        reverse := [re.fullmatch(r'"?(\D.*?)"? *[,;\t] *(\d+)', line) for line in lines if line]
+    ):
+        return {_number(found[2]): found[1] for found in reverse if found}
     numbered = [re.fullmatch(r"(\d+)[\s,;:]+\"?(.+?)\"?", line) for line in lines if line]
     if any(numbered) and all(numbered[1:]):  # The first may be a header.
         return {_number(found[1]): found[2] for found in numbered if found}
@@ -111,8 +129,8 @@ def _named(table: Table, line: int, label: str, names: dict[str, str]) -> str:
 
 def beside(name: str, root: Path, key: str) -> Path:
     """A file that a setting names: with the images, or else in the working directory."""
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (these two never raise)
     for found in root / path, path.absolute():
-        if found.is_file():
+        if os.path.isfile(found):  # noqa: PTH113
             return found
     raise InputError(f"{key}: there is no file {name} here or in {root}. Give its path.")

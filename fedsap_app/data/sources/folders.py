@@ -7,14 +7,15 @@ from fedsap_app.common.errors import listing
 from fedsap_app.common.names import fold
 from fedsap_app.data.dataset import SPLIT_WORDS, TRAIN, UNLABELLED_WORDS
 from fedsap_app.data.sources.catalogue import Entry, Listing
-from fedsap_app.data.sources.structure import Folders, children_of, find_masks, without_structure
+from fedsap_app.data.sources.masks import find_masks
+from fedsap_app.data.sources.structure import Folders, children_of, named_split, without_structure
 from fedsap_app.data.sources.walk import Tree
 
 Place = tuple[int, Folders] | None  # The split and the other folders; None beside the splits.
 DEPTHS = {"class": 1, "site-class": 2}
 
 
-def read_tree(tree: Tree, layout: str = "auto") -> Listing:
+def read_tree(tree: Tree, layout: str = "auto", expects_sites: bool = False) -> Listing:
     """Read `[site/][split/]class/image`; folders below a class belong to that class.
 
     Under the layout `auto`, most images decide whether there is a level of sites, and `doubt`
@@ -54,7 +55,11 @@ def read_tree(tree: Tree, layout: str = "auto") -> Listing:
     how += ", with its own splits" if any(entry.split != TRAIN for entry in entries) else ""
     how += f", leaving out {len(masks)} masks such as {min(masks)}" if masks else ""
     empty = [f"Folders without images: {listing(map(str, tree.empty))}."] if tree.empty else []
-    doubt = _doubt(tree.root, entries, depths, maybe_masks) if layout == "auto" else None
+    doubt = None
+    if layout == "auto":
+        doubt = _doubt_about_names(tree, entries, maybe_masks, plain) or _doubt_about_sites(
+            tree.root, entries, depths, expects_sites
+        )
     return Listing(entries, skipped, f"{how}.", tuple(empty), doubt, is_of_folders=True)
 
 
@@ -103,8 +108,37 @@ def _places(plain: dict[Folders, Folders]) -> dict[Folders, Place]:
     return {written: place(parts) for written, parts in plain.items()}
 
 
-def _doubt(
-    root: Path, entries: list[Entry], depths: Counter[int], maybe_masks: list[Path]
+def _doubt_about_names(
+    tree: Tree, entries: list[Entry], maybe_masks: list[Path], plain: dict[Folders, Folders]
+) -> str | None:
+    root, classes = tree.root, sorted({entry.label for entry in entries if entry.is_labelled})
+    settle = "to leave it out, or else data.layout=class or site-class."
+    if maybe_masks:
+        folder = maybe_masks[0]
+        return f"{folder} may hold masks, or be a class. Set data.exclude={folder.name} {settle}"
+    splits = [
+        found for found in map(named_split, classes) if found and not found[1].strip("_0123456789")
+    ]
+    if splits and (len(splits) == len(classes) or len({word for word, _ in splits}) > 1):
+        return (
+            f"The images in {root} lie directly in {listing(classes)}, so nothing names their "
+            "classes. Give a table with data.labels=FILE, or set data.layout=class if those are "
+            "the classes."
+        )
+    if (
+        any(e.label == root.name and e.path.parent != root / root.name for e in entries)
+        and len(classes) > 1
+    ):
+        return f"{root / root.name} may be a second copy. Set data.exclude={root.name} {settle}"
+    for parts, as_class in _plain(set(plain), 1).items():
+        if classes and as_class != plain[parts]:
+            folder = root.joinpath(*parts)
+            return f"{folder} may or may not be a class. Set data.exclude={parts[-1]} {settle}"
+    return None
+
+
+def _doubt_about_sites(
+    root: Path, entries: list[Entry], depths: Counter[int], expects_sites: bool
 ) -> str | None:
     holdings = {(entry.site, fold(entry.label)) for entry in entries if entry.is_labelled}
     sites, classes = (sorted({pair[n] for pair in holdings}) for n in (0, 1))
@@ -112,18 +146,7 @@ def _doubt(
         "Set data.layout=class if the top folders are the classes, or data.layout=site-class if "
         "they are sites with the classes inside."
     )
-    if maybe_masks:
-        return (
-            f"{maybe_masks[0]} may hold masks, or be a class. Set data.exclude="
-            f"{maybe_masks[0].name} to leave it out, or else data.layout=class or site-class."
-        )
-    if classes and set(classes) <= set(SPLIT_WORDS):
-        return (
-            f"The images in {root} lie directly in {listing(classes)}, so nothing names their "
-            "classes. Give a table with data.labels=FILE, or set data.layout=class if those are "
-            "the classes."
-        )
-    if len(sites) > 1 and len(classes) == len(holdings):
+    if len(sites) > 1 and len(classes) == len(holdings) and not expects_sites:
         return (
             f"In {root}, the top folders ({listing(sites, 4)}) have no folder's name in common "
             f"({listing(classes, 4)}), so they may be classes or sites. {either}"

@@ -15,7 +15,7 @@ SAMPLED_ROWS = 200
 ONE_HOT = {"1": True, "1.0": True, "1,0": True, "true": True, "yes": True, "x": True}
 ONE_HOT |= {"0": False, "0.0": False, "0,0": False, "false": False, "no": False, "": False}
 HINTS = {  # In order of preference.
-    "label": "label labels class classid dx diagnosis category breed species finding target kind",
+    "label": "label labels class classid target dx diagnosis category breed species finding kind",
     "site": "site center centre hospital institution clinic domain client lab",
     "group": "group patient lesion subject case study slide",
 }
@@ -68,6 +68,7 @@ def guess_columns(table: Table, image: int | None) -> dict[str, list[int]]:
     take("split", [n for n, seen in values.items() if seen and seen <= set(SPLIT_WORDS)][:1])
     for role, hints in HINTS.items():
         named = [n for h in hints.split() for n in values if h in _words(table.header[n])]
+        named = [n for n in named if len(values[n]) > 1 and "anatom" not in fold(table.header[n])]
         take(role, named[:1])
     if not roles["label"]:
         flags = [n for n, seen in values.items() if seen <= set(ONE_HOT)]

@@ -11,7 +11,8 @@ from pathlib import Path
 from fedsap_app.common.names import fold, unescaped
 from fedsap_app.data.dataset import SPLIT_WORDS, TRAIN
 from fedsap_app.data.image_files import SUFFIXES
-from fedsap_app.data.sources.structure import find_masks, named_split, without_structure
+from fedsap_app.data.sources.masks import find_masks
+from fedsap_app.data.sources.structure import named_split, without_structure
 from fedsap_app.data.sources.walk import Tree, walk
 
 Key = tuple[str, ...]
@@ -64,8 +65,11 @@ class Locator:
         suffix = suffix.lower() if suffix.lower() in SUFFIXES else ""
         parts[-1] = stem if suffix else parts[-1]
         # A path from its author's machine starts with folders that are not here.
-        starts = range(max(1, len(parts) - 1))
-        keys = ((_key(parts[n:], zeros), zeros) for n in starts for zeros in (True, False))
+        is_absolute = bool(re.match(r"/|\w+:[/\\]", written))
+        endings = [parts[n:] for n in range(max(1, len(parts) - 1 + is_absolute))]
+        if folder.is_relative_to(self.root):
+            endings.insert(0, [self.root.name, *folder.relative_to(self.root).parts, *parts])
+        keys = ((_key(ending, zeros), zeros) for ending in endings for zeros in (True, False))
         found = next((paths for key, zeros in keys if (paths := self._index(zeros).get(key))), [])
         if len(found) > MOST_RIVALS:
             return found

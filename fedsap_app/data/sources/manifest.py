@@ -8,9 +8,9 @@ from pathlib import Path
 from fedsap_app.common.errors import InputError, listing, suggest
 from fedsap_app.common.names import fold
 from fedsap_app.config.schema import Columns, DataSettings
-from fedsap_app.data.dataset import SPLIT_WORDS, TRAIN
+from fedsap_app.data.dataset import SPLIT_WORDS, TEST, TRAIN
 from fedsap_app.data.sources.catalogue import Entry, Listing
-from fedsap_app.data.sources.classes import read_labels, several_labels
+from fedsap_app.data.sources.classes import read_labels, read_names, several_labels
 from fedsap_app.data.sources.guessing import advice
 from fedsap_app.data.sources.locating import Locator, split_of
 from fedsap_app.data.sources.tables import IMAGE_NAME, Table, mismatch, read_table
@@ -38,7 +38,8 @@ class Manifest:
     locator: Locator
     from_folders: bool = True
 
-    def read(self) -> Listing:
+    def read(self, is_alone: bool = True) -> Listing:
+        """One of several tables may label nothing, and its name may give its split."""
         table, columns, skipped = self.table, self.data.columns, []
         entries: dict[Path, Entry] = {}
         path_of, label_columns = self._path_reader(), self._label_columns()
@@ -46,12 +47,17 @@ class Manifest:
             role: self._column(role, getattr(columns, role)) for role in ("site", "group", "split")
         }
         labels = read_labels(table, label_columns, self.data, self.locator.root)
-        rows = [
-            {role: "" if n is None else row[n] for role, n in roles.items()}
-            for _, row in table.rows
+        cells = {role: read_names(table, n, role) for role, n in roles.items()}
+        rows = [dict(zip(cells, row, strict=True)) for row in zip(*cells.values(), strict=True)]
+        # −1 marks a split without labels, but beside other labels it is a class like any other.
+        labelled = {row["split"] for row, label in zip(rows, labels, strict=True) if label != "-1"}
+        labels = [
+            x if row["split"] in labelled else "unlabelled"
+            for row, x in zip(rows, labels, strict=True)
         ]
+        named = None if is_alone else split_of([table.path.stem])
         required = ("path", "label", "site")[: 2 + any(row["site"] for row in rows)]
-        written = [path_of(cells) for _, cells in table.rows]
+        written = [path_of(row) for _, row in table.rows]
         exact = [self.locator.exact(text, table.path.parent) for text in written]
         # Where paths are spelt out and mostly right, one that is wrong must not find a namesake.
         are_paths = 2 * sum(map(bool, exact)) > len(exact) and not FIELD.search(columns.path or "")
@@ -76,7 +82,7 @@ class Manifest:
                 skipped.append(f"{where}: No such file as {text}")
                 continue
             if roles["split"] is None and self.from_folders:
-                split = self.locator.splits.get(image.parent)
+                split = self.locator.splits.get(image.parent) if named is None else named
             entry = Entry(image, label, split or TRAIN, row["site"], row["group"])
             if (earlier := entries.setdefault(image, entry)) is entry:
                 continue
@@ -86,7 +92,7 @@ class Manifest:
             if earlier != entry:
                 raise InputError(f"{where}: {text} is listed twice, differently. Keep one row.")
             skipped.append(f"{where}: repeats an earlier row")
-        if not entries:
+        if is_alone and not entries:
             raise self._refusal(f" labels no image in {self.locator.root}. {listing(skipped, 1)}")
         return Listing(list(entries.values()), skipped, self._describe(label_columns, roles))
 
@@ -137,8 +143,10 @@ class Manifest:
         return SPLIT_WORDS.get(word)
 
     def _search(self, line: int, text: str, split: int | None) -> Path | None:
-        split = split_of([self.table.path.stem]) if split is None else split
-        found = self.locator.search(text, self.table.path.parent, split)
+        named = split_of([self.table.path.stem]) if split is None else None
+        found = self.locator.search(text, self.table.path.parent, named if split is None else split)
+        if named == TRAIN:  # A missing training image must not find its namesake among the tests.
+            found = [path for path in found if self.locator.splits.get(path.parent) != TEST]
         if len(found) > 1:
             raise InputError(
                 f"{self.table.path}, line {line}: {text} may be {found[0]} or {found[1]}. Leave "

@@ -61,7 +61,7 @@ def open_source(data: DataSettings, one_site: bool = False) -> Dataset:
             "such as a .csv file, a .npz file or LEAF's .json."
         )
     listed = list_files(path, data)
-    if listed.doubt and not (data.partition == "natural" and listed.guesses_sites and not one_site):
+    if listed.doubt:
         raise InputError(listed.doubt)
     if one_site and data.layout == "auto" and listed.guesses_sites:
         # A wrong guess would send folder names, perhaps patients', to the server as classes.
@@ -69,7 +69,7 @@ def open_source(data: DataSettings, one_site: bool = False) -> Dataset:
             f"Most images in {path} lie two folders deep. Run with data.layout=class if the "
             "top folders are the classes, or data.layout=site-class if the second level is."
         )
-    return catalogue(path, listed.noting(listed.doubt) if listed.doubt else listed, data)
+    return catalogue(path, listed, data)
 
 
 def restore_arrays(images: ClientImages, data: DataSettings) -> None:

@@ -4,18 +4,13 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from functools import lru_cache
-from pathlib import Path
 
 from fedsap_app.data.dataset import SPLIT_WORDS
-from fedsap_app.data.sources.walk import Tree
 
 Folders = tuple[str, ...]
 IMAGES = {"images", "image", "imgs", "img", "jpegimages", "data", "dataset", "dicom", "jpg", "png"}
 PARTS = {"part", "batch", "chunk", "shard", "fold", "subset"}
 FILLERS = IMAGES | {"set", "split", "seg", "input", "files", "v"}  # Beside `train`, say.
-MASKS = {"mask", "masks", "label", "labels", "seg", "segmentation", "segmentations", "gt"}
-SURELY_MASKS = {"annotations", "groundtruth", "segmentationclass", "segmentationobject"}
-MASK_FILE = re.compile(r"(.+?)[ _-](mask|seg|segmentation|gt)([ _-]?[0-9]+)?", re.IGNORECASE)
 
 
 @lru_cache(maxsize=4096)
@@ -70,8 +65,10 @@ def _meanings(siblings: Collection[str]) -> dict[str, Folders]:
     kinds = defaultdict(set)
     for word, rest in splits.values():
         kinds[rest].add(SPLIT_WORDS[word])
-    is_filler = {rest: set(words_of(rest)) <= FILLERS for rest in kinds}
+    is_filler = {rest: all(w in FILLERS or w.isdecimal() for w in words_of(rest)) for rest in kinds}
     prefixes = {rest for rest in kinds if len(kinds[rest]) > 1 and not is_filler[rest]}
+    if prefixes and len(splits) == len(siblings):  # `south_train` beside north's two.
+        prefixes = {rest for rest in kinds if not is_filler[rest]}
     meanings: dict[str, Folders] = {}
     for name in siblings:
         word, rest = splits.get(name, ("", ""))
@@ -82,44 +79,3 @@ def _meanings(siblings: Collection[str]) -> dict[str, Folders]:
         else:
             meanings[name] = () if is_wrapper(name) else (name,)
     return meanings
-
-
-def find_masks(tree: Tree) -> tuple[set[Path], list[Path]]:
-    """The images that annotate other images, and folders that may hold either masks or a class."""
-    stems: dict[Folders, set[str]] = defaultdict(set)
-    for path in tree.images:
-        stems[tree.folders_of(path)].add(path.stem)
-    sure, doubtful = set(), []
-    for parent, names in children_of(stems).items():
-        suspects = {name for name in names if _names_masks(name)}
-        others = names - suspects
-        is_arranged = any(_holds_originals(name) for name in others)
-        for name in sorted(suspects):
-            words, own = words_of(name), stems.get((*parent, name), set())
-            twins = {_original(stem) for stem in own} & stems.get(parent, set())
-            is_named = words[-1] in SURELY_MASKS or "".join(words[-2:]) in SURELY_MASKS
-            if is_arranged or is_named or 2 * len(twins) > len(own) > 0:
-                sure.add((*parent, name))
-            elif words in (("masks",), ("labels",), ("segmentations",)) and others:
-                doubtful.append(tree.root.joinpath(*parent, name))
-    inside = {parts for parts in stems if any(parts[:n] in sure for n in range(len(parts) + 1))}
-    return {
-        path
-        for path in tree.images
-        if (parts := tree.folders_of(path)) in inside
-        or (_original(path.stem) != path.stem and _original(path.stem) in stems[parts])
-    }, doubtful
-
-
-def _names_masks(name: str) -> bool:
-    words = words_of(name)
-    return bool(words) and bool({words[-1], "".join(words[-2:])} & (MASKS | SURELY_MASKS))
-
-
-def _holds_originals(name: str) -> bool:
-    words = set(words_of(name))
-    return bool(words & (IMAGES | {"frames", "originals"}) or words & {"train", "training"})
-
-
-def _original(stem: str) -> str:
-    return found[1] if (found := MASK_FILE.fullmatch(stem)) else stem

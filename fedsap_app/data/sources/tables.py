@@ -14,6 +14,7 @@ from typing import Any
 
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.names import fold
+from fedsap_app.data.dataset import SPLIT_WORDS
 from fedsap_app.data.image_files import SUFFIXES
 from fedsap_app.data.sources.walk import MAX_FILES
 
@@ -21,6 +22,7 @@ MAX_BYTES = 500 * 10**6
 HEADER_WITHIN = 20
 LISTS, JSON_LINES = (".txt", ".lst", ".list"), (".jsonl", ".ndjson")
 TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", *LISTS, *JSON_LINES)
+SPREADSHEETS = (".xlsx", ".xls", ".ods")
 SEVERAL = "|"  # Joins the items of a cell that holds a list.
 _ENDINGS = "|".join(re.escape(suffix) for suffix in SUFFIXES)
 IMAGE_NAME = re.compile(rf".+({_ENDINGS})", re.IGNORECASE | re.DOTALL)
@@ -48,7 +50,7 @@ def read_table(path: Path, expected: Collection[str]) -> Table:
     A table without a header gets the columns `path`, `label`, `3`, `4` and so on.
     """
     suffix = path.suffix.lower()
-    if suffix in (".xlsx", ".xls", ".ods", ".json", ".mat"):
+    if suffix in (*SPREADSHEETS, ".json", ".mat"):
         raise InputError(f'{path} is no table that FedSAP reads. Save it as "CSV UTF-8".')
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is over {MAX_BYTES // 10**6} MB, the limit. Use a part of it.")
@@ -126,7 +128,7 @@ def _split(text: str, delimiter: str, strict: bool, after: int = 0) -> Iterator[
     if delimiter == " ":  # A path may hold spaces.
         for number, line in enumerate(map(str.strip, lines), after + 1):
             if line and not line.startswith("#"):
-                found = LIST_LINE.fullmatch(line)
+                found = LIST_LINE.fullmatch(line) or re.fullmatch(r"([0-9]+) +(.+)", line)
                 yield number, list(found.groups()) if found else line.rsplit(None, 1)
         return
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
@@ -151,12 +153,15 @@ def _find_header(path: Path, text: str, expected: set[str]) -> tuple[str, Row | 
         return widths.most_common(1)[0][0] if widths else 0
 
     delimiter = max(starts, key=width)
+    if all(LIST_LINE.fullmatch(cells[0]) for _, cells in starts[delimiter]):  # `1.jpg cat, tabby`
+        delimiter = " "
     wide = [row for row in starts[delimiter] if len(row[1]) > 1 and len(row[1]) >= width(delimiter)]
     full = [row for row in wide if sum(map(bool, row[1])) >= max(2, len(row[1]) - 1)]
     if not (first := next(iter(full or wide), None)):
         raise InputError(f"{path} has no rows with an image and its label. Write: path,label")
     is_list = path.suffix.lower() in LISTS and not expected & set(map(fold, first[1]))
-    return delimiter, None if is_list or IMAGE_NAME.fullmatch(first[1][0]) else first
+    is_data = IMAGE_NAME.fullmatch(first[1][0]) or first[1][0].isdecimal()
+    return delimiter, None if is_list or is_data else first
 
 
 def _cells(path: Path, text: str, expected: set[str]) -> tuple[list[str], list[Row]]:
@@ -166,9 +171,20 @@ def _cells(path: Path, text: str, expected: set[str]) -> tuple[list[str], list[R
     except csv.Error as error:
         raise InputError(f"{path} is not valid CSV: {error}. Check its quotes.") from None
     if first is None:
+        words = [
+            cells[-1].rsplit(None, 1) for _, cells in rows if delimiter == " " and len(cells) == 2
+        ]
+        if len(words) == len(rows) and all(
+            len(w) == 2 and fold(w[1]) in SPLIT_WORDS for w in words
+        ):
+            return ["path", "label", "split"], [
+                (n, [c[0], *w]) for (n, c), w in zip(rows, words, strict=True)
+            ]
         further = range(3, max(len(cells) for _, cells in rows) + 1)
         return ["path", "label", *map(str, further)], rows
     header, titles = first[1], list(map(fold, first[1]))
+    if rows and all(len(cells) == len(header) + 1 and cells[0].isdecimal() for _, cells in rows):
+        header = ["", *header]  # R writes no title above its row numbers.
     for line, cells in rows:
         if any(cells[len(header) :]):
             raise mismatch(path, line)

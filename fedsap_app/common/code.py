@@ -1,0 +1,28 @@
+"""Telling one copy of FedSAP's code from another."""
+
+import hashlib
+from collections.abc import Mapping
+from functools import cache
+
+from fedsap_app.common.files import PACKAGE
+
+
+def installed_code() -> dict[str, bytes]:
+    return {
+        path.relative_to(PACKAGE).as_posix(): path.read_bytes() for path in PACKAGE.rglob("*.py")
+    }
+
+
+def digest_of(files: Mapping[str, bytes]) -> str:
+    """SHA-256, whatever line endings the checkout gave the files."""
+    digest = hashlib.sha256()
+    for name in sorted(files):
+        for part in name.encode(), files[name].replace(b"\r\n", b"\n"):
+            digest.update(hashlib.sha256(part).digest())
+    return digest.hexdigest()
+
+
+@cache
+def code_hash() -> str:
+    """Identifies this copy of the app in messages and logs."""
+    return digest_of(installed_code())[:16]

@@ -1,0 +1,20 @@
+"""The settings under `privacy`."""
+
+from pydantic import Field
+
+from fedsap_app.config.section import Section
+
+CLASSES_MUST_BE_PUBLIC = (
+    "privacy.epsilon hides which classes a site holds, so the run must list them. Set "
+    "data.classes=A,B,C."
+)
+
+
+class PrivacySettings(Section):
+    secure_sum: bool = False
+    epsilon: float | None = Field(None, ge=0.001, le=10**6)
+    delta: float = Field(1e-5, ge=1e-15, le=0.01)
+
+    @property
+    def is_on(self) -> bool:
+        return self.secure_sum or self.epsilon is not None

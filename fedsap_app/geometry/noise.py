@@ -1,0 +1,114 @@
+"""Differential privacy for the moments of unit-length features.
+
+One image adds hhᵀ to a matrix, h to its class's sum and 1 to its class's count. Scaled by a, b and
+c, with a² + b² + c² = 1, they move by at most 1 together, so one Gaussian release covers all three.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedsap_app.geometry.discriminant import Moments
+
+GRID = (
+    2**30
+)  # The sampler is exact on whole numbers, where one on floats can leak through rounding.
+ROUNDING = 1 + 1e-5  # What rounding to the grid can add to an image's effect, up to 8,192 features.
+
+
+@dataclass(frozen=True)
+class NoisyMoments(Moments):
+    """Counts are floats here, and `scatter` is empty if the matrix was not released."""
+
+    variance: Tensor  # Of the noise, before a, b and c are undone. Like the rest, it adds.
+
+    @classmethod
+    def zeros(cls, num_classes: int, dim: int, with_matrix: bool) -> "NoisyMoments":
+        shapes = (num_classes,), (num_classes, dim), (dim * (dim + 1) // 2 * with_matrix,), ()
+        return cls(*(torch.zeros(shape, dtype=torch.float64) for shape in shapes))
+
+
+def scales(with_matrix: bool) -> tuple[float, float, float]:
+    """a, b and c."""
+    a, b, c = map(math.sqrt, (0.3, 0.6, 0.1) if with_matrix else (0.0, 0.9, 0.1))
+    return a, b, c
+
+
+@cache
+def noise_scale(epsilon: float, delta: float) -> float:
+    """σ of the analytic Gaussian mechanism (Balle and Wang 2018), for a sensitivity of 1."""
+    from dp_accounting import get_sigma_gaussian
+
+    return float(get_sigma_gaussian(epsilon, delta))
+
+
+def epsilon_of(sigmas: Sequence[float], delta: float) -> float:
+    """Several Gaussian releases amount to one whose 1/σ² is the sum of theirs."""
+    from dp_accounting import get_epsilon_gaussian
+
+    together = sum(sigma**-2 for sigma in sigmas)
+    return float(get_epsilon_gaussian(together**-0.5, delta)) if together else 0.0
+
+
+def contribution(features: Tensor, labels: Tensor, num_classes: int, with_matrix: bool) -> Tensor:
+    """One vector, which one image more or less moves by at most 1, whatever its features."""
+    features = features.cpu().double().nan_to_num(0, 0, 0)
+    features = features / features.norm(dim=1, keepdim=True).clamp(min=1)
+    exact = Moments.of(features, labels.cpu(), num_classes)
+    parts = exact.counts, exact.sums.flatten(), exact.scatter[: None if with_matrix else 0]
+    return torch.cat(parts) * _weights(num_classes, features.shape[1], with_matrix)
+
+
+def release(
+    features: Tensor, labels: Tensor, num_classes: int, with_matrix: bool, sigma: float
+) -> NoisyMoments:
+    """The noise comes from the operating system, through OpenDP. No seed repeats it."""
+    from opendp import domains, measurements, metrics, mod
+
+    mod.enable_features("contrib")
+    dim, exact = features.shape[1], contribution(features, labels, num_classes, with_matrix)
+    space = domains.vector_domain(domains.atom_domain(T="i64")), metrics.l2_distance(T=float)
+    add_noise = measurements.make_gaussian(*space, sigma * ROUNDING * GRID)
+    noisy = torch.from_numpy(np.array(add_noise((exact * GRID).round().long().numpy()), np.float64))
+    noisy = noisy / GRID / _weights(num_classes, dim, with_matrix)
+    counts, sums, scatter = noisy.tensor_split([num_classes, num_classes * (dim + 1)])
+    return NoisyMoments(counts, sums.view(-1, dim), scatter, noisy.new_tensor(sigma**2))
+
+
+def _weights(num_classes: int, dim: int, with_matrix: bool) -> Tensor:
+    """An entry above the diagonal stands for two, and ‖hhᵀ‖ = ‖h‖²."""
+    (a, b, c), (rows, columns) = scales(with_matrix), torch.triu_indices(dim, dim)
+    matrix = a * (1 + (rows != columns).double()).sqrt()[: None if with_matrix else 0]
+    counts, sums = matrix.new_full([num_classes], c), matrix.new_full([num_classes * dim], b)
+    return torch.cat([counts, sums, matrix])
+
+
+def denoised(noisy: NoisyMoments) -> Moments:
+    """Moments that some features could have. Only the release is used, so this costs no privacy.
+
+    Means shrink as James and Stein's do. Of the covariance, only the eigenvalues that stand out
+    from the noise's own are kept, so that under heavy noise the nearest mean is all that is left.
+    """
+    with_matrix, dim, sigma = bool(len(noisy.scatter)), noisy.sums.shape[1], noisy.variance.sqrt()
+    a, b, c = scales(with_matrix)
+    counts = noisy.counts.clamp(min=max(1.0, float(sigma) / c)).round()
+    signal = (1 - dim * (sigma / b) ** 2 / noisy.sums.square().sum(1)).clamp(min=0.05)
+    means = noisy.sums / counts[:, None]
+    within = torch.eye(dim, dtype=torch.float64) * counts.sum() / dim
+    if with_matrix:
+        values, vectors = torch.linalg.eigh(noisy.full_scatter() - noisy.sums.T @ means)
+        typical, edge = (
+            values.mean().clamp(min=1e-3 * counts.sum() / dim),
+            sigma / a * (2 * dim) ** 0.5,
+        )
+        apart = (values - typical).sign() * ((values - typical) ** 2 - edge**2).clamp(min=0).sqrt()
+        values = (apart + (typical - apart.mean()).clamp(min=typical / 10)).clamp(min=edge / 50)
+        within = vectors * values @ vectors.T
+    means = means * signal[:, None]
+    sums, (rows, columns) = means * counts[:, None], torch.triu_indices(dim, dim)
+    return Moments(counts.long(), sums, (within + sums.T @ means)[rows, columns])

@@ -1,0 +1,29 @@
+"""A site's name belongs to its key: the one in the server's `keys/NAME.pub`."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives.serialization import load_pem_public_key, load_ssh_public_key
+from flwr.serverapp import Grid
+
+from fedsap_app.common.names import KEYS_VARIABLE, tidy
+
+
+def check_name(grid: Grid, node: int, name: str) -> str | None:
+    """Why the node may not have that name, if so. Flower has checked that it holds its key."""
+    if not (folder := os.environ.get(KEYS_VARIABLE)):
+        return None
+    own = [info.public_key for info in grid.get_nodes() if info.node_id == node]
+    names = []
+    for path in Path(folder).glob("*.pub"):
+        with suppress(ValueError, UnsupportedAlgorithm):
+            if own and load_ssh_public_key(path.read_bytes()) == load_pem_public_key(own[0]):
+                names.append(tidy(path.stem))
+    if name in names:
+        return None
+    whose = f"belongs to {names[0]}" if names else "is not in the server's keys/ folder"
+    return (
+        f"it claims the name {name}, but its key {whose}. A site's name is that of its .pub file."
+    )

@@ -1,0 +1,142 @@
+"""Secure sums give the plain result, and the server sees nothing else."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from flwr.app import Error, Message
+from scipy.stats import chisquare
+
+import fedsap_app
+from fedsap_app import InputError, RunError, load_settings
+from fedsap_app.config.registry import METHODS, traits_of
+from fedsap_app.geometry.sums import Pooled, summands, to_fixed_point
+from fedsap_app.protocol.messages import arrays_of, header, to_record, to_tensors
+from tests.support import FaultyGrid, checkpoint, close, models, needs, site_node, small_run
+
+SECURE = {"privacy.secure-sum": True}
+SUMMABLE = [method for method in METHODS if traits_of(method).summable]
+
+
+@pytest.fixture
+def nodes(sites, tmp_path):
+    return [site_node(tmp_path, name) for name in "abc"]
+
+
+@pytest.mark.parametrize("method", SUMMABLE)
+def test_the_models_are_those_without(tmp_path, method):
+    run = {"method": method, "clients": 3, "rounds": 1, "data.shots": 5, "data.spread": 1}
+    run |= needs(method) | {"alone": False, "data.common-per-class": 5}
+    plain, secure = small_run(tmp_path / "a", run), small_run(tmp_path / "b", run | SECURE)
+    assert close(models(plain.folder), models(secure.folder), 0.01)
+    assert plain.summary["accuracy"] == secure.summary["accuracy"]
+    assert secure.summary["privacy"]["secure_sum"]
+
+
+def test_the_bank_keeps_the_means_of_clients_that_sit_out_also_after_a_resume(tmp_path):
+    run = {"participation": 0.5, "rounds": 4, "fedsap.start": 0, "fedsap.end": 4}
+    plain = checkpoint(small_run(tmp_path / "plain", run).folder)
+    small_run(tmp_path / "secure", run | SECURE | {"rounds": 2})
+    secure = checkpoint(fedsap_app.resume(tmp_path / "secure", ["rounds=4"], quiet=True).folder)
+    torch.testing.assert_close(secure["prototypes"], plain["prototypes"], atol=1e-3, rtol=0)
+
+
+def test_an_upload_looks_uniform_and_its_masks_are_never_the_same(nodes, tmp_path):
+    seen = []
+
+    def watch(grid, site, server_round, message):
+        seen.append(reply := grid.deliver(message))
+        return [reply]
+
+    FaultyGrid(nodes, watch).serve(tmp_path / "run", SECURE | {"method": "fedavg", "rounds": 2})
+    uploads = [to_tensors(arrays_of(reply)) for reply in seen if arrays_of(reply)]
+    assert [list(upload) for upload in uploads] == [["masked"]] * 6
+    first, second = (uploads[n]["masked"].numpy() for n in (0, 3))
+    for values in first, second - first:
+        for byte in values.view(np.uint8).reshape(-1, 8).T:
+            assert chisquare(np.bincount(byte, minlength=256)).pvalue > 1e-9
+    profile = json.loads(header(seen[0], "body"))["profile"]
+    assert (profile["counts"], profile["train_images"]) == ({}, 0)
+
+
+def losing_c(grid, site, server_round, message):
+    if (site, server_round) == ("c", 2):
+        grid.deliver(message)
+        return [Message(Error(2, "it died"), reply_to=message)]
+
+
+def test_a_site_that_drops_out_costs_a_retry_and_no_wrong_sum(nodes, tmp_path):
+    plain = FaultyGrid(nodes, losing_c).serve(tmp_path / "plain")
+    grid = FaultyGrid(nodes, losing_c)
+    secure = grid.serve(tmp_path / "secure", SECURE)
+    asked = [(site, json.loads(header(m, "body"))["cohort"]) for site, n, m in grid.log if n == 2]
+    assert [(site, list(cohort["keys"])) for site, cohort in asked[3:]] == [
+        (s, ["a", "b"]) for s in "ab"
+    ]
+    assert asked[0][1]["attempt"] != asked[3][1]["attempt"]
+    banks = (checkpoint(folder)["prototypes"] for folder in (plain, secure))
+    torch.testing.assert_close(*banks, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("policy", "rule"), [({"retries": 0}, "retries"), ({"smallest-cohort": 3}, "smallest")]
+)
+def test_a_site_can_refuse_the_retry(nodes, tmp_path, policy, rule):
+    nodes[0]["policy"] = json.dumps(policy)
+    with pytest.raises(RunError, match=f"by the rule {rule}"):
+        FaultyGrid(nodes, losing_c).serve(tmp_path / "run", SECURE)
+
+
+def test_a_task_that_comes_again_gets_the_same_bytes_whatever_else_it_says(nodes, tmp_path):
+    pairs = []
+
+    def replay(grid, site, server_round, message):
+        if (site, server_round) == ("a", 2):
+            first = grid.deliver(message)
+            bank = to_tensors(arrays_of(message))
+            message.content["arrays"] = to_record(bank | {"prototypes": -bank["prototypes"]})
+            pairs.append(
+                [to_tensors(arrays_of(r))["masked"] for r in (first, grid.deliver(message))]
+            )
+            return [first]
+
+    FaultyGrid(nodes, replay).serve(tmp_path / "run", SECURE)
+    assert torch.equal(*pairs[0])
+
+
+def test_masks_that_do_not_cancel_stop_the_run(nodes, tmp_path):
+    def mislead(grid, site, server_round, message):
+        if (site, server_round) == ("a", 1):
+            task = json.loads(header(message, "body"))
+            task["cohort"]["attempt"] = "0" * 32
+            message.content["config"]["body"] = json.dumps(task)
+
+    with pytest.raises(RunError, match="do not cancel"):
+        FaultyGrid(nodes, mislead).serve(tmp_path / "run", SECURE)
+
+
+def test_fixed_point_by_hand():
+    terms = summands({"w": torch.tensor([0.5, -1.0])}, lambda _: Pooled.MEAN_BY_SIZE, size=3)
+    fixed = {name: value.tolist() for name, value in to_fixed_point(terms, 2).items()}
+    assert fixed == {"by-size/values/w": [3 * 2**29, -3 * 2**30], "by-size/weight": 3}
+    with pytest.raises(OverflowError):
+        to_fixed_point({"x": torch.tensor([2.0**31])}, 2)
+
+
+class Median(fedsap_app.FedAvg):
+    def aggregate(self, state, updates):
+        return {k: torch.stack([u.tensors[k] for u in updates]).median(0).values for k in state}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        *(({"method": m}, "by itself") for m in ("fedtgp", "fedpac", "fedcmd", "fedmps", Median)),
+        ({"fedsap.bank": "median"}, "bank=mean"),
+        ({"clients": 1}, "two clients"),
+    ],
+)
+def test_what_needs_single_uploads_refuses(overrides, expected):
+    with pytest.raises(InputError, match=expected):
+        fedsap_app.inspect(load_settings(None, SECURE | overrides))
