@@ -11,6 +11,7 @@ install: $(VENV)/.installed
 
 test: lint
 	sh tests/install-nginx.sh $(BIN)
+	$(BIN)/python -m compileall -q fedsap_app
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.installed-dev

@@ -17,7 +17,6 @@ PROTOCOL = {
 }
 TRIALS = {
     "fedlda": [{"fedlda.trust": "pooled"}],
-    "local": [{"train.lr": lr, "alone": False} for lr in (0.001, 0.003, 0.01, 0.03)],
     **{
         method: [
             {"train.lr": lr, f"{method}.alignment": weight, "alone": False}

@@ -27,9 +27,9 @@ def prepare(node: NodeConfig, request: Request) -> Enrolment:
     site = kind_of(node).of(node, request)
     settings, device = site.settings, choose_device(site.device)
     torch.set_num_threads(site.threads)
-    _check_budget(site, request)
+    budget_notes = _check_budget(site, request)
     with reading_images():
-        enrolment.notes = site.pin_images(node, request)
+        enrolment.notes = site.pin_images(node, request) + budget_notes
         images = site.images()
     model = site.traits, site.model_name, site.weights(), images.native_shape
     pin(site.state / BLUEPRINT, lambda: plan_model(settings, *model).model_dump_json())
@@ -62,10 +62,14 @@ def prepare(node: NodeConfig, request: Request) -> Enrolment:
     return enrolment
 
 
-def _check_budget(site: Site, request: Request) -> None:
-    """A run that is resumed may have nothing more to release."""
+def _check_budget(site: Site, request: Request) -> list[str]:
+    """Returns warnings for the server. A run that is resumed may have nothing more to release."""
     privacy = site.settings.privacy
-    if privacy.epsilon and site.records:
-        ledger = Ledger(site.records, site.policy)
-        if all(release.experiment != request.experiment for release in ledger.releases()):
-            ledger.check(noise_scale(privacy.epsilon, privacy.delta))
+    if not (privacy.epsilon and site.records and site.traits.noisable):
+        return []
+    ledger, sigma = Ledger(site.records, site.policy), noise_scale(privacy.epsilon, privacy.delta)
+    if all(release.experiment != request.experiment for release in ledger.releases()):
+        ledger.check(sigma)
+        if privacy.secure_sum and not ledger.has_room(sigma, sigma):
+            return [f"{site.name} has budget for one attempt. If a site drops out, it is lost."]
+    return []

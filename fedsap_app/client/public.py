@@ -10,6 +10,7 @@ from fedsap_app.config.schema import Settings
 from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.partitioning.partitions import Partition
 from fedsap_app.data.sources.catalogue import class_key, spelling
+from fedsap_app.data.window import Rendering
 from fedsap_app.protocol.events import warn
 from fedsap_app.protocol.messages import Request, Task
 
@@ -28,7 +29,10 @@ def check_public_classes(request: Request) -> None:
 def public_images(own: Partition, settings: Settings) -> ClientImages:
     """The site's images of the classes that the run lists, under all of those classes."""
     dataset, classes = own.dataset, public_classes(settings)
-    if dataset.rendering.window and not dataset.rendering.is_set:
+    if dataset.rendering.window and not dataset.rendering.is_set and not dataset.store:
+        warn("Without a set window, each image of over 8 bits is scaled by itself.")
+        own = replace(own, dataset=replace(dataset, rendering=Rendering(crop=settings.data.crop)))
+    elif dataset.rendering.window and not dataset.rendering.is_set:
         raise InputError(
             "Under privacy.epsilon, no image may change how another is scaled. Set window: "
             "LOW,HIGH in site.yaml, or have the run set data.window."

@@ -42,16 +42,18 @@ class ClientRound(RestoredClient):
         self.seconds: dict[str, float] = defaultdict(float)
         with self._timed("snapshot_seconds"):
             self.load_snapshot()
-        self.learner.receive(moved(to_tensors(arrays_of(message)), self.device))
+        with self.site.keeping_failures():
+            self.learner.receive(moved(to_tensors(arrays_of(message)), self.device))
         if task.evaluate:
-            with self._timed("evaluation_seconds"):
+            self.outcome.scores = Scores()
+            with self._timed("evaluation_seconds"), self.site.keeping_failures():
                 self.outcome.scores = close(self) if task.closing else self._evaluate()
         if task.train or task.closing:
             with self._timed("snapshot_seconds"):
                 self.snapshots.prune((task.snapshot, task.durable), task.round)
         if task.train and self.alone:
             seed_torch(self.training_seed, self.device)
-            with self._timed("seconds"):
+            with self._timed("seconds"), self.site.keeping_failures():
                 self.alone.train({})
 
     @property
@@ -60,7 +62,8 @@ class ClientRound(RestoredClient):
 
     def train(self) -> Mapping[str, float]:
         seed_torch(self.training_seed, self.device)
-        with self._timed("seconds"):
+        metrics: object = {}
+        with self._timed("seconds"), self.site.keeping_failures():
             metrics = self.learner.train(self.task.loss_weights) or {}
         if not isinstance(metrics, Mapping):
             raise InputError("The learner's train must return its metrics, as {'name': number}.")
@@ -78,10 +81,12 @@ class ClientRound(RestoredClient):
         tensors, metrics = moved(tensors, CPU), {**metrics, **self._count_pseudo_labels()}
         upload, state = under("up/", tensors), under("kept/", tensors)
         losses = {"losses": torch.tensor(list(metrics.values()))}
-        if not all_finite(under("own/", state) | prefixed("up/", upload) | losses):
-            raise Diverged(
-                "its training diverged (NaN or infinity). Start a new run with a lower train.lr."
-            )
+        with self.site.keeping_failures():
+            if not all_finite(under("own/", state) | prefixed("up/", upload) | losses):
+                raise Diverged(
+                    "its training diverged (NaN or infinity). Start a new run with a lower "
+                    "train.lr."
+                )
         if self.site.settings.privacy.is_on:
             upload, running = Uploads(self.site, self.task, self.learner).protect(
                 upload, self.running

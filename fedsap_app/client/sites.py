@@ -5,9 +5,10 @@ The server's side of the same difference is `runs/venue.py`.
 
 import json
 import logging
-import math
 import time
 import traceback
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import lru_cache
 from pathlib import Path
 
@@ -17,9 +18,13 @@ from fedsap_app.client.failures import describe
 from fedsap_app.client.features import keep_features
 from fedsap_app.client.owner import (
     NodeConfig,
+    check_experiment,
     check_request,
+    ignored_settings,
     log_reply,
+    own_data,
     path_in,
+    pin_settings,
     policy_of,
     records_of,
 )
@@ -30,7 +35,7 @@ from fedsap_app.common.files import write_atomically
 from fedsap_app.common.names import folder_name, printable, tidy
 from fedsap_app.common.stored import RESTORE, read_stored
 from fedsap_app.common.tables import percent
-from fedsap_app.config.schema import PRETRAINED_PREFIXES, Description, OwnData, Settings
+from fedsap_app.config.schema import PRETRAINED_PREFIXES, Settings
 from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.partitioning.census import skipped_note, take_census
 from fedsap_app.data.partitioning.partitions import Partition, partition, whole
@@ -72,13 +77,10 @@ class RealSite(Site):
                 f"model.weights is a path on the server. Put this site's copy in {bundled}, or "
                 "bundle it with `fedsap deploy init --weights`."
             )
-        # A server that chose the label column could have patients' names sent to it as classes.
-        own = OwnData.model_validate_json(str(node.get("description", "{}")))
-        described = {k: v for k, v in own if v is not None or k in Description.model_fields}
+        check_experiment(state, request)
         if settings.privacy.epsilon:
             check_public_classes(request)
-            described["resident_gb"] = math.inf  # A refusal past a limit would tell its size.
-        data = settings.data.model_copy(update={"source": str(source), **described})
+        data = own_data(node, settings).model_copy(update={"source": str(source)})
         return cls(
             name=tidy(str(node["site"])),
             settings=settings.model_copy(update={"data": data}),
@@ -124,6 +126,7 @@ class RealSite(Site):
         """Returns warnings for the server."""
         settings, label_free = self.settings, self.traits.label_free
         noisy = settings.privacy.epsilon is not None
+        pin_settings(self.state, request)
         if not (self.state / IMAGES).exists():
             own = whole(open_source(settings.data, one_site=True), self.name, settings, label_free)
             listed = public_images(own, settings) if noisy else ClientImages.of(own, own.rows(0))
@@ -141,12 +144,21 @@ class RealSite(Site):
                 f"{self.name} chose its own window for images of over 8 bits. Set data.window if "
                 "brightness must be comparable between sites."
             )
-        if any(getattr(request.settings.data, key) != unset for key, unset in Description()):
-            notes.append(
-                f"{self.name} ignores data.labels, data.columns, data.class-names and "
-                "data.exclude. A site sets those in its own site.yaml."
-            )
-        return [] if noisy else notes
+        ignored = ignored_settings(node, request.settings)
+        told = [f"{self.name} ignores {ignored}, which a site sets in its site.yaml."] * bool(
+            ignored
+        )
+        return told if noisy else notes + told
+
+    @contextmanager
+    def keeping_failures(self) -> Iterator[None]:
+        """Under `privacy.epsilon`. A server could send arrays on which only some images fail."""
+        try:
+            yield
+        except Exception:
+            if not self.settings.privacy.epsilon:
+                raise
+            say(traceback.format_exc(), logging.ERROR)
 
     def reported(self, outcome: Outcome) -> Outcome:
         """Under `privacy.epsilon`, scores and metrics stay here."""
@@ -232,6 +244,9 @@ class SimulatedSite(Site):
                     rows = divided.common_rows(data.common_per_class, seed)
                 pin(path, ClientImages.of(divided, rows).to_json)
         return [] if number else skipped_note(self.images().skipped, most=10)
+
+    def keeping_failures(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def reported(self, outcome: Outcome) -> Outcome:
         return outcome

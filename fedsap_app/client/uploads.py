@@ -3,7 +3,6 @@
 import hashlib
 import json
 from dataclasses import dataclass
-from pathlib import Path
 
 from filelock import FileLock
 
@@ -22,7 +21,7 @@ from fedsap_app.protocol.messages import Cohort, Task
 from fedsap_app.runs.ledger import Ledger
 from fedsap_app.training.learner import Learner
 
-Attempts = dict[str, tuple[int, list[str]]]  # By context: the round, and the cohort's names.
+Attempts = dict[str, tuple[str, list[str]]]  # By context: the snapshot, and the cohort's names.
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ class Uploads:
         their difference, and new noise would cost privacy again.
         """
         privacy, context = self.site.settings.privacy, self._context()
-        if not (privacy.epsilon or (privacy.secure_sum and upload)):
+        if not (upload or (privacy.epsilon and self.task.traits.noisable)):
             return upload, {}
         path = self.site.state / "sent" / f"{context}.safetensors"
         with FileLock(self.site.state / ".sending"):
@@ -59,7 +58,8 @@ class Uploads:
         facts: list[object] = [task.experiment, task.settings.method, list(task.classes)]
         facts.append(privacy.model_dump())
         if privacy.secure_sum and task.cohort:
-            facts += [task.round, task.cohort.model_dump()]
+            facts += [task.round, task.cohort.model_dump(), task.loss_weights]
+            facts.append(task.settings.model_dump(mode="json"))
         return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
 
     def _admit(self, context: str) -> Cohort:
@@ -68,21 +68,19 @@ class Uploads:
         if cohort is None or len(cohort.keys) < least:
             raise Refusal("smallest-cohort", f"a secure sum needs {least} sites.")
         check_cohort(site, self.task.experiment, cohort)
-        path, names = self._attempts_path, sorted(cohort.keys)
+        path, names = site.state / "attempts.json", sorted(cohort.keys)
         attempts = read_stored(path, Attempts, RESTORE) if path.exists() else {}
         if context in attempts:
             raise RunError("it was asked to use old masks again.")
-        tried = {tuple(sites) for number, sites in attempts.values() if number == self.task.round}
+        # The server numbers the rounds. What makes an upload the same is where it starts from.
+        start = "" if self.task.traits.closed_form else self.task.snapshot or ""
+        tried = {tuple(sites) for earlier, sites in attempts.values() if earlier == start}
         if policy and len(tried | {tuple(names)}) > 1 + policy.retries:
             raise Refusal(
-                "retries", f"round {self.task.round} was tried with {len(tried)} cohorts."
+                "retries", f"this upload has been in sums with {len(tried)} sets of sites."
             )
-        write_atomically(path, json.dumps(attempts | {context: (self.task.round, names)}))
+        write_atomically(path, json.dumps(attempts | {context: (start, names)}))
         return cohort
-
-    @property
-    def _attempts_path(self) -> Path:
-        return self.site.state / "attempts.json"
 
     def _noisy(self, cohort: Cohort | None) -> Tensors:
         """From the frozen features themselves, so that nothing a method does can get into it."""

@@ -267,19 +267,25 @@ class Settings(_WithOptions):
 
     def _check_privacy(self, traits: Traits) -> None:
         privacy, model, method = self.privacy, self.model, f"method={self.method}"
-        bank = getattr(getattr(self, self.method, None), "bank", "mean")
+        used = {
+            key: getattr(self, key.replace("-", "_"))
+            for key in GROUPS.keys() - self.unused_sections
+        }
+        robust = [key for key, group in used.items() if getattr(group, "bank", "mean") != "mean"]
         if privacy.secure_sum and not traits.summable:
             raise InputError(
                 f"{method} needs each site's upload by itself, which privacy.secure-sum hides. Use "
                 "fedsap, fedlda or fedavg, say."
             )
-        if privacy.is_on and bank != "mean":
-            raise InputError(f"privacy.* works on a total. Set {self.method}.bank=mean.")
+        if privacy.is_on and robust:
+            raise InputError(f"privacy.* works on a total. Set {min(robust)}.bank=mean.")
         if privacy.secure_sum and self.clients and self.cohort_size(self.clients) < 2:
             raise InputError(
                 "privacy.secure-sum needs two clients in a round. Raise clients or participation."
             )
-        if privacy.epsilon is None:
+        if privacy.epsilon is None or (
+            traits.trains_alone and traits.summable
+        ):  # It sends nothing.
             return
         is_one_shot = self.num_rounds == 1 and not model.adapter and not model.features
         is_frozen = model.pretrained and model.is_frozen and len(model.name) == 1 and not model.rank
@@ -295,7 +301,8 @@ class Settings(_WithOptions):
     @property
     def releases_matrix(self) -> bool:
         """Whether noisy moments include Σ hhᵀ, which the nearest mean has no use for."""
-        return traits_of(self.method).closed_form and getattr(self, "fedlda").shrinkage != 1  # noqa: B009
+        shrinkage = getattr(self, "fedlda").shrinkage  # noqa: B009 (the groups are made at run time)
+        return traits_of(self.method).closed_form and shrinkage != 1
 
     def options(self, kind: type[Kind]) -> Kind:
         """The group of `kind` and, if `kind` is a user's, its own fields from `custom`."""

@@ -14,7 +14,7 @@ from pydantic import (
 )
 from pydantic_core import PydanticKnownError
 
-LARGEST_FLOAT, LARGEST_INTEGER = 1e30, 10**15  # Beyond these, the arithmetic overflows.
+LARGEST_FLOAT, LARGEST_INTEGER = 3e38, 10**15  # Beyond these, the arithmetic overflows.
 
 
 class Section(BaseModel):

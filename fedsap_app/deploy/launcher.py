@@ -8,6 +8,7 @@ import os
 import shlex
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +49,8 @@ class Gate:
         runtime.install_from_fab, runtime.get_load_client_app_fn = self.look_at, self.choose
 
     def look_at(self, content: bytes, **options: Any) -> None:
-        self.bundle = Bundle.read(content)
+        with suppress(InputError):  # What cannot be read is refused like any other.
+            self.bundle = Bundle.read(content)
         if not self.bundle.is_installed and self.bundle.digest in self.approved:
             self._log("Approved bundle", "")
             self.install(content, **options)

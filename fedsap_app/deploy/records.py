@@ -10,6 +10,7 @@ from fedsap_app.common.errors import InputError
 from fedsap_app.common.names import printable
 from fedsap_app.common.stored import read_stored
 from fedsap_app.config.loading import as_keys
+from fedsap_app.config.policy import Policy
 from fedsap_app.config.schema import Settings
 from fedsap_app.deploy import layout
 from fedsap_app.runs.audit import LOG, Entry, read_log
@@ -21,7 +22,18 @@ KINDS = {"Enrolment": "enrolment", "Outcome": "result", "Problem": "refusal or f
 def audit_lines(folder: Path, as_json: bool) -> Iterator[str]:
     if not (folder / layout.SITE_SETTINGS).is_file():
         raise InputError(f"{folder} has no {layout.SITE_SETTINGS}. Give a site's folder.")
-    records, heading = folder / layout.RECORDS, None
+    site = layout.read_settings(folder / layout.SITE_SETTINGS, layout.SiteSettings)
+    # A node that an earlier FedSAP started keeps its log in the state folder.
+    places = [folder / Path(site.state).expanduser(), folder / layout.RECORDS]
+    for records in places:
+        yield from _lines(records, as_json)
+    if not as_json:
+        yield from () if any((at / LOG).exists() for at in places) else ["The log has no entries."]
+        yield from _spending(folder / layout.RECORDS, site.policy)
+
+
+def _lines(records: Path, as_json: bool) -> Iterator[str]:
+    heading = None
     for number, entry in enumerate(read_log(records), 1):
         if entry is None:
             damaged = f"Line {number} of {records / LOG} is damaged."
@@ -34,9 +46,6 @@ def audit_lines(folder: Path, as_json: bool) -> Iterator[str]:
             if heading != (heading := (entry.experiment, entry.code, entry.settings)):
                 yield from map(printable, _heading(records, entry))
             yield from map(printable, _reply(entry))
-    if not as_json:
-        yield from () if heading else ["Nothing has left this site."]
-        yield from _spending(folder)
 
 
 def _settings(records: Path, entry: Entry) -> dict[str, object] | None:
@@ -78,11 +87,10 @@ def _reply(entry: Entry) -> Iterator[str]:
         yield f"    and {len(rest)} more, {decimal(sum(a.bytes for a in rest))}; --json lists all."
 
 
-def _spending(folder: Path) -> Iterator[str]:
+def _spending(records: Path, policy: Policy | None) -> Iterator[str]:
     from fedsap_app.runs.ledger import Ledger
 
-    policy = layout.read_settings(folder / layout.SITE_SETTINGS, layout.SiteSettings).policy
-    ledger = Ledger(folder / layout.RECORDS, policy)
+    ledger = Ledger(records, policy)
     if releases := ledger.releases():
         budget = f" of {policy.total_epsilon:g}" if policy and policy.total_epsilon else ""
         yield ""

@@ -78,7 +78,11 @@ def closing_table(summary: Mapping[str, Any], by_site: bool) -> list[str]:
 
 def privacy_notes(summary: Mapping[str, Any]) -> list[str]:
     privacy = summary.get("privacy") or {}
-    notes = ["Secure sums: the server saw only totals."] if privacy.get("secure_sum") else []
+    notes = (
+        ["Secure sums: of the uploads, the server saw only totals."]
+        if privacy.get("secure_sum")
+        else []
+    )
     if privacy.get("epsilon"):
         where = "stay in each site's log" if summary["accuracy"]["head"] is None else "are exact"
         notes.append(

@@ -51,7 +51,7 @@ class _Row(BaseModel):
     train: dict[str, float]
 
 
-def _changes(old: Settings, new: Settings) -> list[str]:
+def changed_settings(old: Settings, new: Settings) -> list[str]:
     """The settings of `old` that `new` changes and may not, as key=value."""
     before, after = (as_keys(settings) for settings in (old, new))
     fixed = (key for key in before | after if key.replace("-", "_") not in ADJUSTABLE)
@@ -126,10 +126,14 @@ class RunFolder:
         stored = self.settings().pinned()
         settings = override(stored, overrides)
         rule = f"A resumed run can change only {', '.join(ADJUSTABLE).replace('_', '-')}."
-        if _changes(stored, settings):
+        if changed_settings(stored, settings):
             raise InputError(f"{rule} Start a new run instead.")
         progress = self.progress()
-        if progress and progress.settings and (edits := _changes(progress.settings, stored)):
+        if (
+            progress
+            and progress.settings
+            and (edits := changed_settings(progress.settings, stored))
+        ):
             raise InputError(
                 f"{self.config} was edited: the run had {listing(edits)}. {rule} Undo the edit, or "
                 "start a new run."
@@ -183,7 +187,7 @@ class RunFolder:
     def read_summary(self) -> dict[str, Any]:
         remedy = f"Write it anew with: fedsap resume {self.path}"
         summary = read_stored(self.summary, dict[str, Any], remedy)
-        if not {"format", "accuracy", "per_client"} <= set(summary):
+        if not {"format", "accuracy"} <= set(summary):
             raise damaged(self.summary, remedy)
         return summary
 

@@ -1,5 +1,6 @@
 """A site's record of its noisy releases, over all runs."""
 
+import math
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -44,11 +45,17 @@ class Ledger:
         sigmas = [*(release.sigma for release in self.releases()), *further]
         return epsilon_of(sigmas, (self.policy or Policy()).delta)
 
+    @property
+    def budget(self) -> float:
+        return (self.policy and self.policy.total_epsilon) or math.inf
+
+    def has_room(self, *sigmas: float) -> bool:
+        return self.spent(*sigmas) <= self.budget * SLACK
+
     def check(self, sigma: float) -> None:
-        budget = self.policy and self.policy.total_epsilon
-        if budget and (after := self.spent(sigma)) > budget * SLACK:
-            why = f"it spent ε = {self.spent():.3g} of {budget:g}, and would reach {after:.3g}."
-            raise Refusal("budget", why)
+        if not self.has_room(sigma):
+            spent = f"it spent ε = {self.spent():.3g} of {self.budget:g}"
+            raise Refusal("budget", f"{spent}, and would reach {self.spent(sigma):.3g}.")
 
     def charge(self, experiment: str, sigma: float) -> None:
         """Before the release is made, so that a crash can waste budget but never hide spending."""

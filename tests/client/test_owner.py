@@ -11,7 +11,7 @@ from fedsap_app import Classifier, InputError, RunError, load_settings
 from fedsap_app.deploy import folders
 from fedsap_app.deploy.records import audit_lines
 from fedsap_app.geometry.noise import scales
-from fedsap_app.protocol.messages import arrays_of, header, to_tensors
+from fedsap_app.protocol.messages import arrays_of, header, to_record, to_tensors
 from fedsap_app.runs.folder import RunFolder
 from fedsap_app.runs.ledger import Ledger
 from tests.support import (
@@ -204,3 +204,44 @@ def test_what_the_guarantee_does_not_cover_refuses_it(overrides):
 def test_real_sites_need_the_classes_in_advance(nodes, tmp_path):
     with pytest.raises(InputError, match=r"data\.classes=A,B,C"):
         FaultyGrid(nodes).serve(tmp_path / "run", NOISY | {"data.classes": []})
+
+
+def test_under_noise_the_server_cannot_provoke_a_telling_failure(nodes, tmp_path):
+    answers = []
+
+    def probe(grid, site, server_round, message):
+        if server_round != 2:
+            return None
+        body, bank = header(message, "body"), to_tensors(arrays_of(message))
+        for name in "one", "four":  # The site holds the first only.
+            task = json.loads(body)
+            task["classes"].pop(name), task["settings"]["data"]["classes"].remove(name)
+            message.content["config"]["body"] = json.dumps(task)
+            answers.append(header(grid.deliver(message), "body"))
+        message.content["config"]["body"] = body
+        answers.append(header(honest := grid.deliver(message), "body"))
+        message.content["arrays"] = to_record({name: value[:2] for name, value in bank.items()})
+        answers.append(header(grid.deliver(message), "body"))
+        return [honest]
+
+    run = NOISY | {"method": "fedproto", "model.adapter": 0}
+    FaultyGrid(nodes[:1], probe).serve(tmp_path / "run", run)
+    assert answers[0] == answers[1] and "enrolled in this run with" in answers[0]
+    assert answers[2] == answers[3]
+
+
+def test_the_run_cannot_choose_the_folders_that_name_classes(nodes, tmp_path):
+    for digit, patient in enumerate(["cat/Jane Doe", "dog/Ann Poe"]):
+        write_class(tmp_path / "patients" / patient, digit, 5)
+    node = nodes[0] | {"data": str(tmp_path / "patients"), "policy": "{}"}
+    with pytest.raises(InputError, match="its images cannot be used"):
+        FaultyGrid([node]).serve(tmp_path / "first", {"data.layout": "site-class"})
+    node["description"] = '{"layout": "class"}'
+    run = FaultyGrid([node]).serve(tmp_path / "second", {"data.layout": "site-class", "rounds": 1})
+    assert RunFolder(run).read_summary()["classes"] == ["cat", "dog"]
+
+
+def test_local_stands_beside_a_noisy_method_and_spends_nothing(nodes, tmp_path):
+    replies = watched(nodes[:1], tmp_path / "run", NOISY | {"method": "local"})["a"]
+    assert not any(map(arrays_of, replies))
+    assert not Ledger(tmp_path / "fed/sites/a/audit", None).releases()

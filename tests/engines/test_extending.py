@@ -16,8 +16,11 @@ from fedsap_app.engines.superlink import CONNECTION, private_superlink
 from fedsap_app.runs.folder import RunFolder
 from tests.support import QUICK, ROOT, models, needs, same, small_run
 
+FEW = {"data.shots": 6, "data.common-per-class": 4, "alone": False}
 SETTINGS = {
-    method: {"method": method, "clients": 2, "rounds": 2, "device": "cpu", **QUICK} | needs(method)
+    method: {"method": method, "clients": 2, "rounds": 2, "device": "cpu", **QUICK}
+    | FEW
+    | needs(method)
     for method in METHODS
 }
 # Added to the example app, so that one start of Ray serves every method.

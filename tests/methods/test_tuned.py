@@ -25,7 +25,8 @@ from tests.support import (
     small_run,
 )
 
-RUN = TUNED | {"method": "fedsap-tuned", "alone": False, "data.common-per-class": 20}
+RUN = TUNED | {"method": "fedsap-tuned", "alone": False, "data.common-per-class": 4}
+RUN |= {"data.shots": 8, "data.ways": 2}
 
 
 @pytest.mark.parametrize("blocks", ["2", "all"])

@@ -264,6 +264,8 @@ def test_file_names_and_withheld_counts_stay_at_the_site(nodes, sites, tmp_path)
     profile = RunFolder(out).progress().members["a"]
     assert (profile.counts["rare"], profile.train_images) == (0, sum(profile.counts.values()))
     Image.new("1", (9000, 9000)).save(sites / "a" / "one" / "Smith.png")
+    (sites / "a" / "labels.csv").write_text("path,label\none/Smith.png,Smith\n")
+    nodes[0]["description"] = '{"labels": "labels.csv"}'
     with pytest.raises(InputError, match="a: its images cannot be used"):
         FaultyGrid(nodes, everything_said).serve(tmp_path / "refused", QUICK)
     assert "Smith" not in "".join(said)

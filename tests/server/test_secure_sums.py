@@ -105,12 +105,13 @@ def test_a_task_that_comes_again_gets_the_same_bytes_whatever_else_it_says(nodes
     assert torch.equal(*pairs[0])
 
 
-def test_masks_that_do_not_cancel_stop_the_run(nodes, tmp_path):
+def test_a_site_that_is_told_other_settings_spoils_the_masks_and_stops_the_run(nodes, tmp_path):
+    """With this minimum at all sites but one, the total would be that site's upload."""
+
     def mislead(grid, site, server_round, message):
-        if (site, server_round) == ("a", 1):
-            task = json.loads(header(message, "body"))
-            task["cohort"]["attempt"] = "0" * 32
-            message.content["config"]["body"] = json.dumps(task)
+        task = json.loads(header(message, "body"))
+        task["settings"]["data"]["share-minimum"] = 3 if site == "a" else 10**6
+        message.content["config"]["body"] = json.dumps(task)
 
     with pytest.raises(RunError, match="do not cancel"):
         FaultyGrid(nodes, mislead).serve(tmp_path / "run", SECURE)

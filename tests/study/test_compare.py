@@ -121,7 +121,7 @@ def test_a_file_names_its_study_and_an_older_versions_runs_are_recognised(tmp_pa
 @pytest.mark.parametrize(
     ("section", "expected"),
     [
-        ("{method: fedsap}", "under compare: method=fedsap.*It holds methods"),
+        ("{method: fedsap}", "under compare: Unknown setting .method.*It holds methods"),
         ("{seeds: 2}", "Add --methods"),
         ("{methods: fedsap, vary: {seed: [1, 2]}}", "cannot be an axis"),
         ("{methods: fedsap, vary: {train.lrr: [1, 2]}}", "Did you mean train.lr"),

@@ -66,8 +66,9 @@ def open_source(data: DataSettings, one_site: bool = False) -> Dataset:
     if one_site and data.layout == "auto" and listed.guesses_sites:
         # A wrong guess would send folder names, perhaps patients', to the server as classes.
         raise InputError(
-            f"Most images in {path} lie two folders deep. Run with data.layout=class if the "
-            "top folders are the classes, or data.layout=site-class if the second level is."
+            f"Most images in {path} lie two folders deep. In site.yaml, set `layout: class` if the "
+            "top folders are the classes, or `layout: site-class` if the second level is. Without "
+            "a policy, the run's data.layout=class does too."
         )
     return catalogue(path, listed, data)
 
