@@ -45,6 +45,7 @@ table { border-collapse: collapse; margin: 1.2rem 0 .6rem; font-variant-numeric:
 th, td { font-size: .9rem; padding: .35rem .5rem; text-align: right;
          border-bottom: 1px solid #dde2ea }
 td { white-space: nowrap } td.long { white-space: normal; min-width: 12rem }
+p, td.long { overflow-wrap: anywhere }
 th:first-child, td:first-child { text-align: left }
 </style>
 <h1>{{ title }}</h1>
@@ -128,6 +129,8 @@ def _write_tables(
     root, tables = subject.folder, [tabulate(subject)]
     write_atomically(root / "table.tex", booktabs(tables[0], columns, names))
     write_atomically(root / "results.csv", to_csv(tables[0].numbers))
+    shown = {f"Minus {method}": f"Minus {name}" for method, name in names.items()}
+    tables[0] = replace(tables[0], header=[shown.get(title, title) for title in tables[0].header])
     if encoders := tabulate_encoders(subject):
         tables.append(encoders)
         write_atomically(root / "encoders.csv", to_csv(encoders.numbers))

@@ -72,13 +72,15 @@ def test_tuning_beats_the_frozen_encoder_which_is_kept_when_it_does_not(tmp_path
 
 @pytest.mark.parametrize("term", ["alignment", "separation"])
 def test_each_term_falls_only_where_it_has_weight(tmp_path, term):
+    more = {"data.shots": 16, "data.ways": 3}
+
     def after(weight):
         off = {
             "fedsap-tuned.alignment": 0,
             "fedsap-tuned.separation": 0,
             "fedsap-tuned.ramp": "constant",
         }
-        run = small_run(tmp_path / str(weight), RUN | off | {f"fedsap-tuned.{term}": weight})
+        run = small_run(tmp_path / str(weight), RUN | off | more | {f"fedsap-tuned.{term}": weight})
         return RunFolder(run.folder).read_metrics()[2]["train"][f"loss/{term}"]
 
     assert after(30) < 0.98 * after(0)
