@@ -144,11 +144,11 @@ class RealSite(Site):
                 f"{self.name} chose its own window for images of over 8 bits. Set data.window if "
                 "brightness must be comparable between sites."
             )
-        ignored = ignored_settings(node, request.settings)
-        told = [f"{self.name} ignores {ignored}, which a site sets in its site.yaml."] * bool(
-            ignored
-        )
-        return told if noisy else notes + told
+        if noisy:  # The notes so far depend on the images.
+            notes.clear()
+        if ignored := ignored_settings(node, request.settings):
+            notes.append(f"{self.name} ignores {ignored}, which a site sets in its site.yaml.")
+        return notes
 
     @contextmanager
     def keeping_failures(self) -> Iterator[None]:

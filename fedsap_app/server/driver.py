@@ -214,10 +214,8 @@ class Driver:
     def _account_for_metrics(self) -> None:
         """Older checkpoints do not count bytes, so their total comes from the metrics."""
         progress, folder = self.strategy.progress, self.strategy.folder
-        rows, counted = (
-            [*folder.read_metrics(), progress.pending],
-            "bytes_so_far" in progress.pending,
-        )
+        rows = [*folder.read_metrics(), progress.pending]
+        counted = "bytes_so_far" in progress.pending
         if len(rows) < progress.round:
             warn(
                 f"{folder.metrics} has lost {progress.round - len(rows)} rounds, which the curves "

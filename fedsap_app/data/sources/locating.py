@@ -57,10 +57,8 @@ class Locator:
 
         Of several, those below `folder` come first, and then those in a folder of that `split`.
         """
-        parts = [
-            p for p in re.sub(r"^(\d+)\.0$", r"\1", written).replace("\\", "/").split("/") if p
-        ]
-        parts = [part for part in parts if part not in (".", "..")] or [""]
+        names = whole_number(written).replace("\\", "/").split("/")
+        parts = [name for name in names if name not in ("", ".", "..")] or [""]
         stem, suffix = os.path.splitext(parts[-1])  # noqa: PTH122
         suffix = suffix.lower() if suffix.lower() in SUFFIXES else ""
         parts[-1] = stem if suffix else parts[-1]
@@ -88,6 +86,11 @@ class Locator:
                 for start in range(len(key)):
                     index[key[start:]].append(path)
         return self._indexes[zeros]
+
+
+def whole_number(cell: str) -> str:
+    """A column with a gap comes out of pandas as 7.0."""
+    return re.sub(r"^(\d+)\.0$", r"\1", cell)
 
 
 def split_of(names: Sequence[str]) -> int | None:

@@ -12,7 +12,7 @@ from fedsap_app.data.dataset import SPLIT_WORDS, TEST, TRAIN
 from fedsap_app.data.sources.catalogue import Entry, Listing
 from fedsap_app.data.sources.classes import read_labels, read_names, several_labels
 from fedsap_app.data.sources.guessing import advice
-from fedsap_app.data.sources.locating import Locator, split_of
+from fedsap_app.data.sources.locating import Locator, split_of, whole_number
 from fedsap_app.data.sources.tables import IMAGE_NAME, Table, mismatch, read_table
 from fedsap_app.data.sources.walk import matching
 
@@ -117,7 +117,9 @@ class Manifest:
         template = self.data.columns.path
         if template and FIELD.search(template):
             fields = {name: self._column("path", name) or 0 for name in FIELD.findall(template)}
-            return lambda row: FIELD.sub(lambda field: _whole(row[fields[field[1]]]), template)
+            return lambda row: FIELD.sub(
+                lambda field: whole_number(row[fields[field[1]]]), template
+            )
         if (column := self._column("path", template)) is None:
             raise self._refusal(" has no header row with path and label, or file_name and label")
         return lambda row: row[column]
@@ -159,8 +161,3 @@ class Manifest:
         root = self.locator.root
         path = image.relative_to(root) if image and image.is_relative_to(root) else Path(text)
         return bool(matching(path.parts, self.data.exclude))
-
-
-def _whole(cell: str) -> str:
-    """A column with a gap comes out of pandas as 7.0."""
-    return re.sub(r"^(\d+)\.0$", r"\1", cell)
