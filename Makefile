@@ -10,7 +10,7 @@ run: install
 install: $(VENV)/.installed
 
 test: lint
-	sh tests/install-nginx.sh $(BIN)
+	sh tests/install-programs.sh $(BIN)
 	$(BIN)/python -m compileall -q fedsap_app
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 

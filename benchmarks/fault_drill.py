@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 from common import FEDSAP, arguments, record
-from testbed import LAUNCHER, Testbed, wait_for
+from testbed import NODE, SUPERLINK, Testbed, wait_for
 
 from fedsap_app import Classifier
 from fedsap_app.client.snapshots import Snapshots
@@ -97,7 +97,10 @@ class Drill:
         check(all_finite(load_tensors(self.run.checkpoint)), "the bank is not finite")
         for site in SITES:
             folder = self.bed.site(site) / "state" / progress.experiment / "snapshots"
-            check(all_finite(Snapshots(folder).load(progress.snapshots[site])), f"{site}'s model")
+            check(
+                all_finite(Snapshots(folder.parent).load(progress.snapshots[site])),
+                f"{site}'s model",
+            )
 
     def stopped(self, words):
         status, log = self.operator.wait(600), self.bed.log(self.log)
@@ -107,8 +110,8 @@ class Drill:
 
     def mid_round(self, site):
         self.until_round(lambda _: True, "a round to end")
-        wait_for(lambda: self.bed.processes(site, LAUNCHER), f"{site} to start work")
-        time.sleep(2)
+        received = self.bed.log(site).count("Receiving: train")
+        wait_for(lambda: self.bed.log(site).count("Receiving: train") > received, f"{site} to work")
 
     def tamper(self, site, how, words):
         (self.bed.site(site) / "fault").write_text(how)
@@ -137,9 +140,7 @@ class Drill:
 
     def node_killed(self):
         self.mid_round("a")
-        (node,) = self.bed.processes("a", "flower-supernode")
-        for process in [node, *node.children(recursive=True)]:
-            process.kill()
+        self.bed.processes("a", NODE)[0].kill()
         return self.left_out("a")
 
     def link_cut(self):
@@ -161,19 +162,14 @@ class Drill:
 
     def superlink_killed(self):
         self.mid_round("a")
-        before = self.done()
-        (superlink,) = self.bed.processes("server", "flower-superlink")
-        superlink.kill()
-        outcome = self.stopped("")
-        check(self.done() == before, "more than the round in flight was lost")
-        wait_for(
-            lambda: self.bed.processes("server", "flower-superexec"), "the SuperLink's restart"
-        )
-        time.sleep(5)
-        self.follow("resume", "drill", f"rounds={before + 2}")
-        return outcome
+        self.bed.processes("server", SUPERLINK)[0].kill()
+        wait_for(lambda: "carries it on" in self.bed.log(self.log), "the run to carry on")
+        return "The run carried on by itself."
 
     def finish(self):
+        check(self.bed.operate("stop", *FEDSAP, "deploy", "stop").wait() == 0, "deploy stop")
+        self.stopped("was stopped")
+        self.follow("resume", "drill", f"rounds={self.done() + 2}")
         check(self.operator.wait(600) == 0, f"the last resume: {self.bed.log(self.log)[-800:]}")
         summary = self.run.read_summary()
         rounds = [row["round"] for row in self.run.read_metrics()]

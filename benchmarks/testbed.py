@@ -13,9 +13,10 @@ from common import FEDSAP
 from PIL import Image
 from sklearn.datasets import load_digits
 
-from fedsap_app.engines.superlink import flower_environment, free_port
+from fedsap_app.common.network import free_port
+from fedsap_app.engines.environments import flower_environment
 
-LAUNCHER = "fedsap_app.deploy.launcher"  # The process that a site starts for each message.
+NODE, WORKER, SUPERLINK = (f"fedsap_app.deploy.{name}" for name in ("node", "worker", "superlink"))
 
 
 def wait_for(condition, what, seconds=600):
@@ -30,14 +31,20 @@ def wait_for(condition, what, seconds=600):
 class Testbed(contextlib.ExitStack):
     """`prefix(machine)` is put before each of that machine's commands."""
 
-    def __init__(self, root, sites, host="127.0.0.1", prefix=lambda machine: []):
+    def __init__(self, root, sites, host="127.0.0.1", prefix=lambda machine: [], environment=None):
         super().__init__()
         self.root, self.sites, self.prefix = Path(root).resolve(), sites, prefix
         self.server = self.root / "server"
-        self.machines = {}
+        self.machines, self.environment = {}, flower_environment() | (environment or {})
         options = ["--host", host, "--sites", ",".join(sites), "--out", self.root]
         options += ["--port", str(free_port()), "--control-port", str(free_port())]
-        subprocess.run([*FEDSAP, "deploy", "init", *options], check=True, capture_output=True)
+        subprocess.run(
+            [*FEDSAP, "deploy", "init", *options],
+            check=True,
+            capture_output=True,
+            env=self.environment,
+            cwd=self.root.parent,
+        )
         digits = load_digits()
         for index, (pixels, label) in enumerate(zip(digits.images, digits.target, strict=True)):
             number = index % len(sites)
@@ -75,7 +82,9 @@ class Testbed(contextlib.ExitStack):
         found = []
         for process in self.machines[machine].children(recursive=True):
             with contextlib.suppress(psutil.Error):
-                if program in [Path(word).name for word in process.cmdline()[:4]]:
+                if {program, f"{program}:"} & {
+                    Path(w).name for w in " ".join(process.cmdline()).split()[:4]
+                }:
                     found.append(process)
         return found
 
@@ -83,7 +92,7 @@ class Testbed(contextlib.ExitStack):
         with (self.root / f"{log}.log").open("w") as output:
             process = psutil.Popen(
                 [*self.prefix(machine), *map(os.fspath, command)],
-                env=flower_environment() | environment,
+                env=self.environment | environment,
                 cwd=self.root,
                 stdout=output,
                 stderr=output,

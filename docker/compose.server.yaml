@@ -1,15 +1,16 @@
-# In the server's folder: FEDSAP_USER="$(id -u):$(id -g)" docker compose up -d
+# In the server's folder: set FEDSAP_USER in .env, then `docker compose up -d`.
 services:
   server:
     image: fedsap:cpu
     command: ["sh", "/machine/start.sh"]
-    user: "${FEDSAP_USER:?set it to the owner of this folder, as UID:GID}"
+    user: "${FEDSAP_USER:?set it in .env to the owner of this folder, as UID:GID}"
     init: true
     restart: unless-stopped
     stop_grace_period: 30s
     environment:
-      FLWR_HOME: /machine/operator
-    ports:
-      - "${FEDSAP_PORT:-8443}:${FEDSAP_PORT:-8443}"  # The gateway. Control is never published.
+      FLWR_HOME: /machine/work/operator
+      FEDSAP_HOST_FOLDER: "${PWD:-}"  # So that operator/ serves as FLWR_HOME on the host.
+    # The gateway listens on the host's port. Control stays on the host's loopback, for `ssh -L`.
+    network_mode: host
     volumes:
       - .:/machine

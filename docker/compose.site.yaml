@@ -1,17 +1,21 @@
-# In the site's folder:
-#   FEDSAP_USER="$(id -u):$(id -g)" FEDSAP_DATA=/path/to/images docker compose up -d
-# Without a GPU, add before `up`: -f compose.yaml -f compose.cpu.yaml
+# In the site's folder: set FEDSAP_USER and FEDSAP_DATA in .env, then `docker compose up -d`.
+# For a table of images in that folder, add FEDSAP_TABLE=NAME.csv there.
+# Without a GPU, add COMPOSE_FILE=compose.yaml:compose.cpu.yaml there.
 services:
   site:
     image: fedsap:cuda
-    command: ["sh", "/machine/start.sh", "--data", "/data"]
-    user: "${FEDSAP_USER:?set it to the owner of this folder, as UID:GID}"
+    command: ["sh", "/machine/start.sh", "--data", "/data/${FEDSAP_TABLE:-}"]
+    user: "${FEDSAP_USER:?set it in .env to the owner of this folder, as UID:GID}"
     init: true
     restart: unless-stopped
     stop_grace_period: 30s
     volumes:
       - .:/machine  # Holds state/, and with it the site's models.
-      - "${FEDSAP_DATA:?set it to the folder of class folders}:/data:ro"
+      - type: bind
+        source: "${FEDSAP_DATA:-./data}"
+        target: /data
+        read_only: true
+        bind: {create_host_path: false}
     deploy:
       resources:
         reservations:

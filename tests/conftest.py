@@ -30,7 +30,8 @@ def pytest_collection_modifyitems(items):
     slow = [
         item
         for item in items
-        if item.path.name in ("test_engines.py", "test_live.py", "test_extending.py")
+        if item.path.name
+        in ("test_engines.py", "test_live.py", "test_life.py", "test_extending.py")
     ]
     quick = [item for item in items if item not in slow]
     half = len(quick) // 2

@@ -4,7 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-if "fedsap_app.deploy.launcher" in sys.orig_argv:
+if "fedsap_app.deploy.worker" in sys.orig_argv:
     from flwr.app import Array
     from flwr.clientapp import ClientApp
 

@@ -4,10 +4,18 @@ from typing import Annotated
 
 import typer
 
+from fedsap_app.common.errors import InputError
+from fedsap_app.common.names import printable
+
 app = typer.Typer(
     help="Set up and run a real federation.", no_args_is_help=True, rich_markup_mode=None
 )
 SiteFolder = Annotated[Path, typer.Argument(help="A site's folder.")]
+MachineFolder = Annotated[Path, typer.Argument(help="This machine's folder.")]
+ServerFolder = Annotated[Path | None, typer.Argument(help="The server's folder. Default: this.")]
+Data = Annotated[Path | None, typer.Option(help="A site's images or manifest.")]
+State = Annotated[Path | None, typer.Option(help="Where a site keeps its models.")]
+Device = Annotated[str | None, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 OWN_KEY = "Before its first start, a site runs: fedsap deploy make-key FOLDER"
 PUBLIC_KEY = (
     "into the server's keys/ folder, where a running server picks it up. For secure sums, each "
@@ -99,17 +107,125 @@ def hash_bundle(
 
 @app.command()
 def start(
-    folder: Annotated[Path, typer.Argument(help="This machine's folder.")],
-    data: Annotated[Path | None, typer.Option(help="A site's images or manifest.")] = None,
-    state: Annotated[Path | None, typer.Option(help="Where a site keeps its models.")] = None,
-    device: Annotated[str | None, typer.Option(help="auto, cpu, cuda or cuda:N.")] = None,
+    folder: MachineFolder, data: Data = None, state: State = None, device: Device = None
 ) -> None:
     """Run the server or a site until stopped. This is what start.sh calls."""
     from fedsap_app.deploy import machines
 
+    machines.start(folder.expanduser().resolve(), _changes(data, state, device))
+
+
+@app.command()
+def check(
+    folder: MachineFolder, data: Data = None, state: State = None, device: Device = None
+) -> None:
+    """Check a machine, and say what to do about each fault."""
+    from fedsap_app.deploy import machines
+
+    machines.check(folder.expanduser().resolve(), _changes(data, state, device))
+
+
+@app.command()
+def service(
+    folder: MachineFolder, data: Data = None, state: State = None, device: Device = None
+) -> None:
+    """Write this machine's systemd unit, and print the commands that install it."""
+    from fedsap_app.deploy.layout import read_machine
+    from fedsap_app.deploy.starters import write_unit
+
+    folder, changes = folder.expanduser().resolve(), _changes(data, state, device)
+    print(write_unit(folder, getattr(read_machine(folder, changes), "site", None), changes))
+
+
+@app.command()
+def status(
+    folder: ServerFolder = None,
+    as_json: Annotated[bool, typer.Option("--json", help="The same as JSON.")] = False,
+) -> None:
+    """On the server: the sites, the run, and whom it waits for."""
+    from fedsap_app.deploy.layout import server_folder
+    from fedsap_app.deploy.status import read_status
+
+    found = read_status(server_folder(folder))
+    print(found.model_dump_json(indent=1) if as_json else "\n".join(found.lines()))
+
+
+@app.command()
+def stop(folder: ServerFolder = None) -> None:
+    """On the server: end the run, so that it can be resumed."""
+    from fedsap_app.deploy.layout import server_folder
+    from fedsap_app.deploy.status import stop_runs
+
+    print("\n".join(stop_runs(server_folder(folder))))
+
+
+@app.command()
+def remove_site(
+    words: Annotated[list[str], typer.Argument(metavar="[SERVER_FOLDER] NAME")],
+) -> None:
+    """On the server: withdraw a site's key, and take it out of the runs."""
+    from fedsap_app.deploy import removal
+    from fedsap_app.deploy.layout import server_folder
+
+    if len(words) > 2:
+        raise InputError("Give the server's folder and one name, in quotes if it has spaces.")
+    folder = server_folder(Path(words[0]) if len(words) == 2 else None)
+    print("\n".join(map(printable, removal.remove_site(folder, words[-1]))))
+
+
+@app.command()
+def renew(
+    folder: MachineFolder,
+    host: Annotated[str | None, typer.Option(help="The server's new name or address.")] = None,
+    new_authority: Annotated[
+        bool, typer.Option("--new-authority", help="Also replace ca.crt, which the sites hold.")
+    ] = False,
+) -> None:
+    """A new certificate for the server, or a new key for a site. All state is kept."""
+    from fedsap_app.deploy import layout, renewal
+
+    folder = folder.expanduser().resolve()
+    if not (folder / layout.SITE_SETTINGS).is_file():
+        print(renewal.renew_server(layout.server_folder(folder), host, new_authority))
+    elif new_authority:
+        raise InputError(f"{folder} is a site's. Give --new-authority the server's folder.")
+    else:
+        print(renewal.move_site(folder, host) if host else renewal.renew_site_key(folder))
+
+
+@app.command()
+def models(
+    folder: SiteFolder,
+    promote: Annotated[int | None, typer.Option(metavar="NUMBER", help="Put it in use.")] = None,
+    roll_back: Annotated[bool, typer.Option("--roll-back", help="Use the one before.")] = False,
+    state: State = None,
+) -> None:
+    """At a site: list its models, and choose which one state/latest is."""
+    from fedsap_app.deploy.models import choose_model
+
+    if roll_back and promote is not None:
+        raise InputError("Give --promote or --roll-back, not both.")
+    changes = _changes(None, state, None)
+    print("\n".join(choose_model(folder.expanduser().resolve(), changes, promote, roll_back)))
+
+
+@app.command()
+def fetch(
+    run: Annotated[str, typer.Argument(help="The run's folder on the server, as given to --out.")],
+    superlink: Annotated[str, typer.Option(metavar="CONNECTION")] = "federation",
+    out: Annotated[Path | None, typer.Option(help="A new folder. Default: the run's name.")] = None,
+) -> None:
+    """Copy a finished run's summary and report from the server to this machine."""
+    from fedsap_app.engines import fetching
+
+    for path in fetching.fetch(run, superlink, (out or Path(Path(run).name)).expanduser()):
+        print(printable(str(path)))
+
+
+def _changes(data: Path | None, state: Path | None, device: str | None) -> dict[str, str]:
     given = {
         "data": data and data.absolute(),
         "state": state and state.absolute(),
         "device": device,
     }
-    machines.start(folder.resolve(), {key: str(value) for key, value in given.items() if value})
+    return {key: str(value) for key, value in given.items() if value}

@@ -10,9 +10,9 @@ from flwr.clientapp import ClientApp
 from fedsap_app.client.enrolment import prepare
 from fedsap_app.client.owner import NodeConfig
 from fedsap_app.client.round import ClientRound
-from fedsap_app.client.sites import kind_of, node_of
+from fedsap_app.client.sites import kind_of
 from fedsap_app.common.code import code_hash
-from fedsap_app.protocol.messages import Problem, Request, header, pack, unpack
+from fedsap_app.protocol.messages import PING, Problem, Request, header, pack, unpack
 
 app = client_app = ClientApp()
 
@@ -20,6 +20,11 @@ app = client_app = ClientApp()
 @app.query()
 def enrol(message: Message, context: Context) -> Message:
     return answer(message, context, lambda node: pack(prepare(node, unpack(message, Request))))
+
+
+@app.query(PING)
+def ping(message: Message, context: Context) -> Message:
+    return Message(RecordDict(), reply_to=message)
 
 
 @app.train()
@@ -33,7 +38,7 @@ def perform(message: Message, context: Context) -> Message:
 
 
 def answer(message: Message, context: Context, work: Callable[[NodeConfig], RecordDict]) -> Message:
-    node = node_of(message, context)
+    node = context.node_config
     kind, enrolling = kind_of(node), message.metadata.message_type == MessageType.QUERY
     try:
         is_ours = header(message, "code") == code_hash()  # Else the server sees ours, and explains.

@@ -23,6 +23,7 @@ from fedsap_app.training.learner import Learner
 
 def close(client: RestoredClient) -> Scores:
     site, traits, learner = client.site, client.task.traits, client.learner
+    site.before_closing()
     # Without labels there is no classifier to score.
     scores = _deliver_classifier(client) if len(learner.data.train) else Scores()
     if traits.label_free:
@@ -34,8 +35,7 @@ def close(client: RestoredClient) -> Scores:
         client.seed("start")
         untrained = site.fresh_network(client.blueprint, len(client.task.classes))
         scores.representation = learner.assess(untrained.to(client.device), pooled)
-    learned = bool(client.task.snapshot) or traits.shares_weights or traits.closed_form
-    site.after_closing(learner, scores, learned)
+    site.after_closing(learner, scores, client.task)
     return scores
 
 

@@ -16,7 +16,7 @@ from fedsap_app.protocol.messages import Enrolment, Request
 from fedsap_app.runs.ledger import Ledger
 from fedsap_app.runs.progress import Profile
 from fedsap_app.runs.venue import SIMULATION
-from fedsap_app.training.devices import choose_device
+from fedsap_app.training.devices import choose_device, gpu_problem
 from fedsap_app.training.examples import check_fits, load_inputs
 
 
@@ -27,10 +27,13 @@ def prepare(node: NodeConfig, request: Request) -> Enrolment:
     site = kind_of(node).of(node, request)
     settings, device = site.settings, choose_device(site.device)
     torch.set_num_threads(site.threads)
+    is_first_or_real = not node.get("partition-id")
     budget_notes = _check_budget(site, request)
     with reading_images():
         enrolment.notes = site.pin_images(node, request) + budget_notes
         images = site.images()
+    if site.device == "auto" and device.type == "cpu" and (problem := gpu_problem()):
+        enrolment.notes += [f"{site.name} trains on the CPU. {problem}"] * is_first_or_real
     model = site.traits, site.model_name, site.weights(), images.native_shape
     pin(site.state / BLUEPRINT, lambda: plan_model(settings, *model).model_dump_json())
     # The server settles how many blocks are tuned once it knows all devices. Prepare the likeliest.

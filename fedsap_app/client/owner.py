@@ -76,7 +76,7 @@ def _decided_here(node: NodeConfig) -> list[str]:
 
 def check_experiment(state: Path, request: Request) -> None:
     """A run keeps the settings that it enrolled with."""
-    if request.experiment.casefold() in ("latest", "cache"):
+    if request.experiment.casefold() in ("latest", "cache", "models"):
         raise PublicError(f"a run cannot be named {request.experiment}.")
     folder = state / request.experiment
     if (folder / SETTINGS).exists():

@@ -1,6 +1,6 @@
 """What a process keeps between messages, so that it need not load or build it again.
 
-Nothing here is state: a SuperNode starts a new process for every message and computes the same.
+Nothing here is state: a new process computes the same.
 """
 
 from collections import OrderedDict
@@ -27,7 +27,7 @@ def client_data(
     site: Site, task: Task, image_list: Path, blueprint: Blueprint, device: torch.device
 ) -> tuple[ClientData, Tensor]:
     """The data and, apart from it, the labels that a benchmark hides."""
-    key = (task.experiment, image_list, blueprint, device)
+    key = (task.experiment, image_list, blueprint, device, tuple(task.classes))
     if key not in data:
         weights = site.weights(blueprint) if blueprint.frozen else None
         with reading_images():

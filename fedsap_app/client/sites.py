@@ -5,14 +5,13 @@ The server's side of the same difference is `runs/venue.py`.
 
 import json
 import logging
-import time
 import traceback
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import lru_cache
 from pathlib import Path
 
-from flwr.app import Context, Message
+from flwr.app import Message
 
 from fedsap_app.client.failures import describe
 from fedsap_app.client.features import keep_features
@@ -28,6 +27,7 @@ from fedsap_app.client.owner import (
     policy_of,
     records_of,
 )
+from fedsap_app.client.promotion import offer
 from fedsap_app.client.public import check_public_classes, public_images
 from fedsap_app.client.site import IMAGES, Site, UnusableImages, pin
 from fedsap_app.common.errors import FedSAPError, InputError, PublicError
@@ -42,9 +42,10 @@ from fedsap_app.data.partitioning.partitions import Partition, partition, whole
 from fedsap_app.data.sources.opening import open_source
 from fedsap_app.evaluation.scores import Scores
 from fedsap_app.geometry.rules import Rules
+from fedsap_app.inference.shelf import Shelf
 from fedsap_app.models.network import Network
 from fedsap_app.protocol.events import say, warn
-from fedsap_app.protocol.messages import STAND_IN, Enrolment, Outcome, Problem, Request
+from fedsap_app.protocol.messages import Enrolment, Outcome, Problem, Request, Task
 from fedsap_app.runs.closing import losing
 from fedsap_app.runs.folder import ANSWERS, RunFolder
 from fedsap_app.runs.venue import DEPLOYMENT, SIMULATION
@@ -179,14 +180,20 @@ class RealSite(Site):
     def keep_answers(self, right: list[bool]) -> None:
         pass
 
-    def after_closing(self, learner: Learner, scores: Scores, learned: bool) -> None:
+    def before_closing(self) -> None:
+        """Models from before the shelf go on it, since this run's is about to be replaced."""
+        with Shelf.opened(self.state.parent):
+            pass
+
+    def after_closing(self, learner: Learner, scores: Scores, task: Task) -> None:
         shared = learner.shareable.tolist()
         for result in scores.rules.values():
             result.confusion = [cell for cell in result.confusion if shared[cell[0]]]
-        if learned:  # STATE/latest always leads to the newest finished model.
-            link = self.state.with_name(f".latest-{time.time_ns()}")
-            link.symlink_to(self.model_folder.relative_to(link.parent))
-            link.replace(link.with_name("latest"))
+        learned = task.snapshot or task.traits.shares_weights or task.traits.closed_form
+        if learned and self.model_folder.exists():
+            with Shelf.opened(self.state.parent) as shelf:
+                if not offer(self, shelf, task.classes):
+                    scores.choices = scores.choices | {"latest": "kept"}
         if scores.gain and (text := losing(self.name, scores.gain)):
             warn(text)
         say(f"This site's model is in {self.model_folder}")
@@ -257,7 +264,10 @@ class SimulatedSite(Site):
     def after_scoring(self, learner: Learner, network: Network, rules: Rules) -> None:
         keep_features(self.state, self.settings, learner.round - 1, network, rules, learner.data)
 
-    def after_closing(self, learner: Learner, scores: Scores, learned: bool) -> None:
+    def before_closing(self) -> None:
+        pass
+
+    def after_closing(self, learner: Learner, scores: Scores, task: Task) -> None:
         pass
 
     def keep_answers(self, right: list[bool]) -> None:
@@ -271,14 +281,6 @@ AnySite = RealSite | SimulatedSite
 def kind_of(node: NodeConfig) -> type[AnySite]:
     is_real = "partition-id" not in node or any(key in node for key in ("site", "data", "state"))
     return RealSite if is_real else SimulatedSite
-
-
-def node_of(message: Message, context: Context) -> NodeConfig:
-    """Who this node is for one message. A real site is always itself."""
-    node, role = context.node_config, message.content.config_records.get(STAND_IN)
-    if role is None or kind_of(node) is RealSite:
-        return node
-    return {**node, **{key: int(str(role[key])) for key in ("partition-id", "num-partitions")}}
 
 
 def _model_name(settings: Settings, number: int) -> str:

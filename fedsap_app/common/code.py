@@ -26,3 +26,8 @@ def digest_of(files: Mapping[str, bytes]) -> str:
 def code_hash() -> str:
     """Identifies this copy of the app in messages and logs."""
     return digest_of(installed_code())[:16]
+
+
+def version() -> str:
+    """The server and the sites need the same."""
+    return code_hash()[:8]

@@ -17,7 +17,6 @@ MOST_THREADS = 8  # Small batches keep no more busy.
 WORKER_BYTES = 10**9  # PyTorch, resident images and a ResNet-18 in training.
 CUDA_WORKER_BYTES = 2 * 10**9
 RESERVED_BYTES = 2 * 10**9  # The server, Flower and Ray.
-NODES_PER_WORKER = 8  # Flower hands a node one message every tenth of a second.
 CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -75,6 +74,47 @@ def count_gpus() -> int:
     return min(present, sum(entry.strip() not in ("", "-1") for entry in visible.split(",")))
 
 
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    driver: int
+    capability: float | None  # Drivers before 510 do not say.
+
+
+def describe_gpu(index: int) -> Gpu | None:
+    """Of those that this process may use."""
+    if index >= count_gpus():
+        return None
+    which = gpu_environment(index, count_gpus())["CUDA_VISIBLE_DEVICES"]
+
+    def ask(field: str) -> str:
+        command = ["nvidia-smi", "-i", which, f"--query-gpu={field}", "--format=csv,noheader"]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        return "" if done.returncode else done.stdout.strip()
+
+    driver, capability = ask("driver_version").partition(".")[0], ask("compute_cap")
+    is_number = capability.replace(".", "", 1).isdecimal()
+    number = int(driver) if driver.isdecimal() else 0
+    return Gpu(ask("name") or "the GPU", number, float(capability) if is_number else None)
+
+
+def cuda_remedy(gpu: Gpu | None, build: str | None) -> str:
+    """`build` is the CUDA version that PyTorch was built for."""
+    older = (
+        "pip install --force-reinstall torch torchvision --index-url "
+        "https://download.pytorch.org/whl/cu126"
+    )
+    if build is None:
+        return "This PyTorch is a CPU build. Run: pip install --force-reinstall torch torchvision"
+    is_13 = int(build.partition(".")[0]) >= 13
+    if gpu and is_13 and gpu.capability and gpu.capability < 7.5:
+        return f"Its CUDA {build} build needs a Turing card or newer. For this one, run: {older}"
+    if gpu and gpu.driver and gpu.driver < (least := 580 if is_13 else 525):
+        other = f", or run: {older}" if gpu.driver >= 525 else "."
+        return f"Its CUDA {build} build needs driver {least}, not {gpu.driver}. Install that{other}"
+    return "See with nvidia-smi whether the GPU is free and healthy."
+
+
 def gpu_environment(slot: int, gpus: int) -> dict[str, str]:
     """Our environment, with one of the GPUs visible, in turn by `slot`."""
     if not gpus:
@@ -103,12 +143,16 @@ class Workers:
         share = math.floor(1000 / math.ceil(count / gpus)) / 1000 if gpus else 0.0
         return cls(count, threads, share, gpus)
 
-    def federation_config(self, nodes: int, own_ray: bool = True) -> str:
-        """The value for `flwr run --federation-config`. An existing cluster knows its own size."""
+    @property
+    def cores(self) -> int:
+        return self.count * self.threads
+
+    def federation_config(self, nodes: int) -> str:
+        """The value for `flwr run --federation-config`."""
         return (
             f"num-supernodes={nodes} client-resources-num-cpus={self.threads} "
-            f"client-resources-num-gpus={self.gpu_share}"
-        ) + own_ray * f" init-args-num-cpus={self.count * self.threads}"
+            f"client-resources-num-gpus={self.gpu_share} init-args-num-cpus={self.cores}"
+        )
 
     def explain(self) -> str:
         cores, gpus = count_cores(), self.gpus

@@ -2,9 +2,10 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -61,6 +62,14 @@ class ClientImages:
             deep=[] if dataset.deep is None else np.flatnonzero(dataset.deep[rows]).tolist(),
             rendering=dataset.rendering,
         )
+
+    def subset(self, positions: Iterable[int]) -> "ClientImages":
+        chosen, deep = list(positions), set(self.deep)
+        lists: dict[str, Any] = {
+            name: [getattr(self, name)[position] for position in chosen]
+            for name in ("labels", "splits", "origins", "refs")
+        }
+        return replace(self, **lists, deep=[i for i, p in enumerate(chosen) if p in deep])
 
     def to_json(self) -> str:
         return json.dumps(vars(self), default=vars)

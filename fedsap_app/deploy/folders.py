@@ -1,7 +1,6 @@
 """Writing one folder per machine."""
 
 import ipaddress
-import os
 import re
 import shutil
 import tempfile
@@ -10,20 +9,15 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from fedsap_app.common.errors import InputError
-from fedsap_app.common.files import replacing, shipped, write_atomically
-from fedsap_app.common.names import fold, folder_name, tidy
+from fedsap_app.common.files import replacing, write_atomically
+from fedsap_app.common.names import REMOVED_KEYS, fold, folder_name, tidy
 from fedsap_app.config.policy import Policy
 from fedsap_app.deploy import layout
-from fedsap_app.deploy.credentials import server_credentials, site_keys
+from fedsap_app.deploy.credentials import new_authority, new_server, site_keys
 from fedsap_app.deploy.gateway import nginx_config
 from fedsap_app.deploy.layout import ServerSettings, SiteSettings, read_settings, to_yaml
+from fedsap_app.deploy.starters import write_starters
 from fedsap_app.models.weights import Weights, locate_weights
-
-START_SCRIPT = """\
-#!/bin/sh
-# Runs this machine's part of the federation until it is stopped, restarting whatever crashes.
-exec fedsap deploy start "$(dirname "$0")" "$@"
-"""
 
 
 def init(
@@ -44,22 +38,23 @@ def init(
     if port == control_port:
         raise InputError(f"--port and --control-port are both {port}. Change one.")
     server = ServerSettings(
-        host=host, port=port, listen=_listen_address(host), control_port=control_port
+        host=host, port=port, listen=listen_address(host), control_port=control_port
     )
     names = _checked_names(sites, taken=[])
     bundles = dict(map(_bundle, models))
-    credentials = server_credentials(host)
+    authority = new_authority()
+    credentials = new_server([host], authority)
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.parent) as scratch:
         root = Path(scratch) / "new"
         folder = root / "server"
-        _write(folder / layout.SERVER_SETTINGS, to_yaml(server))
-        _write(folder / layout.AUTHORITY, credentials.authority)
-        _write(folder / layout.SERVER_CERTIFICATE, credentials.certificate)
-        _write(folder / layout.SERVER_KEY, credentials.key, 0o600)
-        _write(folder / "nginx.conf", nginx_config(server))
-        _write(folder / ".env", f"FEDSAP_PORT={port}\n")
-        _write_starters(folder, "server")
+        write_atomically(folder / layout.SERVER_SETTINGS, to_yaml(server))
+        write_atomically(folder / layout.AUTHORITY, authority.certificate)
+        write_atomically(folder / layout.SERVER_CERTIFICATE, credentials.certificate)
+        write_secret(folder / layout.SERVER_KEY, credentials.key)
+        write_secret(folder / layout.AUTHORITY_KEY, authority.key)
+        write_atomically(folder / "nginx.conf", nginx_config(server))
+        write_starters(folder, None)
         for name, weights in bundles.items():
             weights.copy_to(folder / layout.WEIGHTS / folder_name(name))
         for name in names:
@@ -81,21 +76,22 @@ def add_site(root: Path, name: str, own_key: bool = False) -> Path:
     (name,) = _checked_names([name], taken)
     folder = root / "sites" / name
     if folder.exists():
-        raise InputError(f"{folder} already exists. Remove it to issue that site a new key.")
+        raise InputError(f"{folder} already exists. For a new key, use `fedsap deploy renew`.")
     bundled = [unquote(path.name) for path in sorted(server_folder.glob(f"{layout.WEIGHTS}/*"))]
     policy = Policy(models=tuple(dict.fromkeys([*Policy().models, *bundled])))
-    number = len({*taken, *(other.name for other in others)})
+    removed = (key.stem for key in server_folder.glob(f"{REMOVED_KEYS}/*.pub"))
+    number = len({*taken, *removed, *(other.name for other in others)})
     site = SiteSettings(site=name, server=server.address, number=number, policy=policy)
-    _write(folder / layout.SITE_SETTINGS, to_yaml(site))
+    write_atomically(folder / layout.SITE_SETTINGS, to_yaml(site))
     shutil.copyfile(server_folder / layout.AUTHORITY, folder / layout.AUTHORITY)
-    _write_starters(folder, "site")
+    write_starters(folder, name)
     if (server_folder / layout.WEIGHTS).is_dir():
         shutil.copytree(server_folder / layout.WEIGHTS, folder / layout.WEIGHTS)
     keys.mkdir(exist_ok=True)
     shutil.copytree(keys, folder / layout.PEERS)
     if not own_key:
         private, public = site_keys()
-        _write(folder / layout.SITE_KEY, private, 0o600)
+        write_secret(folder / layout.SITE_KEY, private)
         for place in keys, *(other / layout.PEERS for other in others):
             write_atomically(place / f"{name}.pub", public)
     return folder
@@ -103,32 +99,23 @@ def add_site(root: Path, name: str, own_key: bool = False) -> Path:
 
 def make_key(folder: Path, replace: bool) -> Path:
     """At the site, so that nobody else ever holds the private key. Returns the public one."""
-    if not (folder / layout.SITE_SETTINGS).is_file():
-        raise InputError(f"{folder} has no {layout.SITE_SETTINGS}. Give this site's folder.")
-    name = read_settings(folder / layout.SITE_SETTINGS, SiteSettings).site
+    name = layout.read_site(folder).site
     key, public_key = folder / layout.SITE_KEY, folder / f"{folder_name(name)}.pub"
     if key.exists() and not replace:
         raise InputError(f"{key} exists. To put a new key in its place, add --replace.")
     private, public = site_keys()
-    with replacing(key) as scratch:
-        _write(scratch, private, 0o600)
-        write_atomically(public_key, public)
+    write_atomically(public_key, public)
+    write_secret(key, private)
     return public_key
 
 
-def _write_starters(folder: Path, role: str) -> None:
-    _write(folder / "start.sh", START_SCRIPT, 0o755)
-    for source in shipped("docker").glob(f"compose.{role}*.yaml"):
-        shutil.copyfile(source, folder / source.name.replace(f".{role}", ""))
+def write_secret(path: Path, content: bytes) -> None:
+    with replacing(path) as scratch:
+        scratch.touch(0o600)
+        scratch.write_bytes(content)
 
 
-def _write(path: Path, content: bytes | str, mode: int = 0o644) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-        file.write(content.encode() if isinstance(content, str) else content)
-
-
-def _listen_address(host: str) -> str:
+def listen_address(host: str) -> str:
     """A federation on one machine stays on loopback."""
     try:
         number = ipaddress.ip_address("127.0.0.1" if host == "localhost" else host)

@@ -6,12 +6,16 @@ credentials. The gateway passes the exact routes that a registered node uses, an
 
 import os
 import shutil
+import subprocess
+from pathlib import Path
 
 from fedsap_app.common.errors import InputError
 from fedsap_app.deploy.layout import (
+    ARRIVALS,
     AUTHORITY,
     SERVER_CERTIFICATE,
     SERVER_KEY,
+    SITE_HEADER,
     WORK,
     ServerSettings,
     address,
@@ -32,19 +36,31 @@ NODE_ROUTES = (
 
 
 def find_nginx(search_path: str) -> str:
-    program = shutil.which("nginx", path=os.pathsep.join([search_path, "/usr/sbin"]))
+    program = shutil.which(
+        os.environ.get("FEDSAP_NGINX") or "nginx", path=os.pathsep.join([search_path, "/usr/sbin"])
+    )
     if program is None:
         raise InputError("The server needs nginx. On Debian or Ubuntu: sudo apt-get install nginx")
     return program
 
 
+def nginx_command(program: str, folder: Path) -> list[str]:
+    """Without `-e`, nginx first tries to open its system's log, and says so if it cannot."""
+    usage = subprocess.run([program, "-h"], capture_output=True, text=True, check=False).stderr
+    log = ["-e", "stderr"] if "-e filename" in usage else []  # Since 1.19.5.
+    return [program, "-p", f"{folder}/", "-c", "nginx.conf", *log]
+
+
 def nginx_config(server: ServerSettings) -> str:
     """Paths are relative to the server's folder, where this is saved and nginx is started."""
     # Each route names its own upstream path, so that nothing of the caller's path is passed on.
+    logged = {"activate-node": f" access_log {ARRIVALS} arrival if=$accepted;"}
     routes = "\n".join(
-        f"        location = /v1/fleet/{name} {{ proxy_pass https://superlink/v1/fleet/{name}; }}"
+        f"        location = /v1/fleet/{name} {{ proxy_pass https://superlink/v1/fleet/{name};"
+        f"{logged.get(name, '')} }}"
         for name in NODE_ROUTES
     )
+    site_header = SITE_HEADER.replace("-", "_")
     temporary = "\n".join(
         f"    {kind}_temp_path {WORK}/nginx-{kind};"
         for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
@@ -59,6 +75,8 @@ events {{ worker_connections 4096; }}
 http {{
     access_log off;
     server_tokens off;
+    log_format arrival '$http_flwr_public_key $http_{site_header}';
+    map $status $accepted {{ 200 1; default 0; }}
 {temporary}
 
     upstream superlink {{

@@ -1,5 +1,6 @@
 """The files in a server's or a site's folder, and the settings among them."""
 
+import os
 from pathlib import Path
 from typing import TypeVar
 
@@ -18,6 +19,11 @@ SERVER_CERTIFICATE, SERVER_KEY, SERVER_SETTINGS = "server.crt", "server.key", "s
 SITE_KEY, SITE_SETTINGS = "site.key", "site.yaml"
 PUBLIC_KEYS, WEIGHTS, OPERATOR, WORK = "keys", "weights", "operator", "work"
 PEERS, RECORDS = "peers", "audit"
+AUTHORITY_KEY = "ca.key"
+NEXT_KEY = "next.key"  # A site's renewed key, until the server knows it.
+ARRIVALS = f"{WORK}/sites.log"  # What each node said of itself when it connected.
+NODE_ID = f"{WORK}/node-id"  # That of the node which this start.sh ran last.
+SITE_HEADER = "fedsap-site"
 CONNECTION = "federation"
 
 
@@ -40,10 +46,46 @@ class SiteSettings(OwnData):
     device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:[0-9]+)?)$")
     threads: PositiveInt | None = None
     number: NonNegativeInt = 0
+    proxy: str | None = Field(None, pattern=r"^https?://\S+$")
     policy: Policy | None = None  # Folders from before policies have none.
+
+    def paths(self, folder: Path) -> tuple[Path, Path]:
+        """Its images, and its state."""
+        return folder / Path(self.data).expanduser(), folder / Path(self.state).expanduser()
 
 
 Machine = TypeVar("Machine", ServerSettings, SiteSettings)
+
+
+def server_folder(given: Path | None) -> Path:
+    """It may be given by the folder above it. Without one: this folder, or FLWR_HOME's."""
+    places = [given] if given else [Path(), Path(os.environ.get("FLWR_HOME") or ".").parent]
+    for place in (place.expanduser().resolve() for place in places):
+        for folder in place, place / "server":
+            if (folder / SERVER_SETTINGS).is_file():
+                return folder
+    raise InputError(
+        f"{places[0].absolute()} has no {SERVER_SETTINGS}. Give the server/ folder that `fedsap "
+        "deploy init` wrote."
+    )
+
+
+def read_machine(folder: Path, changes: dict[str, str]) -> ServerSettings | SiteSettings:
+    """`changes` replace settings in the folder's own file."""
+    if (folder / SITE_SETTINGS).is_file():
+        return read_settings(folder / SITE_SETTINGS, SiteSettings, changes)
+    if (folder / SERVER_SETTINGS).is_file():
+        return read_settings(folder / SERVER_SETTINGS, ServerSettings, changes)
+    raise InputError(
+        f"{folder} has no {SITE_SETTINGS} or {SERVER_SETTINGS}. Give the server/ or sites/NAME/ "
+        "folder that `fedsap deploy init` wrote."
+    )
+
+
+def read_site(folder: Path, changes: dict[str, str] | None = None) -> SiteSettings:
+    if not (folder / SITE_SETTINGS).is_file():
+        raise InputError(f"{folder} has no {SITE_SETTINGS}. Give a site's folder.")
+    return read_settings(folder / SITE_SETTINGS, SiteSettings, changes)
 
 
 def address(host: str, port: int) -> str:

@@ -20,11 +20,9 @@ KINDS = {"Enrolment": "enrolment", "Outcome": "result", "Problem": "refusal or f
 
 
 def audit_lines(folder: Path, as_json: bool) -> Iterator[str]:
-    if not (folder / layout.SITE_SETTINGS).is_file():
-        raise InputError(f"{folder} has no {layout.SITE_SETTINGS}. Give a site's folder.")
-    site = layout.read_settings(folder / layout.SITE_SETTINGS, layout.SiteSettings)
+    site = layout.read_site(folder)
     # A node that an earlier FedSAP started keeps its log in the state folder.
-    places = [folder / Path(site.state).expanduser(), folder / layout.RECORDS]
+    places = [site.paths(folder)[1], folder / layout.RECORDS]
     for records in places:
         yield from _lines(records, as_json)
     if not as_json:

@@ -1,69 +1,111 @@
 """Keeping a machine's programs running until it is told to stop."""
 
 import contextlib
+import ctypes
+import os
 import signal
 import subprocess
+import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-
-RESTART_SECONDS = 5.0
 STOP_SECONDS = 8.0
+TICK_SECONDS = 0.25
+PR_SET_PDEATHSIG = 1
+
+
+def spawn(
+    command: Sequence[str], environment: Mapping[str, str], folder: Path, quiet: bool = False
+) -> subprocess.Popen[bytes]:
+    """In a process group of its own, and told to end if this process is killed."""
+    prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+    return subprocess.Popen(
+        command,
+        env=environment,
+        cwd=folder,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL if quiet else None,
+        stderr=subprocess.DEVNULL if quiet else None,
+        process_group=0,
+        preexec_fn=(lambda: prctl(PR_SET_PDEATHSIG, signal.SIGTERM, 0, 0, 0)) if prctl else None,
+    )
+
+
+def end(process: subprocess.Popen[bytes], seconds: float = STOP_SECONDS) -> None:
+    """Also its helpers, which would otherwise keep its port or its locks."""
+    process.terminate()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(seconds)
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
 
 
 @dataclass
 class Program:
-    command: Callable[[], list[str]]
+    name: str
+    command: Sequence[str]
     environment: Mapping[str, str]
     folder: Path
     process: subprocess.Popen[bytes] | None = None
-    start_after: float = 0.0
-    helpers: tuple[psutil.Process, ...] = ()
+    started: float = 0.0
+    pause: float = 0.0  # Before its next start. It grows while the program keeps ending at once.
+    ended: float = 0.0
 
-    def tend(self) -> None:
-        if self.process is None:
-            if time.monotonic() >= self.start_after:
-                self.process = subprocess.Popen(
-                    self.command(), env=self.environment, cwd=self.folder, stdin=subprocess.DEVNULL
-                )
-        elif self.process.poll() is None:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                self.helpers = tuple(psutil.Process(self.process.pid).children(recursive=True))
-        else:
-            name, status = Path(self.command()[0]).name, self.process.returncode
-            print(f"{name} ended with status {status}. Restarting it.", flush=True)
-            self.stop()
-            self.start_after = time.monotonic() + RESTART_SECONDS
+    @property
+    def is_running(self) -> bool:
+        return self.process is not None and self.process.poll() is None
 
-    def stop(self) -> None:
-        """End the program, and the helpers that would otherwise keep its port or its locks."""
+    def start(self) -> None:
+        """Unless it is running, or still has to pause."""
+        if self.process is None and time.monotonic() >= self.ended + self.pause:
+            self.process = spawn(self.command, self.environment, self.folder)
+            self.started = time.monotonic()
+
+    def reap(self) -> int | None:
+        """Its exit status, if it has just ended."""
+        if self.process is None or (status := self.process.poll()) is None:
+            return None
+        self.stop()
+        self.ended = time.monotonic()
+        keeps_failing = status > 0 and self.ended - self.started < 30
+        self.pause = min(2 * self.pause + 1, 30) if keeps_failing else 0
+        return status
+
+    def stop(self, seconds: float = STOP_SECONDS) -> None:
         if self.process is not None:
-            self.process.terminate()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self.process.wait(STOP_SECONDS)
-            self.process.kill()
-            self.process.wait()
-        for helper in self.helpers:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                helper.kill()
-        self.process, self.helpers = None, ()
+            end(self.process, seconds)
+        self.process = None
 
 
-def supervise(programs: list[Program], chore: Callable[[], None] = lambda: None) -> None:
-    """Run until SIGINT or SIGTERM, doing `chore` about once a second."""
+def tell_of_end(program: Program, status: int) -> None:
+    print(f"{program.name} ended with status {status}. Restarting it.", flush=True)
+
+
+def stop_signal() -> threading.Event:
+    """It is set by SIGINT, SIGTERM and SIGHUP, unless that is ignored, as under nohup."""
     stopping = threading.Event()
-    for number in signal.SIGINT, signal.SIGTERM:
-        signal.signal(number, lambda *_: stopping.set())
-    try:
-        while not stopping.is_set():
-            for program in programs:
-                program.tend()
-            chore()
-            stopping.wait(1)
-    finally:
-        for program in programs:
-            program.stop()
+    for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda *_: stopping.set())
+    return stopping
+
+
+def supervise(tend: Callable[[], None], watched: Sequence[Path], stopping: threading.Event) -> None:
+    """Call `tend` until a signal comes, or the watched files have been changed."""
+
+    def contents() -> list[bytes | None]:
+        return [path.read_bytes() if path.is_file() else None for path in watched]
+
+    before = contents()
+    tend()
+    while not stopping.wait(TICK_SECONDS):
+        if (now := contents()) != before:
+            while not stopping.wait(1) and now != (now := contents()):  # Until all are written.
+                pass
+            print("This machine's settings or keys have changed. Starting anew.", flush=True)
+            return
+        tend()

@@ -15,7 +15,6 @@ from fedsap_app.data.partitioning.census import Census, take_census
 from fedsap_app.data.partitioning.partitions import partition
 from fedsap_app.data.sources.opening import namesake_warning, open_source
 from fedsap_app.engines.display import Display
-from fedsap_app.engines.flower import submit
 from fedsap_app.engines.preflight import check_machine, check_plugins, check_run
 from fedsap_app.engines.simulation import simulate
 from fedsap_app.protocol.events import OnRound
@@ -55,11 +54,11 @@ def run(
             raise InputError(CLASSES_MUST_BE_PUBLIC)
         if superlink:
             request = {"config": settings.model_dump_json(), "out": str(out or "")}
-            return Run(submit(request, superlink, display), None)
+            return _submit(request, superlink, display)
         settings = resolve(settings)
         folder = RunFolder.fresh(out, settings.method)
         settings = check_run(settings, display)
-        simulate(settings, folder, None, display)
+        simulate(settings, folder, False, display)
     return Run(folder.path, folder.read_summary())
 
 
@@ -78,7 +77,7 @@ def resume(
     request = {"resume": str(folder), "set": shlex.join(changes)}
     with Display(quiet, on_round) as display:
         if superlink:
-            return Run(submit(request, superlink, display), None)
+            return _submit(request, superlink, display)
         existing = RunFolder.at(folder)
         settings = existing.settings_to_resume(changes)
         with existing.locked():
@@ -87,8 +86,14 @@ def resume(
             settings = check_run(settings, display)
         else:
             check_machine(settings, progress)
-        simulate(settings, existing, changes, display)
+        simulate(settings, existing, True, display)
     return Run(existing.path, existing.read_summary())
+
+
+def _submit(request: dict[str, str], connection: str, display: Display) -> Run:
+    from fedsap_app.engines.flower import submit
+
+    return Run(submit(request, connection, display), None)
 
 
 def inspect(

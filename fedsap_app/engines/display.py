@@ -58,7 +58,7 @@ class Display:
         else:
             if isinstance(event, FolderNamed):
                 self.status("Preparing the clients")
-            for line in event.text.split("\n"):
+            for line in event.text.split("\n") if event.text else ():
                 self.show(line)
 
     def _call_back(self, event: RoundScored) -> None:

@@ -1,4 +1,4 @@
-"""Submitting the app to a SuperLink through `flwr`, following its log and learning the result."""
+"""Submitting the app to a SuperLink, following its log and learning the result."""
 
 import json
 import re
@@ -8,17 +8,21 @@ import tempfile
 import time
 from collections import deque
 from collections.abc import Mapping
+from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 import tomli_w
 
 from fedsap_app.common.errors import FedSAPError, InputError, RunError
 from fedsap_app.common.files import PACKAGE, shipped
+from fedsap_app.engines.control import CONTINUES, Attempt, Control, Unanswered
 from fedsap_app.engines.display import Display
-from fedsap_app.engines.superlink import flower_environment
-from fedsap_app.protocol.events import MARK, Event, Failed, FolderNamed, from_log
+from fedsap_app.engines.environments import flower_environment
+from fedsap_app.protocol.events import MARK, Event, Failed, FolderNamed, Listener, from_line
 
+RUN_CONFIG = ("config", "out", "resume", "set", "fetch", CONTINUES)
+RETURN_SECONDS = 900.0  # A server may take that long to start again.
+SUCCESSOR_SECONDS = 30.0
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 
 
@@ -38,132 +42,120 @@ def stage_app(folder: Path, run_config: Mapping[str, str]) -> None:
             "serverapp": "fedsap_app.engines.server_app:app",
             "clientapp": "fedsap_app.client.app:app",
         },
-        "config": {**run_config, "events": "json"},
+        "config": {**dict.fromkeys(RUN_CONFIG, ""), **run_config, "events": "json"},
     }
     project = {"name": "fedsap", "version": "0.1.0", "description": "FedSAP", "dependencies": []}
     content = tomli_w.dumps({"project": project, "tool": {"flwr": {"app": app}}})
     (folder / "pyproject.toml").write_text(content, encoding="utf-8")
 
 
-def submit(
-    run_config: Mapping[str, str],
-    connection: str,
-    display: Display,
-    environment: Mapping[str, str] | None = None,
-    federation_config: str | None = None,
-) -> Path:
-    """Run to the end and return the run folder. No `environment` means a remote SuperLink."""
+def submit(run_config: Mapping[str, str], connection: str, display: Display) -> Path:
+    """Run to the end, through any restarts of the server, and return the run folder there."""
+    run_id = start(run_config, connection)
+    display.show(
+        f"Submitted run {run_id}. It goes on if you disconnect; to end it: "
+        f"flwr stop {run_id} {connection}"
+    )
+    return follow(run_id, connection, display.take)
+
+
+def start(run_config: Mapping[str, str], connection: str) -> int:
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryDirectory() as empty:
-        flwr = _Flwr(connection, environment or flower_environment(), Path(empty))
-        # `flwr` runs in an empty folder: it takes a connection named like a folder for an app.
-        app = Path(scratch) / "fedsap"
-        stage_app(app, run_config)
-        options = ["--federation-config", federation_config] if federation_config else []
-        run_id = str(flwr.ask("run", str(app), connection, *options)["run-id"])
-        if environment is None:
-            display.show(
-                f"Submitted run {run_id}. It goes on if you disconnect; to end it: "
-                f"flwr stop {run_id} {connection}"
-            )
-        log = _Log(display)
-        while True:
-            flwr.follow(run_id, log)
-            run = flwr.status(run_id, log.folder)
-            if run["status"].startswith("finished"):
-                break
-            time.sleep(1)  # The stream broke off early; it starts from the top again.
-    if run["status"] == "finished:completed" and log.folder:
-        return log.folder
-    raise log.failure(run)
-
-
-class _Log:
-    """Passes events on to the display, and remembers what is needed to explain a failure."""
-
-    def __init__(self, display: Display) -> None:
-        self.display = display
-        self.folder: Path | None = None
-        self.shown = 0
-        self.error: Failed | None = None
-        self.foreign: deque[str] = deque(maxlen=30)
-
-    def take(self, event: Event) -> None:
-        self.shown += 1
-        if isinstance(event, FolderNamed):
-            self.folder = Path(event.folder)
-        if isinstance(event, Failed):
-            self.error = event
-        else:
-            self.display.take(event)
-
-    def failure(self, run: Mapping[str, Any]) -> FedSAPError:
-        if self.error:
-            return (InputError if self.error.bad_input else RunError)(self.error.text)
-        ending = f"The run ended as {run['status']}. {run.get('status-details', '')}"
-        lines = [*self.foreign, ending]
-        if self.folder:
-            lines.append(f"`fedsap resume` continues it from {self.folder}")
-        return RunError("\n".join(lines))
-
-
-class _Flwr:
-    def __init__(self, connection: str, environment: Mapping[str, str], folder: Path) -> None:
-        self.connection, self.environment, self.folder = connection, environment, folder
-
-    def ask(self, *arguments: str) -> dict[str, Any]:
+        # The bundle is the same for every run: a SuperLink keeps only the latest to start again.
+        app, config = Path(scratch) / "fedsap", Path(scratch) / "config.toml"
+        stage_app(app, {})
+        config.write_text(tomli_w.dumps(run_config), encoding="utf-8")
         done = subprocess.run(
-            ["flwr", *arguments, "--format", "json"],
-            env=self.environment,
-            cwd=self.folder,
+            ["flwr", "run", app, connection, "--run-config", config, "--format", "json"],
+            env=flower_environment(),
+            cwd=empty,  # `flwr` takes a connection named like a folder for an app.
             capture_output=True,
             encoding="utf-8",
             errors="replace",
             check=False,
         )
-        try:
-            answer: dict[str, Any] = json.loads(_COLOURS.sub("", done.stdout))
-        except ValueError:
-            answer = {"error-message": done.stdout + done.stderr}
-        if not answer.get("success"):
-            reason = " ".join(str(answer.get("error-message")).split())
-            kind = InputError if "not found" in reason.lower() else RunError
-            raise kind(
-                f"Cannot use the SuperLink {self.connection!r}: {reason} Check that it is running, "
-                "and that `flwr config list` shows this connection."
-            )
-        return answer
+    try:
+        answer = json.loads(_COLOURS.sub("", done.stdout))
+    except ValueError:
+        answer = {"error-message": done.stdout + done.stderr}
+    if not answer.get("success"):
+        reason = " ".join(str(answer.get("error-message")).split())
+        raise (InputError if "not found" in reason.lower() else RunError)(
+            f"Cannot use the SuperLink {connection!r}: {reason} Check that it is running, and that "
+            "`flwr config list` shows this connection."
+        )
+    return int(answer["run-id"])
 
-    def status(self, run_id: str, folder: Path | None) -> dict[str, Any]:
-        try:
-            run: dict[str, Any] = self.ask("ls", self.connection, "--run-id", run_id)["runs"][0]
-        except FedSAPError:
-            raise RunError(
-                f"The SuperLink {self.connection!r} stopped answering. If only the connection "
-                f"broke, run {run_id} goes on. If the SuperLink died, restart it, and `fedsap "
-                f"resume` continues from the checkpoint in {folder or 'the run folder'}"
-            ) from None
-        return run
 
-    def follow(self, run_id: str, log: _Log) -> None:
-        seen = 0
-        with subprocess.Popen(
-            ["flwr", "log", run_id, self.connection, "--stream"],
-            env=self.environment,
-            cwd=self.folder,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            encoding="utf-8",
-            errors="replace",
-        ) as stream:
-            assert stream.stdout is not None
+def follow(run_id: int, connection: str, listener: Listener) -> Path:
+    control, log = Control.named(connection), _Log(listener)
+    after, lost_at = 0.0, None
+    with closing(control.client):
+        while True:
             try:
-                for raw in stream.stdout:
-                    line = _COLOURS.sub("", raw).rstrip("\r\n")
-                    if event := from_log(line):
-                        seen += 1
-                        if seen > log.shown:
-                            log.take(event)
-                    elif line.strip() and not line.startswith("INFO") and MARK not in line:
-                        log.foreign.append(line)
-            finally:
-                stream.kill()
+                attempt = control.attempt(run_id)  # First, so that no last line is missed.
+                lost_at = None
+                for text, latest in control.log(run_id, after):
+                    log.read(text)
+                    after = latest
+                if not attempt.is_over:
+                    continue
+                if not (successor := _successor(control, attempt)):
+                    break
+                listener(Event(text="The run was interrupted, and the server carries it on."))
+                run_id, after, log.unfinished = successor.id, 0.0, ""
+            except Unanswered:
+                if lost_at is None:
+                    lost_at = time.monotonic()
+                    listener(Event(text="The SuperLink stopped answering. Waiting for it."))
+                if time.monotonic() - lost_at > RETURN_SECONDS:
+                    raise RunError(
+                        f"The SuperLink {connection!r} has not come back. A server from `fedsap "
+                        "deploy` carries the run on once it does; see `fedsap deploy status` there."
+                    ) from None
+                time.sleep(1)
+    if attempt.status == "completed" and log.folder:
+        return log.folder
+    raise log.failure(attempt)
+
+
+def _successor(control: Control, attempt: Attempt) -> Attempt | None:
+    """A server of ours starts one before it stops an attempt, or soon after Flower has."""
+    give_up = time.monotonic() + SUCCESSOR_SECONDS * (attempt.status == "interrupted")
+    while not (found := control.successor(attempt)) and time.monotonic() < give_up:
+        time.sleep(1)
+    return found
+
+
+class _Log:
+    """Passes events on, and remembers what is needed to explain a failure."""
+
+    def __init__(self, listener: Listener) -> None:
+        self.listener = listener
+        self.folder: Path | None = None
+        self.error: Failed | None = None
+        self.foreign: deque[str] = deque(maxlen=30)
+        self.unfinished = ""
+
+    def read(self, text: str) -> None:
+        *lines, self.unfinished = (self.unfinished + text).split("\n")
+        for line in (_COLOURS.sub("", line).rstrip("\r") for line in lines):
+            event = from_line(line)
+            if isinstance(event, FolderNamed):
+                self.folder = Path(event.folder)
+            if isinstance(event, Failed):
+                self.error = event
+            elif event:
+                self.listener(event)
+            elif line.strip() and not line.startswith("INFO") and MARK not in line:
+                self.foreign.append(line)
+
+    def failure(self, attempt: Attempt) -> FedSAPError:
+        if self.error:
+            return (InputError if self.error.bad_input else RunError)(self.error.text)
+        lines = ["The run was stopped."]
+        if attempt.status != "stopped":
+            lines = [*self.foreign, f"The run failed. {attempt.run.status.details}"]
+        if self.folder:
+            lines.append(f"`fedsap resume` continues it from {self.folder}")
+        return RunError("\n".join(lines))

@@ -1,7 +1,6 @@
 """What our own Grids have in common.
 
-Only this module and `deploy/launcher.py` touch Flower's private API. Here that is a process's task
-identity, and a message's id and sender.
+They need two things from Flower's private API: a process's task identity, and a message's id.
 """
 
 import math
@@ -70,7 +69,3 @@ def as_server() -> Iterator[None]:
 
 def set_id(message: Message, message_id: str) -> None:
     message.metadata.__dict__["_message_id"] = message_id
-
-
-def set_sender(message: Message, node: int) -> None:
-    message.metadata.__dict__["_src_node_id"] = node

@@ -53,8 +53,9 @@ def main(scratch: str, command: list[str]) -> None:
 
     def end_with_child() -> None:
         child.wait()
-        if not leaving.is_set():  # It died by itself: keep the folder, which holds its log.
+        if not leaving.is_set():
             end_descendants()
+            shutil.rmtree(scratch, ignore_errors=True)
             os._exit(1)
 
     threading.Thread(target=end_with_child, daemon=True).start()

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Mapping
+from contextlib import suppress
 from logging import ERROR
 from pathlib import Path
 
@@ -12,15 +13,21 @@ from fedsap_app.common.errors import FedSAPError, InputError, RunError
 from fedsap_app.config.loading import load_settings, override
 from fedsap_app.config.registry import load_method
 from fedsap_app.config.schema import Settings
-from fedsap_app.engines.stand_ins import StandIns
+from fedsap_app.engines.fetching import send
 from fedsap_app.protocol.events import (
+    Event,
     Failed,
+    Listener,
+    RoundDone,
+    Waiting,
     emit,
     log_text,
     log_text_and_fields,
     sending_events_to,
 )
 from fedsap_app.runs.folder import RunFolder
+from fedsap_app.runs.whereabouts import Whereabouts
+from fedsap_app.server.names import server_folder
 
 app = ServerApp()
 
@@ -28,16 +35,48 @@ app = ServerApp()
 @app.main()
 def main(grid: Grid, context: Context) -> None:
     config = {key: str(value) for key, value in context.run_config.items() if value != ""}
-    if "stand-in-for" in config:  # Our launcher's simulation.
-        grid = StandIns(grid, int(config["stand-in-for"]))
-    with sending_events_to(log_text_and_fields if "events" in config else log_text):
+    log = log_text_and_fields if "events" in config else log_text
+    with sending_events_to(log):
         try:
-            out = config.get("resume") or config.get("out")
-            serve(grid, settings_from(config), out, resume="resume" in config)
+            if "fetch" in config:
+                send(RunFolder.at(config["fetch"]))
+            elif server := server_folder():
+                _serve_sites(grid, config, server, config.get("continues") or context.run_id, log)
+            else:
+                out = config.get("resume") or config.get("out")
+                serve(grid, settings_from(config), out, resume="resume" in config)
         except FedSAPError as error:
             emit(Failed(text=str(error), level=ERROR, bad_input=isinstance(error, InputError)))
             # Flower marks a run as failed only on an exception.
             raise error.with_traceback(None) from None
+
+
+def _serve_sites(
+    grid: Grid, config: dict[str, str], server: Path, first_attempt: int | str, log: Listener
+) -> None:
+    """Keep the note from which the next attempt finds the run, and `deploy status` its round."""
+    if "resume" not in config and (earlier := Whereabouts.read(server, first_attempt)):
+        has_begun = RunFolder.at(earlier.folder).config.exists()
+        config = {"resume": earlier.folder} if has_begun else config | {"out": earlier.folder}
+    settings, resume = settings_from(config), config.get("resume")
+    folder = RunFolder.at(resume) if resume else RunFolder.fresh(config.get("out"), settings.method)
+    done = progress.round if (progress := folder.progress()) else 0
+    note = Whereabouts(folder=str(folder.path), round=done, rounds=settings.num_rounds)
+    note.write(server, first_attempt)
+
+    def listener(event: Event) -> None:
+        if isinstance(event, RoundDone):
+            note.round = event.round
+        if isinstance(event, Waiting):
+            note.stage, note.waiting_for = event.stage, event.sites
+        else:
+            log(event)
+        if isinstance(event, RoundDone | Waiting):
+            with suppress(OSError):  # The checkpoint reports a full disk.
+                note.write(server, first_attempt)
+
+    with sending_events_to(listener):
+        serve(grid, settings, folder.path, bool(resume))
 
 
 def serve(grid: Grid, settings: Settings, out: str | Path | None, resume: bool) -> None:

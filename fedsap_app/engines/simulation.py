@@ -1,57 +1,41 @@
 """Running a simulation on this machine, inline or under Ray."""
 
-import shlex
-
 from fedsap_app.common.errors import listing
-from fedsap_app.common.hardware import NODES_PER_WORKER, WORKERS_PER_GPU, Workers, count_gpus
+from fedsap_app.common.hardware import WORKERS_PER_GPU, Workers, count_gpus
 from fedsap_app.config.registry import load_method
 from fedsap_app.config.schema import Settings
 from fedsap_app.engines.display import Display
-from fedsap_app.engines.flower import submit
-from fedsap_app.engines.superlink import CONNECTION, private_superlink
+from fedsap_app.engines.ray_job import Job
 from fedsap_app.protocol.events import sending_events_to
 from fedsap_app.runs.folder import RunFolder
 
-CLUSTER_WORKERS = 32  # How many to keep supplied with messages, unless `workers` says.
 
-
-def simulate(
-    settings: Settings, folder: RunFolder, changes: list[str] | None, display: Display
-) -> None:
-    """`changes` are the overrides of a resume, and None for a new run."""
+def simulate(settings: Settings, folder: RunFolder, resume: bool, display: Display) -> None:
     assert settings.clients is not None
     if settings.engine == "ray" and settings.local_plugins:
         display.show(f"Ray's workers cannot import {settings.local_plugins[0]}, so it runs inline.")
     if settings.engine == "inline" or settings.local_plugins:
-        _run_inline(settings, settings.clients, folder, changes is not None, display)
+        _run_inline(settings, settings.clients, folder, resume, display)
         return
     if settings.together > 1:
         display.show(f"Warning: together={settings.together} has no effect without engine=inline.")
-    federation = _size_ray(settings, settings.clients, display)
-    display.status("Starting Flower and Ray")
-    if changes is None:
-        request = {"config": settings.model_dump_json(), "out": str(folder.path)}
-    else:
-        request = {"resume": str(folder.path), "set": shlex.join(changes)}
-    request["stand-in-for"] = str(settings.clients)
-    with private_superlink(settings.ray_address, bool(settings.plugins)) as env:
-        submit(request, CONNECTION, display, env, federation)
+    workers = _size_ray(settings, settings.clients, display)
+    display.status("Starting Ray")
+    Job(settings=settings, folder=str(folder.path), resume=resume, workers=workers).run(
+        display.take
+    )
 
 
-def _size_ray(settings: Settings, clients: int, display: Display) -> str:
-    """Flower's federation config."""
+def _size_ray(settings: Settings, clients: int, display: Display) -> Workers:
     threads = settings.num_threads
     if settings.ray_address:
-        # Ray starts a worker for every `threads` of the cluster's cores that also gets its share.
-        share = 1 / WORKERS_PER_GPU if settings.device == "cuda" else 0.0
-        workers = Workers(settings.workers or CLUSTER_WORKERS, threads, share)
         display.show(f"Using the Ray cluster at {settings.ray_address}, with threads={threads}.")
-    else:
-        gpus = 0 if settings.device == "cpu" else count_gpus()
-        workers = Workers.plan(clients, threads, gpus, settings.workers)
-        display.show(f"Starting Ray with {workers.explain()}.")
-    nodes = min(clients, NODES_PER_WORKER * max(workers.count, 4))
-    return workers.federation_config(nodes, own_ray=not settings.ray_address)
+        share = 1 / WORKERS_PER_GPU if settings.device == "cuda" else 0.0
+        return Workers(min(settings.workers or clients, clients), threads, share)
+    gpus = 0 if settings.device == "cpu" else count_gpus()
+    workers = Workers.plan(clients, threads, gpus, settings.workers)
+    display.show(f"Starting Ray with {workers.explain()}.")
+    return workers
 
 
 def _run_inline(

@@ -13,6 +13,7 @@ from fedsap_app.common.names import printable
 from fedsap_app.common.tensors import load_tensors, moved, under
 from fedsap_app.config.loading import Overrides
 from fedsap_app.config.plugins import is_import_path, look_in_working_directory
+from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.dataset import Pixels
 from fedsap_app.data.image_files import FORMAT_NAMES, UnreadableImage
 from fedsap_app.data.pixels import conform, decode_and_check
@@ -24,9 +25,11 @@ from fedsap_app.inference.assessment import Assessment, assess
 from fedsap_app.inference.export import export_onnx
 from fedsap_app.inference.folder import COPY_AGAIN, ENCODER, TENSORS, check_files, read_card
 from fedsap_app.inference.prediction import Prediction
+from fedsap_app.models.embedding import embed
 from fedsap_app.models.network import Network, as_input, build_front, build_network
 from fedsap_app.models.weights import locate_weights
 from fedsap_app.training.devices import choose_device
+from fedsap_app.training.examples import load_inputs
 
 BATCH = 32
 
@@ -76,7 +79,7 @@ class Classifier:
         check_files(folder, card)
         tensors = moved(load_tensors(folder / TENSORS), self._device)
         blueprint = card.blueprint
-        weights = locate_weights(
+        self._weights = weights = locate_weights(
             blueprint.name, folder / ENCODER if blueprint.weights_digest else None
         )
         if weights and weights.digest != blueprint.weights_digest:
@@ -152,6 +155,15 @@ class Classifier:
     def export_onnx(self, path: str | Path) -> None:
         """Write one ONNX file with the class names and the preprocessing in its metadata."""
         export_onnx(self._pipeline, self._card, self.rule, Path(path), self._device)
+
+    def _name(self, images: ClientImages) -> list[str]:
+        """A site's own images, whose features are probably in the cache."""
+        inputs, _ = load_inputs(images, self._card.blueprint, self._weights, self._device)
+        pipeline = self._pipeline
+        scores = pipeline.rules.scores(
+            pipeline.rule, *embed(pipeline.network, inputs.to(self._device))
+        )
+        return [self.classes[index] for index in scores.argmax(1).tolist()]
 
     def _check_can_reject(self) -> None:
         if self.threshold is None:

@@ -128,6 +128,10 @@ class PrototypeMethod(Method):
     def check_upload(self, update: Update) -> None:
         check_counts(update, self.progress.classes)
 
+    def forget(self, state: Tensors, client: str) -> Tensors:
+        """The next round pools the bank without it."""
+        return {k: v for k, v in state.items() if k not in (f"classes/{client}", f"means/{client}")}
+
     def summary(self) -> None:
         super().summary()
         images, semi = self._images_to_label(), self.options_of(SemiOptions)

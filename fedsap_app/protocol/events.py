@@ -39,6 +39,25 @@ class RoundScored(Event):
     metrics: dict[str, float]
 
 
+class Waiting(Event):
+    """Sent whenever the real sites that the run waits for change. It has no text."""
+
+    stage: str
+    sites: list[str]
+
+
+class FilePart(Event):
+    """Some bytes of a file, for `fedsap deploy fetch`. It has no text."""
+
+    name: str
+    base64: str
+    parts: int
+
+
+class Finished(Event):
+    pass
+
+
 class Failed(Event):
     bad_input: bool
 
@@ -46,7 +65,7 @@ class Failed(Event):
 Listener = Callable[[Event], None]
 OnRound = Callable[[int, dict[str, float]], object]
 _KINDS = {kind.__name__: kind for kind in Event.__subclasses__()}
-_EVENT_LINE = re.compile(rf"INFO *: +{re.escape(EVENT_MARK)}(\w+) (.*)")
+_EVENT_LINE = re.compile(rf"(?:INFO *: +)?{re.escape(EVENT_MARK)}(\w+) (.*)")
 
 
 def log_text(event: Event) -> None:
@@ -57,10 +76,14 @@ def log_text(event: Event) -> None:
 def log_text_and_fields(event: Event) -> None:
     """For a launcher in another process, whose only line to the server is Flower's log."""
     log_text(event)
-    logger.info("%s%s %s", EVENT_MARK, type(event).__name__, json.dumps(event.model_dump()))
+    logger.info("%s", as_line(event))
 
 
-def from_log(line: str) -> Event | None:
+def as_line(event: Event) -> str:
+    return f"{EVENT_MARK}{type(event).__name__} {json.dumps(event.model_dump())}"
+
+
+def from_line(line: str) -> Event | None:
     found = _EVENT_LINE.fullmatch(line)
     return _KINDS.get(found[1], Event).model_validate_json(found[2]) if found else None
 

@@ -15,7 +15,7 @@ from fedsap_app.config.schema import Settings
 from fedsap_app.evaluation.scores import Scores
 from fedsap_app.runs.progress import MaskKey, Profile, SnapshotName
 
-STAND_IN = "stand-in"  # The record that tells a simulated node which client to be.
+PING = "ping"  # A query with no content, and none in its reply.
 
 
 class Request(BaseModel):

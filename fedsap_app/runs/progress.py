@@ -59,10 +59,15 @@ class Progress(BaseModel):
     # The last round's metrics, which are written once the next exchange has evaluated it.
     pending: dict[str, Any] = Field(default_factory=dict)
     settings: Settings | None = None  # Those of the finished rounds. Older checkpoints lack them.
+    removed: list[str] = Field(default_factory=list)  # Sites that the models have learned from.
 
     @property
     def venue(self) -> Venue:
         return next((member.venue for member in self.members.values()), SIMULATION)
+
+    def can_start_over(self, settings: Settings) -> bool:
+        """Whether repeating the finished rounds costs little."""
+        return not self.round or (settings.model.is_frozen and not settings.model.rank)
 
     def has_named_sites(self, settings: Settings) -> bool:
         """Whether the clients are sites with a name, and not parts drawn by lot."""

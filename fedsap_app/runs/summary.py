@@ -84,6 +84,7 @@ def summarise(
         "per_class": per_class,
         "untested_classes": [n for n in held_names if n not in per_class.get("head", {})],
         "not_evaluated": [name for name in progress.members if name not in scores],
+        "removed_sites": progress.removed,
         "per_client": {
             name: {
                 "train_images": None if member.hides_counts else member.train_images,

@@ -10,10 +10,11 @@ from fedsap_app.common.hardware import Workers, count_gpus
 from fedsap_app.common.names import printable
 from fedsap_app.config.registry import METHODS
 from fedsap_app.config.schema import Settings
-from fedsap_app.protocol.events import FolderNamed, RoundDone, RoundScored, emit, say, warn
+from fedsap_app.protocol.events import FolderNamed, RoundDone, RoundScored, Waiting, emit, say, warn
 from fedsap_app.protocol.messages import Enrolment, Request
 from fedsap_app.runs.closing import gains, losing
 from fedsap_app.runs.progress import Profile, Progress
+from fedsap_app.server.names import server_folder
 
 FEW = 12  # With more simulated clients, they are not named one by one.
 
@@ -27,6 +28,12 @@ def round_done(done: int, rounds: int, seconds_left: float, detail: str) -> None
     emit(
         RoundDone(text=f"Round {done}/{rounds}, {detail}", round=done, rounds=rounds, detail=detail)
     )
+
+
+def waiting(stage: str, sites: list[str]) -> None:
+    """For `deploy status`."""
+    if server_folder():
+        emit(Waiting(stage=stage, sites=sites))
 
 
 def round_scored(row: Mapping[str, Any]) -> None:
@@ -70,6 +77,12 @@ def losses(summary: Mapping[str, Any]) -> None:
         warn(text)
     if len(told) > FEW:
         warn(f"So do {len(told) - FEW} more; see `gain` in summary.json.")
+    clients = summary["per_client"].items()
+    if kept := [name for name, s in clients if s.get("choices", {}).get("latest") == "kept"]:
+        warn(
+            f"The model in use stays at {listing(kept)}, where it is clearly better than the new "
+            "one. Its owner can choose with `fedsap deploy models`."
+        )
 
 
 def unused_images(request: Request, progress: Progress) -> None:

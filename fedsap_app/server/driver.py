@@ -25,10 +25,17 @@ from fedsap_app.runs.closing import closing_table, round_detail
 from fedsap_app.runs.summary import mean_scores, pooled_accuracy, summarise
 from fedsap_app.server import announce
 from fedsap_app.server.exchange import Exchange
+from fedsap_app.server.names import removed_names, server_folder
+from fedsap_app.server.removal import warn_of_traces, without
 from fedsap_app.server.roster import Roster
 from fedsap_app.server.strategy import BaseStrategy
 
+RESTART_SECONDS = 90.0
 EvaluateFn = Callable[[int, ArrayRecord], MetricRecord | None]
+
+
+class _SiteRemoved(Exception):
+    pass
 
 
 @dataclass(frozen=True)
@@ -40,7 +47,7 @@ class Traffic:
 
 @dataclass
 class Driver:
-    """A SuperNode starts a process for every message, so each round has one exchange only: the
+    """A message to a real site takes seconds, so each round has one exchange only: the
     messages that evaluate round t − 1 travel with those that train round t."""
 
     strategy: BaseStrategy
@@ -51,13 +58,21 @@ class Driver:
     result: Result = field(default_factory=Result)
 
     def run(self, initial_arrays: ArrayRecord) -> Result:
-        strategy, folder = self.strategy, self.strategy.folder
+        folder = self.strategy.folder
         announce.folder(folder.path)
         self.checkpoints = Checkpoints(folder)
         with folder.locked(), closing(self.checkpoints):
-            roster = self._open(initial_arrays)
-            rounds, first = strategy.settings.num_rounds, strategy.progress.round + 1
-            started = time.monotonic()
+            while not self._run_from_checkpoint(initial_arrays):
+                self.checkpoints.wait()
+        announce.folder(folder.path)
+        return self.result
+
+    def _run_from_checkpoint(self, initial_arrays: ArrayRecord) -> bool:
+        """False if a site is removed on the way."""
+        roster, strategy = self._open(initial_arrays), self.strategy
+        rounds, first = strategy.settings.num_rounds, strategy.progress.round + 1
+        started = time.monotonic()
+        try:
             for server_round in range(first, rounds + 1):
                 roster.refresh()
                 detail = self._round(server_round)
@@ -65,8 +80,16 @@ class Driver:
                 announce.round_done(server_round, rounds, pace * (rounds - server_round), detail)
             roster.refresh()
             self._close()
-        announce.folder(folder.path)
-        return self.result
+        except _SiteRemoved:
+            return False
+        return True
+
+    def _removed(self) -> list[str]:
+        return sorted(removed_names() & self.strategy.progress.members.keys())
+
+    def _stop_if_removed(self) -> None:
+        if self._removed():
+            raise _SiteRemoved
 
     def _round(self, server_round: int) -> str:
         strategy, progress, started = self.strategy, self.strategy.progress, time.perf_counter()
@@ -135,18 +158,31 @@ class Driver:
         messages = configure(server_round, self.result.arrays, config, self.grid)
         return {message.metadata.dst_node_id: message for message in messages}
 
-    def _exchange(self, stage: str, messages: dict[int, Message], required: list[str]) -> Traffic:
-        """Send the messages, and stop the run unless a quorum of `required` answers."""
+    def _exchange(
+        self, stage: str, messages: dict[int, Message], required: list[str], grace: float = 0
+    ) -> Traffic:
+        """Send the messages, and stop the run unless a quorum of `required` answers.
+
+        For `grace` seconds, a quorum is no reason to go on without a node that was lost.
+        """
         strategy = self.strategy
         settings, nodes, venue = strategy.settings, strategy.nodes, strategy.progress.venue
         voters = {nodes[name] for name in required if nodes.get(name) in messages}
-        needed = settings.replies_needed(len(required))
-        exchange = Exchange(self.grid, messages, strategy.check_reply)
-        exchange.run(
-            settings.deadline or venue.deadline,
-            lambda answered: venue.fixed_clients or len(answered & voters) >= needed,
-            venue.poll_seconds,
-        )
+        needed, all_until = settings.replies_needed(len(required)), time.monotonic() + grace
+
+        def tell_waiting(awaited: set[int]) -> None:
+            if not venue.fixed_clients:
+                announce.waiting(stage, [name for name, node in nodes.items() if node in awaited])
+
+        def is_enough(answered: set[int]) -> bool:
+            self._stop_if_removed()
+            least = len(voters) if time.monotonic() < all_until else needed
+            return venue.fixed_clients or len(answered & voters) >= least
+
+        self._stop_if_removed()
+        exchange = Exchange(self.grid, messages, strategy.check_reply, tell_waiting)
+        exchange.run(settings.deadline or venue.deadline, is_enough, venue.poll_seconds)
+        self._stop_if_removed()
         failures = {n: Rejected("it is offline") for n in required if nodes.get(n) not in messages}
         failures |= {n: exchange.failures[i] for n, i in nodes.items() if i in exchange.failures}
         for name, why in failures.items():
@@ -190,12 +226,15 @@ class Driver:
 
     def _open(self, initial_arrays: ArrayRecord) -> Roster:
         strategy, folder, saved = self.strategy, self.strategy.folder, self._restore()
+        if removed := self._removed():
+            saved = without(strategy, saved, removed)
+        warn_of_traces(strategy.progress)
         roster = Roster(self.grid, strategy.request(), strategy.progress)
         roster.assemble()
         strategy.begin(roster.nodes, initial_arrays, saved)
         folder.save_settings(strategy.settings)
         strategy.progress.settings = strategy.settings
-        if saved is None:
+        if saved is None or removed:
             self.checkpoints.save(strategy.progress, strategy.state)
             self.checkpoints.wait()
         folder.drop_metrics_from(strategy.progress.round)
@@ -251,7 +290,8 @@ class Driver:
         settings, progress = strategy.settings, strategy.progress
         self.checkpoints.wait()
         messages = self._evaluation_messages(progress.round)
-        traffic = self._exchange("the evaluation", messages, list(progress.members))
+        grace = RESTART_SECONDS if server_folder() else 0  # A site that is left out gets no model.
+        traffic = self._exchange("the evaluation", messages, list(progress.members), grace)
         self._record_evaluation(progress.round, traffic.replies)
         rows, closing_bytes = folder.read_metrics(), traffic.sent["down"]
         summary = summarise(settings, progress, strategy.scores, rows, closing_bytes)
@@ -263,6 +303,7 @@ class Driver:
             warn(f"Took part in no round: {listing(unheard)}. Resuming with more rounds lets them.")
         say("\n".join(["", *closing_table(summary, progress.has_named_sites(settings))]))
         announce.losses(summary)
+        warn_of_traces(progress)
         if settings.report:
             from fedsap_app.report.page import write_report
 

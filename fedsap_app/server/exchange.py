@@ -2,39 +2,18 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from flwr.app import Message
-from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
 from fedsap_app.protocol.checks import Rejected
+from fedsap_app.server.post import Lost, Post
 
 Result = TypeVar("Result")
-_CLIENT_FAILED = (ErrorCode.CLIENT_APP_RAISED_EXCEPTION, ErrorCode.LOAD_CLIENT_APP_EXCEPTION)
 RETRY_SECONDS = 5.0
-
-
-def was_lost(reply: Message) -> bool:
-    """Whether the node or the link failed, as opposed to our code on the node."""
-    return reply.has_error() and reply.error.code not in _CLIENT_FAILED
-
-
-def post(grid: Grid, messages: Mapping[int, Message]) -> dict[str, int]:
-    """Send, and return the node for each message id. Replies are matched by that id alone."""
-    sent = list(messages.values())
-    accepted = set(grid.push_messages(sent)) if sent else set()
-    ids = {message.metadata.message_id: node for node, message in messages.items()}
-    return {message_id: node for message_id, node in ids.items() if message_id in accepted}
-
-
-def collect(grid: Grid, waiting: dict[str, int]) -> Iterable[tuple[int, Message]]:
-    """The replies that have arrived, each removed from `waiting`. A duplicate is dropped."""
-    for reply in grid.pull_messages(list(waiting)) if waiting else ():
-        if (node := waiting.pop(reply.metadata.reply_to_message_id, None)) is not None:
-            yield node, reply
 
 
 @dataclass
@@ -44,6 +23,7 @@ class Exchange(Generic[Result]):
     grid: Grid
     messages: Mapping[int, Message]
     read: Callable[[int, Message], Result]
+    tell_waiting: Callable[[set[int]], None] = lambda nodes: None
     results: dict[int, Result] = field(default_factory=dict)
     failures: dict[int, Rejected] = field(default_factory=dict)
 
@@ -54,7 +34,8 @@ class Exchange(Generic[Result]):
         replies are not `enough` and theirs could make the difference.
         """
         ends = time.monotonic() + (deadline or math.inf)
-        waiting: dict[str, int] = {}
+        post, outstanding = Post(self.grid), None
+        waiting = post.waiting
         absent = dict.fromkeys(self.messages, Rejected("it is offline"))
         next_attempt = 0.0
         while (now := time.monotonic()) < ends:
@@ -63,12 +44,14 @@ class Exchange(Generic[Result]):
                 online = set(self.grid.get_node_ids())
                 lifetime = ends - now if deadline else None
                 again = {n: self._copy(n, lifetime) for n in absent if n in online}
-                waiting |= post(self.grid, again)
+                post.send(again)
                 asked = set(waiting.values())
                 absent = {node: why for node, why in absent.items() if node not in asked}
-            for node, reply in collect(self.grid, waiting):
-                if was_lost(reply):
-                    absent[node] = Rejected(f"its reply was lost ({reply.error.reason})")
+            if outstanding != (outstanding := len(waiting) + len(absent)):
+                self.tell_waiting({*waiting.values(), *absent})
+            for node, reply in post.collect():
+                if isinstance(reply, Lost):
+                    absent[node] = Rejected(f"its reply was lost ({reply})")
                     next_attempt = time.monotonic() + RETRY_SECONDS
                     continue
                 try:

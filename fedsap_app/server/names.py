@@ -8,7 +8,26 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.serialization import load_pem_public_key, load_ssh_public_key
 from flwr.serverapp import Grid
 
-from fedsap_app.common.names import KEYS_VARIABLE, tidy
+from fedsap_app.common.names import KEYS_VARIABLE, REMOVED_KEYS, tidy
+
+
+def server_folder() -> Path | None:
+    """None unless `fedsap deploy start` runs this server."""
+    return Path(keys).parent if (keys := os.environ.get(KEYS_VARIABLE)) else None
+
+
+def admitted_names() -> set[str]:
+    return _names_in("keys")
+
+
+def removed_names() -> set[str]:
+    """`deploy remove-site` moves a key to `removed/`. A new key admits the name again."""
+    return _names_in(REMOVED_KEYS) - admitted_names()
+
+
+def _names_in(folder: str) -> set[str]:
+    server = server_folder()
+    return {tidy(path.stem) for path in server.glob(f"{folder}/*.pub")} if server else set()
 
 
 def check_name(grid: Grid, node: int, name: str) -> str | None:

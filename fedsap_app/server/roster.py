@@ -15,8 +15,8 @@ from fedsap_app.runs.progress import Progress
 from fedsap_app.runs.venue import DEPLOYMENT
 from fedsap_app.server import announce
 from fedsap_app.server.admission import check_something_is_shared, label_map, objection
-from fedsap_app.server.exchange import collect, post, was_lost
-from fedsap_app.server.names import check_name
+from fedsap_app.server.names import admitted_names, check_name
+from fedsap_app.server.post import Lost, Post
 
 ASK_AGAIN_SECONDS = 60.0
 REMIND_SECONDS = 30.0
@@ -27,14 +27,15 @@ class Roster:
         self.grid, self.request, self.progress = grid, request, progress
         self.settings = request.settings
         self.nodes: dict[str, int] = {}  # The members that have enrolled in this Flower run.
-        self._waiting: dict[str, int] = {}
+        self._post = Post(grid)
+        self._waiting = self._post.waiting
         self._ask_after: dict[int, float] = {}
         self._fixed: int | None = None  # The number of clients, where the nodes know it.
         self._online: set[int] = set()
 
     def assemble(self) -> None:
         """Enrol the clients before the first round, or find them again on a resume."""
-        known = set(self.progress.members)
+        known, awaited = set(self.progress.members), None
         started = reminded = time.monotonic()
         while True:
             self._poll(strict=not known or self.progress.venue.fixed_clients)
@@ -42,6 +43,8 @@ class Roster:
             wanted = len(known) or self._fixed or self.settings.clients or least
             present = len(known & set(self.nodes)) if known else len(self.nodes)
             waited = time.monotonic() - started
+            if awaited != (awaited := sorted((known or admitted_names()) - set(self.nodes))):
+                announce.waiting("enrolment", awaited)
             if present >= wanted and not self._waiting:
                 break
             if waited > (self._patience() if self._waiting else self.settings.wait):
@@ -54,7 +57,7 @@ class Roster:
                     f"{present} of {max(wanted, present + len(self._waiting))} clients are ready"
                     + ("; others are preparing their images." if self._waiting else ".")
                 )
-            time.sleep(0.05)
+            time.sleep(0.1 if admitted_names() else 0.01)
         if not self.progress.classes:
             self.progress.classes = label_map(self.progress, self.request)
             check_something_is_shared(self.progress, self.request)
@@ -77,11 +80,9 @@ class Roster:
         self._online = set(self.grid.get_node_ids())
         now, busy = time.monotonic(), {*self.nodes.values(), *self._waiting.values()}
         new = [n for n in sorted(self._online - busy) if self._ask_after.get(n, 0) <= now]
-        self._waiting |= post(
-            self.grid, {node: Message(pack(self.request), node, MessageType.QUERY) for node in new}
-        )
-        for node, reply in collect(self.grid, self._waiting):
-            if was_lost(reply):
+        self._post.send({n: Message(pack(self.request), n, MessageType.QUERY) for n in new})
+        for node, reply in self._post.collect():
+            if isinstance(reply, Lost):
                 self._ask_after[node] = now + 5
                 continue
             try:

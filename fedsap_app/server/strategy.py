@@ -88,6 +88,10 @@ class BaseStrategy(Configured, Traits, Strategy):
         """The next state. `updates` are checked, and ordered by client id."""
         return state
 
+    def forget(self, state: Tensors, client: str) -> Tensors:
+        """The state without what it keeps for a site that was removed."""
+        return state
+
     def conclude(self, state: Tensors) -> dict[str, object]:
         """After the last round: what to add to `summary.json`, under `findings`."""
         return {}
@@ -207,6 +211,7 @@ class BaseStrategy(Configured, Traits, Strategy):
     def begin(self, nodes: Mapping[str, int], arrays: ArrayRecord, saved: Tensors | None) -> None:
         """Once clients have enrolled: settle the defaults that depend on them, and the state."""
         settings, progress, self.nodes = self.settings, self.progress, nodes
+        self._training, self._evaluating = {}, {}
         torch.set_num_threads(settings.num_threads)
         defaults: dict[str, Any] = (
             {"clients": len(progress.members)} if progress.venue.fixed_clients else {}

@@ -1,6 +1,3 @@
-import json
-import os
-import shutil
 import subprocess
 import sys
 
@@ -10,8 +7,12 @@ from flwr.cli.build import build_fab_from_disk
 from fedsap_app import InputError
 from fedsap_app.deploy import folders, machines
 from fedsap_app.deploy.bundles import Bundle
+from fedsap_app.deploy.layout import read_site
+from fedsap_app.deploy.site_checks import check_site
+from fedsap_app.deploy.site_machine import site_programs
 from fedsap_app.engines.flower import stage_app
 from fedsap_app.models.weights import locate_weights
+from tests.deploy.machines import init as local
 from tests.support import RESNET, ROOT
 
 
@@ -28,8 +29,8 @@ def test_each_private_key_is_only_where_it_belongs(tmp_path):
     root = init(tmp_path / "fed")
     keys = {path: text for path, text in contents(root).items() if b"PRIVATE KEY" in text}
     names = {str(path.relative_to(root)) for path in keys}
-    assert names == {"server/server.key", "sites/a/site.key", "sites/b/site.key"}
-    assert len(set(keys.values())) == 3
+    assert names == {"server/ca.key", "server/server.key", "sites/a/site.key", "sites/b/site.key"}
+    assert len(set(keys.values())) == 4
     assert {path.stat().st_mode & 0o777 for path in keys} == {0o600}
     assert not any(str(tmp_path).encode() in text for text in contents(root).values())
 
@@ -67,49 +68,13 @@ def test_keys_are_never_overwritten(tmp_path):
 
 
 def test_a_site_with_a_mistake_does_not_start(tmp_path):
-    site = init(tmp_path / "fed", host="localhost") / "sites" / "a"
+    site = local(tmp_path / "fed", ["a"]).with_name("sites") / "a"
     with pytest.raises(InputError, match="--data FOLDER"):
         machines.start(site, {})
     with (site / "site.yaml").open("a") as file:
         file.write("devise: cpu\n")
     with pytest.raises(InputError, match="Did you mean device"):
         machines.start(site, {})
-
-
-def compose_config(*files):
-    for program in ["docker", "compose"], ["docker-compose"]:
-        if shutil.which(program[0]):
-            version = subprocess.run(
-                [*program, "version", "--short"], capture_output=True, text=True
-            )
-            if version.returncode == 0 and not version.stdout.startswith("1."):
-                command = [
-                    *program,
-                    *(f"--file={file}" for file in files),
-                    "config",
-                    "--format",
-                    "json",
-                ]
-                environment = os.environ | {"FEDSAP_USER": "1000:1000", "FEDSAP_DATA": "/images"}
-                return json.loads(subprocess.check_output(command, env=environment))["services"]
-    pytest.skip("needs Docker Compose 2 or newer")
-
-
-def test_the_compose_files_are_valid_and_publish_only_the_gateway(tmp_path):
-    root = init(tmp_path / "fed")
-    server = compose_config(root / "server/compose.yaml")["server"]
-    assert [port["target"] for port in server["ports"]] == [8443]
-    site = compose_config(root / "sites/a/compose.yaml")["site"]
-    assert site["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
-    assert "ports" not in site
-    on_cpu = compose_config(root / "sites/a/compose.yaml", root / "sites/a/compose.cpu.yaml")[
-        "site"
-    ]
-    assert "deploy" not in on_cpu
-    demo = compose_config(ROOT / "docker/compose.demo.yaml")
-    for service in server, site, on_cpu, demo["server"], demo["a"], demo["b"]:
-        assert service["command"][:2] == ["sh", "/machine/start.sh"]
-        assert service["restart"] == "unless-stopped"
 
 
 def test_the_demo_prepares_three_machines(tmp_path):
@@ -123,7 +88,7 @@ def test_the_demo_prepares_three_machines(tmp_path):
 def test_with_own_keys_the_operator_writes_none(tmp_path):
     folders.init("localhost", ["a", "b"], tmp_path / "fed", 8443, 9093, [], own_keys=True)
     site = tmp_path / "fed/sites/b"
-    assert [path.name for path in tmp_path.rglob("*.key")] == ["server.key"]
+    assert {path.parent.name for path in tmp_path.rglob("*.key")} == {"server"}
     with pytest.raises(InputError, match="make-key"):
         machines.start(site, {})
     assert folders.make_key(site, replace=False) == site / "b.pub"
@@ -132,17 +97,16 @@ def test_with_own_keys_the_operator_writes_none(tmp_path):
         folders.make_key(site, replace=False)
 
 
-def test_a_new_folder_has_a_policy_and_an_older_one_gets_a_notice(tmp_path, monkeypatch, capsys):
-    started = []
-    monkeypatch.setattr(machines, "supervise", started.extend)
-    site = init(tmp_path / "fed", host="localhost") / "sites/a"
-    older = "site: a\nserver: localhost:8443\n"
-    for text in (site / "site.yaml").read_text(), older, f"{older}policy:\n":
+def test_a_new_folder_has_a_policy_and_an_older_one_gets_a_notice(tmp_path):
+    site = local(tmp_path / "fed", ["a"]).with_name("sites") / "a"
+    written = (site / "site.yaml").read_text()
+    older = written[: written.index("policy:")]
+    for text in written, older, f"{older}policy:\n":
         (site / "site.yaml").write_text(text)
-        machines.start(site, {"data": str(tmp_path)})
-        program = shutil.which("flwr-clientapp", path=started[-1].environment["PATH"])
-        assert program.startswith(str(site)) == (text != older)
-        assert ("policy: {}" in capsys.readouterr().out) == (text == older)
+        settings = read_site(site)
+        assert (site_programs(site, settings, "cpu")[1].command[-1] == "any") == (text == older)
+        advice = " ".join(finding.remedy for finding in check_site(site, settings, True))
+        assert ("policy: {}" in advice) == (text == older)
     (site / "site.yaml").write_text(f"{older}policy: {{wieghts: true}}")
     with pytest.raises(InputError, match=r"policy\.wieghts"):
         machines.start(site, {})

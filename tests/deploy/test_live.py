@@ -5,14 +5,16 @@ import os
 import shutil
 import ssl
 import subprocess
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 import psutil
 
 from fedsap_app import Classifier
+from fedsap_app.common.network import free_port
 from fedsap_app.deploy.credentials import site_keys
+from fedsap_app.engines.environments import flower_environment
 from fedsap_app.engines.flower import stage_app
-from fedsap_app.engines.superlink import flower_environment, free_port
+from tests.deploy.machines import machine
 from tests.support import checkpoint, cli, same, small_run, wait_for, write_sites
 
 CLOSED = [
@@ -27,25 +29,6 @@ CLOSED = [
     "//v1/control/list-runs",
     "/docs",
 ]
-
-
-@contextmanager
-def machine(folder, *arguments):
-    log = folder / "output.log"
-    with log.open("wb") as output:
-        process = subprocess.Popen(
-            [folder / "start.sh", *arguments],
-            stdout=output,
-            stderr=output,
-            env=flower_environment(),
-            cwd="/",
-        )
-    try:
-        yield process, log.read_text
-    finally:
-        process.terminate()
-        process.wait(60)
-        print(log.read_text()[-3000:])
 
 
 def status_of(port, authority, path):
@@ -94,9 +77,9 @@ def test_a_secured_federation_gives_the_simulations_bank(tmp_path):
 
         stranger = shutil.copytree(root / "sites" / "a", root / "stranger")
         (stranger / "site.key").write_bytes(site_keys()[0])
-        with machine(stranger, "--data", data / "a") as (_, log):
-            wait_for(lambda: "flower-supernode ended" in log())
-            assert "SuperNode ID" not in log()
+        with machine(stranger, "--data", data / "a") as (process, log):
+            assert process.wait(120) == 2
+            assert "does not know this site's key" in log()
 
         assert cli("deploy", "add-site", root, "Site B", "--own-key").returncode == 0
         second = root / "sites" / "Site B"

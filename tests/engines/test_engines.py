@@ -13,8 +13,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from fedsap_app.engines.superlink import free_port, offline_environment
+from fedsap_app.common.network import free_port
+from fedsap_app.engines.environments import offline_environment
 from fedsap_app.runs.folder import RunFolder
+from tests.deploy.machines import behind, mock_proxy
 from tests.support import FEDSAP, ROOT, checkpoint, cli, models, same, small_run, wait_for
 
 
@@ -101,6 +103,10 @@ def test_the_literal_flwr_run_works_twice_and_leaves_git_clean(clone):
         }
         command = ["flwr", "run", ".", "local-simulation", "--stream"]
         changed = ["--run-config", 'method="fedproto" rounds=2 set="clients=3 report=false"']
+        config = Path(environment["FLWR_HOME"], "config.toml")
+        config.parent.mkdir()
+        config.write_text('[superlink]\ndefault = "mine"\n[superlink.mine]\naddress = ":local:"\n')
+        written = (clone / "pyproject.toml").stat().st_mtime_ns
         try:
             logs = [call(*command, *extra, cwd=clone, env=environment) for extra in ([], changed)]
         finally:
@@ -108,6 +114,8 @@ def test_the_literal_flwr_run_works_twice_and_leaves_git_clean(clone):
                 with contextlib.suppress(psutil.NoSuchProcess):
                     for member in [*process.children(recursive=True), process]:
                         member.kill()
+        assert 'default = "mine"' in config.read_text()
+    assert (clone / "pyproject.toml").stat().st_mtime_ns == written
     first, second = (RunFolder(path).read_summary() for path in sorted(clone.glob("runs/*")))
     assert (first["method"], first["clients"], first["rounds"]) == ("fedsap", 20, 20)
     assert min(first["accuracy"]["head"], first["accuracy"]["prototype"]) > 0.9
@@ -117,8 +125,11 @@ def test_the_literal_flwr_run_works_twice_and_leaves_git_clean(clone):
     assert call("git", "status", "--porcelain", cwd=clone) == ""
 
 
-def test_a_failed_run_exits_1_without_a_traceback(tmp_path):
-    done = cli("run", "clients=1", "train.lr=1e30", "--out", tmp_path / "run")
+def test_a_failed_run_exits_1_without_a_traceback_and_uses_no_proxy(tmp_path):
+    with mock_proxy() as (proxy, asked):
+        environment = os.environ | behind(proxy)
+        done = cli("run", "clients=1", "train.lr=1e30", "--out", tmp_path / "run", env=environment)
+    assert not asked
     assert done.returncode == 1
     assert "diverged" in done.stderr
     assert "Traceback" not in done.stdout + done.stderr
@@ -129,13 +140,9 @@ def test_an_installed_wheel_runs_a_preset_under_ray_from_anywhere(clone, tmp_pat
     shutil.rmtree(clone)
     # A new environment that borrows our dependencies, but not our own editable install.
     venv.create(tmp_path / "env")
-    python, scripts = tmp_path / "env/bin/python", Path(sysconfig.get_path("scripts"))
+    python = tmp_path / "env/bin/python"
     (packages,) = tmp_path.glob("env/lib/*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    for name in ("flwr", "flwr-simulation", "flower-superlink", "flower-superexec"):
-        source = (scripts / name).read_text()
-        (python.parent / name).write_text(f"#!{python}\n{source[source.index('import ') :]}")
-        (python.parent / name).chmod(0o755)
     (wheel,) = tmp_path.glob("dist/*.whl")
     call(python, "-m", "pip", "install", "--no-deps", "--no-index", "--ignore-installed", wheel)
     (work := tmp_path / "some where").mkdir()

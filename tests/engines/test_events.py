@@ -4,7 +4,7 @@ import pytest
 
 import fedsap_app
 from fedsap_app import RunError
-from fedsap_app.protocol.events import Event, Failed, FolderNamed, from_log, log_text_and_fields
+from fedsap_app.protocol.events import Event, Failed, FolderNamed, from_line, log_text_and_fields
 from fedsap_app.runs.folder import RunFolder
 from tests.support import SMALL
 
@@ -20,7 +20,7 @@ from tests.support import SMALL
 def test_an_event_crosses_flowers_log_whole_and_no_text_passes_for_one(caplog, event):
     log_text_and_fields(event)
     lines = [f"{record.levelname} :      {record.getMessage()}" for record in caplog.records]
-    assert list(filter(None, map(from_log, lines))) == [event]
+    assert list(filter(None, map(from_line, lines))) == [event]
 
 
 def test_the_callback_gets_each_round_once_as_flat_numbers(tmp_path):

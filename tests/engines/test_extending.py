@@ -12,8 +12,8 @@ import pytest
 import fedsap_app
 from fedsap_app import Classifier, InputError
 from fedsap_app.config.registry import METHODS
-from fedsap_app.engines.superlink import CONNECTION, private_superlink
 from fedsap_app.runs.folder import RunFolder
+from tests.engines.superlink import CONNECTION, private_superlink
 from tests.support import QUICK, ROOT, models, needs, same, small_run
 
 FEW = {"data.shots": 6, "data.common-per-class": 4, "alone": False}

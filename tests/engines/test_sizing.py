@@ -1,15 +1,10 @@
 import pytest
-from flwr.app import ConfigRecord, Context, Message, RecordDict
 
-from fedsap_app.client.sites import node_of
 from fedsap_app.common import hardware
 from fedsap_app.common.hardware import Workers, choose_threads
 from fedsap_app.engines.inline import simulated_nodes
-from fedsap_app.engines.server_app import serve
-from fedsap_app.engines.stand_ins import StandIns
-from fedsap_app.protocol.messages import STAND_IN
 from fedsap_app.runs.folder import RunFolder
-from tests.support import FaultyGrid, models, same, small_run
+from tests.support import FaultyGrid
 
 
 @pytest.fixture
@@ -46,21 +41,10 @@ def test_workers_and_threads_fit_the_machine(
     assert (plan.count, plan.threads) == (workers, threads)
 
 
-def test_two_nodes_stand_in_for_five_clients_and_the_largest_go_first(tmp_path):
-    plain = small_run(tmp_path / "plain", {"clients": 5, "data.partition": "dirichlet"})
-    grid = FaultyGrid(simulated_nodes(2))
-    with grid.running():
-        serve(StandIns(grid, 5), RunFolder(plain.folder).settings(), tmp_path / "few", False)
-    assert same(models(tmp_path / "few"), models(plain.folder))
-    order = [message.content[STAND_IN]["partition-id"] for _, r, message in grid.log if r == 1]
-    sizes = [plain.summary["per_client"][str(number)]["train_images"] for number in order]
+def test_the_largest_clients_go_first(tmp_path):
+    grid = FaultyGrid(simulated_nodes(5))
+    run = RunFolder(grid.serve(tmp_path / "run", {"data.partition": "dirichlet", "rounds": 1}))
+    order = [site for site, server_round, _ in grid.log if server_round == 1]
+    sizes = [run.read_summary()["per_client"][site]["train_images"] for site in order]
     assert sizes == sorted(sizes, reverse=True)
     assert order != sorted(order)
-
-
-def test_a_real_site_stands_in_for_nobody():
-    site = {"site": "a", "data": "images", "state": "state"}
-    with FaultyGrid([]).running():
-        role = ConfigRecord({"partition-id": 3, "num-partitions": 9})
-        message = Message(RecordDict({STAND_IN: role}), 100, "train")
-    assert node_of(message, Context(1, 100, site, RecordDict(), {})) == site

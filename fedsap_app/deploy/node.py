@@ -1,0 +1,68 @@
+"""Usage: node.py SITE_FOLDER DEVICE FLOWER_OPTIONS...
+
+Flower's SuperNode, with three changes through its private names: it says what it runs on, it
+returns at once after a crash, and it waits less while a run is under way.
+"""
+
+import functools
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import httpx
+from flwr.proto.fleet_pb2 import ActivateNodeRequest, ActivateNodeResponse, DeactivateNodeRequest
+from flwr.supernode import fleet_http_connection, start_client_internal
+from flwr.supernode.cli.flower_supernode import flower_supernode
+from flwr.supernode.fleet_http_client import FleetHttpClient
+
+from fedsap_app.common.code import version
+from fedsap_app.common.files import write_atomically
+from fedsap_app.deploy import layout
+
+FLOWERS_IDLE_SECONDS = 3
+
+
+class _Pace:
+    """Sleeps a tenth of the time since the node last had work, up to what Flower asks for."""
+
+    busy_at = -float("inf")
+
+    def sleep(self, seconds: float) -> None:
+        now = time.monotonic()
+        if seconds < FLOWERS_IDLE_SECONDS:  # It waits for the worker, in memory.
+            self.busy_at = now
+            time.sleep(0.02)
+        else:
+            time.sleep(min(max((now - self.busy_at) / 10, 0.15), seconds))
+
+
+class _Client(FleetHttpClient):
+    folder: Path
+    device: str
+
+    def ActivateNode(self, request: ActivateNodeRequest) -> ActivateNodeResponse:
+        """Flower refuses a node for a minute after it has died, taking it for a second one."""
+        with suppress(FileNotFoundError, ValueError, httpx.HTTPStatusError):
+            earlier = int((self.folder / layout.NODE_ID).read_text())
+            self.DeactivateNode(DeactivateNodeRequest(node_id=earlier))
+        self._client.headers[layout.SITE_HEADER] = f"{self.device} {version()}"
+        response = super().ActivateNode(request)
+        with suppress(OSError):
+            write_atomically(self.folder / layout.NODE_ID, str(response.node_id), durable=False)
+        return response
+
+
+def main() -> None:
+    _Client.folder, _Client.device = Path(sys.argv.pop(1)), sys.argv.pop(1)
+    loop: Any = start_client_internal
+    loop.time = SimpleNamespace(sleep=_Pace().sleep)
+    loop.pull_objects = functools.partial(loop.pull_objects, initial_backoff=0.05, backoff_cap=2)
+    vars(fleet_http_connection)["FleetHttpClient"] = _Client
+    flower_supernode()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,241 @@
+"""Whether a site can take part, and if not, what to do."""
+
+import os
+import shlex
+import ssl
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+from pathlib import Path
+
+import httpx
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import load_ssh_private_key
+from flwr.proto.fleet_pb2 import ActivateNodeRequest
+from flwr.supercore.primitives.asymmetric import public_key_to_bytes
+from flwr.supernode.fleet_http_client import FleetHttpClient
+from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
+
+from fedsap_app.common.errors import InputError
+from fedsap_app.common.hardware import count_cores, count_gpus
+from fedsap_app.common.network import direct_to_loopback
+from fedsap_app.config.schema import DataSettings, OwnData
+from fedsap_app.deploy import layout
+from fedsap_app.deploy.findings import (
+    SET_CLOCK,
+    Finding,
+    check_disk,
+    check_expiry,
+    check_files,
+    read_certificate,
+)
+from fedsap_app.deploy.layout import SiteSettings
+from fedsap_app.engines.environments import applied, flower_environment
+
+AHEAD_SECONDS, BEHIND_SECONDS = 5, 305  # What Flower allows a node's clock.
+ASK_TO_RENEW = "Have the operator run: fedsap deploy renew SERVER_FOLDER"
+KNOWN_KEY, UNKNOWN_KEY, BAD_TIME = 400, 412, 401  # The answers to `_knock`.
+
+
+def site_environment(site: SiteSettings) -> dict[str, str]:
+    environment = flower_environment()
+    if site.proxy:
+        environment |= dict.fromkeys(("https_proxy", "HTTPS_PROXY"), site.proxy)
+    return environment | direct_to_loopback(environment, site.server)
+
+
+def check_site(folder: Path, site: SiteSettings, starting: bool) -> Iterator[Finding]:
+    """When `starting`, the images are not read, which can take minutes."""
+    data, state = site.paths(folder)
+    yield from check_link(folder, site, starting)
+    yield check_device(site.device)
+    yield check_disk(state)
+    yield _check_data(folder, site, data, starting)
+    if not site.policy:
+        yield Finding(
+            "policy",
+            "This site has no policy, so it runs any code and settings that the server sends.",
+            f"To opt in to safe defaults, add the line `policy: {{}}` to "
+            f"{folder / layout.SITE_SETTINGS}; docs/privacy.md explains the rules.",
+        )
+
+
+def check_link(folder: Path, site: SiteSettings, starting: bool) -> Iterator[Finding]:
+    """When `starting`, a renewed key that the server knows takes the present one's place."""
+    key, renewed = folder / layout.SITE_KEY, folder / layout.NEXT_KEY
+    here = shlex.quote(str(folder))
+    if not key.exists():
+        remedy = f"Copy this machine's folder again, whole, or run: fedsap deploy make-key {here}"
+        yield Finding("key", f"{key} is missing.", remedy, True)
+        return
+    if faults := list(check_files(folder, layout.SITE_KEY, layout.AUTHORITY)):
+        yield from faults
+        return
+    try:
+        response, certificate = _knock(folder, site, key)
+        if (
+            renewed.exists()
+            and (other := _knock(folder, site, renewed)[0]).status_code == KNOWN_KEY
+        ):
+            response = other
+            if starting:
+                renewed.replace(key)
+    except InputError as error:
+        yield Finding(
+            "key",
+            str(error),
+            f"Copy it again, or run: fedsap deploy make-key --replace {here}",
+            True,
+        )
+        return
+    except (httpx.TransportError, httpx.InvalidURL) as error:
+        yield _explain(error, folder, site)
+        return
+    if response.status_code not in (KNOWN_KEY, UNKNOWN_KEY, BAD_TIME):
+        text = f"{site.server} answers {response.status_code}, so its SuperLink is not up."
+        yield Finding("server", text, "A running site keeps trying.")
+        return
+    yield Finding("server", f"{site.server} answers.")
+    authority = read_certificate(folder / layout.AUTHORITY)
+    yield check_expiry(filter(None, (certificate, authority)), ASK_TO_RENEW)
+    yield _check_clock(response)
+    if response.status_code == UNKNOWN_KEY:
+        yield Finding(
+            "key",
+            "The server does not know this site's key: the site was removed, or not yet added.",
+            f"Ask the operator. For a new key to send them, run: fedsap deploy renew {here}",
+            True,
+        )
+    elif response.status_code == KNOWN_KEY:
+        yield Finding("key", "The server knows it.")
+
+
+def _knock(
+    folder: Path, site: SiteSettings, key_file: Path
+) -> tuple[httpx.Response, x509.Certificate | None]:
+    """Ask to connect with an impossible heartbeat, which Flower refuses after all else."""
+    try:
+        key = load_ssh_private_key(key_file.read_bytes(), None)
+        if not isinstance(key, ec.EllipticCurvePrivateKey):
+            raise TypeError
+    except (ValueError, TypeError, UnsupportedAlgorithm):
+        raise InputError(f"{key_file} is not a site's key.") from None
+    context, seen = ssl.create_default_context(cafile=folder / layout.AUTHORITY), []
+
+    def note_certificate(response: httpx.Response) -> None:
+        connection = response.extensions["network_stream"].get_extra_info("ssl_object")
+        with suppress(AttributeError, TypeError):  # Inside a proxy's own TLS there is none.
+            seen.append(x509.load_der_x509_certificate(connection.getpeercert(True)))
+
+    signing = [NodeAuthHttpInterceptor(key, key.public_key())]
+    with applied(site_environment(site)):
+        client = FleetHttpClient(
+            f"https://{site.server}", interceptors=signing, verify=context, timeout=10
+        )
+    client._client.event_hooks = {"response": [note_certificate]}
+    request = ActivateNodeRequest(public_key=public_key_to_bytes(key.public_key()))
+    try:
+        with client:
+            client.ActivateNode(request)
+    except httpx.HTTPStatusError as error:
+        return error.response, next(iter(seen), None)
+    raise httpx.ProtocolError("it is not a FedSAP server")
+
+
+def _explain(error: Exception, folder: Path, site: SiteSettings) -> Finding:
+    text, settings = str(error) or type(error).__name__, folder / layout.SITE_SETTINGS
+    today = f"This machine's date is {datetime.now(UTC):%F}."
+    if "not yet valid" in text:
+        return Finding(
+            "clock", f"{today} That is before the certificate was made.", SET_CLOCK, True
+        )
+    if "has expired" in text:
+        remedy = f"If that is wrong, set the clock. Otherwise: {ASK_TO_RENEW}"
+        return Finding("certificate", f"The server's has expired. {today}", remedy, True)
+    if "mismatch" in text:
+        remedy = f"Correct server in {settings}, or: {ASK_TO_RENEW} --host NAME"
+        return Finding("certificate", f"The server's is not for {site.server}.", remedy, True)
+    if "CERTIFICATE_VERIFY_FAILED" in text:
+        return Finding(
+            "certificate",
+            f"The server's was not signed by {folder / layout.AUTHORITY}.",
+            "Get the present one from the operator. A proxy that opens TLS must exempt the server.",
+            True,
+        )
+    if isinstance(error, httpx.InvalidURL):
+        return Finding("server", f"{text}.", f"Correct server or proxy in {settings}.", True)
+    return Finding(
+        "server",
+        f"{'The proxy does not reach' if isinstance(error, httpx.ProxyError) else 'Cannot reach'} "
+        f"{site.server}: {text}.",
+        f"See that it runs and that its port is open, or set proxy in {settings}. A running site "
+        "keeps trying.",
+    )
+
+
+def _check_clock(response: httpx.Response) -> Finding:
+    """The server's time comes in whole seconds."""
+    theirs = parsedate_to_datetime(response.headers["date"])
+    ahead = (datetime.now(UTC) - theirs).total_seconds() - 0.5
+    side = "ahead of" if ahead > 0 else "behind"
+    text = f"This machine's clock is {abs(ahead):.0f} s {side} the server's."
+    if response.status_code != BAD_TIME and -BEHIND_SECONDS / 2 < ahead < AHEAD_SECONDS / 2:
+        return Finding("clock", text)
+    text += f" Flower allows {AHEAD_SECONDS} ahead and {BEHIND_SECONDS} behind."
+    return Finding(
+        "clock", text, f"{SET_CLOCK}, here and on the server.", response.status_code == BAD_TIME
+    )
+
+
+def check_device(wanted: str) -> Finding:
+    """It runs a kernel, in a process of its own, so that this one holds nothing on the GPU."""
+    cores = f"The CPU, with {count_cores()} cores."
+    if wanted == "cpu" or (wanted == "auto" and not count_gpus()):
+        return Finding("device", cores)
+    index = int(wanted.partition(":")[2] or 0)
+    script = f"from fedsap_app.training.devices import trial; trial({index})"
+    done = subprocess.run(
+        [sys.executable, "-P", "-c", script], capture_output=True, text=True, check=False
+    )
+    said = (done.stdout.strip() or done.stderr.strip() or "PyTorch crashed.").splitlines()[-1]
+    if not done.returncode:
+        return Finding("device", f"CUDA on {said}.")
+    if wanted == "auto":
+        return Finding("device", f"{cores[:-1]}, because of this:", said)
+    return Finding("device", said, "Or set device: auto.", True)
+
+
+def _check_data(folder: Path, site: SiteSettings, data: Path, starting: bool) -> Finding:
+    if not data.exists():
+        remedy = (
+            f"Put this site's class folders there, set data in {folder / layout.SITE_SETTINGS}, or "
+            "start with --data FOLDER."
+        )
+        return Finding("data", f"There is no {data}.", remedy, True)
+    if not os.access(data, os.R_OK):
+        return Finding("data", f"Cannot read {data}.", "Give this user access to it.", True)
+    if starting:
+        return Finding("data", f"{data} is there. `fedsap deploy check` also reads it.")
+    from fedsap_app.data.sources.opening import open_source
+
+    own = {key: value for key, value in site if key in OwnData.model_fields and value is not None}
+    cache = {"FEDSAP_CACHE": os.environ.get("FEDSAP_CACHE") or str(site.paths(folder)[1] / "cache")}
+    try:
+        with applied(cache):
+            dataset = open_source(DataSettings(source=str(data), **own), one_site=True)
+    except InputError as error:
+        return Finding("data", "Its images cannot be used.", str(error), True)
+    skipped = dataset.skipped
+    remedy = (
+        f"Replace or remove {len(skipped)} files that cannot be read, such as {skipped[0]}"
+        if skipped
+        else ""
+    )
+    return Finding(
+        "data", f"{len(dataset.labels)} images of {len(dataset.classes)} classes.", remedy
+    )

@@ -1,0 +1,126 @@
+"""What a running server is doing, and stopping its runs."""
+
+import shlex
+from base64 import b64encode
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from fedsap_app.common.code import version
+from fedsap_app.common.errors import InputError, RunError, listing
+from fedsap_app.common.names import natural_order, printable, tidy
+from fedsap_app.common.tables import table
+from fedsap_app.deploy import layout
+from fedsap_app.deploy.credentials import as_flower_has_it
+from fedsap_app.deploy.layout import ServerSettings, read_settings
+from fedsap_app.engines.control import Attempt, Control, Declined, Unanswered
+from fedsap_app.runs.folder import RunFolder
+from fedsap_app.runs.whereabouts import Whereabouts
+
+
+class SiteStatus(BaseModel):
+    name: str
+    online: bool
+    device: str | None  # Both as of its last connection.
+    version: str | None
+
+
+class RunStatus(BaseModel):
+    id: str
+    status: str
+    folder: str | None = None
+    round: int | None = None  # The last one completed.
+    rounds: int | None = None
+    stage: str | None = None
+    waiting_for: list[str] = []
+
+
+class Status(BaseModel):
+    version: str
+    sites: list[SiteStatus]
+    runs: list[RunStatus]  # Those under way, or else the last.
+
+    def lines(self) -> Iterator[str]:
+        rows = [
+            [
+                site.name,
+                "online" if site.online else "offline",
+                site.device or "-",
+                site.version or "-",
+            ]
+            for site in self.sites
+        ]
+        yield from table([["Site", "state", "device", "version"], *rows])
+        if other := [site.name for site in self.sites if site.version not in (None, self.version)]:
+            yield f"The server has version {self.version}. Install it at {listing(other)}."
+        yield ""
+        for run in self.runs:
+            done = f", {run.round} of {run.rounds} rounds done" if run.folder else ""
+            yield printable(f"Run {run.folder or run.id}: {run.status}{done}.")
+            if run.waiting_for:
+                yield printable(f"In {run.stage}, it waits for {listing(run.waiting_for)}.")
+        yield from () if self.runs else ["There has been no run."]
+
+
+def read_status(folder: Path) -> Status:
+    control = _control(folder)
+    online = {node.public_key for node in control.nodes() if node.status == "online"}
+    log = folder / layout.ARRIVALS
+    lines = log.read_text("ascii", "replace").splitlines() if log.exists() else []
+    said = {words[0]: words[1:] for words in map(str.split, lines) if words}
+    sites = []
+    for path in sorted(
+        folder.glob(f"{layout.PUBLIC_KEYS}/*.pub"), key=lambda p: natural_order(p.stem)
+    ):
+        key = as_flower_has_it(path) or b""
+        words = [printable(word[:20]) for word in said.get(b64encode(key).decode(), [])]
+        device, code = words if len(words) == 2 else (None, None)
+        sites.append(
+            SiteStatus(name=tidy(path.stem), online=key in online, device=device, version=code)
+        )
+    attempts = [attempt for attempt in control.attempts(100) if not attempt.config.get("fetch")]
+    shown = {a.first: a for a in reversed(attempts) if not a.is_over}.values() or attempts[:1]
+    return Status(version=version(), sites=sites, runs=[_describe(folder, a) for a in shown])
+
+
+def stop_runs(folder: Path) -> Iterator[str]:
+    """Yields, once each has let go of its folder, how to resume it."""
+    control, stopped = _control(folder), {}
+    while under_way := [attempt for attempt in control.attempts(100) if not attempt.is_over]:
+        for attempt in under_way:
+            with suppress(Declined):  # It has just ended.
+                control.stop(attempt.id)
+                stopped[attempt.first] = attempt
+    for attempt in stopped.values():
+        run = _describe(folder, attempt)
+        if not (run.folder and RunFolder.at(run.folder).config.exists()):
+            yield f"Stopped run {run.id}, which had not begun."
+            continue
+        with RunFolder.at(run.folder).locked(60):
+            progress = RunFolder.at(run.folder).progress()
+        yield printable(
+            f"Stopped after round {progress.round if progress else 0}. Continue with: "
+            f"fedsap resume {shlex.quote(run.folder)} --superlink {layout.CONNECTION}"
+        )
+    yield from () if stopped else ["No run is under way."]
+
+
+def _describe(folder: Path, attempt: Attempt) -> RunStatus:
+    known: dict[str, object] = {"id": str(attempt.id), "status": attempt.status}
+    with suppress(InputError):
+        if note := Whereabouts.read(folder, attempt.first):
+            is_running = attempt.status == "running"
+            known |= note.model_dump(exclude=None if is_running else {"stage", "waiting_for"})
+    return RunStatus.model_validate(known)
+
+
+def _control(folder: Path) -> Control:
+    server = read_settings(folder / layout.SERVER_SETTINGS, ServerSettings)
+    control = Control.on_loopback(server.control_port, folder / layout.AUTHORITY)
+    try:
+        control.attempts(1)
+    except Unanswered as error:
+        raise RunError(f"{error} Run this on the server, while {folder}/start.sh runs.") from None
+    return control

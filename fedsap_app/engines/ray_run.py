@@ -1,0 +1,40 @@
+"""The process that runs one simulation under Ray. It reads its job from the file that it is given,
+and writes its events to standard output."""
+
+import logging
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import ray
+
+from fedsap_app.common.errors import FedSAPError, InputError
+from fedsap_app.engines.ray_job import Job
+from fedsap_app.protocol.events import Event, Failed, Finished, as_line, sending_events_to
+
+
+def main(job: Job) -> None:
+    def tell(event: Event) -> None:
+        sys.stdout.write(f"\n{as_line(event)}\n")
+
+    cores = None if job.settings.ray_address else job.workers.cores
+    with ThreadPoolExecutor() as background:  # Ray's start is mostly waiting for its programs.
+        imported = background.submit(__import__, "fedsap_app.engines.server_app")
+        ray.init(include_dashboard=False, logging_level=logging.ERROR, num_cpus=cores)
+        imported.result()
+    from fedsap_app.engines.grids import as_server
+    from fedsap_app.engines.ray_grid import RayGrid
+    from fedsap_app.engines.server_app import serve
+
+    assert job.settings.clients
+    try:
+        with sending_events_to(tell), as_server():
+            serve(RayGrid(job.settings.clients, job.workers), job.settings, job.folder, job.resume)
+    except FedSAPError as error:
+        tell(Failed(text=str(error), bad_input=isinstance(error, InputError)))
+    else:
+        tell(Finished())
+
+
+if __name__ == "__main__":
+    main(Job.model_validate_json(Path(sys.argv[1]).read_bytes()))

@@ -1,0 +1,136 @@
+"""A real site's models, numbered, and the link `latest` to the one in use."""
+
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+
+from filelock import FileLock
+from pydantic import BaseModel
+
+from fedsap_app.common.errors import InputError, listing
+from fedsap_app.common.files import FORMAT, file_digest, write_atomically
+from fedsap_app.common.stored import read_stored
+
+MODELS, LATEST = "models", "latest"
+
+
+class Shelved(BaseModel):
+    number: int
+    experiment: str
+    time: datetime
+    digest: str
+    comparison: str = ""  # With the model that was in use when it came.
+
+
+class _Index(BaseModel):
+    format: int = FORMAT
+    models: list[Shelved] = []
+    used: list[int] = []  # In order; the last is in use.
+
+
+class Shelf:
+    """`STATE/EXPERIMENT/model` is replaced when its run is extended, so `STATE/models/N` is a copy.
+
+    Use it inside `opened`.
+    """
+
+    def __init__(self, state: Path) -> None:
+        self.state, self.path = state, state / MODELS / "index.json"
+        remedy = "Restore it from a copy, or move its folder away."
+        self.index = read_stored(self.path, _Index, remedy) if self.path.exists() else _Index()
+
+    @classmethod
+    @contextmanager
+    def opened(cls, state: Path) -> Iterator["Shelf"]:
+        (state / MODELS).mkdir(exist_ok=True)
+        with FileLock(state / MODELS / ".lock"):
+            shelf = cls(state)
+            if not shelf.path.exists():
+                shelf._adopt()
+            yield shelf
+
+    @property
+    def models(self) -> list[Shelved]:
+        """Without those that the owner deleted."""
+        return [model for model in self.index.models if self.folder(model.number).is_dir()]
+
+    @property
+    def in_use(self) -> Shelved | None:
+        latest = (self.state / LATEST).resolve()
+        return next((m for m in self.models if self.folder(m.number).resolve() == latest), None)
+
+    def folder(self, number: int) -> Path:
+        return self.state / MODELS / str(number)
+
+    def find(self, source: Path) -> Shelved | None:
+        known = source.parent.name, _digest(source)
+        return next((m for m in self.models if (m.experiment, m.digest) == known), None)
+
+    def add(self, source: Path, comparison: str = "", use: bool = False) -> Shelved:
+        """`source` is a run's `model` folder."""
+        model = Shelved(
+            number=max((model.number for model in self.index.models), default=0) + 1,
+            experiment=source.parent.name,
+            time=datetime.fromtimestamp(source.stat().st_mtime, UTC),
+            digest=_digest(source),
+            comparison=comparison,
+        )
+        while self.folder(model.number).exists():  # From a process that died before `_save`.
+            model.number += 1
+        with tempfile.TemporaryDirectory(prefix=".", dir=self.path.parent) as scratch:
+            copy = shutil.copytree(source, Path(scratch) / "new", copy_function=_link_or_copy)
+            copy.rename(self.folder(model.number))
+        self.index.models.append(model)
+        if use:
+            self.promote(model.number)
+        self._save()
+        return model
+
+    def promote(self, number: int) -> None:
+        if number not in (numbers := [model.number for model in self.models]):
+            choices = listing(map(str, numbers)) or "none yet"
+            raise InputError(f"This site has no model {number}. It has: {choices}.")
+        if self.index.used[-1:] != [number]:
+            self.index.used.append(number)
+        link = self.state / f".{LATEST}-{time.time_ns()}"
+        link.symlink_to(self.folder(number).relative_to(self.state))
+        link.replace(self.state / LATEST)
+        self._save()
+
+    def roll_back(self) -> int:
+        """To the model that was in use before this one."""
+        now, used = self.in_use, self.index.used
+        while used and (not self.folder(used[-1]).is_dir() or (now and used[-1] == now.number)):
+            used.pop()
+        if not used:
+            raise InputError("No other model was in use before. Name one with --promote NUMBER.")
+        self.promote(used[-1])
+        return used[-1]
+
+    def _adopt(self) -> None:
+        """Sites from before the shelf moved `latest` to each run's model in turn."""
+        latest = (self.state / LATEST).resolve()
+        for source in sorted(self.state.glob("*/model/"), key=lambda path: path.stat().st_mtime):
+            if not source.parent.is_symlink():
+                self.index.used.append(self.add(source, use=source.resolve() == latest).number)
+        self._save()
+
+    def _save(self) -> None:
+        write_atomically(self.path, self.index.model_dump_json(indent=1))
+
+
+def _digest(folder: Path) -> str:
+    return " ".join(file_digest(path)[:16] for path in sorted(folder.glob("*.safetensors")))
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    """Only the large files, which nobody edits, are shared."""
+    try:
+        (os.link if source.endswith(".safetensors") else shutil.copy2)(source, target)
+    except OSError:
+        shutil.copy2(source, target)

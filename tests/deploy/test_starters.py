@@ -1,0 +1,70 @@
+"""The compose files as Docker Compose reads them, and the units as systemd does."""
+
+import json
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from fedsap_app.deploy import folders
+from fedsap_app.deploy.starters import UNIT, plain_name, write_unit
+from tests.support import ROOT
+
+
+def compose_config(folder, *options):
+    for program in ["docker", "compose"], ["docker-compose"]:
+        if shutil.which(program[0]):
+            version = subprocess.run(
+                [*program, "version", "--short"], capture_output=True, text=True
+            )
+            if version.returncode == 0 and not version.stdout.startswith("1."):
+                command = [*program, *options, "config", "--format", "json"]
+                return json.loads(subprocess.check_output(command, cwd=folder))
+    pytest.skip("needs Docker Compose 2 or newer")
+
+
+def configured(folder, *lines):
+    with (folder / ".env").open("a") as file:
+        file.writelines(f"{line}\n" for line in ("FEDSAP_USER=1000:1000", *lines))
+    return compose_config(folder)
+
+
+def test_compose_needs_only_the_folders_own_env_file(tmp_path):
+    folders.init("fl.example.org", ["a", "北京"], tmp_path / "fed", 8443, 9093, [])
+    server = configured(tmp_path / "fed/server")["services"]["server"]
+    assert (server["network_mode"], "ports" in server) == ("host", False)
+    site = configured(tmp_path / "fed/sites/a")["services"]["site"]
+    assert site["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
+    assert "ports" not in site
+    folder, on_cpu = tmp_path / "fed/sites/北京", "COMPOSE_FILE=compose.yaml:compose.cpu.yaml"
+    project = configured(folder, "FEDSAP_DATA=images", "FEDSAP_TABLE=labels.csv", on_cpu)
+    other = project["services"]["site"]
+    assert re.fullmatch("fedsap-site-[0-9a-f]{8}", project["name"])
+    assert (other["volumes"][1]["type"], other["volumes"][1]["source"]) == (
+        "bind",
+        str(folder / "images"),
+    )
+    assert (other["command"][-1], "deploy" in other) == ("/data/labels.csv", False)
+    demo = compose_config(ROOT / "docker", "--file=compose.demo.yaml")["services"]
+    for service in server, site, other, demo["server"], demo["a"], demo["b"]:
+        assert service["command"][:2] == ["sh", "/machine/start.sh"]
+        assert service["restart"] == "unless-stopped"
+
+
+def test_no_two_sites_share_a_service_name():
+    names = [None, "server", "north", "North", "a b", "a-b", "北京", "上海"]
+    assert len(set(map(plain_name, names))) == len(names)
+    assert plain_name("north") == "fedsap-site-north"
+
+
+def test_a_unit_keeps_paths_as_text(tmp_path):
+    commands = write_unit(tmp_path, "a", {"data": '/srv/100% "$real"'})
+    assert "enable --now fedsap-site-a.service" in commands
+    unit = (tmp_path / UNIT).read_text()
+    assert r'"--data" "/srv/100%% \"$$real\""' in unit
+    assert "RestartPreventExitStatus=2" in unit
+    if not shutil.which("systemd-analyze"):
+        pytest.skip("needs systemd to read the unit")
+    done = subprocess.run(["systemd-analyze", "verify", tmp_path / UNIT], capture_output=True)
+    assert (done.returncode, UNIT.encode() in done.stderr) == (0, False)
