@@ -16,7 +16,7 @@ import fedsap_app
 
 RESULTS = Path(__file__).parent / "results"
 SEEDS = (0, 1, 2)
-FEDSAP = [sys.executable, "-m", "fedsap_app"]
+FEDSAP = [sys.executable, "-P", "-m", "fedsap_app"]
 
 
 def arguments(description, *sources):
@@ -25,6 +25,11 @@ def arguments(description, *sources):
         parser.add_argument(f"--{name}", required=True, help="a data.source")
     parser.add_argument("--work", type=Path, default=Path("runs/benchmarks"))
     return parser
+
+
+def with_code(checkout):
+    """The variables under which `FEDSAP` is that checkout's; None is this one."""
+    return {"PYTHONPATH": str(Path(checkout or RESULTS.parent.parent).resolve())}
 
 
 def summary_of(folder, preset, overrides):

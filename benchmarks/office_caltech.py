@@ -19,7 +19,7 @@ from fedsap_app.data.pixels import decode
 from fedsap_app.geometry.discriminant import Moments, oracle_shrinkage
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.weights import locate_weights
-from fedsap_app.training.examples import load_inputs
+from fedsap_app.training.inputs import load_inputs
 
 
 def pooled_features(run):

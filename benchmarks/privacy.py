@@ -19,7 +19,7 @@ from fedsap_app.geometry.metrics import balanced_accuracy
 from fedsap_app.geometry.noise import denoised, noise_scale, release
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.weights import locate_weights
-from fedsap_app.training.examples import load_inputs
+from fedsap_app.training.inputs import load_inputs
 
 EPSILONS, DELTA, DRAWS = (8, 4, 2, 1), 1e-5, 3
 PLAIN = {"fedlda.trust": "pooled", "alone": False, "data.common-per-class": 1000}

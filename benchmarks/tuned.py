@@ -18,7 +18,7 @@ from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.dataset import TEST
 from fedsap_app.models.embedding import embed
 from fedsap_app.models.weights import locate_weights
-from fedsap_app.training.examples import load_inputs
+from fedsap_app.training.inputs import load_inputs
 
 PROTOCOL = {"data.partition": "n-way", "data.ways": 3, "data.image-size": 112, "alone": False}
 PROTOCOL |= {"eval-every": 99, "data.common-per-class": 1000, "device": "cpu"}

@@ -23,7 +23,7 @@ from fedsap_app.data.sources.opening import open_source
 from fedsap_app.geometry.novelty import distance
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.weights import locate_weights
-from fedsap_app.training.examples import load_inputs
+from fedsap_app.training.inputs import load_inputs
 
 UNKNOWN_IMAGES = 300
 

@@ -2,6 +2,6 @@
 method: fedlda
 fedlda: {trust: auto}
 data: {partition: auto, image-size: 168}
-model: {name: hf/facebook/dinov2-small}
+model: {name: hf/facebook/dinov2-small, precision: auto}
 # Only for methods that train an adapter, such as method=fedsap.
 train: {batch-size: 32}

@@ -15,7 +15,8 @@ WORKDIR /machine
 CMD ["sh", "/machine/start.sh"]
 
 FROM base AS cpu
-RUN pip install --index-url https://download.pytorch.org/whl/cpu "torch<2.15" "torchvision<0.30" \
+ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
+RUN pip install --index-url "$TORCH_INDEX" "torch<2.15" "torchvision<0.30" \
     && pip install "/opt/fedsap[hf]"
 USER 49999
 

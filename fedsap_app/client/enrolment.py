@@ -6,10 +6,12 @@ import torch
 
 from fedsap_app.client.keys import public_mask_key
 from fedsap_app.client.owner import NodeConfig
+from fedsap_app.client.pace import Pace
 from fedsap_app.client.site import BLUEPRINT, Site, pin, reading_images
 from fedsap_app.client.sites import kind_of
 from fedsap_app.data.dataset import TRAIN, UNLABELLED
 from fedsap_app.geometry.noise import noise_scale
+from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.planning import plan_model
 from fedsap_app.models.tuning import blocks_for
 from fedsap_app.protocol.messages import Enrolment, Request
@@ -17,7 +19,10 @@ from fedsap_app.runs.ledger import Ledger
 from fedsap_app.runs.progress import Profile
 from fedsap_app.runs.venue import SIMULATION
 from fedsap_app.training.devices import choose_device, gpu_problem
-from fedsap_app.training.examples import check_fits, load_inputs
+from fedsap_app.training.examples import check_fits
+from fedsap_app.training.inputs import load_inputs
+
+_feature_dims: dict[Blueprint, int] = {}
 
 
 def prepare(node: NodeConfig, request: Request) -> Enrolment:
@@ -42,7 +47,9 @@ def prepare(node: NodeConfig, request: Request) -> Enrolment:
         check_fits(held, blueprint, settings.data.resident_gb)
     weights = site.weights(blueprint)
     with reading_images():
-        _, enrolment.encoded = load_inputs(images, blueprint, weights, device)
+        _, enrolment.encoded = load_inputs(
+            images, blueprint, weights, device, site.cores, Pace(site.name)
+        )
     counts = Counter(key for key, s in zip(images.labels, images.splits, strict=True) if s == TRAIN)
     minimum = settings.data.share_minimum
     shared = {key: n if n >= minimum else 0 for key, n in sorted(counts.items())}
@@ -54,7 +61,7 @@ def prepare(node: NodeConfig, request: Request) -> Enrolment:
         train_images=site.images_to_declare(counts.total(), sum(shared.values())),
         unlabelled_images=images.splits.count(UNLABELLED),
         blueprint=site.blueprint(),
-        feature_dim=site.fresh_network(blueprint, 2).head.in_features,
+        feature_dim=_feature_dim(site, blueprint),
         device=device.type,
         mask_key=public_mask_key(site, request.experiment) if settings.privacy.secure_sum else None,
     )
@@ -63,6 +70,13 @@ def prepare(node: NodeConfig, request: Request) -> Enrolment:
         hidden |= {"unlabelled_images": 0} if settings.privacy.epsilon else {}
         enrolment.profile, enrolment.encoded = enrolment.profile.model_copy(update=hidden), 0
     return enrolment
+
+
+def _feature_dim(site: Site, blueprint: Blueprint) -> int:
+    """Remembered, since a simulation's clients would each build a network to learn the same."""
+    if blueprint not in _feature_dims or site.settings.plugins:
+        _feature_dims[blueprint] = site.fresh_network(blueprint, 2).head.in_features
+    return _feature_dims[blueprint]
 
 
 def _check_budget(site: Site, request: Request) -> list[str]:

@@ -13,7 +13,8 @@ from fedsap_app.client.site import Site, reading_images
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.network import Network
 from fedsap_app.protocol.messages import Task
-from fedsap_app.training.examples import ClientData, hidden_labels, load_inputs
+from fedsap_app.training.examples import ClientData, hidden_labels
+from fedsap_app.training.inputs import load_inputs
 
 DATA_BYTES = 500 * 10**6
 NETWORKS = 8
@@ -32,7 +33,7 @@ def client_data(
         weights = site.weights(blueprint) if blueprint.frozen else None
         with reading_images():
             images = site.images(image_list)
-            inputs, _ = load_inputs(images, blueprint, weights, device)
+            inputs, _ = load_inputs(images, blueprint, weights, device, site.cores)
         loaded = ClientData.of(images, inputs, list(task.classes)).to(device)
         held = sum(other.nbytes for other, _ in data.values())
         while data and held + loaded.nbytes > DATA_BYTES:

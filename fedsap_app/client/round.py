@@ -16,7 +16,7 @@ from fedsap_app.client.sites import kind_of
 from fedsap_app.client.uploads import Uploads
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.seeds import derive
-from fedsap_app.common.tensors import CPU, all_finite, moved, prefixed, under
+from fedsap_app.common.tensors import CPU, Tensors, all_finite, moved, prefixed, under
 from fedsap_app.evaluation.scores import Scores
 from fedsap_app.evaluation.scoring import evaluate
 from fedsap_app.geometry.pseudo_labels import REJECTED
@@ -75,11 +75,11 @@ class ClientRound(RestoredClient):
             return pack(self.site.reported(self.outcome))
         with self._timed("seconds"):
             is_noisy = self.site.settings.privacy.epsilon is not None  # That release replaces it.
-            tensors = {} if is_noisy else prefixed("up/", self.learner.upload())
+            upload = {} if is_noisy else self.learner.upload()
+        upload, metrics = moved(upload, CPU), {**metrics, **self._count_pseudo_labels()}
+        state: Tensors = {}
         for prefix, learner in self.learners.items():
-            tensors |= prefixed(f"kept/{prefix}", learner.snapshot())
-        tensors, metrics = moved(tensors, CPU), {**metrics, **self._count_pseudo_labels()}
-        upload, state = under("up/", tensors), under("kept/", tensors)
+            state |= prefixed(prefix, learner.snapshot())
         losses = {"losses": torch.tensor(list(metrics.values()))}
         with self.site.keeping_failures():
             if not all_finite(under("own/", state) | prefixed("up/", upload) | losses):
@@ -94,7 +94,9 @@ class ClientRound(RestoredClient):
             state |= prefixed("sum/", running)
         with self._timed("snapshot_seconds"):
             durable = not self.site.venue.clients_in_run_folder
-            self.outcome.snapshot = self.snapshots.save(self.task.round, state, durable)
+            self.outcome.snapshot = self.snapshots.save(
+                self.task.round, state, durable, self.task.hold and not durable
+            )
         self.outcome.metrics = metrics | self.seconds
         return pack(self.site.reported(self.outcome), to_record(upload))
 

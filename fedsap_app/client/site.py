@@ -45,6 +45,7 @@ class Site:
     threads: int
     common: Path | None = None  # Lists the images that every client is scored on.
     pooled: Path | None = None  # Lists all clients' images, to probe an encoder with.
+    cores: int | None = None  # For encoding. None is all of them.
     policy: Policy | None = None
     records: Path | None = None  # The folder of its audit log and ledger.
     identity: Path | None = None  # Its private key.

@@ -92,6 +92,7 @@ class RealSite(Site):
             local_weights=str(bundled) if has_bundle else None,
             device=str(node.get("device", "auto")),
             threads=int(node.get("threads") or settings.num_threads),
+            cores=int(node.get("threads") or 0) or None,
             policy=policy,
             records=records_of(node),
             identity=path_in(node, "identity"),

@@ -1,5 +1,6 @@
 """Named tensors, and their files."""
 
+import math
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self
@@ -59,7 +60,8 @@ def moved(tensors: Tensors, device: torch.device) -> Tensors:
 
 def all_finite(tensors: Tensors) -> bool:
     # A sum is NaN or infinite whenever a term is, and costs far less than a mask.
-    return all(bool(tensor.sum().isfinite()) for tensor in tensors.values())
+    sums = moved({name: tensor.sum() for name, tensor in tensors.items()}, CPU)
+    return all(math.isfinite(total.item()) for total in sums.values())
 
 
 def save_tensors(

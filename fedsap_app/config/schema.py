@@ -107,6 +107,7 @@ class ModelSettings(Section):
     common_start: bool = False
     rank: int = Field(0, ge=0, le=256)
     tuned_blocks: Blocks | None = None
+    precision: Literal["float32", "auto", "bf16"] = "float32"
 
     @field_validator("name")
     @classmethod
@@ -182,6 +183,7 @@ class GeneralSettings(Section):
     workers: PositiveInt | None = None
     threads: PositiveInt | None = None
     together: PositiveInt = 1
+    checkpoint_seconds: NonNegativeFloat = 0.0
     ray_address: Address | None = None
     report: bool = True
     deadline: PositiveFloat | None = None

@@ -3,7 +3,10 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -78,12 +81,12 @@ class ClientImages:
     def store_path(self) -> Path | None:
         return cache_root() / "arrays" / self.store if self.store else None
 
-    def pixels(self, shape: Shape) -> Pixels:
+    def pixels(self, shape: Shape, threads: int = 1) -> Pixels:
         """All images at `shape`. Files are decoded once and then come from the cache."""
         if self.store:
             return self.decode(range(len(self.refs)), shape)
         name = "pixels-{}x{}x{}".format(*shape)
-        return self.cached(name, shape, np.uint8, lambda chunk: self.decode(chunk, shape))
+        return self.cached(name, shape, np.uint8, lambda chunk: self.decode(chunk, shape), threads)
 
     def decode(self, positions: Sequence[int], shape: Shape) -> Pixels:
         if self.store_path is None:
@@ -100,23 +103,39 @@ class ClientImages:
         shape: tuple[int, ...],
         dtype: type,
         compute: Callable[[Sequence[int]], np.ndarray],
+        threads: int = 1,
+        turn: AbstractContextManager[None] | None = None,
+        progress: Callable[[int, int], None] = lambda done, total: None,
     ) -> np.ndarray:
-        """One array per image from the cache `name`, computing only those that it lacks."""
+        """One array per image from the cache `name`. Those that it lacks are computed in `turn`."""
         cache = BlobCache(name)
         places: dict[str, list[int]] = {}
         for position, digest in enumerate(self._digests()):
             places.setdefault(digest, []).append(position)
         result: np.ndarray = np.empty((len(self.refs), *shape), dtype)
-        for digest, value in cache.find(list(places)):
-            if len(value) == result[0].nbytes:
-                result[places.pop(digest)] = np.frombuffer(value, dtype).reshape(shape)
-        missing = list(places)
-        for start in range(0, len(missing), CHUNK):
-            chunk = missing[start : start + CHUNK]
+
+        def look_up() -> list[str]:
+            for digest, value in cache.find(list(places)):
+                if len(value) == result[0].nbytes:
+                    result[places.pop(digest)] = np.frombuffer(value, dtype).reshape(shape)
+            return list(places)
+
+        def fill(chunk: Sequence[str]) -> int:
             values = dict(zip(chunk, compute([places[key][0] for key in chunk]), strict=True))
             cache.store({digest: value.tobytes() for digest, value in values.items()})
             for digest, value in values.items():
                 result[places[digest]] = value
+            return len(chunk)
+
+        if look_up():
+            with turn or nullcontext(), ThreadPoolExecutor(threads) as pool:
+                missing = look_up()  # Another process may have had them in its turn.
+                chunks = [missing[start : start + CHUNK] for start in range(0, len(missing), CHUNK)]
+                try:
+                    for done in accumulate(pool.map(fill, chunks), initial=0):
+                        progress(done, len(missing))
+                finally:
+                    pool.shutdown(cancel_futures=True)
         return result
 
     @property

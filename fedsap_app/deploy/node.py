@@ -4,7 +4,6 @@ Flower's SuperNode, with three changes through its private names: it says what i
 returns at once after a crash, and it waits less while a run is under way.
 """
 
-import functools
 import sys
 import time
 from contextlib import suppress
@@ -21,6 +20,7 @@ from flwr.supernode.fleet_http_client import FleetHttpClient
 from fedsap_app.common.code import version
 from fedsap_app.common.files import write_atomically
 from fedsap_app.deploy import layout
+from fedsap_app.engines.grids import poll_sooner
 
 FLOWERS_IDLE_SECONDS = 3
 
@@ -59,7 +59,7 @@ def main() -> None:
     _Client.folder, _Client.device = Path(sys.argv.pop(1)), sys.argv.pop(1)
     loop: Any = start_client_internal
     loop.time = SimpleNamespace(sleep=_Pace().sleep)
-    loop.pull_objects = functools.partial(loop.pull_objects, initial_backoff=0.05, backoff_cap=2)
+    poll_sooner(loop, "pull_objects")
     vars(fleet_http_connection)["FleetHttpClient"] = _Client
     flower_supernode()
 

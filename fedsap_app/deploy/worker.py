@@ -31,6 +31,7 @@ from fedsap_app.common.errors import InputError
 from fedsap_app.common.network import is_listening
 from fedsap_app.deploy import layout
 from fedsap_app.deploy.bundles import Bundle
+from fedsap_app.engines.grids import poll_sooner
 from fedsap_app.protocol.messages import Problem, header
 from fedsap_app.runs import audit
 
@@ -97,6 +98,7 @@ def answer(client: RuntimeHttpClient, gate: Gate) -> bool:
 
 def main(port: str, site: str, folder: str, approved: str) -> None:
     gate = Gate(site, Path(folder) / layout.RECORDS, approved.split(","))
+    poll_sooner(sys.modules[pull_task_input.__module__], "pull_and_inflate_object_from_tree")
     while not is_listening(int(port)):
         time.sleep(0.1)
 

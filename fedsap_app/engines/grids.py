@@ -1,12 +1,15 @@
 """What our own Grids have in common.
 
-They need two things from Flower's private API: a process's task identity, and a message's id.
+Here is what the engines need of Flower's private API: a process's task identity, a message's id,
+and the pace of its polling.
 """
 
 import math
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from types import ModuleType
 
 from flwr.app import Message, RecordDict
 from flwr.common.constant import SUPERLINK_NODE_ID
@@ -65,6 +68,11 @@ def as_server() -> Iterator[None]:
     finally:
         for key, value in identity.items():
             setattr(TaskIdentity, key, value)
+
+
+def poll_sooner(module: ModuleType, function: str) -> None:
+    """A message is announced before its parts have arrived. Flower then waits a whole second."""
+    setattr(module, function, partial(getattr(module, function), initial_backoff=0.1))
 
 
 def set_id(message: Message, message_id: str) -> None:

@@ -1,13 +1,15 @@
 """The inline engine: a Grid that calls the ClientApp in this process."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from uuid import uuid4
 
 import torch
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
+from fedsap_app.client import snapshots
 from fedsap_app.client.owner import NodeConfig
 from fedsap_app.engines.grids import FIRST_NODE_ID, RUN_ID, OwnGrid, as_server, set_id
 
@@ -34,6 +36,13 @@ class InlineGrid(OwnGrid):
                 yield self
         finally:
             torch.set_num_threads(threads)
+            snapshots.held.clear()
+
+    def pin(self, sizes: Mapping[int, int]) -> None:
+        pass
+
+    def write_snapshots(self, paths: list[Path]) -> Callable[[], None]:
+        return snapshots.writer_of(paths)
 
     def get_node_ids(self) -> Iterable[int]:
         return list(self.nodes)

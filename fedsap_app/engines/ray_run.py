@@ -10,13 +10,10 @@ import ray
 
 from fedsap_app.common.errors import FedSAPError, InputError
 from fedsap_app.engines.ray_job import Job
-from fedsap_app.protocol.events import Event, Failed, Finished, as_line, sending_events_to
+from fedsap_app.protocol.events import Failed, Finished, print_event, sending_events_to
 
 
 def main(job: Job) -> None:
-    def tell(event: Event) -> None:
-        sys.stdout.write(f"\n{as_line(event)}\n")
-
     cores = None if job.settings.ray_address else job.workers.cores
     with ThreadPoolExecutor() as background:  # Ray's start is mostly waiting for its programs.
         imported = background.submit(__import__, "fedsap_app.engines.server_app")
@@ -28,12 +25,12 @@ def main(job: Job) -> None:
 
     assert job.settings.clients
     try:
-        with sending_events_to(tell), as_server():
+        with sending_events_to(print_event), as_server():
             serve(RayGrid(job.settings.clients, job.workers), job.settings, job.folder, job.resume)
     except FedSAPError as error:
-        tell(Failed(text=str(error), bad_input=isinstance(error, InputError)))
+        print_event(Failed(text=str(error), bad_input=isinstance(error, InputError)))
     else:
-        tell(Finished())
+        print_event(Finished())
 
 
 if __name__ == "__main__":

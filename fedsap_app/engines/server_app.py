@@ -1,6 +1,7 @@
 """The ServerApp: from Flower's run config to a running Strategy."""
 
 import shlex
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from logging import ERROR
@@ -14,6 +15,7 @@ from fedsap_app.config.loading import load_settings, override
 from fedsap_app.config.registry import load_method
 from fedsap_app.config.schema import Settings
 from fedsap_app.engines.fetching import send
+from fedsap_app.engines.grids import poll_sooner
 from fedsap_app.protocol.events import (
     Event,
     Failed,
@@ -63,6 +65,7 @@ def _serve_sites(
     done = progress.round if (progress := folder.progress()) else 0
     note = Whereabouts(folder=str(folder.path), round=done, rounds=settings.num_rounds)
     note.write(server, first_attempt)
+    poll_sooner(sys.modules[type(grid).__module__], "pull_objects")
 
     def listener(event: Event) -> None:
         if isinstance(event, RoundDone):

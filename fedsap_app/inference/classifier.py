@@ -26,10 +26,11 @@ from fedsap_app.inference.export import export_onnx
 from fedsap_app.inference.folder import COPY_AGAIN, ENCODER, TENSORS, check_files, read_card
 from fedsap_app.inference.prediction import Prediction
 from fedsap_app.models.embedding import embed
-from fedsap_app.models.network import Network, as_input, build_front, build_network
+from fedsap_app.models.front import Front
+from fedsap_app.models.network import Network, as_input, build_network
 from fedsap_app.models.weights import locate_weights
 from fedsap_app.training.devices import choose_device
-from fedsap_app.training.examples import load_inputs
+from fedsap_app.training.inputs import load_inputs
 
 BATCH = 32
 
@@ -98,7 +99,7 @@ class Classifier:
             rules = Rules.from_tensors(under("rules/", tensors))
         except (RuntimeError, KeyError):
             raise InputError(f"{folder / TENSORS} is another run's. {COPY_AGAIN}") from None
-        frozen = build_front(blueprint, weights)
+        frozen = Front(blueprint, weights, self._device)
         pipeline = _Pipeline(frozen, network, rules, key, card.temperatures[key] or 1.0)
         pipeline.centres = tensors.get("centres")
         self.threshold = card.unknown_beyond  # None if the model cannot tell unknown images.

@@ -31,6 +31,7 @@ class Blueprint(BaseModel):
     backbone_dim: int | None = None  # Set for encoders from the Hub, and for frozen ones.
     weights_digest: str | None = None  # Set unless the encoder starts afresh.
     tuning: Tuning | None = None
+    precision: str = "float32"  # `model.precision`, for the part that never changes.
 
     @property
     def is_precomputed(self) -> bool:

@@ -1,15 +1,17 @@
-"""DINOv2's Hub checkpoints in timm's vision transformer.
+"""DINOv2's Hub checkpoints, in a vision transformer whose parts are named as timm names them.
 
-The default encoder is one, and this way it needs no transformers. A test holds the two equal.
+The default encoder is one, and this way it needs neither transformers nor the seconds that
+importing timm takes. A test holds it equal to transformers'.
 """
 
 import math
+from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 
 from fedsap_app.common.tensors import Tensors, under
 
@@ -25,9 +27,79 @@ _RENAMED = {
 }
 
 
-def dinov2(config: Mapping[str, Any], stored: Tensors, size: int) -> nn.Module:
-    from timm.models.vision_transformer import VisionTransformer
+class Unset(nn.Linear):
+    """Its weights are about to be loaded."""
 
+    def reset_parameters(self) -> None:
+        pass
+
+
+def _group(**parts: nn.Module | nn.Parameter) -> Any:
+    group = nn.Module()
+    for name, part in parts.items():
+        setattr(group, name, part)
+    return group
+
+
+class _Block(nn.Module):
+    def __init__(self, dim: int, heads: int, hidden: int) -> None:
+        super().__init__()
+        self.heads, self.norm1 = heads, nn.LayerNorm(dim, 1e-6)
+        self.attn = _group(qkv=Unset(dim, 3 * dim), proj=Unset(dim, dim))
+        self.ls1, self.norm2 = _group(gamma=nn.Parameter(torch.empty(dim))), nn.LayerNorm(dim, 1e-6)
+        layers = OrderedDict(fc1=Unset(dim, hidden), act=nn.GELU(), fc2=Unset(hidden, dim))
+        self.mlp, self.ls2 = nn.Sequential(layers), _group(gamma=nn.Parameter(torch.empty(dim)))
+
+    def forward(self, x: Tensor, class_token_only: bool = False) -> Tensor:
+        parts = self.attn.qkv(self.norm1(x)).unflatten(2, (3, self.heads, -1))
+        query, key, value = parts.permute(2, 0, 3, 1, 4).unbind(0)
+        if class_token_only:
+            x, query = x[:, :1], query[:, :, :1]
+        attended = F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
+        x = x + self.attn.proj(attended) * self.ls1.gamma
+        result: Tensor = x + self.mlp(self.norm2(x)) * self.ls2.gamma
+        return result
+
+
+class _Patches(nn.Module):
+    def __init__(self, dim: int, patch: int, size: int) -> None:
+        super().__init__()
+        self.proj, self.num_patches = nn.Conv2d(3, dim, patch, patch), (size // patch) ** 2
+
+    def forward(self, images: Tensor) -> Tensor:
+        patches: Tensor = self.proj(images)
+        return patches.flatten(2).transpose(1, 2)
+
+
+class Dinov2(nn.Module):
+    """`models/tuning.py` calls its parts, as it does those of timm's."""
+
+    global_pool, num_prefix_tokens = "token", 1
+
+    def __init__(self, config: Mapping[str, Any], size: int) -> None:
+        super().__init__()
+        self.embed_dim = dim = config["hidden_size"]
+        self.patch_embed, self.norm_pre = _Patches(dim, config["patch_size"], size), nn.Identity()
+        self.cls_token = nn.Parameter(torch.empty(1, 1, dim))
+        self.pos_embed = nn.Parameter(torch.empty(1, 1 + self.patch_embed.num_patches, dim))
+        shape = dim, config["num_attention_heads"], int(dim * config["mlp_ratio"])
+        self.blocks = nn.ModuleList(_Block(*shape) for _ in range(config["num_hidden_layers"]))
+        self.norm = nn.LayerNorm(dim, 1e-6)
+
+    def _pos_embed(self, x: Tensor) -> Tensor:
+        return torch.cat([self.cls_token.expand(x.shape[0], -1, -1), x], 1) + self.pos_embed
+
+    def forward_head(self, x: Tensor) -> Tensor:
+        return x[:, 0]
+
+    def forward(self, images: Tensor) -> Tensor:
+        x = self._pos_embed(self.patch_embed(images))
+        for block in self.blocks:
+            x = block(x, block is self.blocks[-1])
+        return self.forward_head(self.norm(x))
+
+
+def dinov2(config: Mapping[str, Any], stored: Tensors, size: int) -> nn.Module:
     state = {}
     for name, tensor in (under("dinov2.", stored) or stored).items():
         for theirs, ours in _RENAMED.items():
@@ -44,16 +116,6 @@ def dinov2(config: Mapping[str, Any], stored: Tensors, size: int) -> nn.Module:
     grid = positions.unflatten(1, (side, side)).permute(0, 3, 1, 2)
     grid = F.interpolate(grid, size // config["patch_size"], mode="bicubic")
     state["pos_embed"] = torch.cat([class_position, grid.flatten(2).transpose(1, 2)], 1)
-    model: nn.Module = VisionTransformer(
-        img_size=size,
-        patch_size=config["patch_size"],
-        embed_dim=config["hidden_size"],
-        depth=config["num_hidden_layers"],
-        num_heads=config["num_attention_heads"],
-        mlp_ratio=config["mlp_ratio"],
-        init_values=1.0,
-        num_classes=0,
-        weight_init="skip",
-    )
+    model = Dinov2(config, size)
     model.load_state_dict(state)
     return model

@@ -97,7 +97,7 @@ class FrozenEncoder(nn.Module):
         self.requires_grad_(False).eval()
 
     def forward(self, images: Tensor) -> Tensor:
-        return F.normalize(self.encoder(images), dim=1)
+        return F.normalize(self.encoder(images).float(), dim=1)
 
 
 def build_network(blueprint: Blueprint, num_classes: int, weights: Weights | None) -> Network:

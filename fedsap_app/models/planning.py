@@ -32,6 +32,8 @@ def plan_model(
         trainable = not traits.closed_form
         if name.startswith(PRETRAINED_PREFIXES):
             source = _describe_pretrained(name, weights, data.image_size)
+            if model.is_frozen:
+                source = source.model_copy(update={"precision": model.precision})
             features = features if trainable else None
             if model.rank:
                 tuning = plan_tuning(source, weights, model.rank)

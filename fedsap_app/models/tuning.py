@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from fedsap_app.common.errors import InputError
 from fedsap_app.models.backbones import load_backbone
 from fedsap_app.models.blueprint import Blueprint, Tuning
+from fedsap_app.models.dinov2 import Unset
 from fedsap_app.models.weights import Weights
 
 CPU_BLOCKS = 4
@@ -29,10 +30,8 @@ def blocks_for(devices: Iterable[str]) -> str:
 
 
 def plan_tuning(blueprint: Blueprint, weights: Weights, rank: int) -> Tuning:
-    from timm.models.vision_transformer import VisionTransformer
-
     model: Any = load_backbone(blueprint.name, weights, blueprint.shape[0]).module
-    if type(model) is not VisionTransformer:
+    if type(model).__name__ not in ("Dinov2", "VisionTransformer"):
         raise InputError(
             f"model.rank tunes DINOv2 and timm's plain vision transformers, not {blueprint.name}. "
             "Set model.name=hf/facebook/dinov2-small or timm/vit_NAME, or use own-images."
@@ -141,7 +140,7 @@ def _pretrained(name: str, weights: Weights, size: int, device: torch.device) ->
     with torch.random.fork_rng(devices=[]):  # Whoever happens to load it draws the same after.
         model: Any = load_backbone(name, weights, size).module
     for layer in model.blocks.modules():
-        if type(layer) is nn.Linear:
+        if type(layer) in (nn.Linear, Unset):
             layer.__class__ = _Pointwise
     if model.global_pool == "token":  # Only the class token leaves the last block.
         model.blocks[-1].mlp.register_forward_pre_hook(lambda _, inputs: inputs[0][:, :1])

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -39,6 +40,14 @@ class RoundScored(Event):
     metrics: dict[str, float]
 
 
+class Encoding(Event):
+    """How far a client is with its images. Only some have a text, so that a log stays short."""
+
+    detail: str
+    done: int
+    total: int
+
+
 class Waiting(Event):
     """Sent whenever the real sites that the run waits for change. It has no text."""
 
@@ -65,7 +74,8 @@ class Failed(Event):
 Listener = Callable[[Event], None]
 OnRound = Callable[[int, dict[str, float]], object]
 _KINDS = {kind.__name__: kind for kind in Event.__subclasses__()}
-_EVENT_LINE = re.compile(rf"(?:INFO *: +)?{re.escape(EVENT_MARK)}(\w+) (.*)")
+# Flower and Ray each put a word before a line.
+_EVENT_LINE = re.compile(rf"(?:INFO *: +|\(_Worker pid=[^)]*\) )?{re.escape(EVENT_MARK)}(\w+) (.*)")
 
 
 def log_text(event: Event) -> None:
@@ -81,6 +91,11 @@ def log_text_and_fields(event: Event) -> None:
 
 def as_line(event: Event) -> str:
     return f"{EVENT_MARK}{type(event).__name__} {json.dumps(event.model_dump())}"
+
+
+def print_event(event: Event) -> None:
+    sys.stdout.write(f"\n{as_line(event)}\n")
+    sys.stdout.flush()
 
 
 def from_line(line: str) -> Event | None:

@@ -43,6 +43,7 @@ class Task(Request):
     classes: dict[str, str]
     snapshot: SnapshotName | None  # The one to build on.
     durable: SnapshotName | None = None  # The one that the server's checkpoint on disk needs.
+    hold: bool = False  # Keep the new one in memory, until the server asks for its file.
     evaluate: bool = False
     train: bool = False
     closing: bool = False  # Evaluate in full, and write the model folder.

@@ -25,7 +25,7 @@ from fedsap_app.runs.progress import Progress, read_progress
 
 ADJUSTABLE = (
     *("rounds", "eval_every", "eval_sampled", "report", "deadline", "quorum", "wait"),
-    *("engine", "device", "workers", "together", "ray_address"),
+    *("engine", "device", "workers", "together", "ray_address", "checkpoint_seconds"),
 )
 LOCK_SECONDS = 10
 ANSWERS = "answers.json"

@@ -25,6 +25,7 @@ from fedsap_app.runs.closing import closing_table, round_detail
 from fedsap_app.runs.summary import mean_scores, pooled_accuracy, summarise
 from fedsap_app.server import announce
 from fedsap_app.server.exchange import Exchange
+from fedsap_app.server.holding import Holding
 from fedsap_app.server.names import removed_names, server_folder
 from fedsap_app.server.removal import warn_of_traces, without
 from fedsap_app.server.roster import Roster
@@ -109,7 +110,10 @@ class Driver:
             "train": dict(metrics),
             "left_out": traffic.left_out,
         }
-        self.checkpoints.save(progress, strategy.state)
+        waited, settings = time.monotonic() - self.checkpoints.saved_at, strategy.settings
+        is_due = waited >= settings.checkpoint_seconds or server_round == settings.num_rounds
+        if is_due or not progress.venue.fixed_clients:
+            self.checkpoints.save(progress, strategy.state)
         progress.pending["seconds"] = time.perf_counter() - started
         return round_detail(progress.pending, dict(evaluated))
 
@@ -233,6 +237,7 @@ class Driver:
         roster.assemble()
         strategy.begin(roster.nodes, initial_arrays, saved)
         folder.save_settings(strategy.settings)
+        self._hold_snapshots()
         strategy.progress.settings = strategy.settings
         if saved is None or removed:
             self.checkpoints.save(strategy.progress, strategy.state)
@@ -245,6 +250,15 @@ class Driver:
         self.result.arrays = to_record(strategy.broadcast(strategy.state))
         strategy.summary()
         return roster
+
+    def _hold_snapshots(self) -> None:
+        """Not where clients sit rounds out: each would be tied to a worker for little gain."""
+        strategy, grid = self.strategy, self.grid
+        settings, progress = strategy.settings, strategy.progress
+        is_wanted = settings.checkpoint_seconds and settings.participation == 1
+        if is_wanted and progress.venue.clients_in_run_folder and isinstance(grid, Holding):
+            grid.pin({strategy.nodes[n]: strategy.size_of(m) for n, m in progress.members.items()})
+            strategy.holds_snapshots, self.checkpoints.write_snapshots = True, grid.write_snapshots
 
     @property
     def _sent_so_far(self) -> dict[str, int]:

@@ -53,6 +53,7 @@ class BaseStrategy(Configured, Traits, Strategy):
         self.nodes: Mapping[str, int] = {}  # The node of each client that can be reached.
         self.absent: set[str] = set()  # Left out of this round's secure sum.
         self.durable: Mapping[str, str] = {}  # The snapshots that the checkpoint on disk needs.
+        self.holds_snapshots = False  # Whether clients keep them in memory.
         self.scores: dict[str, Scores] = {}  # From the latest evaluation of everyone.
         self.sampled_scores: list[Scores] = []  # Of the clients that train next.
         self._training: dict[int, str] = {}  # Who has been asked, by node.
@@ -296,6 +297,7 @@ class BaseStrategy(Configured, Traits, Strategy):
             options=plugins.register(self.Options),
             classes=self.progress.classes,
             snapshot=None,
+            hold=self.holds_snapshots,
             **what,
         )
 

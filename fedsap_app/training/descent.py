@@ -10,10 +10,9 @@ from torch import Tensor, nn
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.tensors import CPU, Tensors, moved
 from fedsap_app.config.schema import TrainSettings
+from fedsap_app.models.front import has_bf16
 from fedsap_app.training.graphs import replaying
 from fedsap_app.training.optimizers import OPTIMIZERS
-
-BF16_DEVICES = ("cuda",)
 
 Draw = Sequence[Tensor]  # All that is random about one batch: its rows, and their augmentation.
 Objective = Callable[[Draw], tuple[Tensors, Tensor]]  # The unweighted terms, and the features.
@@ -101,8 +100,8 @@ def at_least_two(draw: Draw, dim: int = 0) -> Draw:
 def forward(
     network: Callable[[Tensor], Sequence[Tensor]], inputs: Tensor, settings: TrainSettings
 ) -> Sequence[Tensor]:
-    """With `train.precision=bf16` on a GPU, the layers use it. Weights and losses never do."""
-    if settings.precision == "float32" or inputs.device.type not in BF16_DEVICES:
+    """Under `train.precision=bf16`, layers use it if the device has it; weights and losses never."""
+    if settings.precision == "float32" or not has_bf16(inputs.device):
         return network(inputs)
     with torch.autocast(inputs.device.type, torch.bfloat16, cache_enabled=False):
         return [output.float() for output in network(inputs)]

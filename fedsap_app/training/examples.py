@@ -1,21 +1,16 @@
 """A client's images as tensors that stay in memory: pixels, or a frozen encoder's features."""
 
-import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fedsap_app.common.errors import InputError
 from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.dataset import UNLABELLED
 from fedsap_app.models.blueprint import Blueprint
-from fedsap_app.models.network import as_input, build_front
-from fedsap_app.models.weights import Weights
 
 
 @dataclass(frozen=True)
@@ -79,34 +74,3 @@ def check_fits(images: ClientImages, blueprint: Blueprint, limit_gb: float) -> N
             f"{limit_gb}. Lower data.image-size, raise data.resident-gb, or use a frozen encoder "
             "with model.rank=0."
         )
-
-
-def load_inputs(
-    images: ClientImages, blueprint: Blueprint, weights: Weights | None, device: torch.device
-) -> tuple[Tensor, int]:
-    """A client's inputs on the CPU, and how many images the encoder had to compute."""
-    if not blueprint.is_precomputed:
-        return torch.from_numpy(images.pixels(blueprint.shape)), 0
-    encoded = 0
-
-    def encode(positions: Sequence[int]) -> np.ndarray:
-        nonlocal encoded
-        encoded += len(positions)
-        assert weights is not None
-        pixels = torch.from_numpy(images.decode(positions, blueprint.shape)).to(device)
-        with torch.inference_mode():
-            features: Tensor = _encoder(blueprint, weights, device)(as_input(pixels))
-        return features.cpu().numpy()
-
-    recipe = blueprint.model_dump_json(include={"name", "shape", "mean", "std", "weights_digest"})
-    recipe += f"{blueprint.tuning.blocks} blocks early" if blueprint.tuning else ""
-    # Caches from before ViT-MAE's masking was switched off hold random features.
-    recipe += "unmasked" if weights and weights.family == "vit_mae" else ""
-    cache = f"features-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}"
-    features = images.cached(cache, blueprint.input_shape, np.float32, encode)
-    return torch.from_numpy(features), encoded
-
-
-@lru_cache(maxsize=1)
-def _encoder(blueprint: Blueprint, weights: Weights, device: torch.device) -> nn.Module:
-    return build_front(blueprint, weights).to(device)

@@ -1,4 +1,4 @@
-"""Real Ray and a real SuperLink."""
+"""Real Ray, by itself and under Flower's SuperLink."""
 
 import contextlib
 import os
@@ -66,32 +66,32 @@ def test_ray_killed_and_resumed_equals_inline_uninterrupted(tmp_path):
     out, environment = tmp_path / "ray", os.environ | {"FEDSAP_TEST_MARK": str(tmp_path)}
     settings = {
         "clients": 4,
-        "rounds": 25,
+        "rounds": 40,
         "model.name": "cnn",
-        "participation": 0.75,
+        "checkpoint-seconds": 0.2,
         "device": "cpu",
         "threads": 1,
         "report": False,
     }
     command = [*FEDSAP, "run", *(f"{k}={v}" for k, v in settings.items()), "--out", out]
     with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as launcher:
-        wait_for(lambda: len(RunFolder(out).read_metrics()) >= 3 or launcher.poll() is not None)
+        wait_for(lambda: len(RunFolder(out).read_metrics()) >= 8 or launcher.poll() is not None)
         family = psutil.Process(launcher.pid).children(recursive=True)
         launcher.kill()
     assert len(family) > 5
     wait_for(lambda: not any(p.is_running() and p.status() != "zombie" for p in family), 30)
-    assert 2 <= RunFolder(out).progress().round < 25
+    assert 1 <= RunFolder(out).progress().round < 40
 
     done = cli("resume", out, "workers=1", env=environment)
     assert done.returncode == 0, done.stderr
-    assert "Round 25/25" in done.stdout
+    assert "Round 40/40" in done.stdout
     assert done.stdout.rstrip().endswith(str(out))
     assert not marked(tmp_path)
     inline = small_run(tmp_path / "inline", settings)
     assert same(checkpoint(out), checkpoint(inline.folder))
     assert same(models(out), models(inline.folder))
     assert RunFolder(out).read_summary()["per_client"] == inline.summary["per_client"]
-    assert [row["round"] for row in RunFolder(out).read_metrics()] == list(range(1, 26))
+    assert [row["round"] for row in RunFolder(out).read_metrics()] == list(range(1, 41))
 
 
 def test_the_literal_flwr_run_works_twice_and_leaves_git_clean(clone):

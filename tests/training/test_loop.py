@@ -82,11 +82,12 @@ def test_the_cosine_schedule_falls_by_round_and_an_extension_does_not_move_it(tm
 
 @pytest.mark.parametrize("method", FROM_SCRATCH)
 def test_every_method_trains_with_bf16_layers(tmp_path, monkeypatch, method):
-    """On the CPU's autocast, which stands in for a GPU's."""
+    """Also on a processor that has to emulate it."""
     overrides = {"method": method, "clients": 1, "rounds": 2, "train.precision": "bf16"}
     overrides |= {"data.labelled": 0.5, "semi.threshold": 0, "fedtgp.server-epochs": 1}
+    monkeypatch.setattr(descent, "has_bf16", lambda device: False)
     plain = RunFolder(small_run(tmp_path / "plain", overrides).folder).read_metrics()[-1]["train"]
-    monkeypatch.setattr(descent, "BF16_DEVICES", ("cpu",))
+    monkeypatch.setattr(descent, "has_bf16", lambda device: True)
     half = RunFolder(small_run(tmp_path / "half", overrides).folder).read_metrics()[-1]["train"]
     losses = [name for name in plain if name.startswith("loss/")]
     assert [half[name] for name in losses] != [plain[name] for name in losses]

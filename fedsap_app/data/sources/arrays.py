@@ -7,6 +7,7 @@ import re
 import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.metadata import distribution
 from pathlib import Path
 
 import numpy as np
@@ -32,10 +33,10 @@ Contents = tuple[list[Part], Sequence[str] | None]  # The parts, and class names
 
 
 def read_digits() -> Contents:
-    from sklearn.datasets import load_digits
-
-    digits = load_digits()
-    return [Part(TRAIN, digits.images / 16, digits.target)], None
+    """From scikit-learn's file, since importing it takes seconds."""
+    path = distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
+    rows = np.loadtxt(str(path), delimiter=",")
+    return [Part(TRAIN, rows[:, :-1].reshape(-1, 8, 8) / 16, rows[:, -1].astype(int))], None
 
 
 def read_idx(image_files: Sequence[Path]) -> Contents:

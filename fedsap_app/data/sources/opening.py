@@ -17,7 +17,7 @@ from fedsap_app.data.dataset import NO_LABEL, Dataset
 from fedsap_app.data.sources import arrays, hub
 from fedsap_app.data.sources.catalogue import catalogue, idle_aliases, spelling
 from fedsap_app.data.sources.listings import list_files
-from fedsap_app.data.sources.store import read_index, stored
+from fedsap_app.data.sources.store import is_whole, read_index, stored
 from fedsap_app.data.sources.tables import TABLE_SUFFIXES
 from fedsap_app.data.sources.walk import holds_images
 
@@ -75,7 +75,7 @@ def open_source(data: DataSettings, one_site: bool = False) -> Dataset:
 
 def restore_arrays(images: ClientImages, data: DataSettings) -> None:
     """Refill the cache if it has lost the arrays behind `images`, or they are damaged."""
-    if images.store_path and read_index(images.store_path) is None:
+    if images.store_path and not is_whole(images.store_path):
         open_source(data)
         if read_index(images.store_path) is None:
             raise InputError(

@@ -62,6 +62,24 @@ def read_index(store: Path) -> dict[str, np.ndarray] | None:
     return None
 
 
+_whole: dict[Path, object] = {}
+
+
+def is_whole(store: Path) -> bool:
+    """Each client asks, so the files are read again only if they have changed."""
+
+    def stamp() -> object:
+        return [
+            (s.st_size, s.st_ctime_ns) for s in map(Path.stat, (store, store.with_suffix(".npz")))
+        ]
+
+    with suppress(OSError):
+        if _whole.get(store) == stamp() or read_index(store) is not None:
+            _whole[store] = stamp()
+            return True
+    return False
+
+
 @contextmanager
 def _naming(origin: str) -> Iterator[None]:
     try:
