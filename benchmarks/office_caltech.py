@@ -1,4 +1,4 @@
-"""`own-images` on Office-Caltech: accuracy against pooled data, and with --time, speed."""
+"""`own-images` on Office-Caltech: accuracy against pooled data."""
 
 import csv
 import tempfile
@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import torch
-from common import FEDSAP, SEEDS, arguments, record, spread, summary_of, timed_command
+from common import SEEDS, arguments, record, spread, summary_of
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import balanced_accuracy_score
@@ -76,23 +76,8 @@ def reproduction(run, summary, site):
     }
 
 
-def time_it(source):
-    with tempfile.TemporaryDirectory() as scratch:
-        root = Path(scratch)
-        command = [*FEDSAP, "run", "own-images", f"data.source={source}", "data.partition=natural"]
-        command += ["report=false"]
-        return {
-            state: timed_command([*command, "--out", root / state], root / "cache", root / "log")
-            for state in ("cold", "cached")
-        }
-
-
 def main():
-    parser = arguments(__doc__, "office-caltech")
-    parser.add_argument("--time", action="store_true", help="needs a quiet machine")
-    options = parser.parse_args()
-    if options.time:
-        return record("office-caltech-time", time_it(options.office_caltech))
+    options = arguments(__doc__, "office-caltech").parse_args()
     runs = [options.work / "office-caltech" / str(seed) for seed in SEEDS]
     settings = {"data.source": options.office_caltech, "data.partition": "natural"}
     settings["fedlda.trust"] = "pooled"

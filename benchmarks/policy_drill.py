@@ -5,7 +5,7 @@ from pathlib import Path
 
 from common import FEDSAP, record
 from flwr.cli.build import build_fab_from_disk
-from testbed import LAUNCHER, Testbed, wait_for
+from testbed import NODE, WORKER, Testbed, wait_for
 
 import fedsap_app
 from fedsap_app.deploy.bundles import Bundle
@@ -67,21 +67,21 @@ def secure_sums(root):
         for secure in "false", "true":
             words = ["clients=3", "rounds=2", "report=false", f"privacy.secure-sum={secure}"]
             words += ["alone=false", "fedsap.ramp=constant", "--out", secure]
-            run = bed.operate(secure, *FEDSAP, "run", *words, *LINK)
-            wait_for(lambda log=secure: "Round 1/2" in bed.log(log), "round 1")
             seen = len(bed.log("c"))
-            wait_for(
-                lambda: bed.processes("c", LAUNCHER) and "ROUND 2" in bed.log("c")[-1500:], "c"
-            )
-            for process in bed.processes("c", LAUNCHER) + bed.processes("c", "flower-supernode"):
-                process.kill()
+            run = bed.operate(secure, *FEDSAP, "run", *words, *LINK)
+            wait_for(lambda seen=seen: "Sending: train" in bed.log("c")[seen:], "round 1")
+            bed.processes("c", WORKER)[0].suspend()
+            wait_for(lambda seen=seen: "ROUND 2" in bed.log("c")[seen:], "round 2")
+            bed.processes("c", NODE)[0].kill()
             check(run.wait() == 0, f"the run with secure-sum={secure} finishes", bed.log(secure))
             left_out = [
                 list(row["left_out"]) for row in RunFolder(bed.server / secure).read_metrics()
             ]
             check(left_out == [[], ["c"]], "c missed round 2", bed.log(secure))
+            experiment = RunFolder(bed.server / secure).progress().experiment
             models = [
-                fedsap_app.Classifier(bed.site(n) / "state/latest", "all-classes") for n in "ab"
+                fedsap_app.Classifier(bed.site(n) / "state" / experiment / "model", "all-classes")
+                for n in "ab"
             ]
             answers.append([[p.label for p in m.predict(bed.site("c") / "data")] for m in models])
             wait_for(lambda seen=seen: "SuperNode ID" in bed.log("c")[seen:], "c to return")

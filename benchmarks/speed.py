@@ -7,6 +7,7 @@ of a reading every five seconds.
 
 import contextlib
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -20,7 +21,7 @@ from statistics import median
 from uuid import uuid4
 
 import psutil
-from common import FEDSAP, arguments, record
+from common import FEDSAP, arguments, record, with_code
 
 from fedsap_app.common.hardware import count_cores
 
@@ -30,9 +31,14 @@ ROUND = re.compile(r'Round \d+/|\{"round"')
 class Watched:
     """Runs a command, noting when each round ends and, `every` so many seconds, its memory."""
 
-    def __init__(self, command, every=5.0):
+    def __init__(self, command, every=5.0, checkout=None):
         self.started, self.memory, self.rounds, self.lines = time.monotonic(), [], [], []
-        process = psutil.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True)
+        process = psutil.Popen(
+            list(map(str, command)),
+            stdout=subprocess.PIPE,
+            text=True,
+            env=os.environ | with_code(checkout),
+        )
         self.done = threading.Event()
         sampler = threading.Thread(target=self._sample, args=(process, every))
         sampler.start()
@@ -73,10 +79,12 @@ def baseline(options, *overrides):
     return watched.figures(rows) | {"accuracy": round(rows[-1]["accuracy"], 4)}
 
 
-def product(options, *overrides):
+def product(options, *overrides, checkout=None):
     out = options.work / f"speed-{uuid4().hex}"
     settings = [f"data.source={options.fashion}", "report=false", "data.common-per-class=1"]
-    watched = Watched([*FEDSAP, "run", "yardstick", *settings, *overrides, "--out", out])
+    watched = Watched(
+        [*FEDSAP, "run", "yardstick", *settings, *overrides, "--out", out], checkout=checkout
+    )
     rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
     figures = watched.figures(rows)
     workers = re.search(r"workers=(\d+)", "".join(watched.lines))
@@ -103,13 +111,15 @@ def yardstick(options):
 
 
 def yardstick_turn(options):
-    cpu = "device=cpu", "rounds=8"
+    cpu, held = ("device=cpu", "rounds=5"), "checkpoint-seconds=10"
     results = {
-        "baseline": baseline(options, "device=cpu", "rounds=4"),
+        "baseline": baseline(options, "device=cpu", "rounds=3"),
         "ray": product(options, *cpu),
-        "ray fedsap": product(options, *cpu, "method=fedsap"),
+        "ray, held, bf16": product(options, *cpu, held, "train.precision=bf16"),
     }
-    for figures in results["ray"], results["ray fedsap"]:
+    if options.before:
+        results["before"] = product(options, *cpu, checkout=options.before)
+    for figures in list(results.values())[1:]:
         work = figures["client_seconds"] + figures["client_evaluation_seconds"]
         busy = 20 * work / figures["workers"]
         figures["overhead"] = round(figures["seconds_per_round"] / busy - 1, 3)
@@ -141,11 +151,18 @@ def together(options):
 
 def population(options):
     """Fifty clients train in a round, each on the same number of images."""
-    common = "device=cpu", "data.shots=10", "eval-every=1000"
-    return {
-        "100 at 50%": product(options, *common, "clients=100", "participation=0.5", "rounds=10"),
-        "1000 at 5%": product(options, *common, "clients=1000", "participation=0.05", "rounds=50"),
+    common = "device=cpu", "data.ways=2", "data.shots=3", "eval-every=1000", "model.name=cnn"
+    common += ("rounds=40", "checkpoint-seconds=10")
+    results = {
+        f"{clients} clients": product(
+            options, *common, f"clients={clients}", f"participation={50 / clients}"
+        )
+        for clients in (100, 10_000)
     }
+    ratio = (
+        results["10000 clients"]["seconds_per_round"] / results["100 clients"]["seconds_per_round"]
+    )
+    return results | {"times_longer": round(ratio, 2)}
 
 
 def resnet(options):
@@ -167,37 +184,15 @@ def answers(options):
     return results
 
 
-def gpu(options):
-    """Without Ray."""
-    import torch
-
-    cuda = "engine=inline", "device=cuda", "threads=1"
-    graphs = "train.graphs=true"
-    results = {
-        "baseline": baseline(options, "device=cpu", "rounds=4"),
-        "baseline on the GPU": baseline(options, "device=cuda", "rounds=4"),
-        "plain steps": product(options, *cuda, "rounds=4"),
-        "graphs": product(options, *cuda, graphs, "rounds=6"),
-        "together": product(options, *cuda, "together=20"),
-        "together, graphs": product(options, *cuda, graphs, "together=20"),
-        "together, graphs, bf16": product(
-            options, *cuda, graphs, "together=20", "train.precision=bf16"
-        ),
-    }
-    against(results, "baseline")
-    against(results, "baseline on the GPU")
-    return results | {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}
-
-
 PARTS = {
-    part.__name__: part
-    for part in (yardstick, separation, together, population, resnet, answers, gpu)
+    part.__name__: part for part in (yardstick, separation, together, population, resnet, answers)
 }
 
 
 def main():
     parser = arguments(__doc__, "fashion")
     parser.add_argument("parts", nargs="+", choices=PARTS)
+    parser.add_argument("--before", type=Path, help="another checkout, to time beside this one")
     options = parser.parse_args()
     for part in options.parts:
         record(f"speed-{part}", PARTS[part](options) | {"cores": count_cores()})

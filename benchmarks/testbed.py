@@ -64,12 +64,18 @@ class Testbed(contextlib.ExitStack):
 
     def start(self, site_environment=lambda name: {}):
         self.machines["server"] = self._spawn("server", [self.server / "start.sh"], "server", {})
-        wait_for(lambda: "ready" in self.log("server"), "the server")
+        self._wait_until("server", "ready")
         for name in self.sites:
             command = [self.site(name) / "start.sh"]
             self.machines[name] = self._spawn(name, command, name, site_environment(name))
         for name in self.sites:
-            wait_for(lambda name=name: "SuperNode ID" in self.log(name), f"site {name}")
+            self._wait_until(name, "SuperNode ID")
+
+    def _wait_until(self, machine, words):
+        process = self.machines[machine]
+        wait_for(lambda: words in self.log(machine) or process.poll() is not None, machine)
+        if process.poll() is not None:
+            raise SystemExit(f"FAILED: {self.log(machine)[-800:]}")
 
     def operate(self, log, *command):
         """Start an operator's command on the server."""

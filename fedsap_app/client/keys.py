@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives.serialization import load_ssh_private_key, l
 from fedsap_app.client.site import Site
 from fedsap_app.common.errors import PublicError
 from fedsap_app.common.files import replacing
-from fedsap_app.common.names import tidy
+from fedsap_app.common.names import KEY_FILES, tidy
 from fedsap_app.common.stored import RESTORE, damaged
 from fedsap_app.protocol.masks import announce_key, is_signed
 from fedsap_app.protocol.messages import Cohort
@@ -45,7 +45,7 @@ def check_cohort(site: Site, experiment: str, cohort: Cohort) -> None:
         raise PublicError("the secure sum does not have its key.")
     if site.peers is None:
         return
-    known = {tidy(path.stem): path for path in site.peers.glob("*.pub")}
+    known = {tidy(path.stem): path for path in site.peers.glob(KEY_FILES)}
     for name in sorted(cohort.keys.keys() - {site.name}):
         identity = _public_key(known[name]) if name in known else None
         if not (identity and is_signed(cohort.keys[name], name, experiment, identity)):

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from fedsap_app.client.site import IMAGES, Site
-from fedsap_app.common.errors import InputError
 from fedsap_app.common.names import escaped, fold
 from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.dataset import SPLITS, TEST, TRAIN, VALIDATION
@@ -54,7 +53,7 @@ def _compare(
         ours, theirs = (
             _right(site, folder, images, classes) for folder in (site.model_folder, old)
         )
-    except (InputError, OSError) as error:
+    except Exception as error:  # An earlier model, whatever its state, must not hold up the new.
         return f"It could not be compared with model {present.number}: {error}", False
     text = (
         f"Of {len(ours)} held-out images it names {int(ours.sum())} rightly, and model "

@@ -50,7 +50,7 @@ def spare_network(
 
     Clients that are at work at the same time each ask for another `copy`.
     """
-    key = (blueprint, len(task.classes), device, task.learner, role)
+    key = (task.experiment, blueprint, len(task.classes), device, task.learner, role)
     copies = networks.setdefault(key, {})
     if copy not in copies:
         copies[copy] = site.fresh_network(blueprint, len(task.classes)).to(device)

@@ -1,9 +1,11 @@
 """Loopback, and keeping proxies away from it."""
 
 import ipaddress
+import re
 import socket
 from collections.abc import Mapping
 from contextlib import suppress
+from importlib.util import find_spec
 
 
 def is_loopback(host: str) -> bool:
@@ -12,13 +14,26 @@ def is_loopback(host: str) -> bool:
     return host.lower() == "localhost"
 
 
-def direct_to_loopback(environment: Mapping[str, str], *addresses: str) -> dict[str, str]:
-    """The variables to set besides. They also cover those HOST:PORT `addresses` on loopback."""
+def proxy_variables(environment: Mapping[str, str], *addresses: str) -> dict[str, str]:
+    """Those to set besides, so that loopback, with any such HOST:PORT `addresses`, is direct.
+
+    Flower's HTTP client cannot be made at all with a kind of proxy that it does not know, or with
+    an IPv6 range among the exceptions. So those are blanked.
+    """
     hosts = [address.rpartition(":")[0].strip("[]") for address in addresses]
     given = environment.get("no_proxy") or environment.get("NO_PROXY") or ""
-    names = [*given.split(","), "localhost", "127.0.0.1", "::1", *filter(is_loopback, hosts)]
-    names = list(dict.fromkeys(filter(None, map(str.strip, names))))
-    return dict.fromkeys(("no_proxy", "NO_PROXY"), "*" if "*" in names else ",".join(names))
+    names = [name.strip().strip("[]") for name in given.split(",")]
+    names = [name for name in names if name and not re.fullmatch(r"[\w:]*:\w*:\w*/\d+", name)]
+    names = [*dict.fromkeys([*names, "localhost", "127.0.0.1", "::1", *filter(is_loopback, hosts)])]
+    known = ["http", "https", *["socks5", "socks5h"] * bool(find_spec("socksio"))]
+    unusable = {
+        name: ""
+        for name, value in environment.items()
+        if name.lower() in ("http_proxy", "https_proxy", "all_proxy")
+        if "://" in value and value.partition("://")[0].lower() not in known
+    }
+    exceptions = "*" if "*" in names else ",".join(names)
+    return unusable | {"no_proxy": exceptions, "NO_PROXY": exceptions}
 
 
 def free_port() -> int:

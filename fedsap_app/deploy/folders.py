@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.files import replacing, write_atomically
-from fedsap_app.common.names import REMOVED_KEYS, fold, folder_name, tidy
+from fedsap_app.common.names import KEY_FILES, REMOVED_KEYS, fold, folder_name, tidy
 from fedsap_app.config.policy import Policy
 from fedsap_app.deploy import layout
 from fedsap_app.deploy.credentials import new_authority, new_server, site_keys
@@ -72,14 +72,14 @@ def add_site(root: Path, name: str, own_key: bool = False) -> Path:
         raise InputError(f"{root} has no server/ folder. Give the --out of `fedsap deploy init`.")
     server = read_settings(server_folder / layout.SERVER_SETTINGS, ServerSettings)
     keys, others = server_folder / layout.PUBLIC_KEYS, list(root.glob("sites/*/"))
-    taken = [key.stem for key in keys.glob("*.pub")]
+    taken = [key.stem for key in keys.glob(KEY_FILES)]
     (name,) = _checked_names([name], taken)
     folder = root / "sites" / name
     if folder.exists():
         raise InputError(f"{folder} already exists. For a new key, use `fedsap deploy renew`.")
     bundled = [unquote(path.name) for path in sorted(server_folder.glob(f"{layout.WEIGHTS}/*"))]
     policy = Policy(models=tuple(dict.fromkeys([*Policy().models, *bundled])))
-    removed = (key.stem for key in server_folder.glob(f"{REMOVED_KEYS}/*.pub"))
+    removed = (key.stem for key in server_folder.glob(f"{REMOVED_KEYS}/{KEY_FILES}"))
     number = len({*taken, *removed, *(other.name for other in others)})
     site = SiteSettings(site=name, server=server.address, number=number, policy=policy)
     write_atomically(folder / layout.SITE_SETTINGS, to_yaml(site))

@@ -35,7 +35,7 @@ class Keeper:
             self.runtime = RuntimeHttpClient.from_server_address(self.address, False, trusted, [])
         self.apps: dict[int, subprocess.Popen[bytes]] = {}
         # The attempts not yet seen to end, which Flower may have given up on while we were down.
-        self.path, self.open = folder / layout.WORK / "attempts.json", set[int]()
+        self.path, self.open = folder / layout.ATTEMPTS, set[int]()
         with suppress(InputError):
             self.open = read_stored(self.path, set[int], "")
         self.restarts: dict[tuple[int, int], int] = {}  # By run and round.

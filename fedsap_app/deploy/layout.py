@@ -1,11 +1,12 @@
 """The files in a server's or a site's folder, and the settings among them."""
 
 import os
+import re
 from pathlib import Path
 from typing import TypeVar
 
 import yaml
-from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, field_validator
 
 from fedsap_app.common.errors import InputError, suggest
 from fedsap_app.config.mistakes import explain
@@ -22,6 +23,7 @@ PEERS, RECORDS = "peers", "audit"
 AUTHORITY_KEY = "ca.key"
 NEXT_KEY = "next.key"  # A site's renewed key, until the server knows it.
 ARRIVALS = f"{WORK}/sites.log"  # What each node said of itself when it connected.
+ATTEMPTS = f"{WORK}/attempts.json"  # Flower's runs that the server still looks after.
 NODE_ID = f"{WORK}/node-id"  # That of the node which this start.sh ran last.
 SITE_HEADER = "fedsap-site"
 CONNECTION = "federation"
@@ -48,6 +50,13 @@ class SiteSettings(OwnData):
     number: NonNegativeInt = 0
     proxy: str | None = Field(None, pattern=r"^https?://\S+$")
     policy: Policy | None = None  # Folders from before policies have none.
+
+    @field_validator("server")
+    @classmethod
+    def _has_a_port(cls, server: str) -> str:
+        if not re.fullmatch(r"[^\s/]+:[0-9]{1,5}", server):
+            raise ValueError(f"server={server} is not HOST:PORT. Write it as fl.example.org:8443")
+        return server
 
     def paths(self, folder: Path) -> tuple[Path, Path]:
         """Its images, and its state."""

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from fedsap_app.common.errors import InputError, suggest
-from fedsap_app.common.names import REMOVED_KEYS, fold, tidy
+from fedsap_app.common.names import KEY_FILES, REMOVED_KEYS, fold, tidy
 from fedsap_app.deploy import layout
 from fedsap_app.runs.folder import RunFolder
 from fedsap_app.runs.progress import Progress
@@ -16,30 +16,40 @@ from fedsap_app.runs.whereabouts import Whereabouts
 def remove_site(server: Path, name: str) -> Iterator[str]:
     """Yields what the operator should know."""
     runs = _runs(server)
-    files = [*server.glob(f"{layout.PUBLIC_KEYS}/*.pub"), *server.glob(f"{REMOVED_KEYS}/*.pub")]
+    files = [
+        *server.glob(f"{layout.PUBLIC_KEYS}/{KEY_FILES}"),
+        *server.glob(f"{REMOVED_KEYS}/*.pub"),
+    ]
     known = {tidy(path.stem) for path in files} | {n for _, p in runs for n in p.members}
     if not (found := [each for each in known if fold(each) == fold(name)]):
         raise InputError(f"{server} has no site named {name}. {suggest(name, sorted(known))}")
     marker = server / REMOVED_KEYS / f"{(name := found[0])}.pub"
     marker.parent.mkdir(exist_ok=True)
     marker.touch()  # Its key may have been deleted by hand.
-    for path in server.glob(f"{layout.PUBLIC_KEYS}/*.pub"):
+    for path in server.glob(f"{layout.PUBLIC_KEYS}/{KEY_FILES}"):
         if tidy(path.stem) == name:
             path.replace(marker)
-    for path in server.parent.glob(f"sites/*/{layout.PEERS}/*.pub"):
+    for path in server.parent.glob(f"sites/*/{layout.PEERS}/{KEY_FILES}"):
         if tidy(path.stem) == name:
             path.unlink()
     yield f"Removed {name}. It is disconnected, and a run under way goes on without it."
+    staying = {tidy(path.stem) for path in server.glob(f"{layout.PUBLIC_KEYS}/{KEY_FILES}")}
     for run, progress in runs:
         if name not in progress.members:
             continue
-        if progress.can_start_over(progress.settings or run.settings()):
+        sites = len(progress.members.keys() & staying)
+        if progress.can_start_over(progress.settings or run.settings(), sites):
             yield (
                 f"{run.path} holds its statistics. To start over without them: fedsap resume "
                 f"{shlex.quote(str(run.path))} --superlink {layout.CONNECTION}"
             )
         else:
             yield f"The models of {run.path} have learned from it, so a fresh run is needed."
+    if any(name in progress.members for _, progress in runs):
+        yield (
+            "The other sites keep their earlier models, in use until a new one is about as good. "
+            "Their owners can change that with `fedsap deploy models`."
+        )
 
 
 def _runs(server: Path) -> list[tuple[RunFolder, Progress]]:

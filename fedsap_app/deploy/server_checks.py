@@ -13,6 +13,7 @@ from cryptography.exceptions import InvalidSignature
 
 from fedsap_app.common.errors import InputError, listing
 from fedsap_app.common.files import write_atomically
+from fedsap_app.common.names import KEY_FILES
 from fedsap_app.deploy import layout
 from fedsap_app.deploy.credentials import as_flower_has_it, hosts_of
 from fedsap_app.deploy.findings import (
@@ -116,7 +117,7 @@ def _check_clock() -> Finding:
 
 
 def _check_keys(folder: Path) -> Finding:
-    keys = sorted(folder.glob(f"{layout.PUBLIC_KEYS}/*.pub"))
+    keys = sorted(folder.glob(f"{layout.PUBLIC_KEYS}/{KEY_FILES}"))
     if bad := [str(key) for key in keys if not as_flower_has_it(key)]:
         return Finding("keys", f"Not a site's public key: {listing(bad)}.", "Copy it again.")
     remedy = "" if keys else f"Copy each site's .pub file into {folder / layout.PUBLIC_KEYS}."

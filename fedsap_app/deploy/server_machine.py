@@ -10,7 +10,7 @@ from pathlib import Path
 import tomli_w
 
 from fedsap_app.common.files import write_atomically
-from fedsap_app.common.names import KEYS_VARIABLE
+from fedsap_app.common.names import KEY_FILES, KEYS_VARIABLE
 from fedsap_app.deploy import layout
 from fedsap_app.deploy.findings import report
 from fedsap_app.deploy.gateway import find_nginx, nginx_command
@@ -100,7 +100,10 @@ class _Server:
                 self._announce()
 
     def _announce(self) -> None:
-        self.is_announced, sites = True, len([*self.folder.glob(f"{layout.PUBLIC_KEYS}/*.pub")])
+        self.is_announced, sites = (
+            True,
+            len([*self.folder.glob(f"{layout.PUBLIC_KEYS}/{KEY_FILES}")]),
+        )
         print(
             f"The server is ready at {self.server.address}. To train, on this machine:\n"
             f"  export FLWR_HOME={shlex.quote(str(self.outside / layout.OPERATOR))}\n"

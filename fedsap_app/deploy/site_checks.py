@@ -23,7 +23,7 @@ from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.hardware import count_cores, count_gpus
-from fedsap_app.common.network import direct_to_loopback
+from fedsap_app.common.network import proxy_variables
 from fedsap_app.config.schema import DataSettings, OwnData
 from fedsap_app.deploy import layout
 from fedsap_app.deploy.findings import (
@@ -46,7 +46,7 @@ def site_environment(site: SiteSettings) -> dict[str, str]:
     environment = flower_environment()
     if site.proxy:
         environment |= dict.fromkeys(("https_proxy", "HTTPS_PROXY"), site.proxy)
-    return environment | direct_to_loopback(environment, site.server)
+    return environment | proxy_variables(environment, site.server)
 
 
 def check_site(folder: Path, site: SiteSettings, starting: bool) -> Iterator[Finding]:

@@ -3,6 +3,7 @@
 import json
 import sys
 import threading
+from dataclasses import replace
 from pathlib import Path
 
 from fedsap_app.common.network import free_port
@@ -30,11 +31,11 @@ def run_site(folder: Path, site: SiteSettings, stopping: threading.Event) -> Non
             tell_of_end(*failed[0])
             node.stop(0)
             worker.stop(0)
-            report(finding for finding in check_link(folder, site, True) if finding.remedy)
+            # The server's clock or certificate may be mended, and then no site should need a start.
+            faults = [finding for finding in check_link(folder, site, True) if finding.remedy]
+            report(f if f.topic == "key" else replace(f, is_fatal=False) for f in faults)
             if not stopping.wait(max(node.pause, worker.pause)):
-                fresh = site_programs(
-                    folder, site, device
-                )  # Its port may have been taken meanwhile.
+                fresh = site_programs(folder, site, device)  # Its port may have been taken.
                 node.command, worker.command = fresh[0].command, fresh[1].command
         node.start()
         worker.start()

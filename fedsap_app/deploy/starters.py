@@ -29,9 +29,8 @@ StartLimitIntervalSec=0
 User={user}
 ExecStart={command}
 Restart=always
-RestartSec=10
-# Status 2 is a fault that a restart cannot cure. The journal names its remedy.
-RestartPreventExitStatus=2
+# Also after a failed check, since a clock gets set and a disk gets mounted. The journal has it.
+RestartSec=60
 KillMode=mixed
 OOMPolicy=continue
 TimeoutStopSec=60

@@ -1,6 +1,7 @@
 """What a running server is doing, and stopping its runs."""
 
 import shlex
+import time
 from base64 import b64encode
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,7 +11,8 @@ from pydantic import BaseModel
 
 from fedsap_app.common.code import version
 from fedsap_app.common.errors import InputError, RunError, listing
-from fedsap_app.common.names import natural_order, printable, tidy
+from fedsap_app.common.names import KEY_FILES, natural_order, printable, tidy
+from fedsap_app.common.stored import read_stored
 from fedsap_app.common.tables import table
 from fedsap_app.deploy import layout
 from fedsap_app.deploy.credentials import as_flower_has_it
@@ -72,7 +74,7 @@ def read_status(folder: Path) -> Status:
     said = {words[0]: words[1:] for words in map(str.split, lines) if words}
     sites = []
     for path in sorted(
-        folder.glob(f"{layout.PUBLIC_KEYS}/*.pub"), key=lambda p: natural_order(p.stem)
+        folder.glob(f"{layout.PUBLIC_KEYS}/{KEY_FILES}"), key=lambda p: natural_order(p.stem)
     ):
         key = as_flower_has_it(path) or b""
         words = [printable(word[:20]) for word in said.get(b64encode(key).decode(), [])]
@@ -88,11 +90,18 @@ def read_status(folder: Path) -> Status:
 def stop_runs(folder: Path) -> Iterator[str]:
     """Yields, once each has let go of its folder, how to resume it."""
     control, stopped = _control(folder), {}
-    while under_way := [attempt for attempt in control.attempts(100) if not attempt.is_over]:
+    give_up = time.monotonic() + 30
+    while True:
+        # Read first: a run that was just interrupted is only here, until it has a successor.
+        is_settled = time.monotonic() > give_up or not _looked_after(folder)
+        under_way = [attempt for attempt in control.attempts(100) if not attempt.is_over]
+        if is_settled and not under_way:
+            break
         for attempt in under_way:
             with suppress(Declined):  # It has just ended.
                 control.stop(attempt.id)
                 stopped[attempt.first] = attempt
+        time.sleep(0.3)
     for attempt in stopped.values():
         run = _describe(folder, attempt)
         if not (run.folder and RunFolder.at(run.folder).config.exists()):
@@ -105,6 +114,11 @@ def stop_runs(folder: Path) -> Iterator[str]:
             f"fedsap resume {shlex.quote(run.folder)} --superlink {layout.CONNECTION}"
         )
     yield from () if stopped else ["No run is under way."]
+
+
+def _looked_after(folder: Path) -> set[int]:
+    path = folder / layout.ATTEMPTS
+    return read_stored(path, set[int], "Delete it.") if path.exists() else set()
 
 
 def _describe(folder: Path, attempt: Attempt) -> RunStatus:

@@ -27,6 +27,7 @@ from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message, push_task_output
 
 from fedsap_app.client.app import app
+from fedsap_app.common.code import code_hash
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.network import is_listening
 from fedsap_app.deploy import layout
@@ -97,6 +98,7 @@ def answer(client: RuntimeHttpClient, gate: Gate) -> bool:
 
 
 def main(port: str, site: str, folder: str, approved: str) -> None:
+    code_hash()  # That of the code in memory, whatever is installed later.
     gate = Gate(site, Path(folder) / layout.RECORDS, approved.split(","))
     poll_sooner(sys.modules[pull_task_input.__module__], "pull_and_inflate_object_from_tree")
     while not is_listening(int(port)):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from fedsap_app.common.network import direct_to_loopback
+from fedsap_app.common.network import proxy_variables
 from fedsap_app.data.cache import cache_root
 
 
@@ -15,7 +15,7 @@ def flower_environment() -> dict[str, str]:
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
     quiet = {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"}
     own = {"PATH": path, "PYTHONUNBUFFERED": "1"}
-    return {**os.environ, **quiet, **direct_to_loopback(os.environ), **own}
+    return {**os.environ, **quiet, **proxy_variables(os.environ), **own}
 
 
 def offline_environment(home: Path) -> dict[str, str]:

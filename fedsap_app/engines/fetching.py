@@ -40,17 +40,17 @@ def fetch(run: str, connection: str, out: Path) -> list[Path]:
     """On the operator's machine."""
     from fedsap_app.engines.flower import follow, start
 
+    if not run:
+        raise InputError("The run's name is empty. Give its folder on the server.")
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise InputError(f"{shlex.quote(str(out))} already exists. Choose another --out.")
     files: dict[str, list[FilePart]] = defaultdict(list)
 
     def take(event: Event) -> None:
-        if isinstance(event, FolderNamed):  # Again, if the server was restarted meanwhile.
-            files.clear()
         if isinstance(event, FilePart):
             files[event.name].append(event)
 
-    follow(start({"fetch": run}, connection), connection, take)
+    follow(start({"fetch": run}, connection, "fedsap-fetch"), connection, take)
     if "" not in files or any(len(parts) != parts[0].parts for parts in files.values()):
         raise RunError("The files did not arrive whole. Try again.")
     paths = [out / name for name in FILES if name in files]

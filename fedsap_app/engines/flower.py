@@ -26,7 +26,7 @@ SUCCESSOR_SECONDS = 30.0
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 
 
-def stage_app(folder: Path, run_config: Mapping[str, str]) -> None:
+def stage_app(folder: Path, run_config: Mapping[str, str], name: str = "fedsap") -> None:
     """Lay the installed package out as a Flower app, with `run_config` as its defaults."""
     for source, target, pattern in (
         (PACKAGE, folder / PACKAGE.name, "*.py"),
@@ -44,7 +44,7 @@ def stage_app(folder: Path, run_config: Mapping[str, str]) -> None:
         },
         "config": {**dict.fromkeys(RUN_CONFIG, ""), **run_config, "events": "json"},
     }
-    project = {"name": "fedsap", "version": "0.1.0", "description": "FedSAP", "dependencies": []}
+    project = {"name": name, "version": "0.1.0", "description": "FedSAP", "dependencies": []}
     content = tomli_w.dumps({"project": project, "tool": {"flwr": {"app": app}}})
     (folder / "pyproject.toml").write_text(content, encoding="utf-8")
 
@@ -59,11 +59,11 @@ def submit(run_config: Mapping[str, str], connection: str, display: Display) -> 
     return follow(run_id, connection, display.take)
 
 
-def start(run_config: Mapping[str, str], connection: str) -> int:
+def start(run_config: Mapping[str, str], connection: str, name: str = "fedsap") -> int:
+    """A SuperLink keeps one bundle of each name to start again, so it is the same for all runs."""
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryDirectory() as empty:
-        # The bundle is the same for every run: a SuperLink keeps only the latest to start again.
         app, config = Path(scratch) / "fedsap", Path(scratch) / "config.toml"
-        stage_app(app, {})
+        stage_app(app, {}, name)
         config.write_text(tomli_w.dumps(run_config), encoding="utf-8")
         done = subprocess.run(
             ["flwr", "run", app, connection, "--run-config", config, "--format", "json"],

@@ -5,6 +5,7 @@ import traceback
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import product
 from math import inf
 from pathlib import Path
@@ -68,10 +69,11 @@ class RayGrid(OwnGrid):
         super().__init__()
         kind = ray.remote(num_cpus=workers.threads, num_gpus=workers.gpu_share)(_Worker)
         count, self.clients = min(workers.count, _places(workers)), clients
-        self.workers: list[Any] = [kind.remote(clients) for _ in range(count)]
+        self.new_worker = partial(kind.remote, clients)
+        self.workers: list[Any] = [self.new_worker() for _ in range(count)]
         self.pinned: dict[int, int] = {}
         self.queues: dict[int | None, deque[Message]] = defaultdict(deque)  # By worker, or for any.
-        self.busy: dict[Any, tuple[int, Message]] = {}
+        self.busy: dict[Any, tuple[Any, Message]] = {}  # The worker and message of each call.
 
     def get_node_ids(self) -> Iterable[int]:
         return range(FIRST_NODE_ID, FIRST_NODE_ID + self.clients)
@@ -90,23 +92,29 @@ class RayGrid(OwnGrid):
         while self.busy and (left := ends - time.monotonic()) > 0:
             if not (done := ray.wait(list(self.busy), timeout=left)[0]):
                 break
-            _, message = self.busy.pop(done[0])
-            self._hand_out()
+            worker, message = self.busy.pop(done[0])
             try:
-                yield ray.get(done[0])
+                reply = ray.get(done[0])
             except ray.exceptions.RayError as error:
-                yield _failed(message, f"{error}\nits worker died, perhaps out of memory")
+                reply = _failed(message, f"{error}\nits worker died, perhaps out of memory")
+                if worker in self.workers:
+                    self.workers[self.workers.index(worker)] = self.new_worker()
+            self._hand_out()
+            yield reply
 
     def _hand_out(self) -> None:
         """A worker has its next message waiting, except where another might be free sooner."""
         loads = Counter(worker for worker, _ in self.busy.values())
+        for queue in self.queues.values():
+            while queue and queue[0].metadata.created_at + queue[0].metadata.ttl < time.time():
+                queue.popleft()  # Its round has passed its deadline.
         for depth, (number, worker) in product((1, 2), enumerate(self.workers)):
             is_plenty = depth == 1 or len(self.queues[None]) > len(self.workers)
-            queue = self.queues[number] or (self.queues[None] if is_plenty else None)
-            if queue and loads[number] < depth:
+            queue = self.queues[number] or (self.queues[None] if is_plenty else deque())
+            if queue and loads[worker] < depth:
                 message = queue.popleft()
-                self.busy[worker.answer.remote(message)] = number, message
-                loads[number] += 1
+                self.busy[worker.answer.remote(message)] = worker, message
+                loads[worker] += 1
 
     def pin(self, sizes: Mapping[int, int]) -> None:
         loads = dict.fromkeys(range(len(self.workers)), 0)

@@ -65,9 +65,14 @@ class Progress(BaseModel):
     def venue(self) -> Venue:
         return next((member.venue for member in self.members.values()), SIMULATION)
 
-    def can_start_over(self, settings: Settings) -> bool:
-        """Whether repeating the finished rounds costs little."""
-        return not self.round or (settings.model.is_frozen and not settings.model.rank)
+    def can_start_over(self, settings: Settings, sites: int) -> bool:
+        """Whether that many sites can repeat the finished rounds, at little cost.
+
+        A secure sum needs two, and under noise it would spend their privacy budgets again.
+        """
+        model, privacy = settings.model, settings.privacy
+        is_barred = privacy.secure_sum and (sites < 2 or privacy.epsilon is not None)
+        return not self.round or (model.is_frozen and not model.rank and not is_barred)
 
     def has_named_sites(self, settings: Settings) -> bool:
         """Whether the clients are sites with a name, and not parts drawn by lot."""

@@ -26,7 +26,7 @@ from fedsap_app.runs.summary import mean_scores, pooled_accuracy, summarise
 from fedsap_app.server import announce
 from fedsap_app.server.exchange import Exchange
 from fedsap_app.server.holding import Holding
-from fedsap_app.server.names import removed_names, server_folder
+from fedsap_app.server.names import admitted_keys, removed_names, server_folder
 from fedsap_app.server.removal import warn_of_traces, without
 from fedsap_app.server.roster import Roster
 from fedsap_app.server.strategy import BaseStrategy
@@ -35,7 +35,7 @@ RESTART_SECONDS = 90.0
 EvaluateFn = Callable[[int, ArrayRecord], MetricRecord | None]
 
 
-class _SiteRemoved(Exception):
+class _SitesChanged(Exception):
     pass
 
 
@@ -69,7 +69,8 @@ class Driver:
         return self.result
 
     def _run_from_checkpoint(self, initial_arrays: ArrayRecord) -> bool:
-        """False if a site is removed on the way."""
+        """False if a site is removed on the way, or becomes another node by renewing its key."""
+        self.keys = admitted_keys()
         roster, strategy = self._open(initial_arrays), self.strategy
         rounds, first = strategy.settings.num_rounds, strategy.progress.round + 1
         started = time.monotonic()
@@ -81,16 +82,20 @@ class Driver:
                 announce.round_done(server_round, rounds, pace * (rounds - server_round), detail)
             roster.refresh()
             self._close()
-        except _SiteRemoved:
+        except _SitesChanged:
             return False
         return True
 
     def _removed(self) -> list[str]:
         return sorted(removed_names() & self.strategy.progress.members.keys())
 
-    def _stop_if_removed(self) -> None:
+    def _stop_if_sites_changed(self) -> None:
         if self._removed():
-            raise _SiteRemoved
+            raise _SitesChanged
+        for name, key in admitted_keys().items():
+            if self.keys.setdefault(name, key) != key and name in self.strategy.nodes:
+                say(f"{name} has a new key. Waiting for it to return with that.")
+                raise _SitesChanged
 
     def _round(self, server_round: int) -> str:
         strategy, progress, started = self.strategy, self.strategy.progress, time.perf_counter()
@@ -179,14 +184,14 @@ class Driver:
                 announce.waiting(stage, [name for name, node in nodes.items() if node in awaited])
 
         def is_enough(answered: set[int]) -> bool:
-            self._stop_if_removed()
+            self._stop_if_sites_changed()
             least = len(voters) if time.monotonic() < all_until else needed
             return venue.fixed_clients or len(answered & voters) >= least
 
-        self._stop_if_removed()
+        self._stop_if_sites_changed()
         exchange = Exchange(self.grid, messages, strategy.check_reply, tell_waiting)
         exchange.run(settings.deadline or venue.deadline, is_enough, venue.poll_seconds)
-        self._stop_if_removed()
+        self._stop_if_sites_changed()
         failures = {n: Rejected("it is offline") for n in required if nodes.get(n) not in messages}
         failures |= {n: exchange.failures[i] for n, i in nodes.items() if i in exchange.failures}
         for name, why in failures.items():

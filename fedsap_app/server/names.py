@@ -8,7 +8,7 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.serialization import load_pem_public_key, load_ssh_public_key
 from flwr.serverapp import Grid
 
-from fedsap_app.common.names import KEYS_VARIABLE, REMOVED_KEYS, tidy
+from fedsap_app.common.names import KEY_FILES, KEYS_VARIABLE, REMOVED_KEYS, tidy
 
 
 def server_folder() -> Path | None:
@@ -20,6 +20,14 @@ def admitted_names() -> set[str]:
     return _names_in("keys")
 
 
+def admitted_keys() -> dict[str, bytes]:
+    keys, server = {}, server_folder()
+    for path in server.glob(f"keys/{KEY_FILES}") if server else ():
+        with suppress(OSError):
+            keys[tidy(path.stem)] = path.read_bytes()
+    return keys
+
+
 def removed_names() -> set[str]:
     """`deploy remove-site` moves a key to `removed/`. A new key admits the name again."""
     return _names_in(REMOVED_KEYS) - admitted_names()
@@ -27,7 +35,7 @@ def removed_names() -> set[str]:
 
 def _names_in(folder: str) -> set[str]:
     server = server_folder()
-    return {tidy(path.stem) for path in server.glob(f"{folder}/*.pub")} if server else set()
+    return {tidy(path.stem) for path in server.glob(f"{folder}/{KEY_FILES}")} if server else set()
 
 
 def check_name(grid: Grid, node: int, name: str) -> str | None:
@@ -36,7 +44,7 @@ def check_name(grid: Grid, node: int, name: str) -> str | None:
         return None
     own = [info.public_key for info in grid.get_nodes() if info.node_id == node]
     names = []
-    for path in Path(folder).glob("*.pub"):
+    for path in Path(folder).glob(KEY_FILES):
         with suppress(ValueError, UnsupportedAlgorithm):
             if own and load_ssh_public_key(path.read_bytes()) == load_pem_public_key(own[0]):
                 names.append(tidy(path.stem))

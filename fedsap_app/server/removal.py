@@ -15,13 +15,13 @@ def without(
     """Change the run's progress, and return its state; None if it has to start over.
 
     Behind a frozen encoder it does: with the features cached that costs little, and unlike
-    subtracting, it is exact under every method and every privacy setting.
+    subtracting, it is exact under every method.
     """
     progress = strategy.progress
     members = {name: member for name, member in progress.members.items() if name not in names}
     if not members:
         raise RunError(f"Every site of this run was removed: {listing(names)}. Start a new run.")
-    if state is None or progress.can_start_over(strategy.settings):
+    if state is None or progress.can_start_over(strategy.settings, len(members)):
         say(f"Starting over without {listing(names)}, so that the models hold nothing of it.")
         strategy.progress = Progress(
             experiment=progress.experiment, method=progress.method, members=members

@@ -100,7 +100,7 @@ def at_least_two(draw: Draw, dim: int = 0) -> Draw:
 def forward(
     network: Callable[[Tensor], Sequence[Tensor]], inputs: Tensor, settings: TrainSettings
 ) -> Sequence[Tensor]:
-    """Under `train.precision=bf16`, layers use it if the device has it; weights and losses never."""
+    """Under `train.precision=bf16`, layers use it if the device can. Weights and losses never."""
     if settings.precision == "float32" or not has_bf16(inputs.device):
         return network(inputs)
     with torch.autocast(inputs.device.type, torch.bfloat16, cache_enabled=False):

@@ -56,6 +56,7 @@ def test_a_federation_outlives_restarts_renewals_and_a_removal(tmp_path):
             )
             for name, folder in site.items()
         }
+        (server / "keys/._a.pub").write_bytes(b"\x00\x05\x16\x07")
         wait_for(lambda: len(online(server)) == 3)
         assert status(server)["sites"][0] == {
             "name": "a",
@@ -90,10 +91,7 @@ def test_a_federation_outlives_restarts_renewals_and_a_removal(tmp_path):
         natural = {"data.source": data, "data.partition": "natural", "clients": 3, "rounds": 7}
         assert same(checkpoint(run.path), checkpoint(small_run(tmp_path / "sim", natural).folder))
 
-        # A new host name and a new key, with nothing restarted by hand.
-        old_key = (site["a"] / "site.key").read_bytes()
-        assert cli("deploy", "renew", site["a"]).returncode == 0
-        wait_for(lambda: (site["a"] / "site.key").read_bytes() != old_key)
+        # A new host name, and a new key in the middle of a run, with nothing restarted by hand.
         assert cli("deploy", "renew", server, "--host", "new.test").returncode == 0
         wait_for(lambda: "ready at new.test" in server_log())
         assert "# Our proxy." in (site["b"] / "site.yaml").read_text()
@@ -102,6 +100,11 @@ def test_a_federation_outlives_restarts_renewals_and_a_removal(tmp_path):
         follower = subprocess.Popen(command, env=operator, stderr=subprocess.PIPE, text=True)
         stack.callback(follower.kill)
         after(8)
+        old_key = (site["a"] / "site.key").read_bytes()
+        (server / "keys/empty.pub").touch()
+        assert cli("deploy", "renew", site["a"]).returncode == 0
+        wait_for(lambda: (site["a"] / "site.key").read_bytes() != old_key)
+        after(len(run.read_metrics()) + 2)
         assert "a fresh run is needed" in cli("deploy", "remove-site", "c", cwd=server).stdout
         assert running["c"][0].wait(120) == 2
         assert "the site was removed" in running["c"][1]()

@@ -63,7 +63,7 @@ def test_a_unit_keeps_paths_as_text(tmp_path):
     assert "enable --now fedsap-site-a.service" in commands
     unit = (tmp_path / UNIT).read_text()
     assert r'"--data" "/srv/100%% \"$$real\""' in unit
-    assert "RestartPreventExitStatus=2" in unit
+    assert "Restart=always" in unit
     if not shutil.which("systemd-analyze"):
         pytest.skip("needs systemd to read the unit")
     done = subprocess.run(["systemd-analyze", "verify", tmp_path / UNIT], capture_output=True)

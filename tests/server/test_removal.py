@@ -104,3 +104,14 @@ def test_a_message_that_vanishes_is_found_by_a_ping_and_sent_again(server, monke
     run = grid_of(server, "ab", fault).serve(server / "run", settings)
     assert lost
     assert same(checkpoint(run), checkpoint(grid_of(server, "ab").serve(server / "calm", settings)))
+
+
+def test_a_noisy_secure_sum_is_kept_since_repeating_it_would_spend_the_budgets(server):
+    settings = FROZEN | {"method": "fedlda", "rounds": 1, "privacy.secure-sum": True}
+    settings |= {"privacy.epsilon": 8, "data.classes": "zero,one,two,three,four"}
+    run = grid_of(server, "abc").serve(server / "first", settings)
+    before = checkpoint(run)
+    assert "a fresh run is needed" in [*remove_site(server, "c")][1]
+    grid_of(server, "ab").serve(run, settings, resume=True)
+    assert same(checkpoint(run), before)
+    assert RunFolder(run).read_summary()["removed_sites"] == ["c"]
