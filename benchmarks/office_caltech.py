@@ -80,7 +80,7 @@ def main():
     options = arguments(__doc__, "office-caltech").parse_args()
     runs = [options.work / "office-caltech" / str(seed) for seed in SEEDS]
     settings = {"data.source": options.office_caltech, "data.partition": "natural"}
-    settings["fedlda.trust"] = "pooled"
+    settings |= {"fedlda.trust": "pooled", "model.precision": "float32"}
     summaries = [
         summary_of(run, "own-images", settings | {"seed": seed})
         for run, seed in zip(runs, SEEDS, strict=True)

@@ -84,10 +84,15 @@ def same(first, second):
 
 
 def close(first, second, tolerance=1e-4):
-    """Equal within rounding."""
+    """Equal within rounding, which in a solved system grows with its usual entry."""
     assert first, "nothing to compare"
+
+    def near(ours, theirs):
+        usual = ours.abs().median().item() if ours.numel() else 0
+        return torch.allclose(ours, theirs, tolerance, max(tolerance, 1e-4 * usual))
+
     return first.keys() == second.keys() and all(
-        torch.allclose(first[k].double(), second[k].double(), tolerance, tolerance) for k in first
+        near(first[k].double(), second[k].double()) for k in first
     )
 
 

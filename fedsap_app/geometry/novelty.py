@@ -30,4 +30,4 @@ def threshold(held_out: Tensor) -> float | None:
     if not len(held_out):
         return None
     place = min(math.ceil(round((len(held_out) + 1) * KEPT, 6)), len(held_out))
-    return float(torch.kthvalue(held_out, place).values)
+    return torch.kthvalue(held_out, place).values.item()

@@ -31,7 +31,7 @@ def trained(request, tmp_path_factory):
     """Site a's model, moved away from its run folder, which is deleted, and its results."""
     root = tmp_path_factory.mktemp("trained")
     data = write_sites(root / "data", {"a": (3, 5, 8), "b": (8, 9)})
-    overrides = FROZEN | {"data.source": data} | KINDS[request.param]
+    overrides = FROZEN | {"data.source": data, "model.precision": "float32"} | KINDS[request.param]
     run = fedsap_app.run("own-images", overrides, out=root / "run", quiet=True)
     shutil.copytree(run.folder / "clients" / "a", root / "copy")
     shutil.rmtree(run.folder)

@@ -73,6 +73,7 @@ def test_by_default_it_ignores_the_others_and_still_names_their_classes(misled, 
 def test_real_sites_choose_as_simulated_ones_do(misled, tmp_path, caplog):
     nodes = [site_node(tmp_path, name) for name in ("large", "small")]
     overrides = FROZEN | {"method": "fedlda", "rounds": 1, "fedlda.trust": "auto"}
+    overrides["model.precision"] = "auto"
     real = RunFolder(FaultyGrid(nodes).serve(tmp_path / "real", overrides)).read_summary()
     simulated = own_images(misled, tmp_path / "simulated")
     for name, site in real["per_client"].items():

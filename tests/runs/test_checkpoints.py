@@ -25,7 +25,7 @@ def test_a_crash_while_the_checkpoint_lags_a_round_loses_nothing_else(tmp_path, 
     third_round_done, save = threading.Event(), checkpoints.save_tensors
 
     def slow_disk(path, state, progress):
-        if '"round":2,' in progress.partition("classes")[0]:
+        if Progress.model_validate_json(progress).round == 2:
             assert third_round_done.wait(60), "the round waited for the checkpoint"
         save(path, state, progress=progress)
 

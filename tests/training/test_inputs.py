@@ -1,7 +1,10 @@
 """Encoding a client's images."""
 
+import numpy as np
+import onnxruntime
 import pytest
 import torch
+from PIL import Image
 
 import fedsap_app
 from fedsap_app.client import pace
@@ -61,7 +64,7 @@ def test_each_precision_has_its_own_cache_and_the_two_agree(
     assert (features[False] * features[True]).sum(1).min() > 0.995
 
 
-def test_a_bf16_model_gives_its_reported_accuracy(sites, tmp_path):
+def test_a_bf16_model_gives_its_reported_accuracy_and_is_exported_in_float32(sites, tmp_path):
     overrides = DINO | {
         "model.precision": "bf16",
         "data.source": sites,
@@ -71,3 +74,11 @@ def test_a_bf16_model_gives_its_reported_accuracy(sites, tmp_path):
     model = run.folder / "clients/a"
     found = fedsap_app.Classifier(model, "head").evaluate(model / "images.csv", "test")
     assert found.accuracy == pytest.approx(run.summary["per_client"]["a"]["accuracy"]["head"])
+
+    classifier, files = fedsap_app.Classifier(model), sorted(sites.rglob("*.png"))[::20]
+    classifier.export_onnx(tmp_path / "model.onnx")
+    images = [Image.open(path).convert("RGB").resize((28, 28), Image.BICUBIC) for path in files]
+    batch = np.stack(images).transpose(0, 3, 1, 2).astype(np.float32) / 255
+    exported = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"images": batch})
+    ours = classifier.probabilities(map(np.asarray, images))
+    assert np.abs(exported[0] - ours).mean() < 0.01
