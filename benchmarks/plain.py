@@ -1,4 +1,4 @@
-"""What an ordinary PyTorch program would take for the work that `cuda.py` gives FedSAP."""
+"""What an ordinary PyTorch program would take for the work that `gpu.py` gives FedSAP."""
 
 import time
 

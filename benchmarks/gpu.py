@@ -258,7 +258,7 @@ def main():
                 results[name] = f"FAILED: {error}"
                 print(f"{name:26}FAILED\n{traceback.format_exc(limit=-4)}", flush=True)
     if is_gpu and not options.small:
-        record("cuda", results, quiet=True)
+        record("gpu", results, quiet=True)
     failed = [name for name, found in results.items() if str(found).startswith("FAILED")]
     print(
         f"{(time.monotonic() - started) / 60:.1f} minutes. Failed: {', '.join(failed) or 'none'}."
