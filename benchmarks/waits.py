@@ -19,7 +19,7 @@ from common import FEDSAP, SEEDS, arguments, record, summary_of, with_code
 from fedsap_app.client import enrolment, resident
 from fedsap_app.training.inputs import load_inputs
 
-TURNS = 3
+TURNS = 5
 WITHOUT_BF16 = ("amazon", "dslr")  # In the mixed federation.
 
 

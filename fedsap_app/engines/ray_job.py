@@ -59,6 +59,7 @@ class Job(BaseModel):
     def _environment(self, home: Path) -> dict[str, str]:
         environment = offline_environment(home) | {"RAY_TMPDIR": str(home), "RAY_ADDRESS": "local"}
         environment |= {"RAY_DEDUP_LOGS": "0", "RAY_COLOR_PREFIX": "0"}  # Events are in them.
+        environment["RAY_preload_python_modules"] = "fedsap_app.engines.ray_grid"
         if self.settings.ray_address:
             environment["RAY_ADDRESS"] = self.settings.ray_address
             del environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]  # It confines Ray to loopback.

@@ -4,9 +4,11 @@ and writes its events to standard output."""
 import logging
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import ray
+from ray._private.node import Node
 
 from fedsap_app.common.errors import FedSAPError, InputError
 from fedsap_app.engines.ray_job import Job
@@ -14,7 +16,11 @@ from fedsap_app.protocol.events import Failed, Finished, print_event, sending_ev
 
 
 def main(job: Job) -> None:
-    cores = None if job.settings.ray_address else job.workers.cores
+    # A private Ray starts a process for each of its CPUs, so there a worker counts as one.
+    workers = job.workers if job.settings.ray_address else replace(job.workers, threads=1)
+    cores = None if job.settings.ray_address else workers.cores
+    for unused in "start_api_server", "start_monitor":  # Ray's dashboard and its autoscaler.
+        setattr(Node, unused, lambda *_, **__: None)
     with ThreadPoolExecutor() as background:  # Ray's start is mostly waiting for its programs.
         imported = background.submit(__import__, "fedsap_app.engines.server_app")
         ray.init(include_dashboard=False, logging_level=logging.ERROR, num_cpus=cores)
@@ -26,7 +32,7 @@ def main(job: Job) -> None:
     assert job.settings.clients
     try:
         with sending_events_to(print_event), as_server():
-            serve(RayGrid(job.settings.clients, job.workers), job.settings, job.folder, job.resume)
+            serve(RayGrid(job.settings.clients, workers), job.settings, job.folder, job.resume)
     except FedSAPError as error:
         print_event(Failed(text=str(error), bad_input=isinstance(error, InputError)))
     else:
