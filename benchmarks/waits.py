@@ -17,6 +17,8 @@ from unittest.mock import patch
 from common import FEDSAP, SEEDS, arguments, record, summary_of, with_code
 
 from fedsap_app.client import enrolment, resident
+from fedsap_app.common.tensors import CPU
+from fedsap_app.models.front import has_bf16
 from fedsap_app.training.inputs import load_inputs
 
 TURNS = 5
@@ -90,12 +92,15 @@ def encoding(options, scratch, codes):
         },
     )
     predict["beyond_imports"] = round(predict["now"] - predict["imports"], 2)
+    results |= {"times_faster": round(ratio, 2), "predict": predict}
+    if not has_bf16(CPU):
+        return results
     # The earlier checkout's cache holds the float32 features.
     os.environ["FEDSAP_CACHE"] = codes["now"]["FEDSAP_CACHE"]
     for path in Path(codes["before"]["FEDSAP_CACHE"]).glob("features-*"):
         shutil.copy(path, os.environ["FEDSAP_CACHE"])
     accuracy = {kind: accuracy_at(kind, source, scratch) for kind in ("float32", "bf16", "mixed")}
-    return results | {"times_faster": round(ratio, 2), "predict": predict, "accuracy": accuracy}
+    return results | {"accuracy": accuracy}
 
 
 def accuracy_at(kind, source, scratch):
@@ -136,7 +141,8 @@ def main():
                 name: with_code(checkout) | {"FEDSAP_CACHE": f"{scratch}/cache-{name}"}
                 for name, checkout in (("before", options.before), ("now", None))
             }
-            record(f"waits-{part}", PARTS[part](options, Path(scratch), codes))
+            kind = "-bf16" if part == "encoding" and has_bf16(CPU) else ""
+            record(f"waits-{part}{kind}", PARTS[part](options, Path(scratch), codes))
 
 
 if __name__ == "__main__":

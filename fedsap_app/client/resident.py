@@ -20,7 +20,7 @@ DATA_BYTES = 500 * 10**6
 NETWORKS = 8
 
 # In both, the least recently used goes first.
-data: OrderedDict[tuple[object, ...], tuple[ClientData, Tensor]] = OrderedDict()
+data: OrderedDict[tuple[object, ...], tuple[ClientData, Tensor, int]] = OrderedDict()  # With bytes.
 networks: OrderedDict[tuple[object, ...], dict[int, Network]] = OrderedDict()
 
 
@@ -35,12 +35,12 @@ def client_data(
             images = site.images(image_list)
             inputs, _ = load_inputs(images, blueprint, weights, device, site.cores)
         loaded = ClientData.of(images, inputs, list(task.classes)).to(device)
-        held = sum(other.nbytes for other, _ in data.values())
+        held = sum(size for _, _, size in data.values())
         while data and held + loaded.nbytes > DATA_BYTES:
-            held -= data.popitem(last=False)[1][0].nbytes
-        data[key] = loaded, hidden_labels(images, list(task.classes))
+            held -= data.popitem(last=False)[1][2]
+        data[key] = loaded, hidden_labels(images, list(task.classes)), loaded.nbytes
     data.move_to_end(key)
-    return data[key]
+    return data[key][:2]
 
 
 def spare_network(

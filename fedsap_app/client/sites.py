@@ -292,6 +292,11 @@ def _client_names(node: NodeConfig, request: Request) -> list[str]:
     """The simulation's clients, fixed by the first node to ask."""
     path, nodes = Path(request.run_folder, "state", "clients.json"), node.get("num-partitions", 1)
     pin(path, lambda: json.dumps(_partition(request.model_dump_json(), int(nodes)).names))
+    return _read_names(path, path.stat().st_mtime_ns)
+
+
+@lru_cache(maxsize=1)
+def _read_names(path: Path, modified: int) -> list[str]:
     return read_stored(path, list[str], RESTORE)
 
 

@@ -1,5 +1,7 @@
 """Deciding from their profiles whether clients fit together, and on what label map."""
 
+from collections.abc import Iterable
+
 from fedsap_app.common.errors import InputError, listing
 from fedsap_app.common.names import natural_order
 from fedsap_app.config.registry import Traits
@@ -9,8 +11,10 @@ from fedsap_app.protocol.messages import Request
 from fedsap_app.runs.progress import Profile, Progress
 
 
-def objection(profile: Profile, progress: Progress, traits: Traits) -> str | None:
-    """Why a client cannot join those that have, if it cannot."""
+def objection(
+    profile: Profile, peers: Iterable[Profile], progress: Progress, traits: Traits
+) -> str | None:
+    """Why a client cannot join those that have, if it cannot. It is compared with `peers`."""
     name, members, classes = profile.name, progress.members, progress.classes
     if not set(profile.counts) <= set(profile.classes) or (
         sum(profile.counts.values()) > profile.train_images
@@ -25,7 +29,7 @@ def objection(profile: Profile, progress: Progress, traits: Traits) -> str | Non
             f"{name} brings classes that this run does not have: {listing(unknown)}. Start a "
             "new run, with data.classes or data.aliases if need be."
         )
-    for other in members.values():
+    for other in peers:
         mine, theirs = profile.blueprint, other.blueprint
         if profile.venue != other.venue:
             return f"{name} and {other.name} must both have, or both lack, their own data."

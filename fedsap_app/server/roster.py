@@ -27,6 +27,9 @@ class Roster:
         self.grid, self.request, self.progress = grid, request, progress
         self.settings = request.settings
         self.nodes: dict[str, int] = {}  # The members that have enrolled in this Flower run.
+        self._spellings: dict[str, str] = {}  # Their names, by folded name.
+        # Members agree with each other, so one with each model stands for all.
+        self._peers = {m.blueprint.name: m for m in reversed(progress.members.values())}
         self._post = Post(grid)
         self._waiting = self._post.waiting
         self._ask_after: dict[int, float] = {}
@@ -81,6 +84,7 @@ class Roster:
         now, busy = time.monotonic(), {*self.nodes.values(), *self._waiting.values()}
         new = [n for n in sorted(self._online - busy) if self._ask_after.get(n, 0) <= now]
         self._post.send({n: Message(pack(self.request), n, MessageType.QUERY) for n in new})
+        members, known = self.progress.members, len(self.progress.members)
         for node, reply in self._post.collect():
             if isinstance(reply, Lost):
                 self._ask_after[node] = now + 5
@@ -93,6 +97,8 @@ class Roster:
                     raise (InputError if rejection.bad_input else RunError)(text) from None
                 self._ask_after[node] = now + ASK_AGAIN_SECONDS
                 warn(text)
+        if len(members) > known:
+            self.progress.members = {n: members[n] for n in sorted(members, key=natural_order)}
 
     def _admit(self, node: int, enrolment: Enrolment) -> None:
         profile, members = enrolment.profile, self.progress.members
@@ -110,21 +116,18 @@ class Roster:
             return
         if reason := check_name(self.grid, node, profile.name):
             raise Rejected(reason, bad_input=True)
-        for taken, holder in self.nodes.items():
-            # A name passes to a new node only once the old one is offline.
-            if fold(taken) == fold(profile.name) and (
-                holder in self._online or taken != profile.name
-            ):
-                text = f"two nodes claim the name {profile.name}. Give each site its own name."
-                raise Rejected(text, bad_input=True)
-        if reason := objection(profile, self.progress, self.request.traits):
+        taken = self._spellings.get(fold(profile.name))
+        # A name passes to a new node only once the old one is offline.
+        if taken and (self.nodes[taken] in self._online or taken != profile.name):
+            text = f"two nodes claim the name {profile.name}. Give each site its own name."
+            raise Rejected(text, bad_input=True)
+        if reason := objection(profile, self._peers.values(), self.progress, self.request.traits):
             raise Rejected(reason, bad_input=True)
         is_new = profile.name not in members
         members[profile.name], self.nodes[profile.name] = profile, node
+        self._spellings[fold(profile.name)] = profile.name
+        self._peers.setdefault(profile.blueprint.name, profile)
         if is_new:
-            self.progress.members = {
-                name: members[name] for name in sorted(members, key=natural_order)
-            }
             announce.joined(profile, enrolment, self.request, len(self.nodes))
 
     def _go_on_without(self, missing: list[str], present: int, wanted: int, waited: float) -> None:

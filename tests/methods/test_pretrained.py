@@ -34,7 +34,7 @@ def test_fedlda_is_the_same_for_any_partition_and_is_scikit_learns(sites, tmp_pa
     torch.testing.assert_close(heads[0], heads[2])
     pooled = next(
         data.train
-        for key, (data, _) in resident.data.items()
+        for key, (data, *_) in resident.data.items()
         if key[1] == run.folder / "state/0/share.json"
     )
     reference = LinearDiscriminantAnalysis(solver="lsqr", shrinkage=0.2)
