@@ -32,7 +32,7 @@ def confusion(predictions: Tensor, labels: Tensor, num_classes: int) -> list[tup
 def silhouette(features: Tensor, labels: Tensor) -> float | None:
     """Rousseeuw's mean silhouette of features [images, dim]; None with fewer than two classes.
 
-    It is scikit-learn's figure, without the seconds that its import would add to every message.
+    It is scikit-learn's figure, without the seconds that its import takes.
     """
     classes, labels = labels.unique(return_inverse=True)
     if len(classes) < 2:

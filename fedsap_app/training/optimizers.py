@@ -1,6 +1,6 @@
 """torch's optimisers in their functional form, with moments that start from zero.
 
-The classes import torch's compiler on first use, which costs a SuperNode seconds per message.
+The classes import torch's compiler on first use, which takes seconds.
 """
 
 from collections.abc import Sequence
