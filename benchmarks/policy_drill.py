@@ -58,6 +58,10 @@ def refusals(root):
         yield check(has_run, "an approved bundle runs", bed.log("y"))
 
 
+def has_replied(log):
+    return "Sent successfully" in log.partition("Sending: train")[2]
+
+
 def secure_sums(root):
     """Against the same two rounds in the clear, in which the same site is killed."""
     with Testbed(root / "three", ["a", "b", "c"]) as bed:
@@ -69,7 +73,7 @@ def secure_sums(root):
             words += ["alone=false", "fedsap.ramp=constant", "--out", secure]
             seen = len(bed.log("c"))
             run = bed.operate(secure, *FEDSAP, "run", *words, *LINK)
-            wait_for(lambda seen=seen: "Sending: train" in bed.log("c")[seen:], "round 1")
+            wait_for(lambda seen=seen: has_replied(bed.log("c")[seen:]), "round 1")
             bed.processes("c", WORKER)[0].suspend()
             wait_for(lambda seen=seen: "ROUND 2" in bed.log("c")[seen:], "round 2")
             bed.processes("c", NODE)[0].kill()
