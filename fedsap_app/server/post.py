@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator, Mapping
 
-from flwr.app import Message, MessageType, RecordDict
+from flwr.app import Error, Message, MessageType, RecordDict
 from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
@@ -16,6 +16,12 @@ FIRST_PING_SECONDS = 10.0
 
 class Lost(str):
     """In place of a reply: why the node or the link failed, as opposed to our code on the node."""
+
+    @classmethod
+    def of(cls, error: Error) -> "Lost":
+        if error.code == ErrorCode.NODE_UNAVAILABLE:
+            return cls("it went offline")
+        return cls((error.reason or "").removeprefix("Error: "))
 
 
 class Post:
@@ -43,7 +49,7 @@ class Post:
             answered = reply.metadata.reply_to_message_id
             is_lost = reply.has_error() and reply.error.code not in _CLIENT_FAILED
             if (node := self.waiting.pop(answered, None)) is not None:
-                yield node, Lost(reply.error.reason) if is_lost else reply
+                yield node, Lost.of(reply.error) if is_lost else reply
             elif (earlier := self._pings.pop(answered, None)) and not is_lost:
                 passed.append(earlier)
         for earlier in passed:

@@ -152,6 +152,13 @@ def test_a_late_reply_costs_that_site_one_round_like_a_message_that_never_came(n
     assert same(checkpoint(slow), checkpoint(lost))
 
 
+def test_a_node_that_flower_has_lost_is_left_out_in_plain_words(nodes, tmp_path):
+    gone = Error(ErrorCode.NODE_UNAVAILABLE, "Error: Node Unavailable")
+    grid = FaultyGrid(nodes, at("b", 2, lambda _, message: [Message(gone, reply_to=message)]))
+    out = grid.serve(tmp_path / "run", QUICK)
+    assert left_out(out) == [{}, {"b": "its reply was lost (it went offline)"}, {}]
+
+
 def test_a_restarted_node_is_asked_again_when_the_quorum_needs_it(nodes, tmp_path):
     crashes = [Error(ErrorCode.NODE_UNAVAILABLE, "gone")]
 
