@@ -1,12 +1,14 @@
 """Usage: node.py SITE_FOLDER DEVICE FLOWER_OPTIONS...
 
-Flower's SuperNode, with three changes through its private names: it says what it runs on, it
-returns at once after a crash, and it waits less while a run is under way.
+Flower's SuperNode, with four changes through its private names: it says what it runs on, it
+returns at once after a crash, it waits less while a run is under way, and it passes on only whole
+messages.
 """
 
 import sys
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -20,7 +22,7 @@ from flwr.supernode.fleet_http_client import FleetHttpClient
 from fedsap_app.common.code import version
 from fedsap_app.common.files import write_atomically
 from fedsap_app.deploy import layout
-from fedsap_app.engines.grids import poll_sooner
+from fedsap_app.deploy.receiving import store_whole_message
 
 FLOWERS_IDLE_SECONDS = 3
 
@@ -59,7 +61,7 @@ def main() -> None:
     _Client.folder, _Client.device = Path(sys.argv.pop(1)), sys.argv.pop(1)
     loop: Any = start_client_internal
     loop.time = SimpleNamespace(sleep=_Pace().sleep)
-    poll_sooner(loop, "pull_objects")
+    loop._pull_and_store_message = partial(store_whole_message, loop._pull_and_store_message)
     vars(fleet_http_connection)["FleetHttpClient"] = _Client
     flower_supernode()
 

@@ -21,6 +21,7 @@ from fedsap_app.runs.venue import SIMULATION
 
 RUN_ID = 1
 FIRST_NODE_ID = 100
+FIRST_BACKOFF_SECONDS = 0.1
 
 
 class OwnGrid(Grid):
@@ -72,7 +73,9 @@ def as_server() -> Iterator[None]:
 
 def poll_sooner(module: ModuleType, function: str) -> None:
     """A message is announced before its parts have arrived. Flower then waits a whole second."""
-    setattr(module, function, partial(getattr(module, function), initial_backoff=0.1))
+    setattr(
+        module, function, partial(getattr(module, function), initial_backoff=FIRST_BACKOFF_SECONDS)
+    )
 
 
 def set_id(message: Message, message_id: str) -> None:
