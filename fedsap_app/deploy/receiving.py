@@ -16,9 +16,7 @@ from flwr.supercore.inflatable.inflatable_utils import pull_objects
 
 from fedsap_app.engines.grids import FIRST_BACKOFF_SECONDS
 
-Announcement = tuple[
-    Message, ObjectTree
-]  # A message without its content, and the ids of its parts.
+Announcement = tuple[Message, ObjectTree]  # A message without content, and its parts' ids.
 
 
 def store_whole_message(

@@ -73,9 +73,8 @@ def as_server() -> Iterator[None]:
 
 def poll_sooner(module: ModuleType, function: str) -> None:
     """A message is announced before its parts have arrived. Flower then waits a whole second."""
-    setattr(
-        module, function, partial(getattr(module, function), initial_backoff=FIRST_BACKOFF_SECONDS)
-    )
+    sooner = partial(getattr(module, function), initial_backoff=FIRST_BACKOFF_SECONDS)
+    setattr(module, function, sooner)
 
 
 def set_id(message: Message, message_id: str) -> None:
