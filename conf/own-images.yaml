@@ -5,3 +5,4 @@ data: {partition: auto, image-size: 168}
 model: {name: hf/facebook/dinov2-small, precision: auto}
 # Only for methods that train an adapter, such as method=fedsap.
 train: {batch-size: 32}
+compare: {rule: model}  # The classifier that predict uses.

@@ -18,7 +18,7 @@ SuperLink = Annotated[
 ]
 ModelFolder = Annotated[Path, typer.Argument(help="A client's folder: RUN/clients/ID.")]
 Rule = Annotated[
-    str | None, typer.Option(help="head, prototype or all-classes. Default: the model's own.")
+    str | None, typer.Option(help="For papers: head, prototype or all-classes instead.")
 ]
 Trust = Annotated[
     str | None,

@@ -1,4 +1,3 @@
-import json
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -19,17 +18,21 @@ def evaluate(
     rule: Rule = None,
     trust: Trust = None,
     split: Annotated[str | None, typer.Option(help="Only this split: train, val or test.")] = None,
+    include_training: Annotated[
+        bool, typer.Option("--include-training", help="Also score the images that it trained on.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Write JSON instead.")] = False,
 ) -> None:
     """Score a client's model on labelled images."""
     from fedsap_app.data.partitioning.census import skipped_note
+    from fedsap_app.evaluation.warnings import without_skill
     from fedsap_app.inference.classifier import Classifier
 
     classifier = Classifier(model, rule, trust=trust)
-    result = classifier.evaluate(images, split, settings or ())
-    figures = ["rule", "images", "accuracy", "balanced_accuracy", "calibration_error"]
-    figures += ["recall", "confusion", "skipped"]
-    print(json.dumps({name: getattr(result, name) for name in figures}) if as_json else result)
+    result = classifier.evaluate(images, split, settings or (), include_training)
+    unwanted = {"outside_window", "notes", "classes_named", "validation", "all_classes"}
+    print(result.model_dump_json(exclude=unwanted) if as_json else result)
     notes = [*skipped_note(result.skipped), *map(printable, result.notes)]
+    notes += [f"The model {text}"] if (text := without_skill(result)) else []
     for note in notes + classifier.window_note(result.outside_window):
         print(f"Warning: {note}", file=sys.stderr)

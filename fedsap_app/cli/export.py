@@ -17,4 +17,4 @@ def export(
 
     classifier = Classifier(model, rule, trust=trust, device="cpu")
     classifier.export_onnx(onnx)
-    print(f"Wrote {onnx.absolute()} with the rule {classifier.rule}.")
+    print(f"Wrote {onnx.absolute()}" + (f" with the rule {classifier.rule}." if rule else ""))

@@ -19,6 +19,9 @@ def predict(
         bool, typer.Option("--reject", help="Leave the label empty if no known class is near.")
     ] = False,
     top: Annotated[int, typer.Option(min=1, metavar="K", help="List the K likeliest.")] = 1,
+    probabilities: Annotated[
+        bool, typer.Option("--probabilities", help="Add a column p_CLASS for each class.")
+    ] = False,
 ) -> None:
     """Name images. Writes CSV to standard output: path,label,confidence."""
     from fedsap_app.data.partitioning.census import skipped_note
@@ -32,6 +35,7 @@ def predict(
         raise InputError(notes[0])
     writer = csv.writer(sys.stdout, lineterminator="\n")
     further = [f"{name}_{n}" for n in range(2, top + 1) for name in ("label", "confidence")]
+    further += [f"p_{escaped(name)}" for name in classifier.classes if probabilities]
     writer.writerow(["path", "label", "confidence", *further])
     for each in read:
         # "./" keeps a file named like a formula both harmless and a valid path.
@@ -39,7 +43,7 @@ def predict(
         row = [path if csv_text(path) == path else f"./{path}"]
         for label, confidence in each.ranking:
             row += ["" if each.label is None else csv_text(escaped(label)), f"{confidence:.4f}"]
-        writer.writerow(row)
+        writer.writerow(row + [f"{share:.8g}" for share in each.probabilities if probabilities])
     if not reject and (unknown := sum(each.unknown for each in read)):
         notes.append(
             f"{unknown} of {len(read)} images are far from every known class, as about 1 in 20 "

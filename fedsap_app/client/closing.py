@@ -1,20 +1,16 @@
-"""After the last round: a client's full scores, its gain over training alone, and its model."""
+"""After the last round: a client's classifier, its scores, and its gain over training alone."""
 
 from fedsap_app.client.restored import RestoredClient
 from fedsap_app.client.site import Site
 from fedsap_app.common.tensors import prefixed
-from fedsap_app.evaluation.scores import Gain, Scores
-from fedsap_app.evaluation.scoring import (
-    calibrate,
-    class_scores,
-    evaluate,
-    known_region,
-    right_answers,
-)
-from fedsap_app.geometry.calibration import reliability
-from fedsap_app.geometry.rules import Rules
+from fedsap_app.evaluation.counts import histograms, reliability
+from fedsap_app.evaluation.delivery import Delivered
+from fedsap_app.evaluation.gain import Gain
+from fedsap_app.evaluation.predictions import Predictions
+from fedsap_app.evaluation.scores import Scores
+from fedsap_app.evaluation.scoring import evaluate, known_region
+from fedsap_app.geometry.metrics import confusion
 from fedsap_app.inference.folder import ModelCard, save_encoder, write_model_folder
-from fedsap_app.models.network import Network
 from fedsap_app.protocol.messages import Task
 from fedsap_app.training.alone import AloneLearner
 from fedsap_app.training.examples import ClientData
@@ -35,26 +31,44 @@ def close(client: RestoredClient) -> Scores:
         client.seed("start")
         untrained = site.fresh_network(client.blueprint, len(client.task.classes))
         scores.representation = learner.assess(untrained.to(client.device), pooled)
-    site.after_closing(learner, scores, client.task)
-    return scores
+    return site.after_closing(learner, scores, client.task)
 
 
 def _deliver_classifier(client: RestoredClient) -> Scores:
     site, learner, data = client.site, client.learner, client.learner.data
-    common = client.data(site.common)[0] if site.common else None
     client.seed("evaluate", client.task.round, site.name)
-    network, rules = learner.classifier()
-    scores = evaluate(network, rules, data, common, detailed=True)
-    scores.choices, right = learner.choices, right_answers(network, rules, data.test).tolist()
-    site.after_scoring(learner, network, rules)
-    site.keep_answers(right)
+    model, tested, scores = _scored(client, learner, detailed=True)
+    site.after_scoring(learner, model.network, model.rules)
+    site.keep_answers(tested.right.tolist())
+    images, held = site.images(), learner.class_counts.nonzero().flatten().tolist()
+    scores.choices = learner.choices
+    scores.confusion = confusion(tested.named, tested.targets, learner.num_classes)
+    scores.histograms, scores.calibration = histograms(tested), reliability(tested, is_coarse=True)
+    scores.untested = sorted(set(held) - set(tested.classes))
+    if not site.settings.privacy.epsilon:  # Noise can reverse the others' means.
+        scores.exchanged = model.exchanged_classes(data.train)
+    scores.copies = round(images.copies / len(images.refs), 2)
+    scores.sites_per_group = images.sites_per_group
     if alone := _finished_alone(client):
-        solo, solo_rules = alone.classifier()
-        scores.alone = evaluate(solo, solo_rules, data, common)
-        theirs = right_answers(solo, solo_rules, data.test).tolist()
-        scores.gain = Gain.of(right, theirs) if right else None
-    _save_model(site, client.task, network, rules, scores, data)
+        _, theirs, scores.alone = _scored(client, alone, detailed=False)
+        scores.alone.sites_per_group = images.sites_per_group
+        scores.gain = Gain.of(tested.right, theirs.right, tested.groups) if len(tested) else None
+    _save_model(site, client.task, model, scores, data)
     return scores
+
+
+def _scored(
+    client: RestoredClient, learner: Learner, detailed: bool
+) -> tuple[Delivered, Predictions, Scores]:
+    data, common = learner.data, client.data(client.site.common)[0] if client.site.common else None
+    network, rules = learner.classifier()
+    model = Delivered.of(network, rules, data, client.blueprint.frozen)
+    tested, scores = model.predict(data.test), evaluate(network, rules, data, common, detailed)
+    scores.model = model.measures(tested, list(client.task.classes.values()), data, common)
+    is_shared = learner is client.learner and client.task.traits.shares_classifier
+    bias = None if network.head.bias is None else network.head.bias.cpu()
+    scores.model.classes_named = int(model.rules.nameable(model.default, bias, is_shared).sum())
+    return model, tested, scores
 
 
 def _finished_alone(client: RestoredClient) -> Learner | None:
@@ -67,21 +81,10 @@ def _finished_alone(client: RestoredClient) -> Learner | None:
     return alone
 
 
-def _save_model(
-    site: Site, task: Task, network: Network, rules: Rules, scores: Scores, data: ClientData
-) -> None:
-    images, settings, blueprint = (
-        site.images(),
-        site.settings,
-        getattr(network, "blueprint", site.blueprint()),
-    )
-    # Behind one frozen encoder the sites share a feature space, and can name every class.
-    rule = "all_classes" if blueprint.frozen else "head"
-    temperatures = calibrate(network, rules, data.validation)
-    tested = class_scores(network, rules, rule, data.test) / (temperatures[rule] or 1.0)
-    confidence, named = tested.softmax(1).max(1)
-    scores.calibration = reliability(confidence, named == data.test.labels.cpu())
-    centres, limit = known_region(network, rules, data)
+def _save_model(site: Site, task: Task, model: Delivered, scores: Scores, data: ClientData) -> None:
+    images, settings, network = site.images(), site.settings, model.network
+    blueprint = getattr(network, "blueprint", site.blueprint())
+    centres, limit = known_region(network, model.rules, data)
     card = ModelCard(
         method=settings.method,
         site=site.name,
@@ -92,11 +95,11 @@ def _save_model(
         blueprint=blueprint,
         white_level=images.white_level,
         rendering=images.rendering,
-        default_rule=rule,
-        temperatures=temperatures,
+        default_rule=model.default,
+        temperatures=model.temperatures,
         unknown_beyond=limit,
         scores=scores,
     )
-    tensors = prefixed("network/", network.state_dict()) | prefixed("rules/", rules.tensors())
+    tensors = prefixed("network/", network.state_dict()) | prefixed("rules/", model.rules.tensors())
     tensors["centres"] = centres
     write_model_folder(site.model_folder, card, tensors, site.weights(blueprint), images)

@@ -50,9 +50,11 @@ def prepare(node: NodeConfig, request: Request) -> Enrolment:
         _, enrolment.encoded = load_inputs(
             images, blueprint, weights, device, site.cores, Pace(site.name)
         )
-    counts = Counter(key for key, s in zip(images.labels, images.splits, strict=True) if s == TRAIN)
+    rows = zip(images.labels, images.groups, images.splits, strict=True)
+    trained = [(key, group) for key, group, split in rows if split == TRAIN]
+    counts, groups = (Counter(key for key, _ in each) for each in (trained, set(trained)))
     minimum = settings.data.share_minimum
-    shared = {key: n if n >= minimum else 0 for key, n in sorted(counts.items())}
+    shared = {key: n if groups[key] >= minimum else 0 for key, n in sorted(counts.items())}
     enrolment.profile = Profile(
         name=site.name,
         simulated=site.venue is SIMULATION,

@@ -1,6 +1,5 @@
 """Whether a real site's new model replaces the one in use."""
 
-import csv
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,18 +7,21 @@ import torch
 from torch import Tensor
 
 from fedsap_app.client.site import IMAGES, Site
-from fedsap_app.common.names import escaped, fold
+from fedsap_app.common.errors import listing
+from fedsap_app.common.names import fold
 from fedsap_app.data.client_images import ClientImages
-from fedsap_app.data.dataset import SPLITS, TEST, TRAIN, VALIDATION
-from fedsap_app.geometry.metrics import clearly_better
+from fedsap_app.data.dataset import TEST, TRAIN, UNLABELLED, VALIDATION
+from fedsap_app.geometry.groups import clearly_better
 from fedsap_app.inference import folder as model_files
 from fedsap_app.inference.classifier import Classifier
 from fedsap_app.inference.shelf import LATEST, Shelf, Shelved
+from fedsap_app.inference.training_images import TrainingImages
 from fedsap_app.protocol.events import say, warn
 
 
 def offer(site: Site, shelf: Shelf, classes: dict[str, str]) -> bool:
-    """Shelve the run's model, and put it in use unless the present one is clearly better.
+    """Shelve the run's model, and put it in use unless the present one names classes that it does
+    not, or is clearly better.
 
     Returns whether it is in use. A closing that is repeated leaves the owner's choice alone.
     """
@@ -43,40 +45,48 @@ def _compare(
     site: Site, shelf: Shelf, present: Shelved, classes: dict[str, str]
 ) -> tuple[str, bool]:
     """A sentence for the owner, and whether to keep the present model."""
-    old = shelf.folder(present.number)
-    if not (site.model_folder / model_files.CARD).exists():
+    old, new = shelf.folder(present.number), site.model_folder
+    if not (new / model_files.CARD).exists():
         return "It is an encoder without a classifier.", (old / model_files.CARD).exists()
     try:
+        if lost := _lost_classes(old, new):
+            return f"It cannot name {listing(lost)}, and model {present.number} can.", True
         images = _unseen(site.images(), old, shelf.state / present.experiment / IMAGES)
         if not images.refs:
             return f"Model {present.number} trained on all of its held-out images.", False
-        ours, theirs = (
-            _right(site, folder, images, classes) for folder in (site.model_folder, old)
-        )
+        ours, theirs = (_right(site, folder, images, classes) for folder in (new, old))
     except Exception as error:  # An earlier model, whatever its state, must not hold up the new.
         return f"It could not be compared with model {present.number}: {error}", False
     text = (
         f"Of {len(ours)} held-out images it names {int(ours.sum())} rightly, and model "
         f"{present.number} names {int(theirs.sum())}."
     )
-    return text, clearly_better(theirs, ours)
+    labels = torch.tensor([*map(list(images.classes).index, images.labels)])
+    return text, clearly_better(theirs, ours, labels, torch.tensor(images.groups))
+
+
+def _lost_classes(old: Path, new: Path) -> list[str]:
+    spell = str if all(model_files.read_card(each).match_case for each in (old, new)) else fold
+    kept = set(map(spell, model_files.nameable_classes(new)))
+    return [name for name in model_files.nameable_classes(old) if spell(name) not in kept]
 
 
 def _unseen(images: ClientImages, model: Path, its_list: Path) -> ClientImages:
-    """The held-out images, without those that `model` trained on, by path or by content."""
-    with (model / model_files.IMAGES).open(newline="", encoding="utf-8") as file:
-        paths = {row[0] for row in csv.reader(file) if row[2:] == [SPLITS[TRAIN]]}
-    contents = set()
+    """The held-out images, without the groups that `model` trained on an image of."""
+    seen, contents = TrainingImages.of(model, model_files.read_card(model).method), set()
     if its_list.exists():
         earlier = ClientImages.read(its_list)
-        pairs = zip(earlier.origins, earlier.refs, strict=True)
-        contents = {ref for origin, ref in pairs if escaped(origin) in paths}
+        pairs = zip(earlier.refs, earlier.splits, strict=True)
+        contents = {ref for ref, split in pairs if split in (TRAIN, UNLABELLED)}
+    trained = {
+        group
+        for group, origin, ref in zip(images.groups, images.origins, images.refs, strict=True)
+        if ref in contents or (seen and seen.has(Path(origin), ref))
+    }
     return images.subset(
         position
         for position, split in enumerate(images.splits)
-        if split in (VALIDATION, TEST)
-        and escaped(images.origins[position]) not in paths
-        and images.refs[position] not in contents
+        if split in (VALIDATION, TEST) and images.groups[position] not in trained
     )
 
 

@@ -41,5 +41,7 @@ def public_images(own: Partition, settings: Settings) -> ClientImages:
     if others := [dataset.classes[key] for key in keys if keys[key] not in classes]:
         warn(f"Left out the classes that the run does not list: {listing(others)}.")
     listed = [number for number, key in enumerate(keys.values()) if key in classes]
-    images = ClientImages.of(own, np.flatnonzero(np.isin(dataset.labels, listed)))
+    images = ClientImages.of(
+        own, np.flatnonzero(np.isin(dataset.labels, listed) & (own.owners == 0))
+    )
     return replace(images, classes=classes, labels=[keys[label] for label in images.labels])

@@ -41,12 +41,12 @@ from fedsap_app.data.partitioning.census import skipped_note, take_census
 from fedsap_app.data.partitioning.partitions import Partition, partition, whole
 from fedsap_app.data.sources.opening import open_source
 from fedsap_app.evaluation.scores import Scores
+from fedsap_app.evaluation.warnings import site_warnings
 from fedsap_app.geometry.rules import Rules
 from fedsap_app.inference.shelf import Shelf
 from fedsap_app.models.network import Network
 from fedsap_app.protocol.events import say, warn
 from fedsap_app.protocol.messages import Enrolment, Outcome, Problem, Request, Task
-from fedsap_app.runs.closing import losing
 from fedsap_app.runs.folder import ANSWERS, RunFolder
 from fedsap_app.runs.venue import DEPLOYMENT, SIMULATION
 from fedsap_app.training.learner import Learner
@@ -166,10 +166,7 @@ class RealSite(Site):
         """Under `privacy.epsilon`, scores and metrics stay here."""
         if not self.settings.privacy.epsilon:
             return outcome
-        if (scores := outcome.scores) and scores.accuracy.head is not None:
-            gain = f"; against alone, {scores.gain} points" if scores.gain else ""
-            say(f"Accuracy on this site's test images: {percent(scores.accuracy.head)}{gain}.")
-        return Outcome(scores=scores and Scores(), snapshot=outcome.snapshot)
+        return Outcome(scores=outcome.scores and Scores(), snapshot=outcome.snapshot)
 
     def images_to_declare(self, held: int, shared: int) -> int:
         """The true total would give a withheld count away. Averaging weights needs it, though."""
@@ -186,18 +183,25 @@ class RealSite(Site):
         with Shelf.opened(self.state.parent):
             pass
 
-    def after_closing(self, learner: Learner, scores: Scores, task: Task) -> None:
-        shared = learner.shareable.tolist()
-        for result in scores.rules.values():
-            result.confusion = [cell for cell in result.confusion if shared[cell[0]]]
-        learned = task.snapshot or task.traits.shares_weights or task.traits.closed_form
+    def after_closing(self, learner: Learner, scores: Scores, task: Task) -> Scores:
+        """Tell the owner, and return what the server is told."""
+        classes = list(task.classes.values())
+        if (model := scores.model) and model.test_images:
+            gain = f"; against alone, {scores.gain} points" if scores.gain else ""
+            say(
+                f"Accuracy on this site's test images: {model.text('accuracy')}, where always "
+                f"naming the commonest class gives {percent(model.baseline)}{gain}."
+            )
+        for problem in site_warnings(self.name, scores, classes):
+            warn(problem.text)
+        learned = task.snapshot or task.traits.shares_classifier
         if learned and self.model_folder.exists():
             with Shelf.opened(self.state.parent) as shelf:
                 if not offer(self, shelf, task.classes):
                     scores.choices = scores.choices | {"latest": "kept"}
-        if scores.gain and (text := losing(self.name, scores.gain)):
-            warn(text)
         say(f"This site's model is in {self.model_folder}")
+        held = {*learner.data.train.labels.tolist(), *learner.data.test.labels.tolist()}
+        return scores.withholding({n for n in held if not learner.shareable[n]}, classes)
 
 
 class SimulatedSite(Site):
@@ -268,8 +272,8 @@ class SimulatedSite(Site):
     def before_closing(self) -> None:
         pass
 
-    def after_closing(self, learner: Learner, scores: Scores, task: Task) -> None:
-        pass
+    def after_closing(self, learner: Learner, scores: Scores, task: Task) -> Scores:
+        return scores
 
     def keep_answers(self, right: list[bool]) -> None:
         """Which test images were named rightly, so that a comparison can pair two runs."""

@@ -66,6 +66,11 @@ class Traits:
         return self.shares_weights or self.closed_form or self.two_depths
 
     @property
+    def shares_classifier(self) -> bool:
+        """Whether a client's head can have learned from classes that the client lacks."""
+        return self.shares_weights or self.closed_form
+
+    @property
     def shares_only_statistics(self) -> bool:
         return self.shares_class_statistics and not self.shares_weights
 

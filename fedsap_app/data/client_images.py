@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -39,9 +39,14 @@ class ClientImages:
     deep: list[int]  # Positions of the files with over 8 bits.
     white_level: int | None = None  # Runs that were stored without a `rendering` have this.
     rendering: Rendering | None = None
+    groups: list[int] = field(default_factory=list)  # If none are given, each image is its own.
+    copies: int = 0  # How many of the images have a copy, here or at another simulated site.
+    sites_per_group: float = 1.0  # The simulated sites that test one of its groups, on average.
 
     def __post_init__(self) -> None:
-        lengths = {len(self.labels), len(self.splits), len(self.origins), len(self.refs)}
+        self.groups.extend(() if self.groups else range(len(self.refs)))
+        lists = self.labels, self.splits, self.origins, self.refs, self.groups
+        lengths = {len(each) for each in lists}
         if len(lengths) > 1 or not set(self.labels) <= {"", *self.classes}:
             raise ValueError("its lists do not fit together")
 
@@ -64,13 +69,16 @@ class ClientImages:
             skipped=list(dataset.skipped),
             deep=[] if dataset.deep is None else np.flatnonzero(dataset.deep[rows]).tolist(),
             rendering=dataset.rendering,
+            groups=dataset.groups[rows].tolist(),
+            sites_per_group=partition.sites_per_group(rows),
+            copies=int(dataset.has_copy[rows].sum()),
         )
 
     def subset(self, positions: Iterable[int]) -> "ClientImages":
         chosen, deep = list(positions), set(self.deep)
         lists: dict[str, Any] = {
             name: [getattr(self, name)[position] for position in chosen]
-            for name in ("labels", "splits", "origins", "refs")
+            for name in ("labels", "splits", "origins", "refs", "groups")
         }
         return replace(self, **lists, deep=[i for i, p in enumerate(chosen) if p in deep])
 

@@ -1,6 +1,7 @@
 """What a source holds, without the pixels."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -32,9 +33,11 @@ class Dataset:
     splits: Indices
     sites: Texts  # Empty strings where the source has none.
     origins: Texts  # A file's path, or the row's place in the source, such as `test:17`.
+    copies: Indices  # Rows with one number show one picture.
+    groups: Indices  # Rows with one number count as one: a patient's images, or copies.
     store: Path | None = None  # Array sources: the decoded pixels, row for row.
     digests: Texts | None = None  # File sources: each file's SHA-256.
-    groups: Texts | None = None  # File sources: images with one value stay in one split.
+    group_names: Texts | None = None  # File sources: as the source has them, or empty.
     deep: NDArray[np.bool_] | None = None  # File sources: which have over 8 bits.
     rendering: Rendering = field(default_factory=Rendering)
     layout: str = ""  # One sentence on how the source was read.
@@ -46,6 +49,16 @@ class Dataset:
         window = self.rendering.window
         deep = f" Images of over 8 bits get data.window={spelt(window)}." if window else ""
         return (self.layout + deep).strip()
+
+    @cached_property
+    def has_copy(self) -> NDArray[np.bool_]:
+        """Which rows have a copy, other than within their named group."""
+        units = np.arange(len(self.copies))
+        if self.group_names is not None:
+            named = len(units) + np.unique(self.group_names, return_inverse=True)[1]
+            units = np.where(self.group_names == "", units, named)
+        distinct = np.unique(np.column_stack([self.copies, units]), axis=0)
+        return np.bincount(distinct[:, 0])[self.copies] > 1
 
     @property
     def has_sites(self) -> bool:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from fedsap_app.data.copies import SIDE, thumbnail
 from fedsap_app.data.dataset import Pixels
 from fedsap_app.data.image_files import Picture, opened
 from fedsap_app.data.window import Range, Rendering, to_8_bits, value_range, window_for
@@ -53,19 +54,22 @@ class Probe(NamedTuple):
     is_deep: bool
     own_window: Range | None
     patient: str  # A digest, so that the cache holds no patient's id.
-    peak: float = 0.0  # A deep image's largest value.
+    peak: float  # A deep image's largest value.
+    thumbnail: bytes  # For finding copies.
 
 
 def probe(path: Path) -> Probe:
     """Also checks that the file decodes."""
-    with opened(path, 32) as picture:
+    with opened(path, 2 * SIDE) as picture:
         content = picture.content
         patient = picture.patient and hashlib.sha256(picture.patient.encode()).hexdigest()[:16]
+        size = content.shape[:2] if isinstance(content, np.ndarray) else content.size[::-1]
+        small = _render(picture, (min(size[0], SIDE), min(size[1], SIDE), 3), AS_IT_COMES)
+        grey = thumbnail(Image.fromarray(small)).tobytes()
         if isinstance(content, np.ndarray):
             peak = float(np.nan_to_num(np.fmax.reduce(content, None), posinf=0))
-            return Probe(value_range(content), True, picture.own_window, patient, peak)
-        small = _render(picture, (min(content.height, 32), min(content.width, 32), 3), AS_IT_COMES)
-        return Probe((float(small.min()), float(small.max())), False, None, patient)
+            return Probe(value_range(content), True, picture.own_window, patient, peak, grey)
+        return Probe((float(small.min()), float(small.max())), False, None, patient, 0.0, grey)
 
 
 def decode(path: Path, shape: Shape, rendering: AnyRendering = AS_IT_COMES) -> Pixels:

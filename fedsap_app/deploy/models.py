@@ -4,9 +4,9 @@ from pathlib import Path
 
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.names import printable
-from fedsap_app.common.tables import percent, table
+from fedsap_app.common.tables import table
 from fedsap_app.deploy.layout import read_site
-from fedsap_app.inference.folder import CARD, check_files, read_card
+from fedsap_app.inference.folder import CARD, check_files, nameable_classes, read_card
 from fedsap_app.inference.shelf import LATEST, Shelf
 
 
@@ -35,7 +35,8 @@ def _lines(shelf: Shelf) -> list[str]:
     for model in shelf.models:
         try:
             card = read_card(shelf.folder(model.number))
-            facts = [str(card.round), str(len(card.classes)), percent(card.scores.accuracy.head)]
+            classes, scores = nameable_classes(shelf.folder(model.number)), card.scores.model
+            facts = [str(card.round), str(len(classes)), scores.text("accuracy") if scores else "-"]
         except InputError:
             facts = ["-"] * 3
         number = f"{model.number}{' (in use)' * (model == in_use)}"

@@ -30,7 +30,7 @@ def check_run(settings: Settings, display: Display) -> Settings:
     if divided.dataset.description:
         display.show(printable(divided.dataset.description))
     minimum = 1 if settings.privacy.epsilon else settings.data.share_minimum
-    if traits.shares_only_statistics and divided.counts[..., TRAIN].max() < minimum:
+    if traits.shares_only_statistics and divided.group_counts[..., TRAIN].max() < minimum:
         raise InputError(nothing_shared(minimum))
     for name in settings.model.name:
         display.status(f"Finding {name}")

@@ -1,14 +1,17 @@
 """A client's evaluation results, in the form in which they are sent and stored."""
 
-import math
 from collections.abc import Sequence
 from typing import Annotated
 
 from pydantic import BaseModel, Field, FiniteFloat, NonNegativeInt
 
-Fraction = Annotated[float, Field(ge=0, le=1)]
-Difference = Annotated[float, Field(ge=-1, le=1)]
-Word = Annotated[str, Field(max_length=40)]
+from fedsap_app.evaluation.counts import EDGES, TENTHS
+from fedsap_app.evaluation.gain import Gain
+from fedsap_app.evaluation.measures import Fraction, Measures, Word
+
+Count = Annotated[int, Field(ge=0, le=10**8)]
+Confusion = list[tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt]]  # True, predicted, count.
+Histogram = Annotated[list[Count], Field(min_length=len(EDGES) + 1, max_length=len(EDGES) + 1)]
 MEASURES = ("accuracy", "balanced_accuracy", "validation")
 RULES = ("head", "prototype", "all_classes")
 REPRESENTATION = {  # What users see of `Representation`: each title, and whether it is an accuracy.
@@ -36,7 +39,7 @@ class OwnImages(BaseModel):
 
     accuracy: Fraction | None
     balanced_accuracy: Fraction | None
-    confusion: list[tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt]]  # True, predicted, count
+    confusion: Confusion
 
 
 class Representation(BaseModel):
@@ -53,35 +56,6 @@ class Representation(BaseModel):
     effective_rank: FiniteFloat
 
 
-class Gain(BaseModel):
-    """Accuracy minus that alone, on the same test images, with a 95% interval."""
-
-    only_federated: NonNegativeInt  # Images that only the federated model got right.
-    only_alone: NonNegativeInt
-    difference: Difference
-    low: Difference
-    high: Difference
-
-    @classmethod
-    def of(cls, ours: Sequence[bool], alone: Sequence[bool]) -> "Gain":
-        """The interval is Agresti and Min's (2005): Wald's, with half an image more per cell."""
-        won = sum(a and not b for a, b in zip(ours, alone, strict=True))
-        lost, padded = won - sum(ours) + sum(alone), len(ours) + 2
-        centre, difference = (won - lost) / padded, (won - lost) / len(ours)
-        margin = 1.96 * math.sqrt(won + lost + 1 - (won - lost) * centre) / padded
-        low, high = max(centre - margin, -1), min(centre + margin, 1)
-        return cls(only_federated=won, only_alone=lost, difference=difference, low=low, high=high)
-
-    @property
-    def verdict(self) -> str:
-        if self.low > 0 or self.high < 0:
-            return "gains" if self.low > 0 else "loses"
-        return "may gain" if self.difference > 0 else "may lose" if self.difference else "even"
-
-    def __str__(self) -> str:
-        return f"{100 * self.difference:+.1f} ({100 * self.low:+.1f} to {100 * self.high:+.1f})"
-
-
 class Scores(BaseModel):
     """`head` and `prototype` are on the client's own images; `all_classes` on the common ones."""
 
@@ -90,10 +64,37 @@ class Scores(BaseModel):
     validation: ByRule = ByRule()
     test_images: NonNegativeInt = 0
     silhouette: float | None = Field(None, ge=-1, le=1)  # Of the validation images' features.
-    rules: dict[str, OwnImages] = Field(default_factory=dict)  # After the last round only.
+    # The rest comes after the last round only.
+    rules: dict[str, OwnImages] = Field(default_factory=dict)
+    representation: Representation | None = None
+    choices: dict[Word, Word | FiniteFloat] = Field(default_factory=dict, max_length=10)
+    # These are of the classifier that `predict` uses. Classes are given by number.
+    model: Measures | None = None
     alone: "Scores | None" = None
     gain: Gain | None = None
-    choices: dict[Word, Word | FiniteFloat] = Field(default_factory=dict, max_length=10)
-    # For each tenth of the default rule's confidence: test images, summed confidence, right ones.
-    calibration: list[tuple[NonNegativeInt, FiniteFloat, NonNegativeInt]] = Field([], max_length=10)
-    representation: Representation | None = None
+    confusion: Confusion = []
+    histograms: dict[NonNegativeInt, tuple[Histogram, Histogram]] = {}
+    calibration: list[tuple[NonNegativeInt, FiniteFloat, NonNegativeInt]] = Field(
+        [], max_length=TENTHS
+    )
+    untested: list[NonNegativeInt] = []
+    exchanged: list[tuple[NonNegativeInt, NonNegativeInt]] = []
+    copies: Fraction = 0.0  # The share of the site's images that have a copy.
+    sites_per_group: float = Field(1.0, ge=1, le=10**4)  # Over 1 if simulated sites share groups.
+
+    def withholding(self, labels: set[int], classes: Sequence[str]) -> "Scores":
+        """Without what is said of these classes in particular."""
+        hidden = {classes[label] for label in labels}
+
+        def rows(cells: Confusion) -> Confusion:
+            return [cell for cell in cells if cell[0] not in labels]
+
+        told = self.model_copy(deep=True)
+        told.confusion, told.untested = rows(told.confusion), sorted({*told.untested, *labels})
+        told.histograms = {n: pair for n, pair in told.histograms.items() if n not in labels}
+        told.exchanged = [pair for pair in told.exchanged if labels.isdisjoint(pair)]
+        for result in told.rules.values():
+            result.confusion = rows(result.confusion)
+        for model in filter(None, (told.model, told.alone.model if told.alone else None)):
+            model.per_class = {n: each for n, each in model.per_class.items() if n not in hidden}
+        return told

@@ -1,4 +1,4 @@
-"""Scoring a client's classifier."""
+"""Scoring a client's network under each rule, as papers do, and finding what it knows."""
 
 import torch
 from torch import Tensor
@@ -6,7 +6,6 @@ from torch import Tensor
 from fedsap_app.common.tensors import CPU, Tensors, moved
 from fedsap_app.evaluation.scores import ByRule, OwnImages, Scores
 from fedsap_app.geometry.bank import class_prototypes
-from fedsap_app.geometry.calibration import fit_temperature
 from fedsap_app.geometry.metrics import accuracy, balanced_accuracy, confusion, silhouette
 from fedsap_app.geometry.novelty import distance, left_out_distance, threshold
 from fedsap_app.geometry.rules import Rules
@@ -37,7 +36,7 @@ def evaluate(
     detailed: bool = False,
 ) -> Scores:
     """Score the client's own images and, where given, those common to all clients."""
-    rules = Rules.from_tensors(moved(rules.tensors(), CPU))
+    rules = rules.to(CPU)
 
     def predict(features: Tensor, logits: Tensor) -> Tensors:
         return {rule: rules.scores(rule, features, logits).argmax(1) for rule in rules.names}
@@ -74,23 +73,6 @@ def evaluate(
             if detailed
         },
     )
-
-
-def class_scores(network: Network, rules: Rules, rule: str, examples: Examples) -> Tensor:
-    """[images, classes], on the CPU."""
-    features, logits, _ = on_cpu(network, examples)
-    return Rules.from_tensors(moved(rules.tensors(), CPU)).scores(rule, features, logits)
-
-
-def right_answers(network: Network, rules: Rules, examples: Examples, rule: str = "head") -> Tensor:
-    return class_scores(network, rules, rule, examples).argmax(1) == examples.labels.cpu()
-
-
-def calibrate(network: Network, rules: Rules, validation: Examples) -> dict[str, float | None]:
-    """Each rule's temperature."""
-    rules = Rules.from_tensors(moved(rules.tensors(), CPU))
-    features, logits, labels = on_cpu(network, validation)
-    return {r: fit_temperature(rules.scores(r, features, logits), labels) for r in rules.names}
 
 
 def known_region(network: Network, rules: Rules, data: ClientData) -> tuple[Tensor, float | None]:

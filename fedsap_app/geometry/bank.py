@@ -49,9 +49,8 @@ def class_prototypes(features: Tensor, labels: Tensor) -> Report:
     return classes, sums / counts[:, None]
 
 
-def shareable_means(sums: Tensor, counts: Tensor, minimum: int) -> tuple[Tensor, Tensor]:
-    """Class means and counts, both zero for a class with fewer than `minimum` images."""
-    shared = counts >= minimum
+def shareable_means(sums: Tensor, counts: Tensor, shared: Tensor) -> tuple[Tensor, Tensor]:
+    """Class means and counts, both zero for the classes that are not `shared` [classes]."""
     means = sums / counts.clamp(min=1)[:, None]
     return torch.where(shared[:, None], means, 0.0), counts * shared
 

@@ -1,25 +1,27 @@
 """Temperature scaling (Guo et al. 2017) that stays modest on small validation sets."""
 
-from collections.abc import Sequence
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-BINS = 10
+from fedsap_app.geometry.groups import balanced_weights, effective_groups
+from fedsap_app.geometry.rules import RULED_OUT
+
+FLOOR = 1e-3  # On a label's probability, so that one wrong label cannot decide.
 
 
-def fit_temperature(scores: Tensor, labels: Tensor) -> float | None:
+def fit_temperature(scores: Tensor, labels: Tensor, groups: Tensor) -> float | None:
     """The temperature at which top-class confidence best predicts being right.
 
-    A correct prediction has Platt's target (n + 1) / (n + 2) instead of 1, so that ten right
-    answers out of ten do not become certainty. Returns None without images.
+    A correct prediction has Platt's target (n + 1) / (n + 2) instead of 1, so that ten groups
+    right out of ten do not become certainty. Returns None without images.
     """
     if not len(labels):
         return None
     scores = scores.double().cpu()
     right = scores.argmax(1) == labels.cpu()
-    targets = right.double() * (right.sum() + 1) / (right.sum() + 2)
+    evidence = len(groups[right].unique())
+    targets = right.double() * (evidence + 1) / (evidence + 2)
     candidates = torch.logspace(-3, 4, 211).tolist()
 
     def loss(temperature: float) -> float:
@@ -29,16 +31,19 @@ def fit_temperature(scores: Tensor, labels: Tensor) -> float | None:
     return float(min(candidates, key=loss))
 
 
-def reliability(confidence: Tensor, right: Tensor) -> list[tuple[int, float, int]]:
-    """For each tenth of confidence: the images in it, their summed confidence, and how many of
-    them were right."""
-    bins = (confidence * BINS).long().clamp(max=BINS - 1)
-    return [
-        (int(inside.sum()), float(confidence[inside].sum()), int(right[inside].sum()))
-        for inside in (bins == number for number in range(BINS))
+def softened_temperature(scores: Tensor, labels: Tensor, groups: Tensor) -> float:
+    """For a discriminant: the temperature of least log loss, with every class weighing the same.
+
+    Platt's share of doubt, 1 / (n + 2), is spread over the classes that are not ruled out.
+    """
+    candidates = torch.logspace(-0.5, 2.5, 13)
+    if not len(labels):
+        return float(candidates.median())
+    weights, possible = balanced_weights(labels), (scores > RULED_OUT / 1e6).double()
+    doubt = 1 / (effective_groups(weights, groups) + 2)
+    targets = (1 - doubt) * F.one_hot(labels, scores.shape[1])
+    targets = targets + doubt * possible / possible.sum(1, keepdim=True)
+    fits = [
+        weights @ (targets * ((scores / t).softmax(1) + FLOOR).log()).sum(1) for t in candidates
     ]
-
-
-def calibration_error(bins: Sequence[Sequence[float]]) -> float:
-    """The mean gap between confidence and accuracy, over the images in `reliability`'s bins."""
-    return sum(abs(confidence - right) for _, confidence, right in bins) / sum(b[0] for b in bins)
+    return float(candidates[torch.stack(fits).argmax()])

@@ -1,5 +1,6 @@
 """Linear discriminant analysis from moments that add exactly across clients."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -27,6 +28,12 @@ class Moments(Record):
     def empty(cls, num_classes: int, dim: int) -> "Moments":
         return cls.of(torch.zeros(0, dim), torch.zeros(0, dtype=torch.int64), num_classes)
 
+    @classmethod
+    def around(cls, counts: Tensor, means: Tensor, within: Tensor) -> "Moments":
+        """Those of classes with these means, and this scatter [dim, dim] within the classes."""
+        sums, (rows, columns) = means * counts[:, None], torch.triu_indices(*within.shape)
+        return cls(counts, sums, (within + sums.T @ means)[rows, columns])
+
     def __add__(self, other: "Moments") -> "Moments":
         return Moments(
             self.counts + other.counts, self.sums + other.sums, self.scatter + other.scatter
@@ -48,6 +55,17 @@ class Moments(Record):
         full[columns, rows] = self.scatter
         return full
 
+    def within(self) -> Tensor:
+        """The scatter [dim, dim] of the features around their class means."""
+        return self.full_scatter() - self.sums.T @ self.means
+
+    def made_possible(self) -> "Moments":
+        """The nearest that features of unit length could have, for what is left of noisy ones."""
+        values, vectors = torch.linalg.eigh(self.within())
+        means = self.means / self.means.norm(dim=1, keepdim=True).clamp(min=1)
+        within = vectors * values.clamp(min=0) @ vectors.T
+        return Moments.around(self.counts.clamp(min=0), means, within)
+
 
 def oracle_shrinkage(covariance: Tensor, images: float) -> float:
     """The oracle-approximating shrinkage of Chen et al. 2010, without its 2/dim terms."""
@@ -63,14 +81,27 @@ def fit_discriminant(moments: Moments, shrinkage: float | None) -> tuple[Tensor,
     S is the pooled within-class covariance, moved towards a sphere by `shrinkage`; None derives
     that from the moments. Classes without images are ruled out.
     """
-    images, dim = float(moments.counts.sum()), moments.sums.shape[1]
-    means = moments.means
-    within = (moments.full_scatter() - moments.sums.T @ means) / max(images, 1)
-    gamma = oracle_shrinkage(within, images) if shrinkage is None else shrinkage
-    variance = float(within.trace()) / dim
+    (matrix,) = fit_discriminants(moments, [shrinkage])
+    return matrix[:, :-1].contiguous(), matrix[:, -1].contiguous()
+
+
+def fit_discriminants(moments: Moments, shrinkages: Sequence[float | None]) -> list[Tensor]:
+    """The same for each shrinkage, as a matrix [classes, dim + 1]: weights, then the bias."""
+    return fit_to_means(moments.counts, moments.means, moments.within(), shrinkages)
+
+
+def fit_to_means(
+    counts: Tensor, means: Tensor, within: Tensor, shrinkages: Sequence[float | None]
+) -> list[Tensor]:
+    images, dim, matrices = float(counts.sum()), len(within), []
+    covariance = within / max(images, 1)
+    variance = float(covariance.trace()) / dim
     if variance < 1e-10:  # One image per class: all that is left is the nearest mean.
-        gamma, variance = 1.0, 1 / dim
+        shrinkages, variance = [1.0] * len(shrinkages), 1 / dim
     sphere = variance * torch.eye(dim, dtype=within.dtype, device=within.device)
-    weights = torch.linalg.solve((1 - gamma) * within + gamma * sphere, means.T).T
-    biases = torch.where(moments.counts > 0, -(weights * means).sum(1) / 2, RULED_OUT)
-    return weights.float(), biases.float()
+    for shrinkage in shrinkages:
+        gamma = oracle_shrinkage(covariance, images) if shrinkage is None else shrinkage
+        weights = torch.linalg.solve((1 - gamma) * covariance + gamma * sphere, means.T).T
+        biases = torch.where(counts > 0, -(weights * means).sum(1) / 2, RULED_OUT)
+        matrices.append(torch.column_stack([weights, biases]).float())
+    return matrices

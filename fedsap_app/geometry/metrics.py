@@ -1,7 +1,5 @@
 """Accuracy from predictions [images] and labels [images]. Each is None without images."""
 
-import math
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -12,8 +10,8 @@ def accuracy(predictions: Tensor, labels: Tensor) -> float | None:
 
 
 def balanced_accuracy(predictions: Tensor, labels: Tensor) -> float | None:
-    """Mean recall over the classes that occur in `labels`."""
-    if not len(labels):
+    """Mean recall over the classes that occur in `labels`, which must be two at least."""
+    if len(labels.unique()) < 2:
         return None
     counts = labels.bincount()
     hits = labels[predictions == labels].bincount(minlength=len(counts))
@@ -43,9 +41,3 @@ def silhouette(features: Tensor, labels: Tensor) -> float | None:
     nearest = (totals / sizes).masked_fill(members.bool(), torch.inf).amin(1)
     each = ((nearest - within) / torch.maximum(nearest, within)).nan_to_num()
     return float((each * (sizes[labels] > 1)).mean())
-
-
-def clearly_better(ours: Tensor, theirs: Tensor) -> bool:
-    """Of two sets of answers [images], each right or not: a lead of two standard errors."""
-    won, lost = int((ours & ~theirs).sum()), int((theirs & ~ours).sum())
-    return won - lost > 2 * math.sqrt(won + lost)

@@ -109,6 +109,4 @@ def denoised(noisy: NoisyMoments) -> Moments:
         apart = (values - typical).sign() * ((values - typical) ** 2 - edge**2).clamp(min=0).sqrt()
         values = (apart + (typical - apart.mean()).clamp(min=typical / 10)).clamp(min=edge / 50)
         within = vectors * values @ vectors.T
-    means = means * signal[:, None]
-    sums, (rows, columns) = means * counts[:, None], torch.triu_indices(dim, dim)
-    return Moments(counts.long(), sums, (within + sums.T @ means)[rows, columns])
+    return Moments.around(counts.long(), means * signal[:, None], within)

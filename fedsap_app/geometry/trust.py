@@ -1,25 +1,98 @@
-"""How far a site should trust the others, by cross-validation on its own training images."""
+"""How a site borrows from the others for its own classes, by cross-validation over its groups."""
 
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fedsap_app.geometry.discriminant import Moments, fit_discriminant
-from fedsap_app.geometry.rules import RULED_OUT
+from fedsap_app.geometry.calibration import softened_temperature
+from fedsap_app.geometry.discriminant import Moments, fit_discriminants
+from fedsap_app.geometry.groups import (
+    assign_folds,
+    balanced_weights,
+    effective_groups,
+    group_counts,
+    standard_error,
+)
+from fedsap_app.geometry.rules import RULED_OUT, linear_scores
 
-TRUSTS = (0.0, 0.01, 0.03, 0.1, 0.3, 1.0)  # What one of the others' images counts for.
 SHRINKAGES = (0.9, 0.6, 0.3, 0.1, 0.02)
-TEMPERATURES = torch.logspace(-0.5, 2.5, 13).tolist()
 FOLDS = 5
-FLOOR = 1e-3  # On a label's probability, so that one wrong label cannot decide.
-EVIDENCE = 1.0  # Standard errors by which the others must help.
+SHARPNESS = 2.0  # Makes the expected error nearly a count of errors, which wrong labels sway less.
+EVIDENCE = 1.0  # Standard errors by which a way of borrowing must beat the site alone.
+HEAD_START = 0.5  # Errors that borrowing is forgiven. They matter only where groups are few.
+
+
+class Borrowing(NamedTuple):
+    trust: float = 0.0  # What one of the others' images counts for.
+    moved: int = 0  # Or else: the groups that their class mean counts for, in this site's style.
+
+
+ALONE = Borrowing()
+BORROWINGS = (*map(Borrowing, (0.1, 0.3, 1.0)), Borrowing(moved=10), Borrowing(moved=100))
+
+
+class Samples(NamedTuple):
+    features: Tensor
+    labels: Tensor
+    groups: Tensor
+
+    def rows(self, chosen: Tensor) -> "Samples":
+        return Samples(*(column[chosen] for column in self))
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """A linear classifier, and its scores for held-out images. Its temperature is in both."""
+
+    matrix: Tensor  # [classes, dim + 1]: weights, then the bias.
+    held_out: Tensor  # [images, classes]
+
+
+class CrossValidation:
+    """Holds out each fold of `train` in turn, and `validation` from a fit to all of `train`."""
+
+    def __init__(self, train: Samples, validation: Samples, num_classes: int) -> None:
+        self.train, self.own = train, Moments.of(train.features, train.labels, num_classes)
+        self.folds = assign_folds(train.labels, train.groups, FOLDS)
+        self.parts = [
+            train.rows((self.folds == fold) & self._has_rest(fold)[train.labels])
+            for fold in range(FOLDS)
+        ]
+        self.parts.append(validation.rows(self.own.counts[validation.labels] > 0))
+        self.labels = torch.cat([part.labels for part in self.parts])
+        self.groups = torch.cat([part.groups for part in self.parts])
+        self.weights = balanced_weights(self.labels)
+        self.size = effective_groups(self.weights, self.groups) if len(self.labels) else 0.0
+
+    def run(self, fit: Callable[[Moments], Sequence[Tensor]]) -> list[Fitted]:
+        """`fit` gives some classifiers from the site's moments."""
+        matrices, scores = fit(self.own), []
+        for fold, part in enumerate(self.parts):
+            fitted = matrices
+            if fold < FOLDS and len(part.labels):
+                out = self.train.rows(self.folds == fold)
+                fitted = fit(self.own + Moments.of(*out[:2], len(self.own.counts)) * -1)
+            scores.append(torch.stack([linear_scores(each, part.features) for each in fitted]))
+        return list(map(Fitted, matrices, torch.cat(scores, 1)))
+
+    def calibrated(self, fitted: Fitted, class_scores: Tensor) -> Fitted:
+        """A discriminant's scores are far too sure to be averaged, or added to a prior."""
+        temperature = softened_temperature(class_scores, self.labels, self.groups)
+        return Fitted(fitted.matrix / temperature, fitted.held_out / temperature)
+
+    def _has_rest(self, fold: int) -> Tensor:
+        rest = self.train.rows(self.folds != fold)
+        return group_counts(rest.labels, rest.groups, len(self.own.counts)) > 0
 
 
 class Choice(NamedTuple):
-    trust: float
-    shrinkage: float
-    temperature: float  # A discriminant's scores are far too sure to be added to a prior.
+    fitted: Fitted
+    alone: Fitted
+    facts: dict[str, float]
 
 
 def log_prior(counts: Tensor) -> Tensor:
@@ -27,49 +100,77 @@ def log_prior(counts: Tensor) -> Tensor:
     return torch.where(counts > 0, (counts / counts.sum()).log(), RULED_OUT).float()
 
 
-def fit_trusting(own: Moments, others: Moments | None, trust: float, shrinkage: float) -> Tensor:
-    """Weights, then the bias [classes, dim + 1], from own moments plus `trust` × the others'."""
-    moments = own + others * trust if others and trust else own
-    return torch.column_stack(fit_discriminant(moments, shrinkage))
-
-
 def choose_trust(
-    features: Tensor,
-    labels: Tensor,
-    num_classes: int,
+    folds: CrossValidation,
     others: Moments | None,
     trust: float | None = None,
     shrinkage: float | None = None,
 ) -> Choice:
-    """The choice with the least held-out loss, for what is not given.
+    """The mean of the ways of borrowing that beat the site alone, or else the site alone.
 
-    The best without the others stands unless another beats it by `EVIDENCE`, image by image.
+    They are judged by their expected error on held-out images, with every class weighing the same.
+    `trust` and `shrinkage` are chosen too, unless they are given.
     """
-    trusts = (0.0,) if others is None else TRUSTS if trust is None else (trust,)
-    grid = [(w, gamma) for w in trusts for gamma in ((shrinkage,) if shrinkage else SHRINKAGES)]
-    own = Moments.of(features, labels, num_classes)
-    fold = labels.argsort(stable=True).argsort() % FOLDS  # Each class is spread over the folds.
-    scored = own.counts[labels] > 1  # A lone image has no class left when it is held out.
-    scores = features.new_zeros(len(grid), len(labels), num_classes)
-    for rows in ((fold == number) & scored for number in range(FOLDS)):
-        rest = own + Moments.of(features[rows], labels[rows], num_classes) * -1
-        for index, candidate in enumerate(grid if rows.any() else ()):
-            fitted = fit_trusting(rest, others, *candidate)
-            scores[index, rows] = features[rows] @ fitted[:, :-1].T + fitted[:, -1]
-    losses: dict[Choice, Tensor] = {}
-    for candidate, held_out in zip(grid, scores[:, scored], strict=True):
-        for temperature in TEMPERATURES:
-            shares = (held_out / temperature + log_prior(own.counts)).softmax(1)
-            of_label = shares.gather(1, labels[scored, None]).flatten()
-            losses[Choice(*candidate, temperature)] = -(of_label.double() + FLOOR).log()
+    ways = [] if others is None else BORROWINGS if trust is None else [Borrowing(trust)]
+    shrinkages = (shrinkage,) if shrinkage else SHRINKAGES
+    group_size = len(folds.train.labels) / len(folds.train.groups.unique())
+    among_own = log_prior((folds.own.counts > 0).float())
 
-    def best(choices: list[Choice]) -> Choice:
-        return min(choices, key=lambda choice: float(losses[choice].sum()))
+    def fit(own: Moments) -> list[Tensor]:
+        each = [own, *(_borrowed(own, others, way, group_size) for way in ways if others)]
+        return [matrix for moments in each for matrix in fit_discriminants(moments, shrinkages)]
 
-    cautious = best([choice for choice in losses if choice.trust == trusts[0]])
-    leads = {c: losses[cautious] - loss for c, loss in losses.items() if c.trust != trusts[0]}
-    return best([cautious, *(choice for choice, lead in leads.items() if _is_clear(lead))])
+    def errors(fitted: Fitted) -> Tensor:
+        shares = (SHARPNESS * fitted.held_out + among_own).softmax(1)
+        return 1 - shares.gather(1, folds.labels[:, None]).flatten().double()
+
+    fits = iter(folds.calibrated(each, each.held_out + among_own) for each in folds.run(fit))
+    best = {
+        way: min(
+            zip(shrinkages, fits, strict=False),
+            key=lambda pair: float(errors(pair[1]) @ folds.weights),
+        )
+        for way in (ALONE, *ways)
+    }
+    alone = best[ALONE][1]
+    kept = [w for w in ways if trust or _helps(errors(alone) - errors(best[w][1]), folds)]
+    chosen = [best[way] for way in kept or [ALONE]]
+    facts = {"shrinkage": fmean(gamma for gamma, _ in chosen)}
+    if others:
+        shares = [_share(others, way, group_size) for way in kept or [ALONE]]
+        facts |= {"trust": fmean(shares), "moved_means": fmean([w.moved > 0 for w in kept] or [0])}
+    mean = Fitted(
+        torch.stack([fitted.matrix for _, fitted in chosen]).mean(0),
+        torch.stack([fitted.held_out for _, fitted in chosen]).mean(0),
+    )
+    return Choice(mean, alone, {name: round(value, 3) for name, value in facts.items()})
 
 
-def _is_clear(lead: Tensor) -> bool:
-    return len(lead) > 1 and bool(lead.mean() > EVIDENCE * lead.std() / len(lead) ** 0.5)
+def moved_to(own: Moments, others: Moments, most: float) -> Moments:
+    """The others' moments as if they had this site's style, and `most` images of a class at most.
+
+    Sites differ mostly by one offset in their features, which the classes in common show.
+    """
+    in_common = own.counts * others.counts / (own.counts + others.counts).clamp(min=1)
+    offset = in_common.double() @ (own.means - others.means) / in_common.sum().clamp(min=1e-9)
+    counts = others.counts.double().clamp(max=most)
+    within = others.within() * counts.sum() / others.counts.sum()
+    return Moments.around(counts, others.means + offset, within)
+
+
+def _borrowed(own: Moments, others: Moments, way: Borrowing, group_size: float) -> Moments:
+    return own + (
+        moved_to(own, others, way.moved * group_size) if way.moved else others * way.trust
+    )
+
+
+def _share(others: Moments, way: Borrowing, group_size: float) -> float:
+    counted = others.counts.double().clamp(max=way.moved * group_size).sum()
+    return way.trust + float(counted / others.counts.sum())
+
+
+def _helps(lead: Tensor, folds: CrossValidation) -> bool:
+    if not len(lead):  # Each class is one group here, so the others know more.
+        return True
+    margin = EVIDENCE * standard_error(lead, folds.weights, folds.groups)
+    return float(lead @ folds.weights) + HEAD_START / folds.size > margin

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fedsap_app.common.errors import InputError, listing, suggest
-from fedsap_app.common.names import printable
+from fedsap_app.common.names import natural_order, printable
 from fedsap_app.common.tensors import load_tensors, moved, under
 from fedsap_app.config.loading import Overrides
 from fedsap_app.config.plugins import is_import_path, look_in_working_directory
@@ -19,12 +19,15 @@ from fedsap_app.data.image_files import FORMAT_NAMES, UnreadableImage
 from fedsap_app.data.pixels import conform, decode_and_check
 from fedsap_app.data.sources.walk import Tree, walk
 from fedsap_app.data.window import spelt
+from fedsap_app.evaluation.predictions import Predictions
 from fedsap_app.geometry.novelty import distance
 from fedsap_app.geometry.rules import Rules
-from fedsap_app.inference.assessment import Assessment, assess
+from fedsap_app.inference.assessment import Assessment
 from fedsap_app.inference.export import export_onnx
 from fedsap_app.inference.folder import COPY_AGAIN, ENCODER, TENSORS, check_files, read_card
+from fedsap_app.inference.labelled import read_labelled
 from fedsap_app.inference.prediction import Prediction
+from fedsap_app.inference.training_images import IMAGES, TrainingImages
 from fedsap_app.models.embedding import embed
 from fedsap_app.models.front import Front
 from fedsap_app.models.network import Network, as_input, build_network
@@ -54,9 +57,9 @@ class _Pipeline(nn.Module):
 
 
 class Classifier:
-    """The model in `RUN/clients/ID`, under one inference rule.
+    """The classifier in `RUN/clients/ID`, which is the one that the run's figures describe.
 
-    `rule` is `head`, `prototype` or `all-classes`; None takes the folder's default. `trust`
+    `rule` takes another of a paper's rules instead: `head`, `prototype` or `all-classes`. `trust`
     repeats the import path of a user's own architecture, which is called only if it is given.
     """
 
@@ -67,7 +70,7 @@ class Classifier:
         device: str = "auto",
         trust: str | None = None,
     ) -> None:
-        folder = Path(folder).expanduser().absolute()
+        self._folder = folder = Path(folder).expanduser().absolute()
         self._card = card = read_card(folder)
         self.classes = list(card.classes)
         self.rule = (rule or card.default_rule).replace("_", "-")
@@ -130,13 +133,56 @@ class Classifier:
         return np.concatenate([np.zeros(0, np.float32), *(o[1] for o in self._run_arrays(images))])
 
     def evaluate(
-        self, source: str | Path, split: str | None = None, overrides: Overrides = ()
+        self,
+        source: str | Path,
+        split: str | None = None,
+        overrides: Overrides = (),
+        include_training: bool = False,
     ) -> Assessment:
         """Score a labelled folder or a table: all of it, or one of its splits.
 
         `overrides` say how to read it, as for a run: `data.labels`, `data.columns.*` and so on.
+        The images that the model trained on, their copies and the rest of their groups are left
+        out unless `include_training` is set. Raises `InputError` if no image is left.
         """
-        return assess(self._card, self.rule, Path(source), split, overrides, self._predict_files)
+        seen = TrainingImages.of(self._folder, self._card.method)
+        found = read_labelled(self._card, Path(source), split, overrides, seen)
+        rows = [n for n, trained in enumerate(found.trained_on) if include_training or not trained]
+        if not rows:
+            raise InputError(
+                f"The model trained on every image in {Path(source).absolute()}, on a copy or on "
+                "its group. Give other images, or add --include-training to score them anyway."
+            )
+        named = list(self._predict_files([found.paths[row] for row in rows]))
+        skipped = [f"{each.path}: {each.problem}" for each in named if each.problem]
+        rows = [row for row, each in zip(rows, named, strict=True) if not each.problem]
+        unknown = sorted({found.labels[row] for row in rows} - {*self.classes}, key=natural_order)
+        classes = [*self.classes, *unknown]
+        shares = torch.tensor([each.probabilities for each in named if not each.problem])
+        predictions = Predictions(
+            nn.functional.pad(shares, (0, len(unknown))),
+            torch.tensor([classes.index(found.labels[row]) for row in rows]),
+            torch.tensor([found.groups[row] for row in rows]),
+        )
+        trained = sum(found.trained_on)
+        return Assessment.of_predictions(
+            predictions,
+            classes,
+            rule=self.rule,
+            unknown_classes=unknown,
+            training_images_left_out=0 if include_training else trained,
+            skipped=found.skipped + skipped,
+            outside_window=[each.path for each in named if each.outside_window],
+            notes=(*found.notes, *self._about_training(seen, trained, include_training)),
+        )
+
+    def _about_training(self, seen: TrainingImages | None, count: int, included: bool) -> list[str]:
+        if seen is None:
+            return [f"{self._folder} has no {IMAGES}, so any training images here were scored too."]
+        what = f"{count} images that the model trained on, or their copies or groups"
+        if included:
+            return [f"These figures are flattered by {what}."] * bool(count)
+        return [f"Left out {what}. --include-training scores them too."] * bool(count)
 
     def window_note(self, outside: Sequence[Path]) -> list[str]:
         """What to tell the user about these images, which are outside the window."""
@@ -190,7 +236,14 @@ class Classifier:
                 far = float(distances[0]) if distances else None
                 unknown = far is not None and self.threshold is not None and far > self.threshold
                 found[path] = Prediction(
-                    path, *ranking[0], None, far, unknown, ranking, outside[path]
+                    path,
+                    *ranking[0],
+                    None,
+                    far,
+                    unknown,
+                    ranking,
+                    outside[path],
+                    tuple(shares.tolist()),
                 )
             yield from (found[path] for path in chunk)
 

@@ -1,29 +1,31 @@
 """A client's model folder, which is complete by itself and can be copied anywhere."""
 
-import csv
 import hashlib
 import json
 import shutil
 import tempfile
+from itertools import compress
 from pathlib import Path
 
 from pydantic import BaseModel, Field
 
 from fedsap_app.common.errors import InputError, listing
 from fedsap_app.common.files import FORMAT, file_digest, write_atomically
-from fedsap_app.common.names import csv_text, escaped
 from fedsap_app.common.stored import damaged, read_stored
-from fedsap_app.common.tensors import Tensors, save_tensors
+from fedsap_app.common.tensors import Tensors, load_tensors, save_tensors, under
+from fedsap_app.config.registry import METHODS, traits_of
 from fedsap_app.data.client_images import ClientImages
-from fedsap_app.data.dataset import SPLITS, TRAIN, UNLABELLED
 from fedsap_app.data.pixels import AnyRendering, WhiteLevel
 from fedsap_app.data.window import Rendering
 from fedsap_app.evaluation.scores import Scores
+from fedsap_app.geometry.rules import Rules
+from fedsap_app.inference.training_images import IMAGES, write_image_list
+from fedsap_app.migrations.scores import with_model
 from fedsap_app.models import trained
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.weights import Weights
 
-CARD, TENSORS, ENCODER, IMAGES = "model.json", "model.safetensors", "encoder", "images.csv"
+CARD, TENSORS, ENCODER = "model.json", "model.safetensors", "encoder"
 COPY_AGAIN = "Copy the model folder again, or write it anew with `fedsap resume RUN`."
 
 
@@ -64,21 +66,10 @@ def write_model_folder(
         checksums[CARD] = _digest(json.loads(card.model_dump_json()))
         card = card.model_copy(update={"checksums": checksums})
         write_atomically(new / CARD, card.model_dump_json(indent=1))
-        _write_image_list(new / IMAGES, images)
+        write_image_list(new / IMAGES, images)
         if folder.exists():
             shutil.move(folder, Path(scratch) / "old")
         new.rename(folder)
-
-
-def _write_image_list(path: Path, images: ClientImages) -> None:
-    with path.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(["row" if images.store else "path", "label", "split"])
-        for origin, key, split in zip(images.origins, images.labels, images.splits, strict=True):
-            if split == UNLABELLED:  # As a manifest spells it.
-                writer.writerow([escaped(origin), SPLITS[UNLABELLED], SPLITS[TRAIN]])
-            else:
-                writer.writerow([escaped(origin), csv_text(images.classes[key]), SPLITS[split]])
 
 
 def save_encoder(folder: Path, blueprint: Blueprint, dim: int, tensors: Tensors) -> None:
@@ -101,7 +92,17 @@ def read_card(folder: Path) -> ModelCard:
     card = read_stored(path, ModelCard, COPY_AGAIN)
     if card.checksums.get(CARD) not in (None, _digest(json.loads(path.read_bytes()))):
         raise InputError(f"{path} is damaged, or was edited. {COPY_AGAIN}")
+    card.scores = with_model(card.scores, card.classes, card.default_rule)
     return card
+
+
+def nameable_classes(folder: Path) -> list[str]:
+    """Those that the model can give as an answer. It lists the whole federation's."""
+    card, tensors = read_card(folder), load_tensors(folder / TENSORS)
+    is_shared = card.method not in METHODS or traits_of(card.method).shares_classifier
+    rules, bias = Rules.from_tensors(under("rules/", tensors)), tensors.get("network/head.bias")
+    nameable = rules.nameable(card.default_rule, bias, is_shared).tolist()
+    return list(compress(card.classes, nameable))
 
 
 def _digest(card: dict[str, object]) -> str:

@@ -21,3 +21,4 @@ class Prediction:
     unknown: bool = False
     ranking: tuple[tuple[str, float], ...] = ()
     outside_window: bool = False
+    probabilities: tuple[float, ...] = ()  # In the order of the classifier's `classes`.

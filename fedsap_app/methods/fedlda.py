@@ -55,13 +55,15 @@ class FedLDALearner(Learner):
     def classifier(self) -> tuple[Network, Rules]:
         if "scatter" in self.shared:
             others = others_in(dict(self.shared), shared_moments(self, self.network))
+            others = others.made_possible() if self.settings.privacy.epsilon else others
             own = discriminant(self, self.network, others, shrinkage=self.options.shrinkage)
             self.choices = own.choices
             return own.network, own.rules
         network, rules = super().classifier()
         counts = self.class_counts.float().clamp(min=UNSEEN_IMAGES)
         prior = (counts / counts.sum()).log()
-        return network, replace(rules, log_prior=prior, centres=self.shared.get("centres"))
+        centres = self.shared.get("centres")
+        return network, replace(rules, log_prior=prior, centres=centres, default="all_classes")
 
     @torch.no_grad()
     def _add_unshared_classes(self) -> None:

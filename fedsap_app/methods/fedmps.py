@@ -89,7 +89,7 @@ class FedMPSLearner(PrototypeLearner):
         deep = self.class_means(*self.last_epoch())
         last_epoch = self.shallow_seen[-len(self.shallow_seen) // self.training().epochs :]
         sums, counts = (torch.stack(column).sum(0) for column in zip(*last_epoch, strict=True))
-        shallow = shareable_means(sums, counts, 1)[0] * (deep["counts"] > 0)[:, None]
+        shallow = shareable_means(sums, counts, deep["counts"] > 0)[0]
         return deep | {"shallow": shallow}
 
 

@@ -38,7 +38,7 @@ class FedNHLearner(FedAvgLearner):
     def upload(self) -> Tensors:
         features = F.normalize(embed(self.network, self.data.train.inputs)[0], dim=1)
         sums, counts = class_sums(features, self.data.train.labels, self.num_classes)
-        means, counts = shareable_means(sums, counts, self.share_minimum)
+        means, counts = shareable_means(sums, counts, self.shareable)
         # The head is frozen here, so its place carries the class means.
         return super().upload() | {HEAD: F.normalize(means, dim=1), "counts": counts}
 

@@ -86,11 +86,13 @@ class PrototypeLearner(Learner):
     def fresh_features(self) -> tuple[Tensor, Tensor]:
         return embed(self.network, self.data.train.inputs)[0], self.data.train.labels
 
-    def class_means(self, features: Tensor, labels: Tensor, minimum: int | None = None) -> Tensors:
-        """Both are zero for a class with too few images to be shared."""
+    def class_means(self, features: Tensor, labels: Tensor, to_share: bool = True) -> Tensors:
+        """Both are zero for a class with too few images or groups `to_share`."""
         features = F.normalize(features, dim=1) if self.unit_features else features
         sums, counts = class_sums(features, labels, self.num_classes)
-        means, counts = shareable_means(sums, counts, minimum or self.share_minimum)
+        # `drop-last` can leave a class fewer images in an epoch than the site has.
+        wanted = self.shareable & (counts >= self.share_minimum) if to_share else counts > 0
+        means, counts = shareable_means(sums, counts, wanted)
         return {"prototypes": means, "counts": counts}
 
     def classifier(self) -> tuple[Network, Rules]:
@@ -100,7 +102,7 @@ class PrototypeLearner(Learner):
         if (unshared := rules.own & ~self.shareable & ~bank.present).any():
             rows = unshared[train.labels]
             features, _ = embed(network, train.inputs[rows])
-            means = self.class_means(features, train.labels[rows], minimum=1)["prototypes"]
+            means = self.class_means(features, train.labels[rows], to_share=False)["prototypes"]
             bank = Bank(bank.prototypes + means, bank.present | unshared)
         return network, replace(rules, bank=bank, unit_features=self.unit_features)
 

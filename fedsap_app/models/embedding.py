@@ -19,7 +19,7 @@ def embed(network: Network, inputs: Tensor) -> tuple[Tensor, Tensor]:
     """Features and logits."""
     head = network.eval().head
     if not len(inputs):
-        return head.weight[:0], head.weight.T[:0]
+        return head.weight.detach()[:0], head.weight.detach().T[:0]
     if isinstance(network.encoder, TunedBlocks):
         features = _tuned_features(network.encoder, inputs)
         return features, head(features)

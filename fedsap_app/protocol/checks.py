@@ -1,7 +1,8 @@
 """Checking a reply before anything in it is used."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from itertools import chain
 
 import torch
 from flwr.app import Message
@@ -96,15 +97,28 @@ def check_values(tensors: Tensors) -> None:
             raise Rejected(f"its {name} holds a negative variance")
 
 
-def check_outcome(outcome: Outcome, trained: bool, evaluated: bool, num_classes: int) -> None:
+def check_outcome(
+    outcome: Outcome, trained: bool, evaluated: bool, classes: Collection[str]
+) -> None:
     if (outcome.snapshot is not None) != trained or (outcome.scores is not None) != evaluated:
         raise Rejected("its reply does not answer what was asked")
     if (scores := outcome.scores) is None:
         return
-    for cells in (result.confusion for result in scores.rules.values()):
-        in_range = all(max(true, guess) < num_classes and n for true, guess, n in cells)
+    for cells in (scores.confusion, *(result.confusion for result in scores.rules.values())):
+        in_range = all(max(true, guess) < len(classes) and n for true, guess, n in cells)
         if not in_range or sum(count for _, _, count in cells) > scores.test_images:
             raise Rejected("its confusion matrix is implausible")
+    model, numbers = scores.model, [*scores.untested, *chain(*scores.exchanged)]
+    is_paired = model and scores.alone and scores.alone.model
+    if (
+        any(number >= len(classes) for number in numbers)
+        or not set(scores.histograms) <= {true for true, _, _ in scores.confusion}
+        or not all(map(any, chain(*scores.histograms.values())))
+        or (model and not set(model.per_class) <= set(classes))
+        or (model and model.test_images != scores.test_images)
+        or (scores.gain and not is_paired)
+    ):
+        raise Rejected("its scores do not fit together")
 
 
 def check_counts(update: Update, classes: Mapping[str, str]) -> None:

@@ -4,28 +4,31 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import torch
 from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
 from safetensors import safe_open
 
 from fedsap_app.common.stored import RESTORE, read_stored
 from fedsap_app.config.registry import BASELINE
-from fedsap_app.evaluation.scores import Gain
+from fedsap_app.data.client_images import ClientImages
+from fedsap_app.data.dataset import TEST
+from fedsap_app.evaluation.gain import Gain
 from fedsap_app.report.chart import Chart, colour
 from fedsap_app.report.lettering import shown
 from fedsap_app.report.subject import Group, Subject
-from fedsap_app.runs.closing import gains
 from fedsap_app.runs.folder import ANSWERS
+from fedsap_app.runs.site_tables import gains
 
 MOST_LABELS = 40
 MOST_PANELS = 6
+MOST_NUMBERED = 20  # Rows or columns of a heat map whose numbers can still be read.
 
 
 def client_charts(subject: Subject) -> Iterator[Chart]:
     if subject.distinct:
         yield _holdings(subject.distinct[0])
         yield _similarity(subject.distinct)
-        if not subject.is_comparison:
-            yield _confusion(subject.distinct[0])
 
 
 def _gains_of(subject: Subject, group: Group) -> dict[str, Gain]:
@@ -38,29 +41,28 @@ def _gains_of(subject: Subject, group: Group) -> dict[str, Gain]:
             paths = [run.client_state(number) / ANSWERS for run in (group.first, local.runs[seed])]
             answers = [read_stored(p, list[bool], RESTORE) for p in paths if p.exists()]
             if len(answers) == 2 and len(answers[0]) == len(answers[1]) > 0:
-                found[name] = Gain.of(*answers)
+                images = ClientImages.read(paths[0].with_name("share.json"))
+                groups = torch.tensor(images.groups)[torch.tensor(images.splits) == TEST]
+                found[name] = Gain.of(torch.tensor(answers[0]), torch.tensor(answers[1]), groups)
             elif gain := _unpaired(name, summary, local.summaries[seed]):
                 found[name] = gain
     return dict(sorted(found.items(), key=lambda item: item[1].difference))
 
 
 def _unpaired(client: str, *summaries: dict[str, Any]) -> Gain | None:
-    """Older runs kept no answers, so their difference has no interval."""
-    ours, alone = (
-        s["per_client"].get(client, {}).get("accuracy", {}).get("head") for s in summaries
-    )
-    if ours is None or alone is None:
+    """For runs that kept no answers."""
+    ours, alone = (summary["per_client"].get(client, {}).get("model") for summary in summaries)
+    if not (ours and alone and ours["test_groups"] and alone["test_groups"]):
         return None
-    ends = dict.fromkeys(("difference", "low", "high"), ours - alone)
-    return Gain(only_federated=0, only_alone=0, **ends)
+    return Gain.unpaired(ours["accuracy"], alone["accuracy"], ours["test_groups"])
 
 
 def gains_chart(subject: Subject) -> Chart:
     chart = Chart(
         "gains",
         "Each client's gain over training alone",
-        "Points of the head's accuracy on the client's own test images, worst first, for the first "
-        "seed. A line is the 95% interval: where it crosses zero, the difference may be chance.",
+        "Points of accuracy on the client's own test images, worst first, for the first seed. "
+        "A line is the 95% interval: where it crosses zero, the difference may be chance.",
     )
     found = [
         (index, group, gained)
@@ -126,10 +128,9 @@ def _similarity(groups: list[Group]) -> Chart:
     return chart
 
 
-def _confusion(group: Group) -> Chart:
-    summary = next(iter(group.summaries.values()))
-    chart = Chart("confusion", "Confusion matrix", "The head, on all clients' own test images.")
-    if tested := summary["per_class"].get("head"):
+def confusion_chart(summary: dict[str, Any]) -> Chart:
+    chart = Chart("confusion", "Confusion matrix", "All sites' own test images together.")
+    if tested := summary["per_class"]["model"]:
         names = summary["classes"]
         counts = [[row["predicted_as"].get(name, 0) for name in names] for row in tested.values()]
         (axes,) = chart.panels(1, height=4.6)
@@ -147,7 +148,15 @@ def _matrix(
     what: str,
     **look: Any,
 ) -> None:
-    chart.figure.colorbar(axes.imshow(values, aspect="auto", interpolation="nearest", **look))
+    picture = axes.imshow(values, aspect="auto", interpolation="nearest", **look)
+    are_counts = values.dtype.kind == "i"
+    chart.figure.colorbar(picture, ticks=MaxNLocator(integer=True) if are_counts else None)
+    for row, column in np.argwhere(values) if max(values.shape) <= MOST_NUMBERED else ():
+        value = values[row, column]
+        text = str(value) if are_counts else f"{value:.2f}".replace("0.", ".").replace("1.00", "1")
+        is_dark = np.dot(picture.to_rgba(value)[:3], (0.3, 0.6, 0.1)) < 0.5
+        size, ink = min(9, 80 / max(values.shape) + 1.5), "white" if is_dark else "black"
+        axes.text(column, row, text, ha="center", va="center", size=size, color=ink)
     _label(axes, columns, rows)
     chart.numbers += [
         {"quantity": what, "row": rows[r], "column": columns[c], "value": values[r, c].item()}

@@ -1,4 +1,4 @@
-"""What the owners of the images need first: did each site gain, and what does the model miss?"""
+"""What the owners of the images need first: how good each site's classifier is, and its gain."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from fedsap_app.common.errors import listing
-from fedsap_app.geometry.calibration import calibration_error
+from fedsap_app.evaluation.counts import calibration_error
 from fedsap_app.report.chart import Chart, colour
+from fedsap_app.report.lettering import shown
 from fedsap_app.report.results import Results
-from fedsap_app.runs.closing import class_rows, gains, site_rows
+from fedsap_app.runs.site_tables import class_rows, gain_rows, gains, score_rows
 
 VERDICTS = {
     "gains": "clearly better",
@@ -19,26 +19,72 @@ VERDICTS = {
     "may lose": "worse, but that may be chance",
     "loses": "clearly worse",
 }
+MOST_CURVES = 20
 
 
-def decision_tables(summary: Mapping[str, Any]) -> list[Results]:
-    if summary["accuracy"]["head"] is None:
+def scores_table(summary: Mapping[str, Any], by_site: bool) -> Results:
+    header, *rows = score_rows(summary, by_site, in_full=True)
+    notes = [
+        "The classifier that predict uses, on each site's own test images. In brackets are 95% "
+        "intervals, in which a patient's images or the copies of a picture count as one.",
+        "Commonest class is the accuracy of always giving that answer.",
+        "Balanced accuracy counts every class equally, and an AUROC of 0.5 is chance.",
+    ]
+    notes += ["A measure is undefined if one class was tested."] * any(
+        "undefined" in r for r in rows
+    )
+    return Results(header, rows, notes, title="How good is each site's classifier?")
+
+
+def gains_table(summary: Mapping[str, Any]) -> list[Results]:
+    if not (verdicts := Counter(gain.verdict for gain in gains(summary).values())):
         return []
-    (header, *sites), (columns, *classes) = site_rows(summary), class_rows(summary)
-    verdicts = Counter(gain.verdict for gain in gains(summary).values())
+    header, *rows = gain_rows(summary)
     told = [f"at {verdicts[key]} {words}" for key, words in VERDICTS.items() if verdicts[key]]
     notes = [f"Against training alone, on each site's own test images: {'; '.join(told)}."]
-    notes = notes if told else ["This run has no gains over training alone: it needs alone=true."]
-    notes.append("Head is accuracy on those images, and all classes is on every site's together.")
-    if "trust" in header:
-        notes.append("Trust is what one of the others' images counts for; the site chose it.")
-    untested = summary["untested_classes"]
-    rare = [f"Too rare to test: {listing(untested, most=100)}." if untested else ""]
-    rare.append("A recall from a handful of images says little.")
-    return [
-        Results(list(header), [list(row) for row in sites], notes, title="Did each site gain?"),
-        Results(columns, classes, rare, title="Recall of each class"),
+    meanings = {
+        "trust": "Trust is what one of the others' images counts for; the site chose it.",
+        "names": "Names is how many of the federation's classes the site's classifier can name.",
+        "all sites' images": "On all sites' test images together, every class counts equally.",
+    }
+    notes += [text for column, text in meanings.items() if column in header]
+    return [Results(header, rows, notes, title="Did each site gain?")]
+
+
+def classes_table(summary: Mapping[str, Any]) -> list[Results]:
+    header, *rows = class_rows(summary, in_full=True)
+    notes = [
+        "Over all sites' test images. Sensitivity is the share of a class's images that were named "
+        "so, and specificity the share of the other images that were not."
     ]
+    return [Results(header, rows, notes, title="Each class")] if rows else []
+
+
+def roc_chart(summary: Mapping[str, Any]) -> Chart:
+    caption = (
+        "What each class's probability would find at other thresholds, on all sites' test images. "
+        "The diagonal is chance. Sites send counts in 20 bins, so the curves have corners."
+    )
+    chart, found = Chart("roc", "ROC curves", caption), summary["histograms"]
+    if not found:
+        return chart
+    if len(found) > MOST_CURVES:
+        chart.caption += f" These are the {MOST_CURVES} classes with the lowest AUROC."
+    areas = {name: summary["per_class"]["model"][name]["auroc"] or 0 for name in found}
+    worst = sorted(found, key=lambda name: areas[name])[:MOST_CURVES]
+    (axes,) = chart.panels(1, height=4.4)
+    axes.plot([0, 100], [0, 100], color="0.6", linewidth=0.8)
+    for index, name in enumerate(name for name in found if name in worst):
+        hits, alarms = (np.cumsum([0, *found[name][kind][::-1]]) for kind in ("own", "others"))
+        hits, alarms = 100 * hits / hits[-1], 100 * alarms / alarms[-1]
+        axes.plot(alarms, hits, color=colour(index), label=shown(name))
+        chart.numbers += [
+            {"class": name, "false_alarms": x, "sensitivity": y}
+            for x, y in dict.fromkeys(zip(alarms.tolist(), hits.tolist(), strict=True))
+        ]
+    axes.set(xlabel="false alarms: 100 − specificity (%)", ylabel="sensitivity (%)", aspect="equal")
+    chart.legend()
+    return chart
 
 
 def calibration_chart(summary: Mapping[str, Any]) -> Chart:

@@ -6,14 +6,24 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import yaml
 from jinja2 import Environment
 
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.files import replacing, write_atomically
+from fedsap_app.common.names import printable
+from fedsap_app.config.loading import to_yaml
+from fedsap_app.evaluation.warnings import in_short
 from fedsap_app.report.chart import Chart
-from fedsap_app.report.clients import client_charts, gains_chart
+from fedsap_app.report.clients import client_charts, confusion_chart, gains_chart
 from fedsap_app.report.curves import curves
-from fedsap_app.report.decision import calibration_chart, decision_tables
+from fedsap_app.report.decision import (
+    calibration_chart,
+    classes_table,
+    gains_table,
+    roc_chart,
+    scores_table,
+)
 from fedsap_app.report.embedding import embedding_chart
 from fedsap_app.report.lettering import drawing
 from fedsap_app.report.mistakes import mistakes_chart
@@ -28,7 +38,12 @@ from fedsap_app.report.results import (
 )
 from fedsap_app.report.subject import Subject
 from fedsap_app.report.tallies import tally_charts
-from fedsap_app.runs.closing import privacy_notes
+from fedsap_app.runs.closing import is_scored, privacy_notes
+from fedsap_app.runs.folder import RunFolder
+
+SIMULATION_ONLY = ("engine", "device", "workers", "together", "ray-address", "checkpoint-seconds")
+DATA_AT_REAL_SITES = {"classes", "aliases", "match-case", "test-share", "labelled", "share-minimum"}
+DATA_AT_REAL_SITES |= {"window", "crop", "image-size", "mean", "std"}
 
 # In a Python file, because a Flower bundle cannot carry HTML.
 TEMPLATE = """<!doctype html>
@@ -47,9 +62,14 @@ th, td { font-size: .9rem; padding: .35rem .5rem; text-align: right;
 td { white-space: nowrap } td.long { white-space: normal; min-width: 12rem }
 p, td.long { overflow-wrap: anywhere }
 th:first-child, td:first-child { text-align: left }
+.warnings { background: #fff6e0; border-left: .3rem solid #d98200; margin: 1.2rem 0;
+            padding: .5rem 1rem } .warnings p { color: inherit }
 </style>
 <h1>{{ title }}</h1>
 <p>{{ setting }}</p>
+{% if warnings %}<div class="warnings"><strong>Warnings</strong>
+{% for text in warnings %}<p>{{ text }}</p>
+{% endfor %}</div>{% endif %}
 {% for part in parts %}{% if part.title %}<h2>{{ part.title }}</h2>{% endif %}
 {% if part.header %}<div class="wide"><table>
 <tr>{% for cell in part.header %}<th>{{ cell }}</th>{% endfor %}</tr>
@@ -62,7 +82,7 @@ th:first-child, td:first-child { text-align: left }
      src="data:image/png;base64,{{ pictures[part.name] }}">
 {% endif %}{% endfor %}
 {% if config %}<h2>Settings</h2>
-<details><summary>Those of the first run</summary><pre>{{ config }}</pre></details>{% endif %}
+<details><summary>Show them</summary><pre>{{ config }}</pre></details>{% endif %}
 </html>
 """
 
@@ -101,7 +121,8 @@ def write_report(
             setting=_setting(subject) if first else "No run finished.",
             parts=[part for part in parts if isinstance(part, Results) or part.numbers],
             pictures=pictures,
-            config=first and first.config.read_text("utf-8"),
+            warnings=_warnings(subject),
+            config=first and _settings_shown(first),
         )
     )
     write_atomically(root / "report.html", page)
@@ -115,12 +136,36 @@ def _parts(subject: Subject, tables: list[Results], mistakes: bool) -> list[Resu
     if subject.is_comparison:
         return [*tables, *paper_charts(subject), gained, *rest]
     run = subject.distinct[0].first
-    summary, progress = run.read_summary(), run.progress()
-    model = [calibration_chart(summary), *([mistakes_chart(run)] if mistakes else [])]
-    if progress and progress.has_named_sites(run.settings()) and (own := decision_tables(summary)):
-        overall = replace(tables[0], title="Over all sites")
-        return [own[0], gained, own[1], *model, overall, *tables[1:], *rest]
-    return [*tables, *rest, gained, *model]
+    summary, settings, progress = run.read_summary(), run.settings(), run.progress()
+    model = [confusion_chart(summary), roc_chart(summary), calibration_chart(summary)]
+    model += [mistakes_chart(run)] if mistakes else []
+    if not is_scored(summary):
+        return [*tables[1:], *rest, gained, *model]
+    if not (progress and progress.has_named_sites(settings)):
+        return [*tables, scores_table(summary, by_site=False), *rest, gained, *model]
+    by_rule = [replace(tables[0], title="By rule")] if progress.shows_rules(settings) else []
+    sites = [scores_table(summary, by_site=True), *gains_table(summary)]
+    return [*sites, gained, *classes_table(summary), *model, *by_rule, *tables[1:], *rest]
+
+
+def _warnings(subject: Subject) -> list[str]:
+    """In a comparison, those of each method's first seed."""
+    found = [
+        warning | {"text": f"{group.label}: " * subject.is_comparison + warning["text"]}
+        for group in subject.distinct
+        for warning in next(iter(group.summaries.values()))["warnings"]
+    ]
+    return list(map(printable, in_short(found)))
+
+
+def _settings_shown(run: RunFolder) -> str:
+    progress = run.progress()
+    if progress is None or progress.venue.clients_in_run_folder:
+        return run.config.read_text("utf-8")
+    settings = yaml.safe_load(to_yaml(run.settings()))
+    settings["data"] = {k: v for k, v in settings["data"].items() if k in DATA_AT_REAL_SITES}
+    shown = {key: value for key, value in settings.items() if key not in SIMULATION_ONLY}
+    return yaml.safe_dump(shown, sort_keys=False, allow_unicode=True)
 
 
 def _write_tables(
@@ -144,8 +189,10 @@ def _write_tables(
 def _setting(subject: Subject) -> str:
     run = subject.distinct[0].first
     settings, summary, progress = run.settings(), run.read_summary(), run.progress()
-    data = f"{Path(settings.data.source).name}, {settings.data.partition} partition"
-    data = data if progress and progress.venue.clients_in_run_folder else "Real sites"
+    is_real = not (progress and progress.venue.clients_in_run_folder)
+    data = "Real sites" if is_real else Path(settings.data.source).name
+    if progress and progress.shows_rules(settings):
+        data += f", {settings.data.partition} partition"
     return (
         f"{data}; {summary['clients']} clients; "
         f"{', '.join(settings.model.name)}; rounds: {summary['rounds']}. "

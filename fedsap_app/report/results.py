@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean, stdev
+from typing import Any
 
 from rich.filesize import decimal
 
@@ -14,6 +15,7 @@ from fedsap_app.common.errors import InputError, suggest
 from fedsap_app.common.names import csv_text, printable
 from fedsap_app.config.registry import BASELINE, METHODS, traits_of
 from fedsap_app.evaluation.scores import REPRESENTATION
+from fedsap_app.geometry.rules import MODEL
 from fedsap_app.report.subject import PROBE, Group, Subject, figure
 from fedsap_app.runs.closing import short_findings
 from fedsap_app.runs.folder import SCORES_HEADER
@@ -129,7 +131,7 @@ def tabulate(subject: Subject) -> Results:
             Estimate.of([figure(summary, group.rule) for summary in summaries]),
             *(_paired(group, subject.peer(group, method)) for method in references),
             *(_paired(group, anchor) for anchor in anchors),
-            Estimate.of([summary["accuracy"]["all_classes"] for summary in summaries]),
+            Estimate.of([_on_all_classes(summary, group.rule) for summary in summaries]),
         ]
         sent = fmean(sum(summary["bytes_per_round"].values()) for summary in summaries)
         seconds = fmean(summary["seconds_per_round"] for summary in summaries)
@@ -150,6 +152,11 @@ def tabulate(subject: Subject) -> Results:
     header = ["Method", "Rule", *titles, "Sent per round", "Seconds per round"]
     header += [*["Tuned"] * tuning, "Seeds"]
     return Results(header, _without_repeats(subject, rows), _notes(subject, tuning), numbers)
+
+
+def _on_all_classes(summary: Mapping[str, Any], rule: str) -> float | None:
+    found: float | None = summary[MODEL if rule == MODEL else "accuracy"]["all_classes"]
+    return found
 
 
 def _without_repeats(subject: Subject, rows: list[list[str]]) -> list[list[str]]:

@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field
 from fedsap_app.common.errors import InputError, suggest
 from fedsap_app.common.files import FORMAT
 from fedsap_app.common.stored import read_stored
+from fedsap_app.geometry.rules import MODEL
 from fedsap_app.report.lettering import shown
 from fedsap_app.runs.folder import RunFolder
 
@@ -44,7 +45,9 @@ def figure(summary: Mapping[str, Any], rule: str, measure: str = "accuracy") -> 
         key = PROBE if measure == "accuracy" else f"{PROBE}_{measure}"
         probed: float | None = (summary.get("representation") or {}).get(key)
         return probed
-    scored: float | None = summary[measure][rule]
+    scored: float | None = (
+        (summary[MODEL] or {}).get(measure) if rule == MODEL else summary[measure][rule]
+    )
     return scored
 
 
@@ -100,8 +103,9 @@ class Subject:
             unfinished = "Run the same `fedsap compare` again."
             study = read_stored(folder / COMPARISON, Comparison, unfinished)
         else:
-            entry = Entry(method=RunFolder(folder).settings().method, runs=["."])
-            study = Comparison(rule="head", entries=[entry])
+            settings = RunFolder(folder).settings()
+            rule = MODEL if settings.data.partition == "auto" else "head"
+            study = Comparison(rule=rule, entries=[Entry(method=settings.method, runs=["."])])
             unfinished = f"Finish it with: fedsap resume {folder}"
         groups = []
         for entry in study.entries:

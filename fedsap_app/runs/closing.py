@@ -7,13 +7,19 @@ from rich.filesize import decimal
 
 from fedsap_app.common.errors import listing
 from fedsap_app.common.tables import percent, table
-from fedsap_app.evaluation.scores import REPRESENTATION, RULES, Gain
+from fedsap_app.config.schema import Settings
+from fedsap_app.evaluation.scores import REPRESENTATION, RULES
+from fedsap_app.runs.progress import Progress
+from fedsap_app.runs.site_tables import class_rows, gain_rows, gains, score_rows
 
-LONGEST_TABLE = 31
-PAIRED = ("accuracy", "head"), ("balanced_accuracy", "head"), ("accuracy", "all_classes")
+LONGEST_TABLE = 32
+LEGEND = (
+    "These are the classifiers that `fedsap predict` uses. In brackets are 95% intervals.",
+    "Commonest class is the accuracy of always giving that answer.",
+)
 
 
-def round_detail(row: Mapping[str, Any], evaluated: Mapping[str, Any]) -> str:
+def round_detail(row: Mapping[str, Any], evaluated: Mapping[str, Any], by_rule: bool) -> str:
     """`row` is the round's line of metrics; `evaluated` holds the scores of the round before."""
     train, detail = row["train"], ""
     weighted = [
@@ -27,8 +33,8 @@ def round_detail(row: Mapping[str, Any], evaluated: Mapping[str, Any]) -> str:
         )
         detail += f", {train['count/right']:.0f} right" if "count/right" in train else ""
     accuracies = [
-        f"{rule} {percent(evaluated[f'validation/{rule}'])}"
-        for rule in ("head", "prototype")
+        f"{rule} " * by_rule + percent(evaluated[f"validation/{rule}"])
+        for rule in ("head", "prototype")[: 1 + by_rule]
         if f"validation/{rule}" in evaluated
     ]
     if accuracies:
@@ -36,24 +42,17 @@ def round_detail(row: Mapping[str, Any], evaluated: Mapping[str, Any]) -> str:
     return detail
 
 
-def closing_table(summary: Mapping[str, Any], by_site: bool) -> list[str]:
-    """With `by_site`, the sites and classes are real ones, and each gets a row."""
-    scored = summary["accuracy"]["head"] is not None
-    lines = []
-    if scored and (by_site or gains(summary)):
-        lines += _if_short(site_rows(summary), "Each site's results")
-    if scored and by_site:
-        lines += _if_short(class_rows(summary), "Each class's recall and confusions")
-    titles = {"head": "head", "prototype": "prototype", "all_classes": "all classes"}
-    columns = {
-        "test": summary["accuracy"],
-        "balanced": summary["balanced_accuracy"],
-        "validation": summary["validation"],
-    }
-    if summary["alone"]:
-        columns["test, alone"] = summary["alone"]["accuracy"]
-    rows = [[titles[r], *(percent(column[r]) for column in columns.values())] for r in RULES]
-    lines += table([["Mean accuracy", *columns], *rows])
+def closing_table(summary: Mapping[str, Any], settings: Settings, progress: Progress) -> list[str]:
+    """Sites and classes get a row each where they are real ones."""
+    by_site, lines = progress.has_named_sites(settings), []
+    if is_scored(summary):
+        rows = score_rows(summary, by_site)
+        lines += [*table(rows if len(rows) <= LONGEST_TABLE else [rows[0], rows[-1]]), ""]
+        lines += _if_short(gain_rows(summary), "Each site's gains") if gains(summary) else []
+        lines += _if_short(class_rows(summary), "Each class's results") if by_site else []
+        lines += LEGEND
+    if is_scored(summary) and progress.shows_rules(settings):
+        lines += ["", *table(_rule_rows(summary))]
     if sampled := summary.get("sampled"):
         each = ", ".join(f"{rule} {percent(value)}" for rule, value in sampled.items())
         lines += ["", f"Sampled clients before training, pooled, over the last rounds: {each}"]
@@ -69,11 +68,26 @@ def closing_table(summary: Mapping[str, Any], by_site: bool) -> list[str]:
     lines.append(f"Seconds per round  {summary['seconds_per_round']:.2f}")
     lines += [f"Privacy            {text}" for text in privacy_notes(summary)]
     lines += [f"{what.capitalize():18} {found}" for what, found in short_findings(summary).items()]
-    if summary["untested_classes"]:
-        lines.append(f"Too rare to test   {listing(summary['untested_classes'])}")
     if summary["not_evaluated"]:
         lines.append(f"Not evaluated      {listing(summary['not_evaluated'])}")
     return lines
+
+
+def is_scored(summary: Mapping[str, Any]) -> bool:
+    return bool(summary["model"] and summary["model"]["accuracy"] is not None)
+
+
+def _rule_rows(summary: Mapping[str, Any]) -> list[list[str]]:
+    columns = {
+        "test": summary["accuracy"],
+        "balanced": summary["balanced_accuracy"],
+        "validation": summary["validation"],
+    }
+    if summary["alone"]:
+        columns["test, alone"] = summary["alone"]["accuracy"]
+    rules = [rule for rule in RULES if summary["accuracy"][rule] is not None]
+    rows = [[r.replace("_", " "), *(percent(each[r]) for each in columns.values())] for r in rules]
+    return [["Mean accuracy by rule", *columns], *rows]
 
 
 def privacy_notes(summary: Mapping[str, Any]) -> list[str]:
@@ -96,47 +110,6 @@ def short_findings(summary: Mapping[str, Any]) -> dict[str, str]:
     """Those of a method's own findings that are a word or a number."""
     findings = summary.get("findings", {}).items()
     return {k.replace("_", " "): str(v) for k, v in findings if isinstance(v, str | int | float)}
-
-
-def gains(summary: Mapping[str, Any]) -> dict[str, Gain]:
-    return {name: Gain(**s["gain"]) for name, s in summary["per_client"].items() if s.get("gain")}
-
-
-def losing(name: str, gain: Gain) -> str | None:
-    """What a site that scores below its own model is told."""
-    if gain.difference >= 0:
-        return None
-    sure = "That is more than chance" if gain.high < 0 else "That may be chance"
-    return f"{name} does worse than alone on its own test images: {gain} points. {sure}."
-
-
-def site_rows(summary: Mapping[str, Any]) -> list[tuple[str, ...]]:
-    """A header, and a row for each site that was scored. Empty columns are left out."""
-    sites = {name: site for name, site in summary["per_client"].items() if "accuracy" in site}
-    gained = gains(summary)
-    rows = [["Site", "test images", "head", "alone", "gain (95%)", "verdict", "trust"]]
-    rows[0] += ["balanced", "alone", "all classes", "alone"]
-    for name, site in sites.items():
-        cells = [
-            percent(each[measure][rule] if each else None)
-            for measure, rule in PAIRED
-            for each in (site, site["alone"])
-        ]
-        gain, trust = gained.get(name), site.get("choices", {}).get("trust")
-        verdict = [str(gain), gain.verdict] if gain else ["-", "-"]
-        verdict.append(f"{trust:g}" if isinstance(trust, float) else "-")
-        rows.append([name, str(site["test_images"]), *cells[:2], *verdict, *cells[2:]])
-    filled = [column for column in zip(*rows, strict=True) if set(column[1:]) != {"-"}]
-    return list(zip(*filled, strict=True))
-
-
-def class_rows(summary: Mapping[str, Any]) -> list[list[str]]:
-    rows = [["Class (head)", "correct", "recall", "most often taken for"]]
-    for name, row in summary["per_class"].get("head", {}).items():
-        wrong = [f"{other} ({n})" for other, n in row["predicted_as"].items() if other != name]
-        fraction = f"{row['correct']}/{row['images']}"
-        rows.append([name, fraction, percent(row["recall"]), wrong[0] if wrong else "-"])
-    return rows
 
 
 def _if_short(rows: Sequence[Sequence[str]], what: str) -> list[str]:

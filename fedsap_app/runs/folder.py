@@ -21,6 +21,7 @@ from fedsap_app.common.stored import damaged, read_stored
 from fedsap_app.config.loading import Overrides, as_keys, load_settings, override, to_yaml
 from fedsap_app.config.schema import Settings
 from fedsap_app.evaluation.scores import MEASURES, Scores
+from fedsap_app.migrations.scores import summary_with_model
 from fedsap_app.runs.progress import Progress, read_progress
 
 ADJUSTABLE = (
@@ -189,6 +190,11 @@ class RunFolder:
         summary = read_stored(self.summary, dict[str, Any], remedy)
         if not {"format", "accuracy"} <= set(summary):
             raise damaged(self.summary, remedy)
+        if "model" not in summary:
+            try:
+                return summary_with_model(summary, self.settings().model.is_frozen)
+            except (LookupError, ValueError):
+                raise damaged(self.summary, remedy) from None
         return summary
 
     @contextmanager

@@ -78,6 +78,10 @@ class Progress(BaseModel):
         """Whether the clients are sites with a name, and not parts drawn by lot."""
         return self.venue is DEPLOYMENT or settings.data.partition in ("natural", "auto")
 
+    def shows_rules(self, settings: Settings) -> bool:
+        """Figures by rule are for a paper's protocol, and not for people with their own images."""
+        return self.venue is SIMULATION and settings.data.partition != "auto"
+
 
 def read_progress(checkpoint: Path) -> Progress:
     try:

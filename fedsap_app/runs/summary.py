@@ -1,15 +1,19 @@
 """A run's results: `summary.json`."""
 
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
 from fedsap_app.common.files import FORMAT
 from fedsap_app.config.schema import Settings
+from fedsap_app.evaluation.pooling import mean_model, per_class, pooled_histograms
 from fedsap_app.evaluation.scores import MEASURES, RULES, Scores
+from fedsap_app.evaluation.warnings import Problem, classes_that_are_sites, site_warnings
 from fedsap_app.geometry.noise import noise_scale
+from fedsap_app.geometry.rules import MODEL
 from fedsap_app.runs.progress import Progress
+
+SUMMED_UP = {"representation", "confusion", "histograms", "untested", "exchanged"}  # Not by client.
 
 
 def mean_scores(scores: Iterable[Scores]) -> dict[str, dict[str, float | None]]:
@@ -61,8 +65,7 @@ def summarise(
     sent = dict(progress.pending["bytes_so_far"])
     sent["down"] += closing_bytes
     alone = [score.alone for score in scores.values() if score.alone]
-    rules = [rule for rule in RULES if any(rule in score.rules for score in scores.values())]
-    per_class = {rule: _per_class(classes, scores.values(), rule) for rule in rules}
+    by_class = per_class(classes, list(scores.values()))
     probed = (s.representation.model_dump() for s in scores.values() if s.representation)
     held = {key for member in progress.members.values() for key in member.counts}
     held_names = [name for key, name in progress.classes.items() if key in held]
@@ -76,13 +79,16 @@ def summarise(
         "bytes_per_round": {way: total / progress.round for way, total in sent.items()},
         "bytes_total": sent,
         "privacy": _privacy(settings),
+        "warnings": _warnings(settings, progress, scores),
+        "model": mean_model(scores.values()),
         **mean_scores(scores.values()),
-        "alone": mean_scores(alone) if alone else None,
+        "alone": {"model": mean_model(alone), **mean_scores(alone)} if alone else None,
         "representation": next(probed, None),
         "sampled": _sampled(settings, rows),
         "classes": classes,
-        "per_class": per_class,
-        "untested_classes": [n for n in held_names if n not in per_class.get("head", {})],
+        "per_class": by_class,
+        "histograms": pooled_histograms(classes, scores.values()),
+        "untested_classes": [n for n in held_names if n not in by_class[MODEL]],
         "not_evaluated": [name for name in progress.members if name not in scores],
         "removed_sites": progress.removed,
         "per_client": {
@@ -90,25 +96,25 @@ def summarise(
                 "train_images": None if member.hides_counts else member.train_images,
                 "unlabelled_images": member.unlabelled_images,
                 "class_counts": {progress.classes[key]: n for key, n in member.counts.items()},
-                **(scores[name].model_dump(exclude={"representation"}) if name in scores else {}),
+                **(scores[name].model_dump(exclude=SUMMED_UP) if name in scores else {}),
             }
             for name, member in progress.members.items()
         },
     }
 
 
-def _per_class(classes: Sequence[str], scores: Iterable[Scores], rule: str) -> dict[str, Any]:
-    """Recall and the confusion matrix's row for each class, over all clients' own test images."""
-    predicted: dict[int, Counter[str]] = {}
-    for score in scores:
-        for true, guess, count in score.rules[rule].confusion if rule in score.rules else []:
-            predicted.setdefault(true, Counter())[classes[guess]] += count
-    return {
-        classes[true]: {
-            "images": row.total(),
-            "correct": row[classes[true]],
-            "recall": row[classes[true]] / row.total(),
-            "predicted_as": dict(row.most_common()),
-        }
-        for true, row in sorted(predicted.items())
-    }
+def _warnings(
+    settings: Settings, progress: Progress, scores: Mapping[str, Scores]
+) -> list[dict[str, Any]]:
+    classes = list(progress.classes.values())
+    found: list[Problem] = []
+    if progress.has_named_sites(settings):
+        holdings = {}
+        for name, member in progress.members.items():
+            holdings[name] = {progress.classes[key]: n for key, n in member.counts.items()}
+            if member.hides_counts and name in scores and (model := scores[name].model):
+                holdings[name] = {label: each.images for label, each in model.per_class.items()}
+        found += classes_that_are_sites(holdings)
+    for name, each in scores.items():
+        found += site_warnings(name, each, classes)
+    return [problem._asdict() for problem in found]

@@ -10,9 +10,9 @@ from fedsap_app.common.hardware import Workers, count_gpus
 from fedsap_app.common.names import printable
 from fedsap_app.config.registry import METHODS
 from fedsap_app.config.schema import Settings
+from fedsap_app.evaluation.warnings import in_short
 from fedsap_app.protocol.events import FolderNamed, RoundDone, RoundScored, Waiting, emit, say, warn
 from fedsap_app.protocol.messages import Enrolment, Request
-from fedsap_app.runs.closing import gains, losing
 from fedsap_app.runs.progress import Profile, Progress
 from fedsap_app.server.names import server_folder
 
@@ -65,23 +65,21 @@ def joined(profile: Profile, enrolment: Enrolment, request: Request, enrolled: i
     if not (withheld and (few or enrolled <= FEW)):
         return
     why = f"fewer than data.share-minimum={request.settings.data.share_minimum} training images"
+    why += " or groups"
     if traits.shares_weights:
         warn(f"{name} has {why} of {listing(withheld)}, yet they shape the weights it sends.")
     elif traits.shares_class_statistics:
         say(f"{name} shares nothing of {listing(withheld)}: {why}.")
 
 
-def losses(summary: Mapping[str, Any]) -> None:
-    told = [text for name, gain in gains(summary).items() if (text := losing(name, gain))]
-    for text in told[:FEW]:
+def problems(summary: Mapping[str, Any]) -> None:
+    for text in in_short(summary["warnings"]):
         warn(text)
-    if len(told) > FEW:
-        warn(f"So do {len(told) - FEW} more; see `gain` in summary.json.")
     clients = summary["per_client"].items()
     if kept := [name for name, s in clients if s.get("choices", {}).get("latest") == "kept"]:
         warn(
-            f"The model in use stays at {listing(kept)}, where it is clearly better than the new "
-            "one. Its owner can choose with `fedsap deploy models`."
+            f"The model in use stays at {listing(kept)}, where it names more classes than the new "
+            "one, or is clearly better. Its owner can choose with `fedsap deploy models`."
         )
 
 

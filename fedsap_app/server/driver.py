@@ -120,7 +120,7 @@ class Driver:
         if is_due or not progress.venue.fixed_clients:
             self.checkpoints.save(progress, strategy.state)
         progress.pending["seconds"] = time.perf_counter() - started
-        return round_detail(progress.pending, dict(evaluated))
+        return round_detail(progress.pending, dict(evaluated), progress.shows_rules(settings))
 
     def _attempt(self, server_round: int) -> Traffic:
         strategy, messages = self.strategy, self._evaluation_messages(server_round - 1)
@@ -320,8 +320,8 @@ class Driver:
             warn(f"No model was written at {listing(undelivered)}. {self._how_to_resume()}")
         if unheard := [name for name in progress.members if name not in progress.snapshots]:
             warn(f"Took part in no round: {listing(unheard)}. Resuming with more rounds lets them.")
-        say("\n".join(["", *closing_table(summary, progress.has_named_sites(settings))]))
-        announce.losses(summary)
+        say("\n".join(["", *closing_table(summary, settings, progress)]))
+        announce.problems(summary)
         warn_of_traces(progress)
         if settings.report:
             from fedsap_app.report.page import write_report

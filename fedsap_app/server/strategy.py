@@ -231,7 +231,7 @@ class BaseStrategy(Configured, Traits, Strategy):
         """Raise `Rejected` unless the reply is a sound answer to what its node was asked."""
         trained, evaluated = node in self._training, node in self._evaluating
         outcome = read_body(reply, Outcome)
-        check_outcome(outcome, trained, evaluated, self.num_classes)
+        check_outcome(outcome, trained, evaluated, self.progress.classes.values())
         if self._template is None:
             totals = self._totals()
             self._template = totals.template() if totals else self.upload_template()

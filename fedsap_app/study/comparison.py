@@ -13,6 +13,7 @@ from fedsap_app.config.schema import Settings
 from fedsap_app.engines.display import Display
 from fedsap_app.engines.preflight import check_run
 from fedsap_app.evaluation.scores import RULES
+from fedsap_app.geometry.rules import MODEL
 from fedsap_app.report.subject import COMPARISON, PROBE, Comparison, Entry, figure, rule_for
 from fedsap_app.runs.folder import RunFolder, new_run_name
 from fedsap_app.runs.resolving import resolve
@@ -42,8 +43,8 @@ def compare(
     vary, tune = {**study.vary, **(vary or {})}, {**study.tune, **(tune or {})}
     if not methods:
         raise InputError("There is nothing to compare. Add --methods fedsap,fedproto, say.")
-    if (rule := rule.replace("-", "_")) not in (*RULES, PROBE):
-        raise InputError(f"Unknown rule {rule!r}. {suggest(rule, (*RULES, PROBE))}")
+    if (rule := rule.replace("-", "_")) not in (known := (MODEL, *RULES, PROBE)):
+        raise InputError(f"Unknown rule {rule!r}. {suggest(rule, known)}")
     names = [name.lower() if name.lower() in METHODS else name for name in as_text([*methods])]
     for name in filter(is_import_path, names):
         look_in_working_directory(name)

@@ -42,7 +42,8 @@ class AloneLearner(Learner):
         kinds = (True, False) if self.settings.model.rank else (False,)
         closed = [discriminant(self, under_linear_head(self.network, tuned)) for tuned in kinds]
         among_own = log_prior((self.class_counts > 0).float())
-        trained = Candidate(self.network, Rules(self.class_counts > 0, log_prior=among_own), {})
+        rules = Rules(self.class_counts > 0, log_prior=among_own, default="head")
+        trained = Candidate(self.network, rules, {})
         best = first_unless_beaten(self, *closed, trained)
         self.choices = best.choices
         return best.network, best.rules

@@ -5,14 +5,18 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fedsap_app.geometry.discriminant import Moments, fit_discriminant
-from fedsap_app.geometry.metrics import clearly_better
-from fedsap_app.geometry.rules import Rules
-from fedsap_app.geometry.trust import choose_trust, fit_trusting, log_prior
+from fedsap_app.common.tensors import CPU, moved
+from fedsap_app.geometry.discriminant import Moments, fit_discriminant, fit_to_means
+from fedsap_app.geometry.groups import clearly_better
+from fedsap_app.geometry.reach import LEAST_FOR_STYLE_ALONE, Reach, choose_advantage
+from fedsap_app.geometry.rules import MODEL, Rules, odds_of_first
+from fedsap_app.geometry.trust import Choice, CrossValidation, Samples, choose_trust, log_prior
 from fedsap_app.models.embedding import embed
 from fedsap_app.models.network import Network
-from fedsap_app.training.examples import Examples
+from fedsap_app.training.examples import ClientData, Examples
 from fedsap_app.training.learner import Learner
+
+GATE_SHRINKAGE = 0.9
 
 
 @dataclass(frozen=True)
@@ -33,34 +37,74 @@ def shared_moments(learner: Learner, network: Network) -> Moments:
     return Moments.of(features[shared], labels[shared], learner.num_classes)
 
 
+def cross_validation(network: Network, data: ClientData) -> CrossValidation:
+    train, validation = (
+        Samples(embed(network, part.inputs)[0].cpu(), part.labels.cpu(), part.groups)
+        for part in (data.train, data.validation)
+    )
+    return CrossValidation(train, validation, network.head.out_features)
+
+
 def discriminant(
-    learner: Learner, network: Network, others: Moments | None = None, **fixed: float | None
+    learner: Learner,
+    network: Network,
+    others: Moments | None = None,
+    trust: float | None = None,
+    shrinkage: float | None = None,
 ) -> Candidate:
     """Set `network`'s head, which chooses among the site's own classes.
 
-    With `others`, the rule `all_classes` has the pooled classifier name the rest. Of `trust` and
-    `shrinkage`, those that are not `fixed` come from cross-validation.
+    With `others`, the pooled classifier names the images that are not of the site's own kind.
     """
-    features, labels = embed(network, learner.data.train.inputs)[0], learner.data.train.labels
-    own = Moments.of(features, labels, learner.num_classes)
-    choice = choose_trust(features, labels, learner.num_classes, others, **fixed)
-    head = fit_trusting(own, others, choice.trust, choice.shrinkage) / choice.temperature
+    folds = cross_validation(network, learner.data)
+    others = others and Moments.read(moved(others.tensors(), CPU))
+    others = others if others and others.counts.any() else None
+    choice = choose_trust(folds, others, trust, shrinkage)
+    head, counts = choice.fitted.matrix, folds.own.counts
     network.head.load_state_dict({"weight": head[:, :-1], "bias": head[:, -1]})
-    held, prior = own.counts > 0, log_prior(own.counts)
-    if others is None:
-        return Candidate(network, Rules(held, log_prior=prior), {"shrinkage": choice.shrinkage})
+    if others:
+        rules = _reaching(folds, choice, others, shrinkage)
+    else:
+        rules = Rules(counts > 0, log_prior=log_prior(counts), default="head", is_calibrated=True)
+    return Candidate(network, rules.to(learner.device), dict(choice.facts))
+
+
+def _reaching(
+    folds: CrossValidation, choice: Choice, others: Moments, shrinkage: float | None
+) -> Rules:
+    def fit(own: Moments) -> list[Tensor]:
+        return [torch.column_stack(fit_discriminant(own + others, shrinkage))]
+
+    def fit_gate(own: Moments) -> list[Tensor]:
+        counts, means = torch.cat([own.counts, others.counts]), torch.cat([own.means, others.means])
+        return fit_to_means(counts, means, own.within() + others.within(), [GATE_SHRINKAGE])
+
+    own, classes = folds.own, len(others.counts)
+    (pooled,), (gate,), prior = folds.run(fit), folds.run(fit_gate), log_prior(own.counts)
+    pooled = folds.calibrated(pooled, pooled.held_out)
+    gate = folds.calibrated(gate, gate.held_out.unflatten(1, (2, classes)).amax(1))
+    home, alone = choice.fitted.held_out + prior, choice.alone.held_out + prior
+    odds = odds_of_first(*gate.held_out.chunk(2, 1))
+    least = 0 if others.counts[own.counts == 0].any() else LEAST_FOR_STYLE_ALONE
+    advantage = choose_advantage((home, pooled.held_out, odds), folds.labels, alone, least)
     everyone = own + others
-    pooled = torch.column_stack(fit_discriminant(everyone, fixed.get("shrinkage")))
-    centres = everyone.means[everyone.counts > 0]
-    pooled, styles = pooled / choice.temperature, torch.stack([own.means, others.means]).float()
-    rules = Rules(held, log_prior=prior, pooled=pooled, styles=styles, centres=centres)
-    return Candidate(network, rules, {"trust": choice.trust, "shrinkage": choice.shrinkage})
+    return Rules(
+        own.counts > 0,
+        log_prior=prior,
+        pooled=pooled.matrix,
+        styles=torch.stack([own.means, others.means]).float(),
+        reach=Reach(torch.ones(2), torch.tensor(advantage), gate.matrix.unflatten(0, (2, classes))),
+        centres=everyone.means[everyone.counts > 0],
+        default=MODEL,
+        is_calibrated=True,
+    )
 
 
 def first_unless_beaten(learner: Learner, *candidates: Candidate) -> Candidate:
     """A site's validation images are few, so only a clear lead on them counts."""
     best, validation = candidates[0], learner.data.validation
     for other in candidates[1:]:
-        if clearly_better(other.right(validation), best.right(validation)):
+        answers = other.right(validation).cpu(), best.right(validation).cpu()
+        if clearly_better(*answers, validation.labels.cpu(), validation.groups):
             best = other
     return best

@@ -10,6 +10,7 @@ from torch import Tensor
 from fedsap_app.common.errors import InputError
 from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.dataset import UNLABELLED
+from fedsap_app.geometry.groups import group_counts
 from fedsap_app.models.blueprint import Blueprint
 
 
@@ -17,12 +18,18 @@ from fedsap_app.models.blueprint import Blueprint
 class Examples:
     inputs: Tensor
     labels: Tensor
+    group_numbers: Tensor | None = None  # None makes each image a group of its own.
 
     def __len__(self) -> int:
         return len(self.labels)
 
+    @property
+    def groups(self) -> Tensor:
+        """On the CPU, since only counting and scoring use them."""
+        return torch.arange(len(self)) if self.group_numbers is None else self.group_numbers
+
     def to(self, device: torch.device) -> "Examples":
-        return Examples(self.inputs.to(device), self.labels.to(device))
+        return Examples(self.inputs.to(device), self.labels.to(device), self.group_numbers)
 
 
 @dataclass(frozen=True)
@@ -32,15 +39,19 @@ class ClientData:
     test: Examples
     # Inputs alone. Labels that a benchmark has hidden are not here.
     unlabelled: Tensor = field(default_factory=lambda: torch.empty(0))
+    group_counts: Tensor | None = None  # Of each class in `train`, where images have groups.
 
     @classmethod
     def of(cls, images: ClientImages, inputs: Tensor, classes: Sequence[str]) -> "ClientData":
         """Label the inputs by the federation's order of class keys."""
         labels, splits = _labels(images, classes), torch.tensor(images.splits)
+        groups = torch.tensor(images.groups, dtype=torch.int64)
         train, validation, test = (
-            Examples(inputs[splits == split], labels[splits == split]) for split in range(3)
+            Examples(inputs[rows], labels[rows], groups[rows])
+            for rows in (splits == split for split in range(3))
         )
-        return cls(train, validation, test, inputs[splits == UNLABELLED])
+        counts = group_counts(train.labels, train.groups, max(len(classes), 1))
+        return cls(train, validation, test, inputs[splits == UNLABELLED], counts)
 
     @property
     def nbytes(self) -> int:
@@ -48,7 +59,8 @@ class ClientData:
         return sum(part.inputs.nbytes for part in labelled) + self.unlabelled.nbytes
 
     def to(self, device: torch.device) -> "ClientData":
-        return ClientData(**{name: part.to(device) for name, part in vars(self).items()})
+        parts = {name: part.to(device) for name, part in vars(self).items() if part is not None}
+        return ClientData(**parts)
 
 
 def hidden_labels(images: ClientImages, classes: Sequence[str]) -> Tensor:

@@ -106,8 +106,9 @@ class Learner(Configured):
 
     @property
     def shareable(self) -> Tensor:
-        """The classes [classes] with enough images here for their statistics to leave the site."""
-        return self.class_counts >= self.share_minimum
+        """The classes [classes] with enough groups here for their statistics to leave the site."""
+        groups = self.data.group_counts
+        return (self.class_counts if groups is None else groups) >= self.share_minimum
 
     @property
     def device(self) -> torch.device:

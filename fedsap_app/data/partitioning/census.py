@@ -1,5 +1,6 @@
 """Describing a partition: who holds what, and what a user should know before training."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,10 +9,11 @@ from fedsap_app.common.errors import listing
 from fedsap_app.common.names import natural_order, printable
 from fedsap_app.common.tables import table
 from fedsap_app.config.schema import Settings
-from fedsap_app.data.dataset import NO_LABEL, SPLITS, TEST, TRAIN, UNLABELLED
+from fedsap_app.data.dataset import NO_LABEL, TEST, TRAIN, UNLABELLED, VALIDATION
 from fedsap_app.data.partitioning.partitions import Partition
 
 WIDEST_TABLE = 16
+SHOWN_COPIES = 10
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Census:
     warnings: list[str]
     unlabelled: dict[str, int] = field(default_factory=dict)  # For the clients that have any.
     layout: str = ""  # How the source was read.
+    copies: list[list[str]] = field(default_factory=list)  # Each set's files, or rows of an array.
 
     def __str__(self) -> str:
         classes = sorted(
@@ -54,6 +57,9 @@ class Census:
         if self.unlabelled:
             each = ", ".join(f"{count} at {client}" for client, count in self.unlabelled.items())
             lines += ["", printable(f"Without labels: {each}.")]
+        if self.copies:
+            lines += ["", f"Sets of copies, each of which counts as one group: {len(self.copies)}."]
+            lines += [printable(f"  {' = '.join(files)}") for files in self.copies[:SHOWN_COPIES]]
         return "\n".join([*lines, *(f"\nWarning: {note}" for note in self.notes())])
 
     def notes(self, most_files: int | None = None) -> list[str]:
@@ -73,8 +79,9 @@ def skipped_note(skipped: list[str], most: int | None = None) -> list[str]:
 
 def nothing_shared(minimum: int) -> str:
     return (
-        f"No client has data.share-minimum={minimum} training images of any class, so nothing "
-        "would be shared. Add images, or set data.share-minimum=1."
+        f"No client has data.share-minimum={minimum} training images of any class, counting a "
+        "group or copies as one, so nothing would be shared. Add images, or set "
+        "data.share-minimum=1."
     )
 
 
@@ -82,8 +89,13 @@ def take_census(partition: Partition, settings: Settings, label_free: bool = Fal
     dataset, counts = partition.dataset, partition.counts
     share_minimum = 1 if settings.privacy.epsilon else settings.data.share_minimum
     classes, clients = np.array(list(dataset.classes.values())), np.array(partition.names)
-    warnings = [*dataset.notes, *_duplicates(partition), *_about_labels(partition, settings)]
-    train, totals = counts[..., TRAIN], counts.sum(0)
+    sets = _copy_sets(partition)
+    warnings = [
+        *dataset.notes,
+        *_about_copies(partition, sets),
+        *_about_labels(partition, settings),
+    ]
+    train, totals = partition.group_counts[..., TRAIN], counts.sum(0)
     withheld = [
         f"{classes[label]} at {clients[client]}"
         for client, label in np.argwhere((train > 0) & (train < share_minimum))
@@ -92,7 +104,10 @@ def take_census(partition: Partition, settings: Settings, label_free: bool = Fal
     training = np.isin(partition.splits, (TRAIN, UNLABELLED) if label_free else TRAIN)
     idle = set(dataset.sites[~training]) - {"", *dataset.sites[training]}
     for names, text in (
-        (withheld, f"Under {share_minimum} training images, so statistics are not shared"),
+        (
+            withheld,
+            f"Under {share_minimum} training images or groups, so statistics are not shared",
+        ),
         (classes[held & (totals[:, TEST] == 0)], "Too rare to test"),
         (classes[held & (totals[:, TRAIN] == 0)], "Classes without training images"),
         (clients[counts[..., TEST].sum(1) == 0], "Clients without test images, so not scored"),
@@ -106,7 +121,10 @@ def take_census(partition: Partition, settings: Settings, label_free: bool = Fal
     }
     owners = partition.owners[(partition.splits == UNLABELLED) & (partition.owners >= 0)]
     unlabelled = {partition.names[n]: int(c) for n, c in enumerate(np.bincount(owners)) if c}
-    return Census(by_client, list(dataset.skipped), warnings, unlabelled, dataset.description)
+    copies = [dataset.origins[rows].tolist() for rows in sets]
+    return Census(
+        by_client, list(dataset.skipped), warnings, unlabelled, dataset.description, copies
+    )
 
 
 def _about_labels(partition: Partition, settings: Settings) -> list[str]:
@@ -126,25 +144,23 @@ def _about_labels(partition: Partition, settings: Settings) -> list[str]:
     return warnings
 
 
-def _duplicates(partition: Partition) -> list[str]:
-    """Identical files that cross splits, which flatters accuracy, or that cross classes."""
-    dataset = partition.dataset
-    if dataset.digests is None:
-        return []
-    copies: dict[str, list[int]] = {}
-    for row in np.flatnonzero(partition.owners >= 0).tolist():
-        copies.setdefault(dataset.digests[row], []).append(row)
+def _copy_sets(partition: Partition) -> list[list[int]]:
+    sets = defaultdict(list)
+    for row in np.flatnonzero((partition.owners >= 0) & partition.dataset.has_copy).tolist():
+        sets[partition.dataset.copies[row]].append(row)
+    return [rows for rows in sets.values() if len(rows) > 1]
+
+
+def _about_copies(partition: Partition, sets: list[list[int]]) -> list[str]:
+    dataset, splits, is_used = partition.dataset, partition.splits, partition.owners >= 0
     warnings = []
-    splits = np.where(partition.splits == UNLABELLED, TRAIN, partition.splits)
-    for column, crossing in (splits, "splits"), (dataset.labels, "classes"):
-        sets = [
-            " = ".join(f"{dataset.origins[row]} ({SPLITS[partition.splits[row]]})" for row in rows)
-            for rows in copies.values()
-            if len(set(column[rows]) - {NO_LABEL}) > 1
-        ]
-        if sets:
-            warnings.append(
-                f"{len(sets)} images have duplicates across {crossing}; keep one copy of each: "
-                f"{listing(sets, most=10)}."
-            )
+    disputed = [rows for rows in sets if len(set(dataset.labels[rows]) - {NO_LABEL}) > 1]
+    if disputed and dataset.digests is not None:
+        named = listing((" = ".join(dataset.origins[rows]) for rows in disputed), most=10)
+        warnings.append(f"Copies have different classes; keep the right one of each: {named}.")
+    trained = dataset.groups[is_used & (splits == TRAIN)]
+    if seen := int((np.isin(splits, (VALIDATION, TEST)) & np.isin(dataset.groups, trained)).sum()):
+        warnings.append(
+            f"Held-out images that are not scored, since their copy or group is trained on: {seen}."
+        )
     return warnings

@@ -13,9 +13,9 @@ from fedsap_app.data.dataset import TEST, TRAIN, UNLABELLED, VALIDATION, Dataset
 from fedsap_app.data.partitioning.nway import n_way
 from fedsap_app.data.partitioning.splits import (
     assign_splits,
+    crossing_splits,
     hide_labels,
     pooled,
-    shows_held_out_group,
 )
 
 DIRICHLET_MINIMUM = 10
@@ -48,8 +48,30 @@ class Partition:
     @cached_property
     def counts(self) -> Indices:
         """Labelled images by [client, class, split]."""
+        return self._count(np.arange(len(self.owners)))
+
+    @cached_property
+    def group_counts(self) -> Indices:
+        """The same for groups."""
+        cells = np.column_stack(
+            [self.owners, self.dataset.labels, self.splits, self.dataset.groups]
+        )
+        return self._count(np.unique(cells, axis=0, return_index=True)[1])
+
+    def sites_per_group(self, rows: Indices) -> float:
+        """How many clients have test images of the same group, over the test images in `rows`."""
+        groups = self.dataset.groups[rows[self.splits[rows] == TEST]]
+        return max(1.0, float(self._testing_clients[groups].mean())) if len(groups) else 1.0
+
+    @cached_property
+    def _testing_clients(self) -> Indices:
+        groups, tested = self.dataset.groups, (self.splits == TEST) & (self.owners >= 0)
+        pairs = np.unique(np.column_stack([groups, self.owners])[tested], axis=0)
+        return np.bincount(pairs[:, 0], minlength=groups.max() + 1)
+
+    def _count(self, rows: Indices) -> Indices:
         counts = np.zeros((len(self.names), len(self.dataset.classes), 3), np.intp)
-        used = (self.owners >= 0) & (self.splits != UNLABELLED)
+        used = rows[(self.owners[rows] >= 0) & (self.splits[rows] != UNLABELLED)]
         np.add.at(counts, (self.owners[used], self.dataset.labels[used], self.splits[used]), 1)
         return counts
 
@@ -118,12 +140,17 @@ def _split(
             "data.labels=FILE, or set method=ssd. If folders like part_1 are the classes, set "
             "data.layout=class."
         )
+    if (dataset.splits == TRAIN).any():
+        raise InputError(
+            f"Every training image in {settings.data.source} is a copy of a validation or test "
+            "image, or in one group with it. Split the images by group, or give no splits."
+        )
     raise InputError("The data has only validation or test images. Add a train/ folder.")
 
 
 def _finished(divided: Partition, settings: Settings) -> Partition:
     dataset, splits, owners, data = divided.dataset, divided.splits, divided.owners, settings.data
-    owners[shows_held_out_group(dataset, splits)] = -1
+    owners[crossing_splits(dataset.groups, splits, owners >= 0)] = -1
     if data.labelled < 1:
         hide_labels(dataset, splits, owners, data.labelled, data.share_minimum, settings.seed)
     return divided

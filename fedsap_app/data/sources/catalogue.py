@@ -10,7 +10,18 @@ import numpy as np
 from fedsap_app.common.errors import InputError, listing
 from fedsap_app.common.names import fold, tidy
 from fedsap_app.config.schema import DataSettings
-from fedsap_app.data.dataset import NO_LABEL, TRAIN, UNLABELLED, UNLABELLED_WORDS, Dataset
+from fedsap_app.data.copies import SIDE
+from fedsap_app.data.dataset import (
+    NO_LABEL,
+    TRAIN,
+    UNLABELLED,
+    UNLABELLED_WORDS,
+    Dataset,
+    Indices,
+    Pixels,
+    Texts,
+)
+from fedsap_app.data.groups import copy_sets, join_groups
 from fedsap_app.data.image_files import UnreadableImage
 from fedsap_app.data.pixels import Probe
 from fedsap_app.data.sources.checking import check_files
@@ -93,29 +104,40 @@ def catalogue(source: Path, found: Listing, data: DataSettings) -> Dataset:
     position = {key: index for index, key in enumerate(classes)}
     ranges = [p.values for p in probes if p.is_deep and (data.chosen_window or not p.own_window)]
     rendering = Rendering.of(ranges, data.chosen_window, data.crop)
-    groups, notes = _groups(entries, probes)
+    names, notes = group_names(entries, probes)
     notes += [*found.notes, *_lost(found.entries, entries), *idle_aliases(keys, data)]
     notes += _about_pixels(entries, probes, rendering)
     notes += [
-        f"{' and '.join(sorted(names))} count as one class, {classes[key]}."
-        for key, names in sorted(written.items())
-        if len(names) > 1
+        f"{' and '.join(sorted(spellings))} count as one class, {classes[key]}."
+        for key, spellings in sorted(written.items())
+        if len(spellings) > 1
     ]
     sites = {fold(site): site for site in sorted({tidy(entry.site) for entry in entries})}
+    places, copies = np.array([sites[fold(e.site)] for e in entries]), copies_among(digests, probes)
     return Dataset(
         classes=classes,
         labels=np.array([position[keys[e.label]] if e.is_labelled else NO_LABEL for e in entries]),
         splits=np.array([entry.split if entry.is_labelled else UNLABELLED for entry in entries]),
-        sites=np.array([sites[fold(entry.site)] for entry in entries]),
+        sites=places,
         origins=np.array([str(entry.path) for entry in entries]),
         digests=np.array(digests),
         deep=np.array([each.is_deep for each in probes]),
         rendering=rendering,
         layout=found.layout,
-        groups=np.array(groups),
+        copies=copies,
+        groups=join_groups(names, places, copies),
+        group_names=names,
         skipped=tuple(skipped),
         notes=tuple(notes),
     )
+
+
+def copies_among(digests: Sequence[str], probes: Sequence[Probe]) -> Indices:
+    def thumbnails(rows: Indices) -> Pixels:
+        joined = b"".join(probes[row].thumbnail for row in rows)
+        return np.frombuffer(joined, np.uint8).reshape(-1, SIDE, SIDE)
+
+    return copy_sets(digests, thumbnails)
 
 
 def idle_aliases(labels: Iterable[str], data: DataSettings) -> list[str]:
@@ -125,7 +147,7 @@ def idle_aliases(labels: Iterable[str], data: DataSettings) -> list[str]:
     return [f"data.aliases names no class that is here: {listing(idle)}."] if idle else []
 
 
-def _groups(entries: Sequence[Entry], probes: Sequence[Probe]) -> tuple[list[str], list[str]]:
+def group_names(entries: Sequence[Entry], probes: Sequence[Probe]) -> tuple[Texts, list[str]]:
     """A DICOM file's patient is its group, unless anonymising gave a whole site one id."""
     patients = defaultdict(set)
     for entry, each in zip(entries, probes, strict=True):
@@ -138,7 +160,7 @@ def _groups(entries: Sequence[Entry], probes: Sequence[Probe]) -> tuple[list[str
     ]
     where = f" at {listing(sorted(same))}" if any(same) else ""
     note = f"All DICOM files{where} have one patient id, so no patient is kept to one split."
-    return groups, [note] if same else []
+    return np.array(groups), [note] if same else []
 
 
 def _lost(listed: Sequence[Entry], read: Sequence[Entry]) -> Iterator[str]:

@@ -17,7 +17,7 @@ Checked = tuple[str, Probe] | UnreadableImage  # The first is the file's digest.
 
 def check_files(paths: Sequence[Path]) -> list[Checked]:
     """A file that passed and is unchanged is not opened again."""
-    cache = BlobCache("checked-images")
+    cache = BlobCache("checked-files")
     stamps = [_stamp(path) for path in paths]
     known: dict[str, Checked] = {stamp: _read(value) for stamp, value in cache.find(stamps)}
     new = [(stamp, path) for stamp, path in zip(stamps, paths, strict=True) if stamp not in known]
@@ -25,14 +25,19 @@ def check_files(paths: Sequence[Path]) -> list[Checked]:
         for start in range(0, len(new), 512):
             chunk = dict(new[start : start + 512])
             checked = dict(zip(chunk, threads.map(_check, chunk.values()), strict=True))
-            cache.store({k: json.dumps(v).encode() for k, v in checked.items() if type(v) is tuple})
+            cache.store({k: _written(*v) for k, v in checked.items() if isinstance(v, tuple)})
             known |= checked
     return [known[stamp] for stamp in stamps]
 
 
+def _written(digest: str, found: Probe) -> bytes:
+    return json.dumps([digest, *found[:-1]]).encode() + b"\n" + found.thumbnail
+
+
 def _read(value: bytes) -> Checked:
-    digest, (values, is_deep, window, *rest) = json.loads(value)
-    return digest, Probe(tuple(values), is_deep, window and tuple(window), *rest)
+    text, _, thumbnail = value.partition(b"\n")
+    digest, values, is_deep, window, patient, peak = json.loads(text)
+    return digest, Probe(tuple(values), is_deep, window and tuple(window), patient, peak, thumbnail)
 
 
 def _stamp(path: Path) -> str:

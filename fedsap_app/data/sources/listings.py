@@ -1,5 +1,6 @@
 """Choosing where a source of image files has its labels: in a table, or in its folders."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +12,7 @@ from fedsap_app.data.dataset import SPLIT_WORDS
 from fedsap_app.data.sources.catalogue import Listing
 from fedsap_app.data.sources.classes import beside
 from fedsap_app.data.sources.folders import read_tree
+from fedsap_app.data.sources.group_column import with_groups
 from fedsap_app.data.sources.guessing import advice, guess_columns, guess_template, image_column
 from fedsap_app.data.sources.locating import Locator
 from fedsap_app.data.sources.manifest import ONE_HOT_TABLE, USUAL, Manifest, open_table
@@ -37,7 +39,7 @@ def list_files(source: Path, data: DataSettings) -> Listing:
         found = _from_tables(tables, data, locator)
     elif data.layout == "auto" and (tables := _conventional(tree, data.columns)):
         found = _from_tables(tables, data, locator)
-    elif data.columns != Columns() or data.class_names:
+    elif data.columns != Columns(group=data.columns.group) or data.class_names:
         raise InputError(
             "data.columns and data.class-names describe a table, and there is none. Set "
             "data.labels=FILE, or rename class folders with data.aliases."
@@ -45,8 +47,13 @@ def list_files(source: Path, data: DataSettings) -> Listing:
     else:
         found = read_tree(tree, data.layout, data.partition == "natural")
         found = _check_unused_tables(found, locator) if data.layout == "auto" else found
+        found = with_table_groups(found, locator, data)
     idle = [pattern for pattern in data.exclude if pattern not in tree.used_patterns]
     return found.noting(f"data.exclude={listing(idle)} matches nothing.") if idle else found
+
+
+def with_table_groups(found: Listing, locator: Locator, data: DataSettings) -> Listing:
+    return with_groups(found, _tables_beside(locator), locator, data.columns.group)
 
 
 def label_files(labels: str, source: Path) -> list[Path]:
@@ -110,8 +117,7 @@ def _from_tables(tables: list[Table], data: DataSettings, locator: Locator) -> L
     return found
 
 
-def _check_unused_tables(found: Listing, locator: Locator) -> Listing:
-    """Stop if a table labels the images otherwise than their folders do."""
+def _tables_beside(locator: Locator) -> Iterator[Table]:
     paths = [path for path in locator.tree.others if path.suffix.lower() in TABLE_SUFFIXES]
     paths.sort(
         key=lambda path: (
@@ -120,12 +126,16 @@ def _check_unused_tables(found: Listing, locator: Locator) -> Listing:
             "train" not in path.name,
         )
     )
-    by_folder = {entry.path: entry.label for entry in found.entries}
     for path in paths[:MOST_TABLES]:
-        try:
-            table = open_table(path, Columns())
-        except (InputError, OSError):
-            continue  # It is named among the files that are left out.
+        with suppress(InputError, OSError):  # It is named among the files that are left out.
+            yield open_table(path, Columns())
+
+
+def _check_unused_tables(found: Listing, locator: Locator) -> Listing:
+    """Stop if a table labels the images otherwise than their folders do."""
+    by_folder = {entry.path: entry.label for entry in found.entries}
+    for table in _tables_beside(locator):
+        path = table.path
         image = image_column(table, locator)
         roles = guess_columns(table, image)
         is_about_them = image is not None or len(table.rows) == len(locator.images) > 9
@@ -146,8 +156,10 @@ def _check_unused_tables(found: Listing, locator: Locator) -> Listing:
                 f"{path} looks like a table of labels, and data.labels does not name it. To go by "
                 f"the folders, set data.layout=class or site-class. {advice(table, locator)}"
             )
-        if not pairs or any(roles[role] for role in ("group", "site", "split")):
-            found = found.noting(f"The table {path} is not used. To use it, set data.labels.")
+        if not pairs or any(roles[role] for role in ("site", "split")):
+            found = found.noting(
+                f"The table {path} gives no classes, sites or splits without data.labels."
+            )
     if sheets := [str(path) for path in locator.tree.others if path.suffix.lower() in SPREADSHEETS]:
         return found.noting(f'If {sheets[0]} holds labels, save it as "CSV UTF-8" for data.labels.')
     return found

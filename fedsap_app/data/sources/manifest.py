@@ -11,6 +11,7 @@ from fedsap_app.config.schema import Columns, DataSettings
 from fedsap_app.data.dataset import SPLIT_WORDS, TEST, TRAIN
 from fedsap_app.data.sources.catalogue import Entry, Listing
 from fedsap_app.data.sources.classes import read_labels, read_names, several_labels
+from fedsap_app.data.sources.group_column import plain_group_column
 from fedsap_app.data.sources.guessing import advice
 from fedsap_app.data.sources.locating import Locator, split_of, whole_number
 from fedsap_app.data.sources.tables import IMAGE_NAME, Table, mismatch, read_table
@@ -46,6 +47,9 @@ class Manifest:
         roles = {
             role: self._column(role, getattr(columns, role)) for role in ("site", "group", "split")
         }
+        if roles["group"] is None and columns.group is None:
+            path = None if FIELD.search(columns.path or "") else self._column("path", columns.path)
+            roles["group"] = plain_group_column(table, {path, *label_columns, *roles.values()})
         labels = read_labels(table, label_columns, self.data, self.locator.root)
         cells = {role: read_names(table, n, role) for role, n in roles.items()}
         rows = [dict(zip(cells, row, strict=True)) for row in zip(*cells.values(), strict=True)]

@@ -1,5 +1,6 @@
 """An array source in the cache: its pixels in one file, and an index beside it."""
 
+import hashlib
 import json
 import zipfile
 import zlib
@@ -8,12 +9,15 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 from pydantic import TypeAdapter
 
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.files import file_digest, replacing
 from fedsap_app.data.cache import cache_root, mark_used
-from fedsap_app.data.dataset import NO_LABEL, SPLITS, UNLABELLED, Dataset, Pixels
+from fedsap_app.data.copies import thumbnail
+from fedsap_app.data.dataset import NO_LABEL, SPLITS, UNLABELLED, Dataset, Indices, Pixels
+from fedsap_app.data.groups import copy_sets
 from fedsap_app.data.sources.arrays import Contents, Part, as_pixels, channels_last
 from fedsap_app.data.window import FLAT, Range, Rendering, to_8_bits, value_range
 
@@ -39,15 +43,30 @@ def stored(key: str, origin: str, read: Callable[[], Contents], window: Range | 
             np.savez(scratch, allow_pickle=False, **index)
     facts = json.loads(str(index["facts"]))
     flat = f"The images of {origin} are nearly flat. Scale them to 0–255, or set data.window."
+    copies = _copies(store)
     return Dataset(
         {name: name for name in index["classes"].tolist()},
         index["labels"],
         index["splits"],
         index["sites"],
         index["origins"],
+        copies,
+        groups=copies,
         store=store,
         rendering=TypeAdapter(Rendering).validate_python(facts["rendering"]),
         notes=(flat,) if facts["is_flat"] else (),
+    )
+
+
+def _copies(store: Path) -> Indices:
+    pixels = np.asarray(np.load(store, mmap_mode="r"))
+
+    def thumbnails(rows: Indices) -> Pixels:
+        images = pixels[..., 0] if pixels.shape[3] == 1 else pixels
+        return np.stack([thumbnail(Image.fromarray(images[row])) for row in rows])
+
+    return copy_sets(
+        [hashlib.sha256(image.tobytes()).hexdigest()[:16] for image in pixels], thumbnails
     )
 
 

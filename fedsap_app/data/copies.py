@@ -1,0 +1,159 @@
+"""Finding the images that show one picture: saved again, resized, or taken a moment later.
+
+Images are copies if their fine detail matches once they are aligned, and matches far better than
+it does with any other image. The second condition keeps apart the many photographs of one product
+on a line, which all match about equally well.
+"""
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+from PIL import Image
+
+from fedsap_app.data.dataset import Indices, Pixels
+
+SIDE = 32  # Of a thumbnail.
+SHIFT = 4  # The most that a copy may have moved, in a thumbnail's pixels.
+NEIGHBOURS = 40  # The similar images that each one is compared with.
+SCREENED = 3  # An image that matches none of this many is compared with no more.
+LARGEST_SET = 30  # More images than this show a scene that recurs, and are not a burst.
+MISMATCH_LIMIT = 0.2
+MISMATCH_FLOOR = 0.005  # What compression alone can cause.
+GAP = 5.0  # How many times worse than its copies any other image must match.
+FAINT = 2.0  # Grey levels of detail, under which nothing can be recognised.
+TREES, LEAF, BATCH = 8, 1024, 2048
+
+Floats = NDArray[np.float32]
+
+
+def thumbnail(image: Image.Image) -> Pixels:
+    """It is blank for an image so small that different ones can match."""
+    if min(image.size) < SIDE // 2:
+        return np.zeros((SIDE, SIDE), np.uint8)
+    return np.asarray(image.convert("L").resize((SIDE, SIDE), Image.Resampling.BICUBIC))
+
+
+def find_copies(thumbnails: Pixels) -> Indices:
+    """For each of the grey `thumbnails` [images, SIDE, SIDE], a number that its copies share."""
+    details = np.concatenate([_detail(batch).std((1, 2)) for batch in _batches(thumbnails)])
+    usable = np.flatnonzero(details > FAINT)
+    if len(usable) <= SCREENED:
+        return np.arange(len(thumbnails))
+    outlines = np.concatenate([_outline(batch) for batch in _batches(thumbnails)])
+    near = usable[_neighbours(outlines[usable])]
+    best = _mismatches(thumbnails, usable, near[:, :SCREENED]).min(1)
+    rows, near, best = (each[best < MISMATCH_LIMIT] for each in (usable, near, best))
+    # Where even the last neighbour matches about as well, there is no gap to find.
+    stands_out = _mismatches(thumbnails, rows, near[:, -1:])[:, 0] > GAP * (best + MISMATCH_FLOOR)
+    rows, near = rows[stands_out], near[stands_out]
+    pairs = np.column_stack([np.repeat(rows, near.shape[1]), near.ravel()])
+    return _isolated_sets(len(thumbnails), pairs, _mismatches(thumbnails, rows, near).ravel())
+
+
+def _isolated_sets(count: int, pairs: Indices, mismatches: Floats) -> Indices:
+    """Join images from the best match upwards, and keep each set that ends at a wide gap."""
+    from scipy.cluster.hierarchy import DisjointSet
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import minimum_spanning_tree
+
+    links = minimum_spanning_tree(coo_array((mismatches, pairs.T), (count, count))).tocoo()
+    numbers, sets = np.arange(count), DisjointSet(np.unique(pairs).tolist())
+    loosest: dict[int, float] = {}  # By each set's root: the worst match that holds it together.
+    for mismatch, *ends in sorted(zip(links.data, links.row, links.col, strict=True)):
+        for root in (sets[end] for end in ends):
+            is_set = loosest.get(root, np.inf) < MISMATCH_LIMIT
+            is_isolated = is_set and mismatch > GAP * (loosest[root] + MISMATCH_FLOOR)
+            if is_isolated and sets.subset_size(root) <= min(LARGEST_SET, count / 2):
+                numbers[list(sets.subset(root))] = root
+        sets.merge(*ends)
+        loosest[sets[ends[0]]] = mismatch
+    return numbers
+
+
+def _batches(thumbnails: Pixels) -> list[Pixels]:
+    return np.split(thumbnails, range(BATCH, len(thumbnails), BATCH))
+
+
+def _blur(width: float) -> Floats:
+    """A Gaussian filter, as a matrix."""
+    places = np.arange(SIDE, dtype=np.float32)
+    weights = np.exp(-((places[:, None] - places) ** 2) / (2 * width**2))
+    weights[weights < 1e-4] = 0  # Tiny floats are slow to multiply.
+    blur: Floats = weights / weights.sum(1, keepdims=True)
+    return blur
+
+
+def _detail(thumbnails: Pixels) -> Floats:
+    """Without the lighting, and without what depends on how an image was resized."""
+    fine, coarse, grey = _blur(0.6), _blur(2.0), thumbnails.astype(np.float32)
+    return fine @ grey @ fine.T - coarse @ grey @ coarse.T
+
+
+def _outline(thumbnails: Pixels) -> Floats:
+    """Unit vectors that a small shift hardly changes."""
+    shrink = _blur(2.5)[2::4]
+    small = (shrink @ thumbnails.astype(np.float32) @ shrink.T).reshape(-1, len(shrink) ** 2)
+    small -= small.mean(1, keepdims=True)
+    outlines: Floats = small / np.linalg.norm(small, axis=1, keepdims=True).clip(1e-6)
+    return outlines
+
+
+def _neighbours(outlines: Floats) -> Indices:
+    """Each row's most similar others, the nearest first. Past `LEAF` rows the search is
+    approximate: it looks only within the leaves of random trees, and so takes n log n steps."""
+    count, random = min(NEIGHBOURS, len(outlines) - 1), np.random.default_rng(0)
+    best = np.full((len(outlines), count), -1)
+    cosines = np.full(best.shape, -np.inf, np.float32)
+    for _ in range(TREES if len(outlines) > LEAF else 1):
+        for leaf in _leaves(outlines, np.arange(len(outlines)), random):
+            found = outlines[leaf] @ outlines[leaf].T
+            np.fill_diagonal(found, -np.inf)
+            places = np.searchsorted(leaf, best[leaf]).clip(max=len(leaf) - 1)
+            rows, ranks = np.nonzero(leaf[places] == best[leaf])  # An earlier tree found these.
+            found[rows, places[rows, ranks]] = -np.inf
+            top = np.argpartition(found, -count)[:, -count:]
+            merged = np.hstack([cosines[leaf], np.take_along_axis(found, top, 1)])
+            order = np.argsort(-merged, kind="stable")[:, :count]
+            best[leaf] = np.take_along_axis(np.hstack([best[leaf], leaf[top]]), order, 1)
+            cosines[leaf] = np.take_along_axis(merged, order, 1)
+    return best
+
+
+def _leaves(outlines: Floats, rows: Indices, random: np.random.Generator) -> list[Indices]:
+    if len(rows) <= LEAF:
+        return [np.sort(rows)]
+    first, second = outlines[random.choice(rows, 2, replace=False)]
+    halves = np.array_split(rows[np.argsort(outlines[rows] @ (first - second), kind="stable")], 2)
+    return [leaf for half in halves for leaf in _leaves(outlines, half, random)]
+
+
+def _mismatches(thumbnails: Pixels, rows: Indices, others: Indices) -> Floats:
+    """Between each of `rows` and its `others` [rows, any]."""
+    firsts, seconds = np.repeat(rows, others.shape[1]), others.ravel()
+    mismatches = np.empty(others.size, np.float32)
+    for part in (slice(start, start + 256) for start in range(0, others.size, 256)):
+        pair = _detail(thumbnails[firsts[part]]), _detail(thumbnails[seconds[part]])
+        mismatches[part] = _mismatch(*pair)
+    return mismatches.reshape(others.shape)
+
+
+def _mismatch(firsts: Floats, seconds: Floats) -> Floats:
+    """Each first image's detail that the second leaves unexplained, over what it explains, after
+    the best shift by whole pixels and a least-squares fit of a slight shift, zoom and turn."""
+    from scipy.fft import irfft2, rfft2
+
+    count, inner = len(firsts), SIDE - 2 * SHIFT
+    middles = firsts[:, SHIFT:-SHIFT, SHIFT:-SHIFT]
+    overlaps = irfft2(rfft2(seconds) * rfft2(middles, (SIDE, SIDE)).conj())
+    shifts = 2 * SHIFT + 1
+    best = overlaps[:, :shifts, :shifts].reshape(count, -1).argmax(1)
+    windows = sliding_window_view(seconds, (inner, inner), axis=(1, 2))
+    moved = windows[np.arange(count), best // shifts, best % shifts]
+    down, across = np.gradient(moved, axis=(1, 2))
+    y, x = np.indices((inner, inner), np.float32) / inner - 0.5
+    terms = [moved, down, across, y * down + x * across, x * down - y * across]
+    basis, target = np.stack(terms, 1).reshape(count, len(terms), -1), middles.reshape(count, -1, 1)
+    products, ridge = basis @ target, np.eye(len(terms), dtype=np.float32)
+    explained = np.linalg.solve(basis @ basis.transpose(0, 2, 1) + ridge, products) * products
+    mismatch: Floats = (np.square(target).sum((1, 2)) + 2) / (explained.sum((1, 2)) + 1) - 1
+    return mismatch.clip(1e-6)

@@ -1,0 +1,49 @@
+"""What a site tells of its predictions: coarse counts that add across sites."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from fedsap_app.evaluation.predictions import Predictions
+
+# Between the bins of a class's probability: 0.0001 to 0.9999, in equal steps of the log odds.
+EDGES = tuple(1 / (1 + math.exp(-step)) for step in range(-9, 10))
+TENTHS = 10
+FEWEST_FOR_A_SUM = 5  # Groups. The summed confidence of fewer would be close to one image's.
+
+Histograms = dict[int, tuple[list[int], list[int]]]  # By class: its own images, and the others.
+Tenth = tuple[int, float, int]  # Images, their summed confidence, and the right ones.
+
+
+def histograms(predictions: Predictions) -> Histograms:
+    """For ROC curves. With one class there is none."""
+    found: Histograms = {}
+    for label in predictions.classes if len(predictions.classes) > 1 else ():
+        bins = torch.bucketize(predictions.probabilities[:, label].clone(), torch.tensor(EDGES))
+        own, rest = (
+            bins[rows].bincount(minlength=len(EDGES) + 1).tolist()
+            for rows in (predictions.targets == label, predictions.targets != label)
+        )
+        found[label] = own, rest
+    return found
+
+
+def reliability(predictions: Predictions, is_coarse: bool = False) -> list[Tenth]:
+    """By tenth of confidence. If `is_coarse`, a few images stand at the middle of their tenth."""
+    confidence, right, tenths = predictions.confidence, predictions.right, []
+    places = (confidence * TENTHS).long().clamp(max=TENTHS - 1)
+    for number in range(TENTHS):
+        inside = places == number
+        images, total = int(inside.sum()), float(confidence[inside].sum())
+        if is_coarse:
+            is_few = len(predictions.groups[inside].unique()) < FEWEST_FOR_A_SUM
+            total = round(images * (number + 0.5) / TENTHS, 2) if is_few else round(total, 1)
+        tenths.append((images, total, int(right[inside].sum())))
+    return tenths
+
+
+def calibration_error(tenths: Sequence[Sequence[float]]) -> float:
+    """The mean gap between confidence and accuracy, over the images in `reliability`'s tenths."""
+    gaps = sum(abs(confidence - right) for _, confidence, right in tenths)
+    return gaps / sum(tenth[0] for tenth in tenths)

@@ -1,0 +1,105 @@
+"""The labelled images to score a model on: reading them, grouping them, and leaving some out."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from fedsap_app.common.errors import InputError, listing, suggest
+from fedsap_app.common.names import csv_text
+from fedsap_app.config.loading import Overrides, load_settings, override
+from fedsap_app.data.dataset import SPLIT_WORDS, Indices
+from fedsap_app.data.groups import join_groups
+from fedsap_app.data.image_files import UnreadableImage
+from fedsap_app.data.sources.catalogue import Entry, class_key, copies_among, group_names, spelling
+from fedsap_app.data.sources.checking import check_files
+from fedsap_app.data.sources.folders import read_tree
+from fedsap_app.data.sources.listings import list_files, with_table_groups
+from fedsap_app.data.sources.locating import Locator
+from fedsap_app.inference.folder import ModelCard
+from fedsap_app.inference.training_images import TrainingImages
+
+
+@dataclass(frozen=True)
+class Labelled:
+    paths: list[Path]
+    labels: list[str]  # As the model spells them, where it has the class.
+    groups: list[int]
+    trained_on: list[bool]  # The image itself, a copy of it, or another image of its group.
+    skipped: list[str]
+    notes: tuple[str, ...]  # On how the source was read.
+
+
+def read_labelled(
+    card: ModelCard,
+    source: Path,
+    split: str | None,
+    overrides: Overrides,
+    seen: TrainingImages | None,
+) -> Labelled:
+    source = source.expanduser().absolute()
+    if not source.exists():
+        raise InputError(f"There is no {source}. Give a class/image folder or a CSV manifest.")
+    if split is not None and split not in SPLIT_WORDS:
+        raise InputError(f"Unknown split {split!r}. {suggest(split, SPLIT_WORDS)}")
+    stored = {"data.aliases": card.aliases, "data.match-case": card.match_case}
+    naming = override(load_settings(None, stored | {"data.classes": card.classes}), overrides).data
+    known = {
+        class_key(written, naming): name
+        for name in card.classes
+        for written in (csv_text(name), name)  # The first is how images.csv spells it.
+    }
+    found = list_files(source, naming)
+    if found.is_of_folders and naming.layout == "auto":
+        locator = Locator(source, naming.exclude)
+        found = max(  # The model's class names settle which level of folders holds them.
+            (read_tree(locator.tree, layout) for layout in ("class", "site-class")),
+            key=lambda each: sum(class_key(e.label, naming) in known for e in each.entries),
+        )
+        found = with_table_groups(found, locator, naming)
+    entries, skipped = [entry for entry in found.entries if entry.is_labelled], list(found.skipped)
+    wanted = {e for e in entries if split is None or e.split == SPLIT_WORDS[split]}
+    if wanted and not any(class_key(entry.label, naming) in known for entry in wanted):
+        raise InputError(
+            f"No class in {source} is one of the model's: {listing(card.classes)}. "
+            "Name each folder after its class."
+        )
+    readable, groups, trained_on, unreadable = _grouped(entries, seen)
+    skipped += [f"{entry.path}: {why}" for entry, why in unreadable.items() if entry in wanted]
+    if not (rows := [row for row, entry in enumerate(readable) if entry in wanted]):
+        raise InputError(
+            f"{source} holds no readable, labelled {split + ' ' if split else ''}image. Arrange "
+            f"them as class/image. {listing(skipped, most=3)}"
+        )
+    labels = [readable[row].label for row in rows]
+    return Labelled(
+        [readable[row].path for row in rows],
+        [known.get(class_key(label, naming), spelling(label, naming)) for label in labels],
+        groups[rows].tolist(),
+        trained_on[rows].tolist(),
+        skipped,
+        found.notes,
+    )
+
+
+def _grouped(
+    entries: list[Entry], seen: TrainingImages | None
+) -> tuple[list[Entry], Indices, np.ndarray, dict[Entry, str]]:
+    """The readable entries, their groups, which of them were trained on, and the rest's faults.
+
+    Training images that are still in their place join the search for copies.
+    """
+    trained = [Entry(path, "") for path in seen.paths if path.is_file()] if seen else []
+    everything = [*entries, *trained]
+    checked = list(zip(everything, check_files([e.path for e in everything]), strict=True))
+    unreadable = {e: result.reason for e, result in checked if isinstance(result, UnreadableImage)}
+    rows = [(e, *result) for e, result in checked if not isinstance(result, UnreadableImage)]
+    if not rows:
+        return [], np.zeros(0, np.intp), np.zeros(0, bool), unreadable
+    readable, digests, probes = zip(*rows, strict=True)
+    names, sites = group_names(readable, probes)[0], np.array([entry.site for entry in readable])
+    groups = join_groups(names, sites, copies_among(digests, probes))
+    is_trained = np.array(
+        [bool(seen and seen.has(entry.path, digest)) for entry, digest, _ in rows]
+    )
+    return list(readable), groups, np.isin(groups, groups[is_trained]), unreadable

@@ -1,0 +1,67 @@
+"""A model's list of images, and telling from it which images the model has seen."""
+
+import csv
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedsap_app.common.names import csv_text, escaped, unescaped
+from fedsap_app.config.registry import BASELINE
+from fedsap_app.data.client_images import ClientImages
+from fedsap_app.data.dataset import SPLITS, TRAIN, UNLABELLED
+
+IMAGES = "images.csv"
+
+
+def write_image_list(path: Path, images: ClientImages) -> None:
+    """A table of labels that FedSAP reads, with each file's SHA-256."""
+    numbers: dict[int, int] = {}
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        first, *last = ["row"] if images.store else ["path", "sha256"]
+        writer.writerow([first, "label", "split", "group", *last])
+        columns = images.origins, images.labels, images.splits, images.groups, images.refs
+        for origin, key, split, group, ref in zip(*columns, strict=True):
+            is_bare = split == UNLABELLED
+            label = SPLITS[UNLABELLED] if is_bare else csv_text(images.classes[key])
+            number = numbers.setdefault(group, len(numbers) + 1)
+            row = [escaped(origin), label, SPLITS[TRAIN if is_bare else split], number]
+            writer.writerow(row if images.store else [*row, ref])
+
+
+@dataclass(frozen=True)
+class TrainingImages:
+    paths: list[Path]
+    digests: set[str]
+    undigested: set[Path]  # Those that are known only by their path.
+
+    @classmethod
+    def of(cls, model: Path, method: str) -> "TrainingImages | None":
+        """None without a list. In a simulation's folder, the other sites' images count too."""
+        if not (model / IMAGES).is_file():
+            return None
+        is_in_run = (
+            model.parent.name == "clients" and (model.parent.parent / "config.yaml").exists()
+        )
+        together = is_in_run and method != BASELINE
+        rows = list(
+            _training_rows(model.parent.glob(f"*/{IMAGES}") if together else [model / IMAGES])
+        )
+        return cls(
+            [path for path, _ in rows],
+            {digest for _, digest in rows if digest},
+            {path.resolve() for path, digest in rows if not digest},
+        )
+
+    def has(self, path: Path, digest: str) -> bool:
+        return digest in self.digests or bool(self.undigested and path.resolve() in self.undigested)
+
+
+def _training_rows(lists: Iterable[Path]) -> Iterable[tuple[Path, str | None]]:
+    for path in lists:
+        with path.open(newline="", encoding="utf-8-sig", errors="replace") as file:
+            for row in csv.DictReader(file):
+                if row.get("split") == SPLITS[TRAIN] and row.get("path"):
+                    written = Path(row["path"])
+                    found = written if written.exists() else Path(unescaped(row["path"]))
+                    yield found, row.get("sha256")

@@ -1,0 +1,1 @@
+"""Files that an earlier version stored become today's when they are opened."""
