@@ -80,8 +80,9 @@ def main():
         central = summaries("central", {"method": "local", "eval-every": 99}, one_site=True)
         row = {"harmed": harmed, "shots": shots}
         for name, runs in ("auto", ours), ("pooled", plain), ("alone", [s["alone"] for s in ours]):
-            row[name] = {r: spread(s["accuracy"][r] for s in runs) for r in ("head", "all_classes")}
-        row["all_images_at_one_site"] = spread(s["accuracy"]["all_classes"] for s in central)
+            measures = "accuracy", "all_classes"
+            row[name] = {each: spread(s["model"][each] for s in runs) for each in measures}
+        row["all_images_at_one_site"] = spread(s["model"]["all_classes"] for s in central)
         for name, runs in ("auto", ours), ("pooled", plain):
             sites = {site: [s["per_client"][site] for s in runs] for site in runs[0]["per_client"]}
             row[name]["gain"] = {

@@ -5,7 +5,7 @@ from fedsap_app.client.site import Site
 from fedsap_app.common.tensors import prefixed
 from fedsap_app.evaluation.counts import histograms, reliability
 from fedsap_app.evaluation.delivery import Delivered
-from fedsap_app.evaluation.gain import Gain
+from fedsap_app.evaluation.measuring import measure_gain
 from fedsap_app.evaluation.predictions import Predictions
 from fedsap_app.evaluation.scores import Scores
 from fedsap_app.evaluation.scoring import evaluate, known_region
@@ -52,7 +52,9 @@ def _deliver_classifier(client: RestoredClient) -> Scores:
     if alone := _finished_alone(client):
         _, theirs, scores.alone = _scored(client, alone, detailed=False)
         scores.alone.sites_per_group = images.sites_per_group
-        scores.gain = Gain.of(tested.right, theirs.right, tested.groups) if len(tested) else None
+        scores.gain = (
+            measure_gain(tested.right, theirs.right, tested.groups) if len(tested) else None
+        )
     _save_model(site, client.task, model, scores, data)
     return scores
 

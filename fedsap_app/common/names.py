@@ -7,6 +7,7 @@ import unicodedata
 KEYS_VARIABLE = "FEDSAP_SITE_KEYS"  # A server's folder of NAME.pub files; its start.sh sets it.
 REMOVED_KEYS = "removed"  # Beside it.
 KEY_FILES = "[!.]*.pub"  # Not the `._NAME.pub` that a copy from macOS leaves.
+MODEL = "model"  # The classifier that a site ends with, in results and among the rules.
 CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\udc80-\udcff]")
 
 

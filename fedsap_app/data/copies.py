@@ -14,6 +14,7 @@ from fedsap_app.data.dataset import Indices, Pixels
 
 SIDE = 32  # Of a thumbnail.
 SHIFT = 4  # The most that a copy may have moved, in a thumbnail's pixels.
+WAVES = 10  # The most that a signature counts across a thumbnail.
 NEIGHBOURS = 40  # The similar images that each one is compared with.
 SCREENED = 3  # An image that matches none of this many is compared with no more.
 LARGEST_SET = 30  # More images than this show a scene that recurs, and are not a burst.
@@ -39,8 +40,8 @@ def find_copies(thumbnails: Pixels) -> Indices:
     usable = np.flatnonzero(details > FAINT)
     if len(usable) <= SCREENED:
         return np.arange(len(thumbnails))
-    outlines = np.concatenate([_outline(batch) for batch in _batches(thumbnails)])
-    near = usable[_neighbours(outlines[usable])]
+    signatures = np.concatenate([_signature(batch) for batch in _batches(thumbnails)])
+    near = usable[_neighbours(signatures[usable])]
     best = _mismatches(thumbnails, usable, near[:, :SCREENED]).min(1)
     rows, near, best = (each[best < MISMATCH_LIMIT] for each in (usable, near, best))
     # Where even the last neighbour matches about as well, there is no gap to find.
@@ -89,24 +90,26 @@ def _detail(thumbnails: Pixels) -> Floats:
     return fine @ grey @ fine.T - coarse @ grey @ coarse.T
 
 
-def _outline(thumbnails: Pixels) -> Floats:
-    """Unit vectors that a small shift hardly changes."""
-    shrink = _blur(2.5)[2::4]
-    small = (shrink @ thumbnails.astype(np.float32) @ shrink.T).reshape(-1, len(shrink) ** 2)
-    small -= small.mean(1, keepdims=True)
-    outlines: Floats = small / np.linalg.norm(small, axis=1, keepdims=True).clip(1e-6)
-    return outlines
+def _signature(thumbnails: Pixels) -> Floats:
+    """The strength of each coarse wave in the detail, as unit vectors. A shift leaves it alone."""
+    from scipy.fft import rfft2
+
+    fade = np.hanning(SIDE + 2)[1:-1].astype(np.float32) ** 0.5
+    waves = np.abs(rfft2(_detail(thumbnails) * fade * fade[:, None]))
+    coarse = np.roll(waves, WAVES, 1)[:, : 2 * WAVES, :WAVES].reshape(-1, 2 * WAVES**2)
+    signatures: Floats = coarse / np.linalg.norm(coarse, axis=1, keepdims=True).clip(1e-6)
+    return signatures
 
 
-def _neighbours(outlines: Floats) -> Indices:
+def _neighbours(signatures: Floats) -> Indices:
     """Each row's most similar others, the nearest first. Past `LEAF` rows the search is
     approximate: it looks only within the leaves of random trees, and so takes n log n steps."""
-    count, random = min(NEIGHBOURS, len(outlines) - 1), np.random.default_rng(0)
-    best = np.full((len(outlines), count), -1)
+    count, random = min(NEIGHBOURS, len(signatures) - 1), np.random.default_rng(0)
+    best = np.full((len(signatures), count), -1)
     cosines = np.full(best.shape, -np.inf, np.float32)
-    for _ in range(TREES if len(outlines) > LEAF else 1):
-        for leaf in _leaves(outlines, np.arange(len(outlines)), random):
-            found = outlines[leaf] @ outlines[leaf].T
+    for _ in range(TREES if len(signatures) > LEAF else 1):
+        for leaf in _leaves(signatures, np.arange(len(signatures)), random):
+            found = signatures[leaf] @ signatures[leaf].T
             np.fill_diagonal(found, -np.inf)
             places = np.searchsorted(leaf, best[leaf]).clip(max=len(leaf) - 1)
             rows, ranks = np.nonzero(leaf[places] == best[leaf])  # An earlier tree found these.
@@ -119,12 +122,12 @@ def _neighbours(outlines: Floats) -> Indices:
     return best
 
 
-def _leaves(outlines: Floats, rows: Indices, random: np.random.Generator) -> list[Indices]:
+def _leaves(signatures: Floats, rows: Indices, random: np.random.Generator) -> list[Indices]:
     if len(rows) <= LEAF:
         return [np.sort(rows)]
-    first, second = outlines[random.choice(rows, 2, replace=False)]
-    halves = np.array_split(rows[np.argsort(outlines[rows] @ (first - second), kind="stable")], 2)
-    return [leaf for half in halves for leaf in _leaves(outlines, half, random)]
+    first, second = signatures[random.choice(rows, 2, replace=False)]
+    halves = np.array_split(rows[np.argsort(signatures[rows] @ (first - second), kind="stable")], 2)
+    return [leaf for half in halves for leaf in _leaves(signatures, half, random)]
 
 
 def _mismatches(thumbnails: Pixels, rows: Indices, others: Indices) -> Floats:

@@ -1,15 +1,12 @@
 """What a site tells of its predictions: coarse counts that add across sites."""
 
-import math
 from collections.abc import Sequence
 
 import torch
 
 from fedsap_app.evaluation.predictions import Predictions
+from fedsap_app.evaluation.scores import EDGES, TENTHS
 
-# Between the bins of a class's probability: 0.0001 to 0.9999, in equal steps of the log odds.
-EDGES = tuple(1 / (1 + math.exp(-step)) for step in range(-9, 10))
-TENTHS = 10
 FEWEST_FOR_A_SUM = 5  # Groups. The summed confidence of fewer would be close to one image's.
 
 Histograms = dict[int, tuple[list[int], list[int]]]  # By class: its own images, and the others.

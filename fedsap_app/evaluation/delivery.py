@@ -5,15 +5,17 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from fedsap_app.common.names import MODEL
 from fedsap_app.common.tensors import CPU
 from fedsap_app.evaluation.exchanged import exchanged_classes
-from fedsap_app.evaluation.measures import Measures, measure
+from fedsap_app.evaluation.measures import Measures
+from fedsap_app.evaluation.measuring import measure
 from fedsap_app.evaluation.predictions import Predictions
 from fedsap_app.evaluation.scoring import on_cpu
 from fedsap_app.geometry.calibration import fit_temperature
 from fedsap_app.geometry.metrics import accuracy, balanced_accuracy
 from fedsap_app.geometry.reach import Reach, choose_advantage
-from fedsap_app.geometry.rules import MODEL, Rules
+from fedsap_app.geometry.rules import Rules
 from fedsap_app.geometry.trust import Samples, choose_trust, log_prior
 from fedsap_app.models.network import Network
 from fedsap_app.training.closed_form import cross_validation

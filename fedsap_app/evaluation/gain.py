@@ -4,10 +4,8 @@ import math
 from typing import Annotated, Self
 
 from pydantic import BaseModel, Field, NonNegativeInt
-from torch import Tensor
 
 from fedsap_app.evaluation.measures import Z
-from fedsap_app.geometry.groups import effective_groups, even_weights, group_sums
 
 Difference = Annotated[float, Field(ge=-1, le=1)]
 
@@ -22,17 +20,14 @@ class Gain(BaseModel):
     high: Difference
 
     @classmethod
-    def of(cls, ours: Tensor, alone: Tensor, groups: Tensor) -> Self:
-        """From two sets of answers [images], each right or not."""
-        weights, won, lost = (
-            even_weights(groups),
-            int((ours & ~alone).sum()),
-            int((alone & ~ours).sum()),
-        )
-        leads = group_sums(weights * (ours.double() - alone.double()), groups)
-        discord = float((leads.square() / group_sums(weights, groups)).sum())
-        difference = (won - lost) / len(groups)
-        low, high = _interval(difference, discord, effective_groups(weights, groups))
+    def of(cls, won: int, lost: int, difference: float, discord: float, groups: float) -> Self:
+        """The interval is Agresti and Min's (2005): Wald's, with half a group more in each cell.
+
+        `discord` is the mean square of the groups' differences.
+        """
+        centre = groups * difference / (groups + 2)
+        margin = Z * math.sqrt(groups * (discord - difference * centre) + 1) / (groups + 2)
+        low, high = max(centre - margin, -1), min(centre + margin, 1)
         return cls(only_federated=won, only_alone=lost, difference=difference, low=low, high=high)
 
     @classmethod
@@ -40,8 +35,7 @@ class Gain(BaseModel):
         """From two accuracies, as if the two classifiers differed on as many images as they can."""
         difference, discord = ours - alone, min(ours + alone, 2 - ours - alone)
         won, lost = (round(images * (discord + sign * difference) / 2) for sign in (1, -1))
-        low, high = _interval(difference, discord, images)
-        return cls(only_federated=won, only_alone=lost, difference=difference, low=low, high=high)
+        return cls.of(won, lost, difference, discord, images)
 
     @property
     def verdict(self) -> str:
@@ -51,13 +45,3 @@ class Gain(BaseModel):
 
     def __str__(self) -> str:
         return f"{100 * self.difference:+.1f} ({100 * self.low:+.1f} to {100 * self.high:+.1f})"
-
-
-def _interval(difference: float, discord: float, groups: float) -> tuple[float, float]:
-    """Agresti and Min's (2005): Wald's, with half a group more in each cell.
-
-    `discord` is the mean square of the groups' differences.
-    """
-    centre = groups * difference / (groups + 2)
-    margin = Z * math.sqrt(groups * (discord - difference * centre) + 1) / (groups + 2)
-    return max(centre - margin, -1), min(centre + margin, 1)

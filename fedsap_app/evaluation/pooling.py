@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from fedsap_app.common.names import MODEL
 from fedsap_app.evaluation.measures import ClassMeasures, Estimate, Figures, Measures
 from fedsap_app.evaluation.scores import RULES, Scores
-from fedsap_app.geometry.rules import MODEL
 
 WITH_INTERVALS = ("accuracy", "balanced_accuracy", "auroc", "average_precision")
 Cells = Iterable[tuple[int, int, int]]

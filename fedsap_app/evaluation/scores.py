@@ -1,14 +1,17 @@
 """A client's evaluation results, in the form in which they are sent and stored."""
 
+import math
 from collections.abc import Sequence
 from typing import Annotated
 
 from pydantic import BaseModel, Field, FiniteFloat, NonNegativeInt
 
-from fedsap_app.evaluation.counts import EDGES, TENTHS
 from fedsap_app.evaluation.gain import Gain
 from fedsap_app.evaluation.measures import Fraction, Measures, Word
 
+# Between the bins of a class's probability: 0.0001 to 0.9999, in equal steps of the log odds.
+EDGES = tuple(1 / (1 + math.exp(-step)) for step in range(-9, 10))
+TENTHS = 10
 Count = Annotated[int, Field(ge=0, le=10**8)]
 Confusion = list[tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt]]  # True, predicted, count.
 Histogram = Annotated[list[Count], Field(min_length=len(EDGES) + 1, max_length=len(EDGES) + 1)]

@@ -12,6 +12,7 @@ TOLERANCE = 0.005  # The accuracy on its own held-out images that a site gives u
 ADVANTAGES = (*(step / 2 for step in range(20)), *(10 * 1.25**step for step in range(20)))
 # Where the others have no class to add, an image must clearly be in their style to go their way.
 LEAST_FOR_STYLE_ALONE = 2.0
+MARGIN = 1.0  # New images will lie a little further out than the furthest held-out one.
 CLOSED = 1e6  # An advantage under which every image counts as the site's own kind.
 
 
@@ -54,6 +55,7 @@ def choose_advantage(
     needed = accuracies(home)
     needed = needed if alone is None else torch.minimum(needed, (needed + accuracies(alone)) / 2)
     for advantage in (each for each in ADVANTAGES if each >= least):
-        if (accuracies(mixed(home, general, odds + advantage)) >= needed - TOLERANCE).all():
+        tried = (mixed(home, general, odds + each) for each in (advantage - MARGIN, advantage))
+        if all((accuracies(shares) >= needed - TOLERANCE).all() for shares in tried):
             return advantage
     return CLOSED

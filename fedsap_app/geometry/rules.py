@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fedsap_app.common.names import MODEL
 from fedsap_app.common.tensors import moved, prefixed, under
 from fedsap_app.geometry.bank import Bank
 from fedsap_app.geometry.reach import CLOSED, Reach, mixed
 
 RULED_OUT = -1e30  # Finite, so that a softmax over nothing but excluded classes is not NaN.
-MODEL = "model"  # The classifier that a site ends with. It is also the name of the mixed rule.
 
 
 @dataclass(frozen=True)

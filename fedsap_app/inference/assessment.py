@@ -7,7 +7,8 @@ from fedsap_app.common.errors import listing
 from fedsap_app.common.names import natural_order
 from fedsap_app.common.tables import percent, table
 from fedsap_app.evaluation.counts import calibration_error, reliability
-from fedsap_app.evaluation.measures import Measures, measure
+from fedsap_app.evaluation.measures import Measures
+from fedsap_app.evaluation.measuring import measure
 from fedsap_app.evaluation.predictions import Predictions
 from fedsap_app.geometry.metrics import confusion
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedsap_app.common.names import csv_text, escaped, unescaped
-from fedsap_app.config.registry import BASELINE
+from fedsap_app.config.registry import METHODS, traits_of
 from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.dataset import SPLITS, TRAIN, UNLABELLED
 
@@ -43,7 +43,7 @@ class TrainingImages:
         is_in_run = (
             model.parent.name == "clients" and (model.parent.parent / "config.yaml").exists()
         )
-        together = is_in_run and method != BASELINE
+        together = is_in_run and not (method in METHODS and traits_of(method).trains_alone)
         rows = list(
             _training_rows(model.parent.glob(f"*/{IMAGES}") if together else [model / IMAGES])
         )

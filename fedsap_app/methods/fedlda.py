@@ -55,7 +55,6 @@ class FedLDALearner(Learner):
     def classifier(self) -> tuple[Network, Rules]:
         if "scatter" in self.shared:
             others = others_in(dict(self.shared), shared_moments(self, self.network))
-            others = others.made_possible() if self.settings.privacy.epsilon else others
             own = discriminant(self, self.network, others, shrinkage=self.options.shrinkage)
             self.choices = own.choices
             return own.network, own.rules

@@ -14,6 +14,7 @@ from fedsap_app.config.registry import BASELINE
 from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.dataset import TEST
 from fedsap_app.evaluation.gain import Gain
+from fedsap_app.evaluation.measuring import measure_gain
 from fedsap_app.report.chart import Chart, colour
 from fedsap_app.report.lettering import shown
 from fedsap_app.report.subject import Group, Subject
@@ -43,7 +44,9 @@ def _gains_of(subject: Subject, group: Group) -> dict[str, Gain]:
             if len(answers) == 2 and len(answers[0]) == len(answers[1]) > 0:
                 images = ClientImages.read(paths[0].with_name("share.json"))
                 groups = torch.tensor(images.groups)[torch.tensor(images.splits) == TEST]
-                found[name] = Gain.of(torch.tensor(answers[0]), torch.tensor(answers[1]), groups)
+                found[name] = measure_gain(
+                    torch.tensor(answers[0]), torch.tensor(answers[1]), groups
+                )
             elif gain := _unpaired(name, summary, local.summaries[seed]):
                 found[name] = gain
     return dict(sorted(found.items(), key=lambda item: item[1].difference))

@@ -12,10 +12,9 @@ from typing import Any
 from rich.filesize import decimal
 
 from fedsap_app.common.errors import InputError, suggest
-from fedsap_app.common.names import csv_text, printable
+from fedsap_app.common.names import MODEL, csv_text, printable
 from fedsap_app.config.registry import BASELINE, METHODS, traits_of
 from fedsap_app.evaluation.scores import REPRESENTATION
-from fedsap_app.geometry.rules import MODEL
 from fedsap_app.report.subject import PROBE, Group, Subject, figure
 from fedsap_app.runs.closing import short_findings
 from fedsap_app.runs.folder import SCORES_HEADER

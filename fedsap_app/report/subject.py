@@ -10,8 +10,8 @@ from pydantic import BaseModel, Field
 
 from fedsap_app.common.errors import InputError, suggest
 from fedsap_app.common.files import FORMAT
+from fedsap_app.common.names import MODEL
 from fedsap_app.common.stored import read_stored
-from fedsap_app.geometry.rules import MODEL
 from fedsap_app.report.lettering import shown
 from fedsap_app.runs.folder import RunFolder
 

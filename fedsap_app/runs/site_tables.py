@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from fedsap_app.common.names import MODEL
 from fedsap_app.common.tables import percent
 from fedsap_app.evaluation.gain import Gain
 from fedsap_app.evaluation.measures import ClassMeasures, Measures
-from fedsap_app.geometry.rules import MODEL
 
 Rows = list[list[str]]  # The first is the header.
 MEAN = "Mean"

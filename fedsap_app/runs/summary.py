@@ -5,12 +5,12 @@ from statistics import fmean
 from typing import Any
 
 from fedsap_app.common.files import FORMAT
+from fedsap_app.common.names import MODEL
 from fedsap_app.config.schema import Settings
 from fedsap_app.evaluation.pooling import mean_model, per_class, pooled_histograms
 from fedsap_app.evaluation.scores import MEASURES, RULES, Scores
 from fedsap_app.evaluation.warnings import Problem, classes_that_are_sites, site_warnings
 from fedsap_app.geometry.noise import noise_scale
-from fedsap_app.geometry.rules import MODEL
 from fedsap_app.runs.progress import Progress
 
 SUMMED_UP = {"representation", "confusion", "histograms", "untested", "exchanged"}  # Not by client.

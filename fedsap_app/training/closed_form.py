@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fedsap_app.common.names import MODEL
 from fedsap_app.common.tensors import CPU, moved
 from fedsap_app.geometry.discriminant import Moments, fit_discriminant, fit_to_means
 from fedsap_app.geometry.groups import clearly_better
 from fedsap_app.geometry.reach import LEAST_FOR_STYLE_ALONE, Reach, choose_advantage
-from fedsap_app.geometry.rules import MODEL, Rules, odds_of_first
+from fedsap_app.geometry.rules import Rules, odds_of_first
 from fedsap_app.geometry.trust import Choice, CrossValidation, Samples, choose_trust, log_prior
 from fedsap_app.models.embedding import embed
 from fedsap_app.models.network import Network
@@ -58,6 +59,7 @@ def discriminant(
     """
     folds = cross_validation(network, learner.data)
     others = others and Moments.read(moved(others.tensors(), CPU))
+    others = others.made_possible() if others and learner.settings.privacy.epsilon else others
     others = others if others and others.counts.any() else None
     choice = choose_trust(folds, others, trust, shrinkage)
     head, counts = choice.fitted.matrix, folds.own.counts

@@ -8,7 +8,7 @@ from fedsap_app import Classifier, InputError
 from fedsap_app.deploy.models import choose_model
 from fedsap_app.inference.shelf import Shelf
 from fedsap_app.runs.folder import RunFolder
-from tests.support import FaultyGrid, site_node, write_sites
+from tests.support import FROZEN, FaultyGrid, site_node, write_sites
 
 GOOD = {"data.image-size": 8, "alone": False, "rounds": 4, "train.lr": 0.05}
 GOOD |= {"method": "local"}
@@ -58,6 +58,27 @@ def test_images_that_the_present_model_trained_on_do_not_count_even_if_renamed(s
     train(site, "second", GOOD | {"seed": 1})
     compared = int(Shelf(site / "state/a").models[1].comparison.split()[1])
     assert 10 < compared < 36  # About three in ten of its 70 or so.
+
+
+@pytest.mark.parametrize("declared", [{}, {"data.classes": "zero,one,two,three,four,five"}])
+def test_a_model_of_fewer_classes_waits_for_its_owner(site, caplog, declared):
+    write_sites(site / "data", {"b": (4, 5)})
+    settings = FROZEN | {"method": "fedlda", "rounds": 1, "fedlda.trust": "auto"} | declared
+    FaultyGrid([site_node(site, name) for name in "ab"]).serve(site / "both", settings)
+    train(site, "only a", settings)
+    assert in_use(site) == 1
+    assert "It cannot name five, four, and model 1 can." in caplog.text
+    assert [line.split()[-5] for line in choose_model(site, {}, 2, False)[1:3]] == ["6", "4"]
+    assert in_use(site) == 2
+
+
+def test_a_patient_that_the_present_model_trained_on_does_not_count(site):
+    train(site, "first", GOOD)
+    files = sorted(site.glob("data/a/*/*.png"))
+    rows = [f"{path},{number // 10}" for number, path in enumerate(files)]
+    (site / "data/a/patients.csv").write_text("\n".join(["path,patient", *rows]))
+    train(site, "second", GOOD)
+    assert "trained on all of its held-out" in Shelf(site / "state/a").models[1].comparison
 
 
 def test_an_older_sites_model_survives_the_resume_that_replaces_it(site):

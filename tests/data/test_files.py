@@ -191,14 +191,14 @@ def test_old_test_images_stay_test_images(tmp_path):
     assert len(tested) > 10
 
 
-def test_duplicates_across_splits_are_reported(tmp_path):
+def test_the_duplicate_of_an_official_test_image_is_not_trained_on(tmp_path):
     for digit in 0, 1:
         write_class(tmp_path / "train" / str(digit), digit, 3)
         write_class(tmp_path / "test" / str(digit), digit, 3, start=3)
     shutil.copy(tmp_path / "train/0/0.png", tmp_path / "test/0/copy.png")
-    assert any(
-        "duplicates across splits" in w and "copy.png" in w for w in census(tmp_path).warnings
-    )
+    found = census(tmp_path)
+    assert "copy.png" in str(found)
+    assert (found.counts["0"]["0"], len(found.copies)) == ((2, 0, 5), 1)
 
 
 def manifest_rows(sites):

@@ -308,7 +308,7 @@ def test_gaps_and_floats_as_r_and_pandas_write_them(tmp_path):
     cells = ["{n}", "C:\\Users\\me\\{n}.png", "{digit}", "NA"]
     table(tmp_path / "t.tsv", ["path", "label", "group"], cells, rows, delimiter="\t")
     found = opened(tmp_path / "t.tsv")
-    assert (list(found.classes), set(found.groups), len(found.skipped)) == (
+    assert (list(found.classes), set(found.group_names), len(found.skipped)) == (
         ["0", "1", "2"],
         {""},
         2,

@@ -16,7 +16,8 @@ def synthetic(train, test=20):
     labels = np.concatenate([np.repeat(np.arange(len(train)), n) for n in (train, test)])
     splits = np.where(np.arange(len(labels)) < sum(train), TRAIN, TEST)
     sites = (np.arange(len(labels)) % 7).astype(str)
-    return Dataset({str(c): str(c) for c in range(len(train))}, labels, splits, sites, sites)
+    classes, rows = {str(c): str(c) for c in range(len(train))}, np.arange(len(labels))
+    return Dataset(classes, labels, splits, sites, sites, copies=rows, groups=rows)
 
 
 def divide(dataset, **overrides):

@@ -62,7 +62,7 @@ def test_a_ramp_of_no_length_is_a_step():
 
 def test_rare_classes_are_withheld():
     sums, counts = class_sums(T([[1.0], [3], [8]]), T([0, 0, 1]), 3)
-    means, counts = shareable_means(sums, counts, minimum=2)
+    means, counts = shareable_means(sums, counts, counts >= 2)
     assert means.tolist() == [[2], [0], [0]]
     assert counts.tolist() == [2, 0, 0]
 
@@ -101,12 +101,14 @@ def test_calibration_recovers_a_known_temperature():
     random = torch.Generator().manual_seed(0)
     logits = 2 * torch.randn(4000, 5, generator=random)
     labels = torch.multinomial(logits.softmax(1), 1, generator=random)[:, 0]
-    assert fit_temperature(30 * logits, labels) == pytest.approx(30, rel=0.1)
+    assert fit_temperature(30 * logits, labels, torch.arange(len(labels))) == pytest.approx(
+        30, rel=0.1
+    )
 
 
 def test_eight_right_answers_give_nine_tenths():
     scores = T([[5.0, 0]] * 8)
-    temperature = fit_temperature(scores, torch.zeros(8, dtype=torch.int64))
+    temperature = fit_temperature(scores, torch.zeros(8, dtype=torch.int64), torch.arange(8))
     assert (scores / temperature).softmax(1)[0, 0] == pytest.approx(0.9, abs=0.01)
 
 

@@ -24,7 +24,7 @@ def test_odd_names_pass_through_run_report_evaluate_and_predict(tmp_path):
         warnings.filterwarnings("error", "Glyph|constrained_layout")
         run = small_run(tmp_path / "run", settings | {"rounds": 1, "report": True})
     model = run.folder / "clients" / ("é" * 120)
-    scored = Classifier(model).evaluate(model / "images.csv")
+    scored = Classifier(model).evaluate(model / "images.csv", include_training=True)
     assert (scored.images, scored.skipped, scored.unknown_classes) == (30, [], [])
     (tmp_path / "new").mkdir()
     for name in "a\r=cmd.png", "\x1b[2J.png":

@@ -45,9 +45,9 @@ def test_alone_is_what_local_scores(sites, tmp_path, method, shared):
     for name, site in run["per_client"].items():
         theirs = local.summary["per_client"][name]["accuracy"]
         assert site["alone"]["accuracy"] == theirs
-        assert site["gain"]["difference"] == pytest.approx(
-            site["accuracy"]["head"] - theirs["head"]
-        )
+        assert site["alone"]["model"] == local.summary["per_client"][name]["model"]
+        difference = site["model"]["accuracy"] - theirs["head"]
+        assert site["gain"]["difference"] == pytest.approx(difference)
     model = local.folder / "clients" / "c"
     result = fedsap_app.Classifier(model, "head").evaluate(model / "images.csv", "test")
     assert result.accuracy == theirs["head"]
@@ -65,7 +65,8 @@ def test_by_default_it_ignores_the_others_and_still_names_their_classes(misled, 
     run = own_images(misled, tmp_path / "run")
     small = run.summary["per_client"]["small"]
     assert small["choices"]["trust"] == 0
-    assert (small["gain"]["only_alone"], small["gain"]["only_federated"]) == (0, 0)
+    assert small["accuracy"]["head"] == small["alone"]["accuracy"]["head"]
+    assert small["gain"]["only_alone"] <= 1  # The price of naming sevens.
     recall = fedsap_app.Classifier(run.folder / "clients/small").evaluate(misled / "large").recall
     assert recall["seven"] > 0.8
 
@@ -100,10 +101,9 @@ def test_a_site_that_was_left_out_does_not_subtract_itself(sites, tmp_path):
 
 def test_where_training_beats_the_closed_form_every_run_finds_the_same_alone(tmp_path):
     """Each class is a mixture of five digits, which a linear classifier separates badly."""
-    images, labels = (array[:1000] for array in digits())
-    np.savez(
-        tmp_path / "parity", x_train=images, y_train=labels % 2, x_val=images, y_val=labels % 2
-    )
+    images, labels = digits()
+    arrays = {"x_train": images[:1000], "y_train": labels[:1000] % 2}
+    np.savez(tmp_path / "parity", **arrays, x_val=images[1000:], y_val=labels[1000:] % 2)
     settings = {"clients": 1, "train.lr": 0.003, "train.optimizer": "adamw", "data.image-size": 16}
     results = [
         own_images(tmp_path / "parity.npz", tmp_path / str(number), settings | changes).summary

@@ -101,7 +101,7 @@ def test_real_sites_learn_from_an_unlabelled_folder_and_send_only_counts(sites, 
     assert [site["unlabelled_images"] for site in summary["per_client"].values()] == [20, 0, 0]
     assert (last["count/unlabelled"], "count/right" in last) == (20, False)
     model = tmp_path / "state" / "a" / "latest"
-    assert fedsap_app.Classifier(model).evaluate(sites / "a").images == 90
+    assert fedsap_app.Classifier(model).evaluate(sites / "a", include_training=True).images == 90
     assert fedsap_app.Classifier(model).evaluate(model / "images.csv").images == 90
 
 

@@ -9,8 +9,8 @@ import fedsap_app
 from fedsap_app.report.board import write_tensorboard
 from fedsap_app.report.results import tabulate
 from fedsap_app.report.subject import Entry, Group, Subject
-from fedsap_app.runs.closing import gains
 from fedsap_app.runs.folder import RunFolder
+from fedsap_app.runs.site_tables import gains
 from tests.support import RESNET, TUNED, cli, small_run
 
 
@@ -25,18 +25,21 @@ def test_a_runs_page_is_self_contained_and_keeps_names_as_text(sites, tmp_path):
     }
     sections = page.split("<h2>")[1:]
     opening = [
+        "How good is each site",
         "Did each site gain",
         "Each client",
-        "Recall of each class",
+        "Each class",
+        "Confusion matrix",
+        "ROC curves",
         "Can the confidence",
-        "Over all",
+        "By rule",
     ]
     assert all(map(str.startswith, sections, opening))
-    assert all(str(gain) in sections[0] for gain in gains(run.summary).values())
-    assert f"{100 * run.summary['accuracy']['head']:.1f}" in sections[4]
+    assert all(str(gain) in sections[1] for gain in gains(run.summary).values())
+    assert f"{100 * run.summary['accuracy']['head']:.1f}" in sections[7]
     figures = run.folder / "figures"
     expected = "accuracy calibration confusion curriculum gains gradients holdings losses "
-    expected += "silhouette similarity tsne"
+    expected += "roc silhouette similarity tsne"
     assert " ".join(sorted(path.stem for path in figures.glob("*.pdf"))) == expected
     with (figures / "accuracy.csv").open() as file:
         drawn = [float(row["accuracy"]) for row in csv.DictReader(file)]
@@ -60,7 +63,7 @@ def test_an_ablation_is_paired_with_its_first_row_and_repeats_no_baseline(tmp_pa
             summary = {"accuracy": {"head": 0.9, "all_classes": None}, "seconds_per_round": 1}
             summary |= {"bytes_per_round": {}, "representation": {"linear_probe": probe}}
             run.path.mkdir(exist_ok=True)
-            run.summary.write_text(json.dumps(summary | {"format": 1}))
+            run.summary.write_text(json.dumps(summary | {"format": 1, "model": None}))
         names = [run.path.name for run in runs]
         entry = Entry(method=method, varied={"ssd.scaling": scaling}, runs=names)
         return Group(entry, dict(enumerate(runs)), "linear_probe")

@@ -113,7 +113,8 @@ def test_the_cache_is_bounded_oldest_first_and_only_its_own_files_go(cold_cache,
         os.utime(BlobCache(name).path, (age, age))
     monkeypatch.setenv("FEDSAP_CACHE_GB", "0.0015")
     fedsap_app.inspect()
-    assert [entry.files[0].stem for entry in cache_entries()] == ["digits", "features-newer"]
+    kept = {entry.files[0].stem for entry in cache_entries()}
+    assert kept == {"digits", "checked-copies", "features-newer"}
     assert "features-newer" in cli("cache").stdout
     assert prune_cache(0, spare_seconds=600) > 10**6
     assert cli("cache", "prune").returncode == 0

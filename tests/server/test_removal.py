@@ -59,7 +59,7 @@ def test_behind_a_frozen_encoder_it_equals_a_fresh_run_without_the_site(server, 
         assert same(
             *(load_file(model(tmp_path, f, name) / "model.safetensors") for f in (run, fresh))
         )
-        assert "four" not in Classifier(tmp_path / "state" / name / "latest").classes
+        assert "four" not in Classifier(model(tmp_path, run, name)).classes
 
 
 @pytest.mark.parametrize("method", ["fedsap", "fedpac"])

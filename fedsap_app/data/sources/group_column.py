@@ -7,18 +7,10 @@ from pathlib import Path
 from fedsap_app.common.errors import InputError, listing
 from fedsap_app.data.sources.catalogue import Listing
 from fedsap_app.data.sources.classes import read_names
-from fedsap_app.data.sources.guessing import image_column
+from fedsap_app.data.sources.guessing import PEOPLE, group_subject, image_column
 from fedsap_app.data.sources.locating import Locator
-from fedsap_app.data.sources.structure import words_of
 from fedsap_app.data.sources.tables import Table
 
-PEOPLE = {"patient", "pat", "pt", "subject", "subj", "participant", "person", "donor", "mrn"}
-OCCASIONS = {"case", "study", "exam", "accession", "visit", "lesion", "specimen", "biopsy", "eye"}
-OCCASIONS |= {"slide", "wsi", "series", "scan", "volume", "sequence", "seq", "video", "burst"}
-IDENTIFIERS = {"id", "ids", "uid", "no", "nr", "num", "number", "name", "code", "key", "barcode"}
-FILLERS = {"instance", "anon", "anonymous", "anonymised", "anonymized", "unique", "index", "idx"}
-# By themselves these can name a measurement or a kind, so they count only with an identifier.
-NEED_AN_IDENTIFIER = {"pat", "pt", "eye", "volume", "scan", "lesion", "biopsy", "visit"}
 FEWEST_VALUES = 6  # With fewer, a `sequence` is as likely to be T1 or T2.
 
 
@@ -27,7 +19,7 @@ def plain_group_column(table: Table, used: set[int | None]) -> int | None:
 
     Raises `InputError` where it is open which column that is, or whether it is one.
     """
-    subjects = {n: _subject(title) for n, title in enumerate(table.header) if n not in used}
+    subjects = {n: group_subject(title) for n, title in enumerate(table.header) if n not in used}
     cells = {n: read_names(table, n, "group") for n, subject in subjects.items() if subject}
     sizes = {n: len(set(values) - {""}) for n, values in cells.items()}
     candidates = sorted((n for n in cells if sizes[n] > 1), key=lambda n: sizes[n])
@@ -80,19 +72,3 @@ def with_groups(
 
 def _without(skipped: list[str], used: Path) -> list[str]:
     return [line for line in skipped if not line.startswith(f"{used}: ")]
-
-
-def _subject(title: str) -> str | None:
-    """`PatientID` and `patientid` give patient; `patient_age` gives nothing."""
-    words = list(words_of(title))
-    for ending in IDENTIFIERS if len(words) == 1 else ():
-        if words[0].endswith(ending) and words[0].removesuffix(ending) in PEOPLE | OCCASIONS:
-            words = [words[0].removesuffix(ending), ending]
-            break
-    subjects = [word for word in words if word in PEOPLE | OCCASIONS | {"group"}]
-    is_identified = not IDENTIFIERS.isdisjoint(words)
-    is_bare = set(words) <= {*subjects, *FILLERS} and NEED_AN_IDENTIFIER.isdisjoint(words)
-    # Any word may come first, as in `tcga_patient_id`, but not after: `patient_sex_code`.
-    ends_plainly = subjects and set(words[words.index(subjects[-1]) + 1 :]) <= IDENTIFIERS | FILLERS
-    is_plain = ends_plainly and (is_identified or is_bare)
-    return subjects[-1] if is_plain and (subjects != ["group"] or len(words) == 2) else None

@@ -17,8 +17,14 @@ ONE_HOT |= {"0": False, "0.0": False, "0,0": False, "false": False, "no": False,
 HINTS = {  # In order of preference.
     "label": "label labels class classid target dx diagnosis category breed species finding kind",
     "site": "site center centre hospital institution clinic domain client lab",
-    "group": "group patient lesion subject case study slide",
 }
+PEOPLE = {"patient", "pat", "pt", "subject", "subj", "participant", "person", "donor", "mrn"}
+OCCASIONS = {"case", "study", "exam", "accession", "visit", "lesion", "specimen", "biopsy", "eye"}
+OCCASIONS |= {"slide", "wsi", "series", "scan", "volume", "sequence", "seq", "video", "burst"}
+IDENTIFIERS = {"id", "ids", "uid", "no", "nr", "num", "number", "name", "code", "key", "barcode"}
+FILLERS = {"instance", "anon", "anonymous", "anonymised", "anonymized", "unique", "index", "idx"}
+# By themselves these can name a measurement or a kind, so they count only with an identifier.
+NEED_AN_IDENTIFIER = {"pat", "pt", "eye", "volume", "scan", "lesion", "biopsy", "visit"}
 
 
 def image_column(table: Table, locator: Locator) -> int | None:
@@ -70,6 +76,9 @@ def guess_columns(table: Table, image: int | None) -> dict[str, list[int]]:
         named = [n for h in hints.split() for n in values if h in _words(table.header[n])]
         named = [n for n in named if len(values[n]) > 1 and "anatom" not in fold(table.header[n])]
         take(role, named[:1])
+    subjects = {n: group_subject(table.header[n]) for n in values if len(values[n]) > 1}
+    plain = [n for n, subject in subjects.items() if subject or fold(table.header[n]) == "group"]
+    take("group", sorted(plain, key=lambda n: (subjects[n] not in PEOPLE, len(values[n])))[:1])
     if not roles["label"]:
         flags = [n for n, seen in values.items() if seen <= set(ONE_HOT)]
         marks = [sum(ONE_HOT.get(fold(row[n]), 0) for n in flags) for _, row in table.rows[:200]]
@@ -81,6 +90,22 @@ def guess_columns(table: Table, image: int | None) -> dict[str, list[int]]:
 
 def _words(title: str) -> set[str]:
     return {*words_of(title), "".join(words_of(title))}
+
+
+def group_subject(title: str) -> str | None:
+    """`PatientID` and `patientid` give patient; `patient_age` gives nothing."""
+    words = list(words_of(title))
+    for ending in IDENTIFIERS if len(words) == 1 else ():
+        if words[0].endswith(ending) and words[0].removesuffix(ending) in PEOPLE | OCCASIONS:
+            words = [words[0].removesuffix(ending), ending]
+            break
+    subjects = [word for word in words if word in PEOPLE | OCCASIONS | {"group"}]
+    is_identified = not IDENTIFIERS.isdisjoint(words)
+    is_bare = set(words) <= {*subjects, *FILLERS} and NEED_AN_IDENTIFIER.isdisjoint(words)
+    # Any word may come first, as in `tcga_patient_id`, but not after: `patient_sex_code`.
+    ends_plainly = subjects and set(words[words.index(subjects[-1]) + 1 :]) <= IDENTIFIERS | FILLERS
+    is_plain = ends_plainly and (is_identified or is_bare)
+    return subjects[-1] if is_plain and (subjects != ["group"] or len(words) == 2) else None
 
 
 def advice(table: Table, locator: Locator) -> str:

@@ -158,7 +158,7 @@ def _check_unused_tables(found: Listing, locator: Locator) -> Listing:
             )
         if not pairs or any(roles[role] for role in ("site", "split")):
             found = found.noting(
-                f"The table {path} gives no classes, sites or splits without data.labels."
+                f"The table {path} is not used for sites or splits. Set data.labels for that."
             )
     if sheets := [str(path) for path in locator.tree.others if path.suffix.lower() in SPREADSHEETS]:
         return found.noting(f'If {sheets[0]} holds labels, save it as "CSV UTF-8" for data.labels.')

@@ -1,0 +1,50 @@
+"""A run of `own-images` that 72fd4a2 stored, without its copies of the encoder."""
+
+import csv
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import fedsap_app
+from fedsap_app import Classifier
+from fedsap_app.inference.folder import nameable_classes, read_card
+from fedsap_app.models.weights import locate_weights
+from fedsap_app.runs.folder import RunFolder
+from tests.support import ROOT, digits
+
+
+@pytest.fixture
+def stored(tmp_path):
+    run = shutil.copytree(ROOT / "tests/stored/frozen-72fd4a2", tmp_path / "run")
+    for model in run.glob("clients/*"):
+        locate_weights(read_card(model).blueprint.name).copy_to(model / "encoder")
+    return run
+
+
+def accuracy(model):
+    with (model / "images.csv").open() as file:
+        rows = [int(r["row"].split(":")[1]) for r in csv.DictReader(file) if r["split"] == "test"]
+    images, labels = digits()
+    return np.mean(Classifier(model).probabilities(images[rows]).argmax(1) == labels[rows])
+
+
+def test_its_models_keep_their_default_and_the_report_speaks_of_that(stored):
+    written = json.loads((stored / "summary.json").read_text())
+    summary, page = RunFolder(stored).read_summary(), fedsap_app.write_report(stored).read_text()
+    for name, site in written["per_client"].items():
+        model, expected = stored / "clients" / name, site["rules"]["all_classes"]["accuracy"]
+        assert Classifier(model).rule == "all-classes"
+        assert accuracy(model) == summary["per_client"][name]["model"]["accuracy"] == expected
+        assert read_card(model).scores.model.accuracy == expected
+        assert len(nameable_classes(model)) == len(written["per_class"]["head"])
+    assert summary["accuracy"] == written["accuracy"]
+    assert f"{100 * summary['model']['accuracy']:.1f}%" in page
+
+
+def test_a_resume_delivers_the_classifier_of_today(stored):
+    summary = fedsap_app.resume(stored, quiet=True).summary
+    for name, site in summary["per_client"].items():
+        assert accuracy(stored / "clients" / name) == site["model"]["accuracy"]
+        assert site["model"]["auroc"] > 0.9
