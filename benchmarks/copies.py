@@ -1,4 +1,4 @@
-"""Finding copies: how many images of public sets are taken for one, and how many made ones are found.
+"""How many images of public sets are taken for copies, and how many made copies are found.
 
 It also draws a sample of the pairs in each set, as WORK/copies-NAME.png, to be looked at.
 """

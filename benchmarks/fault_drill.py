@@ -178,7 +178,7 @@ class Drill:
         for site in SITES:
             model = self.bed.site(site) / "state" / "latest"
             accuracy[site] = Classifier(model).evaluate(model / "images.csv", "test").accuracy
-            reported = summary["per_client"][site]["accuracy"]["head"]
+            reported = summary["per_client"][site]["model"]["accuracy"]
             check(accuracy[site] == reported, f"{site}'s saved model differs from its report")
         return {"rounds": summary["rounds"], "saved_models_accuracy": accuracy}
 

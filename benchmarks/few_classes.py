@@ -1,7 +1,7 @@
 """`own-images` where each of three Office-Caltech sites holds four of the ten classes.
 
-The sites are amazon, dslr and webcam, with up to 30 photographs of a class. Neighbouring sites share
-one class. Every figure is counted from `Classifier.predict` on the test files.
+The sites are amazon, dslr and webcam, with up to 30 photographs of a class. Neighbours share one
+class. Every figure is counted from `Classifier.predict` on the test files.
 """
 
 import csv

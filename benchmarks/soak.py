@@ -55,7 +55,7 @@ def verify(bed, run, settings):
         model = bed.site(site) / "state" / summary["experiment"] / "model"
         found = fedsap_app.Classifier(model).evaluate(model / "images.csv", "test").accuracy
         check(
-            found == summary["per_client"][site]["accuracy"]["head"], f"{model} is not as reported"
+            found == summary["per_client"][site]["model"]["accuracy"], f"{model} is not as reported"
         )
     if "quorum" in settings:
         natural = {"data.source": bed.root / "pooled", "data.partition": "natural"}

@@ -16,7 +16,7 @@ from fedsap_app.geometry.calibration import fit_temperature
 from fedsap_app.geometry.metrics import accuracy, balanced_accuracy
 from fedsap_app.geometry.reach import Reach, choose_advantage
 from fedsap_app.geometry.rules import Rules
-from fedsap_app.geometry.trust import Samples, choose_trust, log_prior
+from fedsap_app.geometry.trust import Samples, choose_trust
 from fedsap_app.models.network import Network
 from fedsap_app.training.closed_form import cross_validation
 from fedsap_app.training.examples import ClientData, Examples
@@ -84,7 +84,7 @@ def _reaching(network: Network, rules: Rules, data: ClientData) -> Rules:
     logits = network.head(features.to(network.head.weight.device)).cpu()
     plain = Reach(torch.ones(2), torch.tensor(0.0))
     head, general, _ = replace(rules, reach=plain).parts(features, logits)
-    fitted, prior = choose_trust(folds, None).fitted, log_prior(folds.own.counts)
+    fitted, prior = choose_trust(folds, None).fitted, folds.log_prior
     scores = fitted.held_out + prior
     lead = (head.argmax(1) == labels).long() - (scores.argmax(1) == labels).long()
     validated = len(folds.parts[-1].labels)

@@ -14,6 +14,7 @@ from fedsap_app.geometry.groups import (
     assign_folds,
     balanced_weights,
     effective_groups,
+    even_weights,
     group_counts,
     standard_error,
 )
@@ -23,7 +24,8 @@ SHRINKAGES = (0.9, 0.6, 0.3, 0.1, 0.02)
 FOLDS = 5
 SHARPNESS = 2.0  # Makes the expected error nearly a count of errors, which wrong labels sway less.
 EVIDENCE = 1.0  # Standard errors by which a way of borrowing must beat the site alone.
-HEAD_START = 0.5  # Errors that borrowing is forgiven. They matter only where groups are few.
+HEAD_START = 1.5  # Errors that borrowing is forgiven. They matter only where groups are few.
+CHANCE_IMBALANCE = 2.0  # Twice the χ² that equally common classes give, for each degree of freedom.
 
 
 class Borrowing(NamedTuple):
@@ -67,6 +69,19 @@ class CrossValidation:
         self.groups = torch.cat([part.groups for part in self.parts])
         self.weights = balanced_weights(self.labels)
         self.size = effective_groups(self.weights, self.groups) if len(self.labels) else 0.0
+
+    @property
+    def log_prior(self) -> Tensor:
+        """The site's class frequencies, as far as its groups show them to be unequal.
+
+        Five patients against three are no reason to prefer a class, and would outvote weak scores.
+        """
+        counts, train = self.own.counts, self.train
+        shares, classes = counts[counts > 0] / counts.sum(), int((counts > 0).sum())
+        groups = effective_groups(even_weights(train.labels), train.groups)
+        chi_square = groups * classes * float((shares - 1 / classes).square().sum())
+        belief = max(0.0, 1 - CHANCE_IMBALANCE * (classes - 1) / (chi_square + 1e-9))
+        return torch.where(counts > 0, belief * log_prior(counts), RULED_OUT)
 
     def run(self, fit: Callable[[Moments], Sequence[Tensor]]) -> list[Fitted]:
         """`fit` gives some classifiers from the site's moments."""
@@ -133,7 +148,7 @@ def choose_trust(
         for way in (ALONE, *ways)
     }
     alone = best[ALONE][1]
-    kept = [w for w in ways if trust or _helps(errors(alone) - errors(best[w][1]), folds)]
+    kept = [w for w in ways if trust or _helps(errors(best[w][1]), errors(alone), folds)]
     chosen = [best[way] for way in kept or [ALONE]]
     facts = {"shrinkage": fmean(gamma for gamma, _ in chosen)}
     if others:
@@ -169,8 +184,10 @@ def _share(others: Moments, way: Borrowing, group_size: float) -> float:
     return way.trust + float(counted / others.counts.sum())
 
 
-def _helps(lead: Tensor, folds: CrossValidation) -> bool:
-    if not len(lead):  # Each class is one group here, so the others know more.
+def _helps(errors: Tensor, alone: Tensor, folds: CrossValidation) -> bool:
+    """A site that hardly errs by itself has nothing to gain, so it forgives no more than that."""
+    if not len(errors):  # Each class is one group here, so the others know more.
         return True
+    lead, forgiven = alone - errors, min(HEAD_START / folds.size, float(alone @ folds.weights))
     margin = EVIDENCE * standard_error(lead, folds.weights, folds.groups)
-    return float(lead @ folds.weights) + HEAD_START / folds.size > margin
+    return float(lead @ folds.weights) + forgiven > margin

@@ -11,7 +11,7 @@ from fedsap_app.geometry.discriminant import Moments, fit_discriminant, fit_to_m
 from fedsap_app.geometry.groups import clearly_better
 from fedsap_app.geometry.reach import LEAST_FOR_STYLE_ALONE, Reach, choose_advantage
 from fedsap_app.geometry.rules import Rules, odds_of_first
-from fedsap_app.geometry.trust import Choice, CrossValidation, Samples, choose_trust, log_prior
+from fedsap_app.geometry.trust import Choice, CrossValidation, Samples, choose_trust
 from fedsap_app.models.embedding import embed
 from fedsap_app.models.network import Network
 from fedsap_app.training.examples import ClientData, Examples
@@ -67,7 +67,7 @@ def discriminant(
     if others:
         rules = _reaching(folds, choice, others, shrinkage)
     else:
-        rules = Rules(counts > 0, log_prior=log_prior(counts), default="head", is_calibrated=True)
+        rules = Rules(counts > 0, log_prior=folds.log_prior, default="head", is_calibrated=True)
     return Candidate(network, rules.to(learner.device), dict(choice.facts))
 
 
@@ -82,7 +82,7 @@ def _reaching(
         return fit_to_means(counts, means, own.within() + others.within(), [GATE_SHRINKAGE])
 
     own, classes = folds.own, len(others.counts)
-    (pooled,), (gate,), prior = folds.run(fit), folds.run(fit_gate), log_prior(own.counts)
+    (pooled,), (gate,), prior = folds.run(fit), folds.run(fit_gate), folds.log_prior
     pooled = folds.calibrated(pooled, pooled.held_out)
     gate = folds.calibrated(gate, gate.held_out.unflatten(1, (2, classes)).amax(1))
     home, alone = choice.fitted.held_out + prior, choice.alone.held_out + prior

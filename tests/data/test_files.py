@@ -197,8 +197,8 @@ def test_the_duplicate_of_an_official_test_image_is_not_trained_on(tmp_path):
         write_class(tmp_path / "test" / str(digit), digit, 3, start=3)
     shutil.copy(tmp_path / "train/0/0.png", tmp_path / "test/0/copy.png")
     found = census(tmp_path)
-    assert "copy.png" in str(found)
-    assert (found.counts["0"]["0"], len(found.copies)) == ((2, 0, 5), 1)
+    assert any("Not trained on" in each and "0/0.png" in each for each in found.warnings)
+    assert found.counts["0"]["0"] == (2, 0, 4)
 
 
 def manifest_rows(sites):

@@ -140,4 +140,4 @@ def test_a_secured_federation_gives_the_simulations_bank(tmp_path):
     assert same(checkpoint(server / "first"), checkpoint(simulated.folder))
     model = root / "sites" / "a" / "state" / "latest"
     result = Classifier(model).evaluate(model / "images.csv", "test")
-    assert result.accuracy == simulated.summary["per_client"]["a"]["accuracy"]["head"]
+    assert result.accuracy == simulated.summary["per_client"]["a"]["model"]["accuracy"]

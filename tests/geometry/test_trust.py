@@ -49,7 +49,20 @@ def test_a_lead_within_one_standard_error_is_no_evidence():
     folds = folds_of(Samples(torch.eye(400), torch.arange(400) % 2, torch.arange(400)), 2)
     noise = T([0.4, 0.4, -0.4, -0.4], dtype=torch.float64).repeat(100)
     assert standard_error(noise, folds.weights, folds.groups) == pytest.approx(0.02)
-    assert [_helps(noise + lead, folds) for lead in (0.01, 0.03)] == [False, True]
+    assert [_helps(0.5 + noise - lead, 0.5 + 0 * noise, folds) for lead in (0.01, 0.03)] == [
+        False,
+        True,
+    ]
+
+
+def test_the_prior_believes_groups_and_not_images():
+    def lean(first, second, images):
+        labels = T([0] * first + [1] * second).repeat_interleave(images)
+        samples = Samples(torch.ones(len(labels), 1), labels, torch.arange(len(labels)) // images)
+        return float(folds_of(samples, 2).log_prior.diff())
+
+    assert lean(3, 5, images=20) == 0
+    assert lean(20, 80, images=1) == pytest.approx((1 - 2 / 36) * np.log(4))  # χ² is 36.
 
 
 def test_moved_means_keep_the_others_differences_in_the_sites_place():

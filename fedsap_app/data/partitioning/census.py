@@ -11,6 +11,7 @@ from fedsap_app.common.tables import table
 from fedsap_app.config.schema import Settings
 from fedsap_app.data.dataset import NO_LABEL, TEST, TRAIN, UNLABELLED, VALIDATION
 from fedsap_app.data.partitioning.partitions import Partition
+from fedsap_app.data.partitioning.splits import copies_of_official
 
 WIDEST_TABLE = 16
 SHOWN_COPIES = 10
@@ -158,6 +159,10 @@ def _about_copies(partition: Partition, sets: list[list[int]]) -> list[str]:
     if disputed and dataset.digests is not None:
         named = listing((" = ".join(dataset.origins[rows]) for rows in disputed), most=10)
         warnings.append(f"Copies have different classes; keep the right one of each: {named}.")
+    if left_out := dataset.origins[copies_of_official(dataset, splits)].tolist():
+        warnings.append(
+            f"Not trained on, as copies of validation or test images: {listing(left_out, most=10)}."
+        )
     trained = dataset.groups[is_used & (splits == TRAIN)]
     if seen := int((np.isin(splits, (VALIDATION, TEST)) & np.isin(dataset.groups, trained)).sum()):
         warnings.append(

@@ -13,6 +13,7 @@ from fedsap_app.data.dataset import TEST, TRAIN, UNLABELLED, VALIDATION, Dataset
 from fedsap_app.data.partitioning.nway import n_way
 from fedsap_app.data.partitioning.splits import (
     assign_splits,
+    copies_of_official,
     crossing_splits,
     hide_labels,
     pooled,
@@ -150,6 +151,7 @@ def _split(
 
 def _finished(divided: Partition, settings: Settings) -> Partition:
     dataset, splits, owners, data = divided.dataset, divided.splits, divided.owners, settings.data
+    owners[copies_of_official(dataset, splits)] = -1
     owners[crossing_splits(dataset.groups, splits, owners >= 0)] = -1
     if data.labelled < 1:
         hide_labels(dataset, splits, owners, data.labelled, data.share_minimum, settings.seed)

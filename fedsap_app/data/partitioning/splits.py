@@ -69,6 +69,15 @@ def crossing_splits(groups: Indices, splits: Indices, is_used: np.ndarray) -> np
     return np.asarray(seen | ((splits == UNLABELLED) & np.isin(groups, held_out)))
 
 
+def copies_of_official(dataset: Dataset, splits: Indices) -> np.ndarray:
+    """The training files that only a copy took out of training. An official split gets none."""
+    if dataset.group_names is None:
+        return np.zeros(len(splits), bool)
+    official = dataset.groups[np.isin(dataset.splits, (VALIDATION, TEST))]
+    has_moved = (dataset.splits == TRAIN) & (splits != TRAIN) & (dataset.group_names == "")
+    return np.asarray(has_moved & np.isin(dataset.groups, official))
+
+
 def hide_labels(
     dataset: Dataset, splits: Indices, owners: Indices, share: float, least: int, seed: int
 ) -> None:
