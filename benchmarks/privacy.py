@@ -16,9 +16,9 @@ from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.dataset import TEST, TRAIN
 from fedsap_app.geometry.discriminant import Moments, fit_discriminant
 from fedsap_app.geometry.metrics import balanced_accuracy
-from fedsap_app.geometry.noise import denoised, noise_scale, release
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.weights import locate_weights
+from fedsap_app.privacy.noise import denoised, noise_scale, release
 from fedsap_app.training.inputs import load_inputs
 
 EPSILONS, DELTA, DRAWS = (8, 4, 2, 1), 1e-5, 3

@@ -12,7 +12,7 @@ services:
     volumes:
       - .:/machine  # Holds state/, and with it the site's models.
       - type: bind
-        source: "${FEDSAP_DATA:-./data}"
+        source: "${FEDSAP_DATA:?set it in .env to the images, outside this folder}"
         target: /data
         read_only: true
         bind: {create_host_path: false}

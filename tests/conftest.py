@@ -31,7 +31,13 @@ def pytest_collection_modifyitems(items):
         item
         for item in items
         if item.path.name
-        in ("test_engines.py", "test_live.py", "test_life.py", "test_extending.py")
+        in (
+            "test_engines.py",
+            "test_live.py",
+            "test_life.py",
+            "test_guards.py",
+            "test_extending.py",
+        )
     ]
     quick = [item for item in items if item not in slow]
     half = len(quick) // 2

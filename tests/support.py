@@ -1,5 +1,6 @@
 """Helpers that the tests share. The images are real: scikit-learn's handwritten digits."""
 
+import json
 import subprocess
 import sys
 import time
@@ -33,6 +34,8 @@ FROZEN = {
 TUNED = FROZEN | {"model.name": "hf/facebook/dinov2-small", "data.image-size": 28, "model.rank": 2}
 TUNED |= {"model.tuned-blocks": 1, "rounds": 5, "train.optimizer": "adamw", "train.lr": 0.003}
 TUNED |= {"eval-every": 9}
+LENIENT = dict.fromkeys(("weights", "feature-maps", "single-uploads", "whole-matrix"), True)
+LENIENT |= {"classes": "*", "models": "*", "share-minimum": 1}
 NAMES = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 
 
@@ -105,7 +108,7 @@ def wait_for(condition, seconds=240):
 
 def site_node(root, name, **extra):
     paths = {"data": str(root / "data" / name), "state": str(root / "state" / name)}
-    return {"site": name, **paths, "device": "cpu", **extra}
+    return {"site": name, **paths, "device": "cpu", "policy": json.dumps(LENIENT), **extra}
 
 
 class FaultyGrid(InlineGrid):
@@ -131,9 +134,9 @@ class FaultyGrid(InlineGrid):
         return replies
 
     def serve(self, out, overrides=None, resume=False):
-        settings = fedsap_app.load_settings(
-            None, {"rounds": 3, "device": "cpu", **QUICK} | (overrides or {})
-        )
+        """Without masks unless they are asked for, so that a fault can change an upload."""
+        usual = {"rounds": 3, "device": "cpu", "privacy.secure-sum": False, **QUICK}
+        settings = fedsap_app.load_settings(None, usual | (overrides or {}))
         with self.running():
             serve(self, settings, out, resume)
         return out

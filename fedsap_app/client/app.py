@@ -12,8 +12,20 @@ from fedsap_app.client.owner import NodeConfig
 from fedsap_app.client.round import ClientRound
 from fedsap_app.client.sites import kind_of
 from fedsap_app.common.code import code_hash
-from fedsap_app.protocol.messages import PING, Problem, Request, header, pack, unpack
+from fedsap_app.common.ray_access import confine_flowers_ray
+from fedsap_app.protocol.messages import (
+    OPEN,
+    PING,
+    Opening,
+    Problem,
+    Request,
+    SealKey,
+    header,
+    pack,
+    unpack,
+)
 
+confine_flowers_ray()
 app = client_app = ClientApp()
 
 
@@ -25,6 +37,16 @@ def enrol(message: Message, context: Context) -> Message:
 @app.query(PING)
 def ping(message: Message, context: Context) -> Message:
     return Message(RecordDict(), reply_to=message)
+
+
+@app.query(OPEN)
+def open_seal(message: Message, context: Context) -> Message:
+    def work(node: NodeConfig) -> RecordDict:
+        opening = unpack(message, Opening)
+        sender = kind_of(node).of(node, opening).sender(opening.experiment)
+        return pack(SealKey(key=sender.open_seal(opening.seal).hex()))
+
+    return answer(message, context, work)
 
 
 @app.train()

@@ -1,7 +1,7 @@
 """After the last round: a client's classifier, its scores, and its gain over training alone."""
 
 from fedsap_app.client.restored import RestoredClient
-from fedsap_app.client.site import Site
+from fedsap_app.client.sites import AnySite
 from fedsap_app.common.tensors import prefixed
 from fedsap_app.evaluation.counts import histograms, reliability
 from fedsap_app.evaluation.delivery import Delivered
@@ -11,6 +11,7 @@ from fedsap_app.evaluation.scores import Scores
 from fedsap_app.evaluation.scoring import evaluate, known_region
 from fedsap_app.geometry.metrics import confusion
 from fedsap_app.inference.folder import ModelCard, save_encoder, write_model_folder
+from fedsap_app.inference.training_images import write_image_list
 from fedsap_app.protocol.messages import Task
 from fedsap_app.training.alone import AloneLearner
 from fedsap_app.training.examples import ClientData
@@ -83,13 +84,16 @@ def _finished_alone(client: RestoredClient) -> Learner | None:
     return alone
 
 
-def _save_model(site: Site, task: Task, model: Delivered, scores: Scores, data: ClientData) -> None:
+def _save_model(
+    site: AnySite, task: Task, model: Delivered, scores: Scores, data: ClientData
+) -> None:
     images, settings, network = site.images(), site.settings, model.network
     blueprint = getattr(network, "blueprint", site.blueprint())
     centres, limit = known_region(network, model.rules, data)
     card = ModelCard(
         method=settings.method,
         site=site.name,
+        experiment=None if site.venue.clients_in_run_folder else task.experiment,
         round=task.round - 1,
         classes=list(task.classes.values()),
         aliases=settings.data.aliases,
@@ -104,4 +108,5 @@ def _save_model(site: Site, task: Task, model: Delivered, scores: Scores, data: 
     )
     tensors = prefixed("network/", network.state_dict()) | prefixed("rules/", model.rules.tensors())
     tensors["centres"] = centres
-    write_model_folder(site.model_folder, card, tensors, site.weights(blueprint), images)
+    write_model_folder(site.model_folder, card, tensors, site.weights(blueprint))
+    write_image_list(site.image_list, images)

@@ -4,18 +4,16 @@ from collections import Counter
 
 import torch
 
-from fedsap_app.client.keys import public_mask_key
 from fedsap_app.client.owner import NodeConfig
 from fedsap_app.client.pace import Pace
 from fedsap_app.client.site import BLUEPRINT, Site, pin, reading_images
 from fedsap_app.client.sites import kind_of
 from fedsap_app.data.dataset import TRAIN, UNLABELLED
-from fedsap_app.geometry.noise import noise_scale
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.planning import plan_model
 from fedsap_app.models.tuning import blocks_for
+from fedsap_app.privacy.noise import noise_scale
 from fedsap_app.protocol.messages import Enrolment, Request
-from fedsap_app.runs.ledger import Ledger
 from fedsap_app.runs.progress import Profile
 from fedsap_app.runs.venue import SIMULATION
 from fedsap_app.training.devices import choose_device, gpu_problem
@@ -33,9 +31,10 @@ def prepare(node: NodeConfig, request: Request) -> Enrolment:
     settings, device = site.settings, choose_device(site.device)
     torch.set_num_threads(site.threads)
     is_first_or_real = not node.get("partition-id")
-    budget_notes = _check_budget(site, request)
+    sender = site.sender(request.experiment)
+    _check_budget(site, request)
     with reading_images():
-        enrolment.notes = site.pin_images(node, request) + budget_notes
+        enrolment.notes = site.pin_images(node, request)
         images = site.images()
     if site.device == "auto" and device.type == "cpu" and (problem := gpu_problem()):
         enrolment.notes += [f"{site.name} trains on the CPU. {problem}"] * is_first_or_real
@@ -65,11 +64,14 @@ def prepare(node: NodeConfig, request: Request) -> Enrolment:
         blueprint=site.blueprint(),
         feature_dim=_feature_dim(site, blueprint),
         device=device.type,
-        mask_key=public_mask_key(site, request.experiment) if settings.privacy.secure_sum else None,
+        mask_key=sender.keys.public() if settings.privacy.secure_sum else None,
     )
     if settings.privacy.is_on:  # Counts are part of the sum, or of what the noise covers.
         hidden: dict[str, object] = {"counts": {}, "train_images": 0, "hides_counts": True}
-        hidden |= {"unlabelled_images": 0} if settings.privacy.epsilon else {}
+        if settings.privacy.epsilon:
+            hidden |= {"unlabelled_images": 0, "reliance": sender.reliance}
+        else:
+            hidden["is_shared"] = enrolment.profile.sharing
         enrolment.profile, enrolment.encoded = enrolment.profile.model_copy(update=hidden), 0
     return enrolment
 
@@ -81,14 +83,9 @@ def _feature_dim(site: Site, blueprint: Blueprint) -> int:
     return _feature_dims[blueprint]
 
 
-def _check_budget(site: Site, request: Request) -> list[str]:
-    """Returns warnings for the server. A run that is resumed may have nothing more to release."""
-    privacy = site.settings.privacy
-    if not (privacy.epsilon and site.records and site.traits.noisable):
-        return []
-    ledger, sigma = Ledger(site.records, site.policy), noise_scale(privacy.epsilon, privacy.delta)
-    if all(release.experiment != request.experiment for release in ledger.releases()):
-        ledger.check(sigma)
-        if privacy.secure_sum and not ledger.has_room(sigma, sigma):
-            return [f"{site.name} has budget for one attempt. If a site drops out, it is lost."]
-    return []
+def _check_budget(site: Site, request: Request) -> None:
+    """A run that is resumed may have nothing more to release."""
+    privacy, ledger = site.settings.privacy, site.sender(request.experiment).ledger
+    is_due = ledger and all(each.experiment != request.experiment for each in ledger.releases())
+    if ledger and is_due and privacy.epsilon and site.traits.noisable:
+        ledger.check(noise_scale(privacy.epsilon, privacy.delta))

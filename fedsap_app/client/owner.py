@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from flwr.app import Message
 
@@ -14,20 +15,22 @@ from fedsap_app.common.code import code_hash
 from fedsap_app.common.errors import PublicError, listing
 from fedsap_app.common.stored import RESTORE, read_stored
 from fedsap_app.config import plugins
-from fedsap_app.config.policy import Policy, Refusal
 from fedsap_app.config.registry import Traits, load_method
 from fedsap_app.config.schema import DataSettings, Description, OwnData, Settings
+from fedsap_app.migrations.settings import stored_policy, stored_settings
+from fedsap_app.privacy import audit
+from fedsap_app.privacy.policy import Policy, Refusal
 from fedsap_app.protocol.messages import Request, Task, arrays_of, header
-from fedsap_app.runs import audit
 from fedsap_app.runs.folder import changed_settings
 
 SETTINGS = "settings.json"
 SETTLED_LATER = ("alone=", "clients=", "model.tuned-blocks=")  # By the server, after enrolment.
+DECIDED_HERE = (*Description.model_fields, "layout")
 NodeConfig = Mapping[str, bool | float | int | str]
 
 
-def policy_of(node: NodeConfig) -> Policy | None:
-    return Policy.model_validate_json(str(node["policy"])) if node.get("policy") else None
+def policy_of(node: NodeConfig) -> Policy:
+    return Policy.model_validate(stored_policy(json.loads(str(node.get("policy") or "{}"))))
 
 
 def path_in(node: NodeConfig, key: str) -> Path | None:
@@ -39,7 +42,7 @@ def records_of(node: NodeConfig) -> Path | None:
     return path_in(node, "records") or path_in(node, "state")
 
 
-def check_request(policy: Policy, request: Request, model: str) -> None:
+def checked_settings(policy: Policy, request: Request, model: str) -> Settings:
     """For every message, since the server may change its settings or misdescribe its method."""
     settings = request.settings
     policy.check_names(settings, model)
@@ -49,47 +52,44 @@ def check_request(policy: Policy, request: Request, model: str) -> None:
         isinstance(request, Task) and (request.learner, request.options) != parts
     ):
         raise Refusal("methods", f"the task is not that of {settings.method}.")
+    is_due = settings.can_sum_securely(request.traits) and not request.traits.sends_nothing
+    settings = settings.with_secure_sum(is_due)
     settings.check_fits(request.traits)
     policy.check_run(settings, request.traits)
+    return settings
 
 
 def own_data(node: NodeConfig, settings: Settings) -> DataSettings:
     """A server that chose the label's column or folder could get patients' names as classes."""
     own = OwnData.model_validate_json(str(node.get("description", "{}")))
-    changes = {key: getattr(DataSettings(), key) for key in _decided_here(node)}
+    changes = {key: getattr(DataSettings(), key) for key in DECIDED_HERE}
     changes |= {key: value for key, value in own if value is not None}
-    if settings.privacy.is_on:  # A refusal past a limit would tell the number of images.
+    if settings.privacy.epsilon:  # A refusal past a limit would tell the number of images.
         changes["resident_gb"] = math.inf
     return settings.data.model_copy(update=changes)
 
 
-def ignored_settings(node: NodeConfig, settings: Settings) -> str:
-    given = [
-        k for k in _decided_here(node) if getattr(settings.data, k) != getattr(DataSettings(), k)
-    ]
+def ignored_settings(settings: Settings) -> str:
+    given = [k for k in DECIDED_HERE if getattr(settings.data, k) != getattr(DataSettings(), k)]
     return listing(f"data.{key.replace('_', '-')}" for key in given)
 
 
-def _decided_here(node: NodeConfig) -> list[str]:
-    return [*Description.model_fields, *["layout"] * bool(node.get("policy"))]
-
-
-def check_experiment(state: Path, request: Request) -> None:
+def check_experiment(state: Path, request: Request, settings: Settings) -> None:
     """A run keeps the settings that it enrolled with."""
     if request.experiment.casefold() in ("latest", "cache", "models"):
         raise PublicError(f"a run cannot be named {request.experiment}.")
     folder = state / request.experiment
     if (folder / SETTINGS).exists():
-        pinned = read_stored(folder / SETTINGS, Settings, RESTORE)
-        changes = changed_settings(pinned, request.settings)
+        stored = read_stored(folder / SETTINGS, dict[str, Any], RESTORE)
+        changes = changed_settings(Settings.model_validate(stored_settings(stored)), settings)
         if changes := [change for change in changes if not change.startswith(SETTLED_LATER)]:
             raise PublicError(f"it enrolled in this run with {listing(changes)}. Start a new run.")
     elif request.settings.privacy.epsilon and (isinstance(request, Task) or folder.exists()):
         raise PublicError("it did not enrol in this run under privacy.epsilon. Start a new run.")
 
 
-def pin_settings(folder: Path, request: Request) -> None:
-    pin(folder / SETTINGS, request.settings.model_dump_json)
+def pin_settings(folder: Path, request: Request, secure_sum: bool) -> None:
+    pin(folder / SETTINGS, request.settings.with_secure_sum(secure_sum).model_dump_json)
 
 
 def log_reply(folder: Path, message: Message, reply: Message) -> None:

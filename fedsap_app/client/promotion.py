@@ -17,18 +17,25 @@ from fedsap_app.inference.classifier import Classifier
 from fedsap_app.inference.shelf import LATEST, Shelf, Shelved
 from fedsap_app.inference.training_images import TrainingImages
 from fedsap_app.protocol.events import say, warn
+from fedsap_app.protocol.messages import Task
 
 
-def offer(site: Site, shelf: Shelf, classes: dict[str, str]) -> bool:
+def offer(site: Site, shelf: Shelf, task: Task) -> bool:
     """Shelve the run's model, and put it in use unless the present one names classes that it does
-    not, or is clearly better.
+    not, or is clearly better. Neither keeps one that has learned from a removed site.
 
     Returns whether it is in use. A closing that is repeated leaves the owner's choice alone.
     """
     present = shelf.in_use
     if not (new := shelf.find(site.model_folder)):
-        comparison, keep = _compare(site, shelf, present, classes) if present else ("", False)
-        new = shelf.add(site.model_folder, comparison, use=not keep)
+        comparison, keep = "", False
+        if present and (gone := present.may_hold(task.removed)):
+            comparison = (
+                f"Model {present.number} may hold what {listing(gone)} sent before leaving."
+            )
+        elif present:
+            comparison, keep = _compare(site, shelf, present, task.classes)
+        new = shelf.add(site.model_folder, comparison, not keep, task.sites)
     elif not present:
         shelf.promote(new.number)
     if present and shelf.in_use != new:
@@ -73,7 +80,7 @@ def _lost_classes(old: Path, new: Path) -> list[str]:
 
 def _unseen(images: ClientImages, model: Path, its_list: Path) -> ClientImages:
     """The held-out images, without the groups that `model` trained on an image of."""
-    seen, contents = TrainingImages.of(model, model_files.read_card(model).method), set()
+    seen, contents = TrainingImages.of(model, model_files.read_card(model)), set()
     if its_list.exists():
         earlier = ClientImages.read(its_list)
         pairs = zip(earlier.refs, earlier.splits, strict=True)

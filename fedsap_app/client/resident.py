@@ -34,7 +34,8 @@ def client_data(
         with reading_images():
             images = site.images(image_list)
             inputs, _ = load_inputs(images, blueprint, weights, device, site.cores)
-        loaded = ClientData.of(images, inputs, list(task.classes)).to(device)
+        minimum = site.settings.data.share_minimum
+        loaded = ClientData.of(images, inputs, list(task.classes), minimum).to(device)
         held = sum(size for _, _, size in data.values())
         while data and held + loaded.nbytes > DATA_BYTES:
             held -= data.popitem(last=False)[1][2]

@@ -51,10 +51,14 @@ class RestoredClient:
         """By their prefix in a snapshot."""
         return {"own/": self.learner} | ({"alone/": self.alone} if self.alone else {})
 
+    @property
+    def running_prefix(self) -> str:
+        return f"sum{self.task.removals or ''}/"
+
     def load_snapshot(self) -> None:
         if self.task.snapshot:
             saved = moved(self.snapshots.load(self.task.snapshot), self.device)
-            self.running = moved(under("sum/", saved), CPU)
+            self.running = moved(under(self.running_prefix, saved), CPU)
             for prefix, learner in self.learners.items():
                 learner.restore(under(prefix, saved))
 

@@ -13,13 +13,13 @@ from fedsap_app.client.failures import Diverged
 from fedsap_app.client.owner import NodeConfig
 from fedsap_app.client.restored import RestoredClient
 from fedsap_app.client.sites import kind_of
-from fedsap_app.client.uploads import Uploads
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.seeds import derive
 from fedsap_app.common.tensors import CPU, Tensors, all_finite, moved, prefixed, under
 from fedsap_app.evaluation.scores import Scores
 from fedsap_app.evaluation.scoring import evaluate
 from fedsap_app.geometry.pseudo_labels import REJECTED
+from fedsap_app.privacy.uploads import Order, Protected, Uploads
 from fedsap_app.protocol.messages import (
     Outcome,
     Task,
@@ -88,10 +88,8 @@ class ClientRound(RestoredClient):
                     "train.lr."
                 )
         if self.site.settings.privacy.is_on:
-            upload, running = Uploads(self.site, self.task, self.learner).protect(
-                upload, self.running
-            )
-            state |= prefixed("sum/", running)
+            upload, running, self.outcome.seal = self._protected(upload)
+            state |= prefixed(self.running_prefix, running)
         with self._timed("snapshot_seconds"):
             durable = not self.site.venue.clients_in_run_folder
             self.outcome.snapshot = self.snapshots.save(
@@ -99,6 +97,21 @@ class ClientRound(RestoredClient):
             )
         self.outcome.metrics = metrics | self.seconds
         return pack(self.site.reported(self.outcome), to_record(upload))
+
+    def _protected(self, upload: Tensors) -> Protected:
+        site, task = self.site, self.task
+        order = Order(
+            site.settings.model_copy(update={"data": task.settings.data}),  # Without its own paths.
+            task.traits,
+            task.round,
+            list(task.classes),
+            task.loss_weights,
+            task.snapshot,
+            task.cohort,
+        )
+        return Uploads(site.sender(task.experiment), order, self.learner).protect(
+            upload, self.running
+        )
 
     def _evaluate(self) -> Scores:
         if not len(self.learner.data.train):  # Without labels there is no classifier to score.

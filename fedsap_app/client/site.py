@@ -5,10 +5,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedsap_app.common.errors import InputError
+from fedsap_app.common.errors import InputError, PublicError
 from fedsap_app.common.files import write_atomically
 from fedsap_app.common.stored import RESTORE, read_stored
-from fedsap_app.config.policy import Policy
 from fedsap_app.config.registry import Traits
 from fedsap_app.config.schema import Settings
 from fedsap_app.data.client_images import ClientImages
@@ -16,6 +15,10 @@ from fedsap_app.data.sources.opening import restore_arrays
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.network import Network, build_network
 from fedsap_app.models.weights import Weights, locate_weights
+from fedsap_app.privacy.keys import Keys
+from fedsap_app.privacy.ledger import Ledger
+from fedsap_app.privacy.policy import Policy
+from fedsap_app.privacy.uploads import Sender
 
 IMAGES, BLUEPRINT = "share.json", "blueprint.json"
 
@@ -28,6 +31,8 @@ class UnusableImages(InputError):
 def reading_images() -> Iterator[None]:
     try:
         yield
+    except PublicError:
+        raise
     except InputError as error:
         raise UnusableImages(str(error)) from None
 
@@ -46,10 +51,15 @@ class Site:
     common: Path | None = None  # Lists the images that every client is scored on.
     pooled: Path | None = None  # Lists all clients' images, to probe an encoder with.
     cores: int | None = None  # For encoding. None is all of them.
-    policy: Policy | None = None
+    policy: Policy | None = None  # A simulated site has none.
     records: Path | None = None  # The folder of its audit log and ledger.
     identity: Path | None = None  # Its private key.
     peers: Path | None = None  # The folder of the other sites' public keys.
+
+    def sender(self, experiment: str) -> Sender:
+        keys = Keys(self.name, experiment, self.state, self.identity, self.peers)
+        ledger = Ledger(self.records, self.policy) if self.records and self.policy else None
+        return Sender(keys, self.policy, ledger)
 
     def weights(self, blueprint: Blueprint | None = None) -> Weights | None:
         weights = locate_weights(self.model_name, self.local_weights)

@@ -18,7 +18,7 @@ from fedsap_app.client.features import keep_features
 from fedsap_app.client.owner import (
     NodeConfig,
     check_experiment,
-    check_request,
+    checked_settings,
     ignored_settings,
     log_reply,
     own_data,
@@ -28,10 +28,9 @@ from fedsap_app.client.owner import (
     records_of,
 )
 from fedsap_app.client.promotion import offer
-from fedsap_app.client.public import check_public_classes, public_images
 from fedsap_app.client.site import IMAGES, Site, UnusableImages, pin
 from fedsap_app.common.errors import FedSAPError, InputError, PublicError
-from fedsap_app.common.files import write_atomically
+from fedsap_app.common.files import private_folder, write_atomically
 from fedsap_app.common.names import folder_name, printable, tidy
 from fedsap_app.common.stored import RESTORE, read_stored
 from fedsap_app.common.tables import percent
@@ -44,7 +43,10 @@ from fedsap_app.evaluation.scores import Scores
 from fedsap_app.evaluation.warnings import site_warnings
 from fedsap_app.geometry.rules import Rules
 from fedsap_app.inference.shelf import Shelf
+from fedsap_app.inference.training_images import IMAGES as IMAGE_LIST
 from fedsap_app.models.network import Network
+from fedsap_app.privacy import classes as class_names
+from fedsap_app.privacy.policy import NO_CLASS, Refusal
 from fedsap_app.protocol.events import say, warn
 from fedsap_app.protocol.messages import Enrolment, Outcome, Problem, Request, Task
 from fedsap_app.runs.folder import ANSWERS, RunFolder
@@ -65,11 +67,10 @@ class RealSite(Site):
                 f"This node's config lacks {' and '.join(missing)}. Start it with --node-config "
                 """'site="NAME" data="FOLDER" state="FOLDER"'."""
             )
-        settings = request.settings
+        policy = policy_of(node)
         source, state = (Path(str(node[key])).expanduser().resolve() for key in ("data", "state"))
-        model_name = _model_name(settings, int(node.get("number", 0)))
-        if policy := policy_of(node):
-            check_request(policy, request, model_name)
+        model_name = _model_name(request.settings, int(node.get("number", 0)))
+        settings = checked_settings(policy, request, model_name)
         bundled = Path(str(node.get("weights", ""))) / folder_name(model_name)
         wants_weights = settings.model.weights or model_name.startswith(PRETRAINED_PREFIXES)
         has_bundle = bool(wants_weights and node.get("weights")) and bundled.is_dir()
@@ -78,9 +79,11 @@ class RealSite(Site):
                 f"model.weights is a path on the server. Put this site's copy in {bundled}, or "
                 "bundle it with `fedsap deploy init --weights`."
             )
-        check_experiment(state, request)
+        check_experiment(state, request, settings)
         if settings.privacy.epsilon:
-            check_public_classes(request)
+            listed = request.classes if isinstance(request, Task) else None
+            class_names.check_public_classes(settings.data, listed)
+        private_folder(state)
         data = own_data(node, settings).model_copy(update={"source": str(source)})
         return cls(
             name=tidy(str(node["site"])),
@@ -128,15 +131,21 @@ class RealSite(Site):
         """Returns warnings for the server."""
         settings, label_free = self.settings, self.traits.label_free
         noisy = settings.privacy.epsilon is not None
-        pin_settings(self.state, request)
+        pin_settings(self.state, request, bool(settings.privacy.secure_sum))
+        notes = []
         if not (self.state / IMAGES).exists():
             own = whole(open_source(settings.data, one_site=True), self.name, settings, label_free)
-            listed = public_images(own, settings) if noisy else ClientImages.of(own, own.rows(0))
+            listed, others = self._listed_images(own)
             pin(self.state / IMAGES, listed.to_json)
+            if others and not label_free:
+                notes.append(
+                    f"{self.name} leaves out {len(others)} of its classes, which data.classes does "
+                    "not list; its own log names them."
+                )
             say(printable(own.dataset.description or f"Read {settings.data.source}."))
             for note in take_census(own, settings, label_free).notes():
                 warn(note)
-        images, notes = self.images(), []
+        images = self.images()
         if skipped := len(images.skipped):
             notes.append(
                 f"{self.name} left out {skipped} unreadable files; its own log names them."
@@ -148,9 +157,27 @@ class RealSite(Site):
             )
         if noisy:  # The notes so far depend on the images.
             notes.clear()
-        if ignored := ignored_settings(node, request.settings):
+        if ignored := ignored_settings(request.settings):
             notes.append(f"{self.name} ignores {ignored}, which a site sets in its site.yaml.")
         return notes
+
+    def _listed_images(self, own: Partition) -> tuple[ClientImages, list[str]]:
+        """Those under names that may leave, and the other names."""
+        data, is_noisy = self.settings.data, self.settings.privacy.epsilon is not None
+        assert self.policy is not None
+        if is_noisy:
+            classes = class_names.spelt_by_key(data.classes, data)
+            if separate := class_names.scaled_one_by_one(own, data):
+                warn("Without a set window, each image of over 8 bits is scaled by itself.")
+                own = separate
+        else:
+            classes = class_names.allowed_classes(own.dataset, data, self.policy)
+        images, others = class_names.under_classes(own, classes, data, self.traits.label_free)
+        if others:
+            warn(printable(class_names.left_out_note(others)))
+        if not (classes or self.traits.label_free):
+            raise Refusal("classes", NO_CLASS)
+        return images, others
 
     @contextmanager
     def keeping_failures(self) -> Iterator[None]:
@@ -166,11 +193,18 @@ class RealSite(Site):
         """Under `privacy.epsilon`, scores and metrics stay here."""
         if not self.settings.privacy.epsilon:
             return outcome
-        return Outcome(scores=outcome.scores and Scores(), snapshot=outcome.snapshot)
+        return Outcome(
+            scores=outcome.scores and Scores(), snapshot=outcome.snapshot, seal=outcome.seal
+        )
 
     def images_to_declare(self, held: int, shared: int) -> int:
         """The true total would give a withheld count away. Averaging weights needs it, though."""
         return held if self.traits.shares_weights else shared
+
+    @property
+    def image_list(self) -> Path:
+        """Beside the model and not in it, since that may be passed on."""
+        return self.state / IMAGE_LIST
 
     def after_scoring(self, learner: Learner, network: Network, rules: Rules) -> None:
         pass
@@ -197,7 +231,7 @@ class RealSite(Site):
         learned = task.snapshot or task.traits.shares_classifier
         if learned and self.model_folder.exists():
             with Shelf.opened(self.state.parent) as shelf:
-                if not offer(self, shelf, task.classes):
+                if not offer(self, shelf, task):
                     scores.choices = scores.choices | {"latest": "kept"}
         say(f"This site's model is in {self.model_folder}")
         held = {*learner.data.train.labels.tolist(), *learner.data.test.labels.tolist()}
@@ -217,7 +251,7 @@ class SimulatedSite(Site):
         probes = request.traits.label_free and number == 0
         return cls(
             name=name,
-            settings=settings,
+            settings=settings.with_secure_sum(False),
             traits=request.traits,
             state=state,
             model_folder=run.path / "clients" / folder_name(name),
@@ -265,6 +299,10 @@ class SimulatedSite(Site):
 
     def images_to_declare(self, held: int, shared: int) -> int:
         return held
+
+    @property
+    def image_list(self) -> Path:
+        return self.model_folder / IMAGE_LIST
 
     def after_scoring(self, learner: Learner, network: Network, rules: Rules) -> None:
         keep_features(self.state, self.settings, learner.round - 1, network, rules, learner.data)

@@ -14,6 +14,7 @@ import torch
 from fedsap_app.common.errors import RunError
 from fedsap_app.common.hardware import WORKERS_PER_GPU, count_cores, total_memory
 from fedsap_app.common.tensors import Tensors, load_tensors, save_tensors
+from fedsap_app.migrations.checksums import state_predates_checksums
 from fedsap_app.runs.folder import snapshot_path
 
 held: dict[Path, Tensors] = {}
@@ -33,7 +34,7 @@ class Snapshots:
             raise RunError(
                 f"The snapshot {path} is missing. Restore that folder, or start a new run."
             )
-        return load_tensors(path)
+        return load_tensors(path, not state_predates_checksums(self.state))
 
     def save(
         self, server_round: int, tensors: Tensors, durable: bool = True, hold: bool = False

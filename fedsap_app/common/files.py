@@ -3,8 +3,9 @@
 import hashlib
 import os
 import secrets
+import stat
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 
@@ -45,6 +46,21 @@ def flush(path: Path) -> None:
 def write_atomically(path: Path, content: bytes | str, durable: bool = True) -> None:
     with replacing(path, durable) as scratch:
         scratch.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def write_secret(path: Path, content: bytes, durable: bool = True) -> None:
+    """No other user can read it, at any moment."""
+    with replacing(path, durable) as scratch:
+        scratch.touch(0o600)
+        scratch.write_bytes(content)
+
+
+def private_folder(path: Path) -> None:
+    """Make the folder if need be, and close it to other users."""
+    path.mkdir(0o700, parents=True, exist_ok=True)
+    if (mode := path.stat().st_mode) & 0o077 and not mode & stat.S_ISVTX:  # Not one like /tmp.
+        with suppress(PermissionError):  # Another user's, who has chosen to share it.
+            path.chmod(mode & ~0o077)
 
 
 def file_digest(path: Path) -> str:

@@ -43,9 +43,10 @@ def sealed(content: bytes) -> bytes:
     return content.replace(_field(UNSEALED), _field(digest), 1)
 
 
-def check_tensor_file(path: Path, metadata: dict[str, str]) -> None:
-    """A file without a checksum passes."""
+def check_tensor_file(path: Path, metadata: dict[str, str], needs_checksum: bool = True) -> None:
     check_format(path, metadata)
+    if needs_checksum and not metadata.get("checksum"):
+        raise InputError(f"{path} has lost its checksum, so it may be damaged. {RESTORE}")
     if checksum := metadata.get("checksum"):
         unsealed = path.read_bytes().replace(_field(checksum), _field(UNSEALED), 1)
         if hashlib.sha256(unsealed).hexdigest() != checksum:

@@ -11,7 +11,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from fedsap_app.common.errors import InputError
-from fedsap_app.common.files import format_stamp, write_atomically
+from fedsap_app.common.files import format_stamp, write_secret
 from fedsap_app.common.stored import UNSEALED, check_tensor_file, sealed
 
 Tensors = dict[str, Tensor]
@@ -72,13 +72,14 @@ def save_tensors(
         for name, tensor in moved(tensors, CPU).items()
     }
     content = save(packed, format_stamp() | metadata | ({"checksum": UNSEALED} if seal else {}))
-    write_atomically(path, sealed(content) if seal else content, durable)
+    write_secret(path, sealed(content) if seal else content, durable)
 
 
-def load_tensors(path: Path) -> Tensors:
+def load_tensors(path: Path, needs_checksum: bool = True) -> Tensors:
+    """It `needs_checksum` unless the caller has checked it, or knows that it never had one."""
     try:
         with safe_open(path, "pt") as file:
-            check_tensor_file(path, file.metadata() or {})
+            check_tensor_file(path, file.metadata() or {}, needs_checksum)
             return {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except (OSError, SafetensorError) as error:
         raise InputError(f"Cannot read {path}: {error}. Restore it from a copy.") from None

@@ -11,10 +11,12 @@ CLASSES_MUST_BE_PUBLIC = (
 
 
 class PrivacySettings(Section):
-    secure_sum: bool = False
+    secure_sum: bool | None = None  # None: on real sites, if the method can use them.
+    whole_matrix: bool = False
     epsilon: float | None = Field(None, ge=0.001, le=10**6)
     delta: float = Field(1e-5, ge=1e-15, le=0.01)
+    shared_noise: bool = False  # In a simulation, clients count on each other's noise.
 
     @property
     def is_on(self) -> bool:
-        return self.secure_sum or self.epsilon is not None
+        return bool(self.secure_sum) or self.epsilon is not None

@@ -51,9 +51,7 @@ class Traits:
     label_free: bool = False  # Trains on every image, and on no label.
     trains_alone: bool = False  # So there is nothing for `alone` to add.
     summable: bool = False  # The server needs only the uploads' total, so secure sums can serve.
-    noisable: bool = (
-        False  # It can work from frozen features' noisy moments, for `privacy.epsilon`.
-    )
+    noisable: bool = False  # It can work from noisy moments, for `privacy.epsilon`.
     replayable: bool = True  # A step changes only tensors, so a CUDA graph can repeat it.
     caveat: str = ""  # What a report says beside its results.
 
@@ -69,6 +67,15 @@ class Traits:
     def shares_classifier(self) -> bool:
         """Whether a client's head can have learned from classes that the client lacks."""
         return self.shares_weights or self.closed_form
+
+    @property
+    def shares_matrix(self) -> bool:
+        """Whether it sends the features' second moments."""
+        return self.closed_form or self.tunes_encoder
+
+    @property
+    def sends_nothing(self) -> bool:
+        return self.trains_alone and self.summable  # A subclass with an upload is not summable.
 
     @property
     def shares_only_statistics(self) -> bool:

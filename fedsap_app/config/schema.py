@@ -269,11 +269,7 @@ class Settings(_WithOptions):
 
     def _check_privacy(self, traits: Traits) -> None:
         privacy, model, method = self.privacy, self.model, f"method={self.method}"
-        used = {
-            key: getattr(self, key.replace("-", "_"))
-            for key in GROUPS.keys() - self.unused_sections
-        }
-        robust = [key for key, group in used.items() if getattr(group, "bank", "mean") != "mean"]
+        robust = self._robust_banks
         if privacy.secure_sum and not traits.summable:
             raise InputError(
                 f"{method} needs each site's upload by itself, which privacy.secure-sum hides. Use "
@@ -285,9 +281,7 @@ class Settings(_WithOptions):
             raise InputError(
                 "privacy.secure-sum needs two clients in a round. Raise clients or participation."
             )
-        if privacy.epsilon is None or (
-            traits.trains_alone and traits.summable
-        ):  # It sends nothing.
+        if privacy.epsilon is None or traits.sends_nothing:
             return
         is_one_shot = self.num_rounds == 1 and not model.adapter and not model.features
         is_frozen = model.pretrained and model.is_frozen and len(model.name) == 1 and not model.rank
@@ -299,6 +293,23 @@ class Settings(_WithOptions):
             )
         if self.data.labelled < 1:
             raise InputError("privacy.epsilon does not cover data.labelled. Set it to 1.")
+
+    @property
+    def _robust_banks(self) -> list[str]:
+        used = GROUPS.keys() - self.unused_sections
+        groups = {key: getattr(self, key.replace("-", "_")) for key in used}
+        return [key for key, group in groups.items() if getattr(group, "bank", "mean") != "mean"]
+
+    def can_sum_securely(self, traits: Traits) -> bool:
+        is_lone = self.clients and self.cohort_size(self.clients) < 2
+        return traits.summable and not (is_lone or self._robust_banks)
+
+    def with_secure_sum(self, by_default: bool) -> Self:
+        """With `privacy.secure-sum` settled, if the user has left it open."""
+        if self.privacy.secure_sum is not None:
+            return self
+        privacy = self.privacy.model_copy(update={"secure_sum": by_default})
+        return self.model_copy(update={"privacy": privacy})
 
     @property
     def releases_matrix(self) -> bool:

@@ -14,6 +14,9 @@ MAX_DEPTH, MAX_VALUES = 20, 200_000
 # Web pages and word processors put these where YAML needs a plain space.
 ODD_SPACE = re.compile(r"(?:^ *|(?:^ *|[{,] *)[\w.-]+:)[\u00a0\u2007\u202f\u3000]")
 
+# A value that was forgotten after one of these keys must not turn a protection off.
+LIMITS = ("epsilon", "privacy.epsilon", "budget")
+
 
 class _TextLoader(yaml.SafeLoader):
     """Leaves scalars as text for the schema: YAML 1.1 misreads `1e-3`, `NO` and `010`."""
@@ -54,10 +57,12 @@ class _TextLoader(yaml.SafeLoader):
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
-        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
+        for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
             if str(key.value) in seen:
                 problem = f"{key.value} is set twice"
                 raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            if key.value in LIMITS and value.value == "":
+                raise _EmptyLimit(key)
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
 
@@ -67,11 +72,18 @@ class _PastLimit(Exception):
         super().__init__(f"line {event.start_mark.line + 1}: {what}, the limit for settings")
 
 
+class _EmptyLimit(Exception):
+    def __init__(self, key: Any) -> None:
+        super().__init__(f"line {key.start_mark.line + 1}: {key.value} is empty")
+
+
 def parse_yaml(text: bytes | str, origin: str) -> Any:
     try:
         return yaml.load(text, _TextLoader)
     except _PastLimit as error:
         raise InputError(f"{origin}, {error}. Write plain `key: value` lines.") from None
+    except _EmptyLimit as error:
+        raise InputError(f"{origin}, {error}. Give it a number, or null for none.") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(

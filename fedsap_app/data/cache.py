@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from fedsap_app.common.errors import InputError, RunError
+from fedsap_app.common.files import private_folder
 
 DEFAULT_GB = 20.0
 IN_USE_SECONDS = 86_400  # An entry that was used since may belong to a run under way.
@@ -64,12 +65,14 @@ class BlobCache:
                 (key, value)
                 for key in keys
                 for value, crc in database.execute(LOOKUP, (key,))
-                if isinstance(value, bytes) and crc in (None, zlib.crc32(value))
+                if isinstance(value, bytes) and crc == zlib.crc32(value)
             ]
         )
 
     def _use(self, work: Callable[[sqlite3.Connection], Result], again: bool = True) -> Result:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
+        private_folder(self.path.parent)
+        if not self.path.exists():
+            self.path.touch(0o600)
         try:
             with closing(sqlite3.connect(self.path, timeout=600)) as database, database:
                 database.text_factory = bytes

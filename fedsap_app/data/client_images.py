@@ -40,12 +40,15 @@ class ClientImages:
     white_level: int | None = None  # Runs that were stored without a `rendering` have this.
     rendering: Rendering | None = None
     groups: list[int] = field(default_factory=list)  # If none are given, each image is its own.
+    # What `privacy.epsilon` protects. Unlike `groups`, no image can join two of them.
+    units: list[int] = field(default_factory=list)
     copies: int = 0  # How many of the images have a copy, here or at another simulated site.
     sites_per_group: float = 1.0  # The simulated sites that test one of its groups, on average.
 
     def __post_init__(self) -> None:
-        self.groups.extend(() if self.groups else range(len(self.refs)))
-        lists = self.labels, self.splits, self.origins, self.refs, self.groups
+        for numbers in self.groups, self.units:
+            numbers.extend(() if numbers else range(len(self.refs)))
+        lists = self.labels, self.splits, self.origins, self.refs, self.groups, self.units
         lengths = {len(each) for each in lists}
         if len(lengths) > 1 or not set(self.labels) <= {"", *self.classes}:
             raise ValueError("its lists do not fit together")
@@ -70,6 +73,7 @@ class ClientImages:
             deep=[] if dataset.deep is None else np.flatnonzero(dataset.deep[rows]).tolist(),
             rendering=dataset.rendering,
             groups=dataset.groups[rows].tolist(),
+            units=dataset.named_groups[rows].tolist(),
             sites_per_group=partition.sites_per_group(rows),
             copies=int(dataset.has_copy[rows].sum()),
         )
@@ -78,7 +82,7 @@ class ClientImages:
         chosen, deep = list(positions), set(self.deep)
         lists: dict[str, Any] = {
             name: [getattr(self, name)[position] for position in chosen]
-            for name in ("labels", "splits", "origins", "refs", "groups")
+            for name in ("labels", "splits", "origins", "refs", "groups", "units")
         }
         return replace(self, **lists, deep=[i for i, p in enumerate(chosen) if p in deep])
 

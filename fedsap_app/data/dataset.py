@@ -51,6 +51,14 @@ class Dataset:
         return (self.layout + deep).strip()
 
     @cached_property
+    def named_groups(self) -> Indices:
+        """Rows with one number have one group name, or are the same file and have none."""
+        if self.group_names is None or self.digests is None:
+            return np.arange(len(self.labels))
+        names = np.where(self.group_names == "", self.digests, self.group_names)
+        return np.unique(names, return_inverse=True)[1]
+
+    @cached_property
     def has_copy(self) -> NDArray[np.bool_]:
         """Which rows have a copy, other than within their named group."""
         units = np.arange(len(self.copies))

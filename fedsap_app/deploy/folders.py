@@ -9,15 +9,15 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from fedsap_app.common.errors import InputError
-from fedsap_app.common.files import replacing, write_atomically
+from fedsap_app.common.files import private_folder, write_atomically, write_secret
 from fedsap_app.common.names import KEY_FILES, REMOVED_KEYS, fold, folder_name, tidy
-from fedsap_app.config.policy import Policy
 from fedsap_app.deploy import layout
 from fedsap_app.deploy.credentials import new_authority, new_server, site_keys
 from fedsap_app.deploy.gateway import nginx_config
 from fedsap_app.deploy.layout import ServerSettings, SiteSettings, read_settings, to_yaml
 from fedsap_app.deploy.starters import write_starters
 from fedsap_app.models.weights import Weights, locate_weights
+from fedsap_app.privacy.policy import Policy
 
 
 def init(
@@ -82,6 +82,7 @@ def add_site(root: Path, name: str, own_key: bool = False) -> Path:
     removed = (key.stem for key in server_folder.glob(f"{REMOVED_KEYS}/{KEY_FILES}"))
     number = len({*taken, *removed, *(other.name for other in others)})
     site = SiteSettings(site=name, server=server.address, number=number, policy=policy)
+    private_folder(folder)
     write_atomically(folder / layout.SITE_SETTINGS, to_yaml(site))
     shutil.copyfile(server_folder / layout.AUTHORITY, folder / layout.AUTHORITY)
     write_starters(folder, name)
@@ -107,12 +108,6 @@ def make_key(folder: Path, replace: bool) -> Path:
     write_atomically(public_key, public)
     write_secret(key, private)
     return public_key
-
-
-def write_secret(path: Path, content: bytes) -> None:
-    with replacing(path) as scratch:
-        scratch.touch(0o600)
-        scratch.write_bytes(content)
 
 
 def listen_address(host: str) -> str:

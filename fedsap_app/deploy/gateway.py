@@ -2,6 +2,7 @@
 
 Flower serves nodes, operators and its own runtime on one port, and asks operators for no
 credentials. The gateway passes the exact routes that a registered node uses, and nothing else.
+Flower also reads a whole body before it checks who sent it, so the gateway asks about that first.
 """
 
 import os
@@ -33,6 +34,8 @@ NODE_ROUTES = (
     "get-run",
     "get-fab",
 )
+LARGE_ROUTES = ("push-messages", "push-object")  # Flower cuts arrays into parts of 5 MiB.
+ADMIT = "/fedsap/admit"  # On the SuperLink: whether a request's headers are a registered node's.
 
 
 def find_nginx(search_path: str) -> str:
@@ -54,10 +57,11 @@ def nginx_command(program: str, folder: Path) -> list[str]:
 def nginx_config(server: ServerSettings) -> str:
     """Paths are relative to the server's folder, where this is saved and nginx is started."""
     # Each route names its own upstream path, so that nothing of the caller's path is passed on.
-    logged = {"activate-node": f" access_log {ARRIVALS} arrival if=$accepted;"}
+    extra = {"activate-node": f" access_log {ARRIVALS} arrival if=$accepted;"}
+    extra |= dict.fromkeys(LARGE_ROUTES, f" auth_request {ADMIT}; client_max_body_size 6m;")
     routes = "\n".join(
         f"        location = /v1/fleet/{name} {{ proxy_pass https://superlink/v1/fleet/{name};"
-        f"{logged.get(name, '')} }}"
+        f"{extra.get(name, '')} }}"
         for name in NODE_ROUTES
     )
     site_header = SITE_HEADER.replace("-", "_")
@@ -76,6 +80,7 @@ http {{
     access_log off;
     server_tokens off;
     log_format arrival '$http_flwr_public_key $http_{site_header}';
+    limit_conn_zone $binary_remote_addr zone=addresses:1m;
     map $status $accepted {{ 200 1; default 0; }}
 {temporary}
 
@@ -91,7 +96,9 @@ http {{
         ssl_certificate_key {SERVER_KEY};
         ssl_protocols TLSv1.2 TLSv1.3;
 
-        client_max_body_size 64m;
+        client_max_body_size 16k;
+        client_header_timeout 10s;
+        limit_conn addresses 512;
         proxy_http_version 1.1;
         proxy_set_header Connection "";
         proxy_buffering off;
@@ -102,6 +109,14 @@ http {{
         proxy_ssl_trusted_certificate {AUTHORITY};
 
 {routes}
+        location = {ADMIT} {{
+            internal;
+            client_max_body_size 6m;
+            proxy_pass https://superlink{ADMIT};
+            proxy_pass_request_body off;
+            proxy_set_header Connection "";
+            proxy_set_header Content-Length "";
+        }}
         location / {{ return 403; }}
     }}
 }}

@@ -10,10 +10,11 @@ from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, field_
 
 from fedsap_app.common.errors import InputError, suggest
 from fedsap_app.config.mistakes import explain
-from fedsap_app.config.policy import Policy
 from fedsap_app.config.schema import OwnData
 from fedsap_app.config.section import Section
 from fedsap_app.config.yaml_text import read_yaml
+from fedsap_app.migrations.settings import stored_policy
+from fedsap_app.privacy.policy import Policy
 
 AUTHORITY = "ca.crt"
 SERVER_CERTIFICATE, SERVER_KEY, SERVER_SETTINGS = "server.crt", "server.key", "server.yaml"
@@ -25,6 +26,9 @@ NEXT_KEY = "next.key"  # A site's renewed key, until the server knows it.
 ARRIVALS = f"{WORK}/sites.log"  # What each node said of itself when it connected.
 ATTEMPTS = f"{WORK}/attempts.json"  # Flower's runs that the server still looks after.
 NODE_ID = f"{WORK}/node-id"  # That of the node which this start.sh ran last.
+WORKER_SECRET = f"{WORK}/worker.secret"  # Without it, the node's own port gives out no task.
+PULSE = f"{WORK}/pulse"  # Touched by the worker for as long as it is getting on.
+PROXY_VARIABLES = "proxy.env"
 SITE_HEADER = "fedsap-site"
 CONNECTION = "federation"
 
@@ -49,7 +53,12 @@ class SiteSettings(OwnData):
     threads: PositiveInt | None = None
     number: NonNegativeInt = 0
     proxy: str | None = Field(None, pattern=r"^https?://\S+$")
-    policy: Policy | None = None  # Folders from before policies have none.
+    policy: Policy = Policy()
+
+    @field_validator("policy", mode="before")
+    @classmethod
+    def _as_today(cls, policy: object) -> object:
+        return stored_policy(policy)
 
     @field_validator("server")
     @classmethod
@@ -110,8 +119,6 @@ def read_settings(
     path: Path, kind: type[Machine], changes: dict[str, str] | None = None
 ) -> Machine:
     values = read_yaml(path) | (changes or {})
-    if "policy" in values and values["policy"] is None:  # The bare key asks for the defaults.
-        values["policy"] = {}
     known = [str(field.alias) for field in kind.model_fields.values()]
     for key in values:
         if key not in known:

@@ -1,6 +1,7 @@
 """Showing a site's owner what has left the site."""
 
 import json
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,13 +11,18 @@ from fedsap_app.common.errors import InputError
 from fedsap_app.common.names import printable
 from fedsap_app.common.stored import read_stored
 from fedsap_app.config.loading import as_keys
-from fedsap_app.config.policy import Policy
 from fedsap_app.config.schema import Settings
 from fedsap_app.deploy import layout
-from fedsap_app.runs.audit import LOG, Entry, read_log
+from fedsap_app.privacy.audit import LOG, Entry, read_log
+from fedsap_app.privacy.policy import Policy
 
 SHOWN_ARRAYS = 8
-KINDS = {"Enrolment": "enrolment", "Outcome": "result", "Problem": "refusal or failure"}
+KINDS = {
+    "Enrolment": "enrolment",
+    "Outcome": "result",
+    "Problem": "refusal or failure",
+    "SealKey": "the key to its seal",
+}
 
 
 def audit_lines(folder: Path, as_json: bool) -> Iterator[str]:
@@ -76,7 +82,7 @@ def _reply(entry: Entry) -> Iterator[str]:
     when = f"round {entry.round}, " if entry.round else ""
     size = decimal(len(entry.text.encode()))
     yield f"  {entry.time:%F %T} UTC  {when}{KINDS.get(entry.kind, entry.kind)}, {size} of text"
-    if entry.kind not in ("Enrolment", "Outcome") and entry.text:
+    if entry.kind not in ("Enrolment", "Outcome", "SealKey") and entry.text:
         yield f"    {json.loads(entry.text)['text'] if entry.kind == 'Problem' else entry.text}"
     for array in entry.arrays[:SHOWN_ARRAYS]:
         what = f"{array.name} {array.shape} {array.dtype}"
@@ -85,11 +91,11 @@ def _reply(entry: Entry) -> Iterator[str]:
         yield f"    and {len(rest)} more, {decimal(sum(a.bytes for a in rest))}; --json lists all."
 
 
-def _spending(records: Path, policy: Policy | None) -> Iterator[str]:
-    from fedsap_app.runs.ledger import Ledger
+def _spending(records: Path, policy: Policy) -> Iterator[str]:
+    from fedsap_app.privacy.ledger import Ledger
 
     ledger = Ledger(records, policy)
     if releases := ledger.releases():
-        budget = f" of {policy.total_epsilon:g}" if policy and policy.total_epsilon else ""
+        budget = f" of {ledger.budget:g}" if math.isfinite(ledger.budget) else ""
         yield ""
         yield f"Noisy releases: {len(releases)}. They spent ε = {ledger.spent():.3g}{budget}."

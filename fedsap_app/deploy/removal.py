@@ -33,12 +33,10 @@ def remove_site(server: Path, name: str) -> Iterator[str]:
         if tidy(path.stem) == name:
             path.unlink()
     yield f"Removed {name}. It is disconnected, and a run under way goes on without it."
-    staying = {tidy(path.stem) for path in server.glob(f"{layout.PUBLIC_KEYS}/{KEY_FILES}")}
     for run, progress in runs:
         if name not in progress.members:
             continue
-        sites = len(progress.members.keys() & staying)
-        if progress.can_start_over(progress.settings or run.settings(), sites):
+        if progress.can_start_over(progress.settings or run.settings()):
             yield (
                 f"{run.path} holds its statistics. To start over without them: fedsap resume "
                 f"{shlex.quote(str(run.path))} --superlink {layout.CONNECTION}"
@@ -47,8 +45,8 @@ def remove_site(server: Path, name: str) -> Iterator[str]:
             yield f"The models of {run.path} have learned from it, so a fresh run is needed."
     if any(name in progress.members for _, progress in runs):
         yield (
-            "The other sites keep their earlier models, in use until a new one is about as good. "
-            "Their owners can change that with `fedsap deploy models`."
+            "The other sites' present models stay in use until they have a new one, and on their "
+            "disks until their owners delete them."
         )
 
 

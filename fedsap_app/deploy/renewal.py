@@ -7,11 +7,11 @@ from pathlib import Path
 from cryptography import x509
 
 from fedsap_app.common.errors import InputError
-from fedsap_app.common.files import write_atomically
+from fedsap_app.common.files import write_atomically, write_secret
 from fedsap_app.common.names import folder_name
 from fedsap_app.deploy import layout
 from fedsap_app.deploy.credentials import Certified, hosts_of, new_authority, new_server, site_keys
-from fedsap_app.deploy.folders import listen_address, write_secret
+from fedsap_app.deploy.folders import listen_address
 from fedsap_app.deploy.layout import ServerSettings, read_settings, read_site
 
 

@@ -107,6 +107,7 @@ class _Server:
         print(
             f"The server is ready at {self.server.address}. To train, on this machine:\n"
             f"  export FLWR_HOME={shlex.quote(str(self.outside / layout.OPERATOR))}\n"
-            f"  fedsap run own-images clients={sites} --superlink {layout.CONNECTION}",
+            f"  fedsap run own-images clients={sites} data.classes=A,B,C "
+            f"--superlink {layout.CONNECTION}",
             flush=True,
         )

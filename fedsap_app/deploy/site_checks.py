@@ -21,8 +21,9 @@ from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
-from fedsap_app.common.errors import InputError
+from fedsap_app.common.errors import InputError, listing
 from fedsap_app.common.hardware import count_cores, count_gpus
+from fedsap_app.common.names import KEY_FILES, fold
 from fedsap_app.common.network import proxy_variables
 from fedsap_app.config.schema import DataSettings, OwnData
 from fedsap_app.deploy import layout
@@ -36,6 +37,7 @@ from fedsap_app.deploy.findings import (
 )
 from fedsap_app.deploy.layout import SiteSettings
 from fedsap_app.engines.environments import applied, flower_environment
+from fedsap_app.privacy.policy import ANY
 
 AHEAD_SECONDS, BEHIND_SECONDS = 5, 305  # What Flower allows a node's clock.
 ASK_TO_RENEW = "Have the operator run: fedsap deploy renew SERVER_FOLDER"
@@ -55,14 +57,23 @@ def check_site(folder: Path, site: SiteSettings, starting: bool) -> Iterator[Fin
     yield from check_link(folder, site, starting)
     yield check_device(site.device)
     yield check_disk(state)
-    yield _check_data(folder, site, data, starting)
-    if not site.policy:
-        yield Finding(
-            "policy",
-            "This site has no policy, so it runs any code and settings that the server sends.",
-            f"To opt in to safe defaults, add the line `policy: {{}}` to "
-            f"{folder / layout.SITE_SETTINGS}; docs/privacy.md explains the rules.",
-        )
+    yield from _check_data(folder, site, data, starting)
+    if twin := _writable_twin(folder, data):
+        remedy = "Move the images out of this folder, and set FEDSAP_DATA in .env to their place."
+        yield Finding("data", f"The read-only {data} can be written as {twin}.", remedy, True)
+    if not any(folder.glob(f"{layout.PEERS}/{KEY_FILES}")):
+        remedy = f"Get each other site's NAME.pub from it, and put it in {folder / layout.PEERS}."
+        yield Finding("peers", "This site knows no other's key, so it joins no secure sum.", remedy)
+
+
+def _writable_twin(folder: Path, data: Path) -> Path | None:
+    """In a container, a read-only mount protects nothing that the site's own mount holds too."""
+    images = data if data.is_dir() else data.parent
+    if not images.is_dir() or not os.statvfs(images).f_flag & os.ST_RDONLY:
+        return None
+    near = (path for depth in ("*/", "*/*/") for path in folder.glob(depth))
+    twins = (path for path in (folder, *near) if path.samefile(images))
+    return next((path for path in twins if os.access(path, os.W_OK)), None)
 
 
 def check_link(folder: Path, site: SiteSettings, starting: bool) -> Iterator[Finding]:
@@ -210,17 +221,22 @@ def check_device(wanted: str) -> Finding:
     return Finding("device", said, "Or set device: auto.", True)
 
 
-def _check_data(folder: Path, site: SiteSettings, data: Path, starting: bool) -> Finding:
+def _check_data(folder: Path, site: SiteSettings, data: Path, starting: bool) -> Iterator[Finding]:
     if not data.exists():
         remedy = (
             f"Put this site's class folders there, set data in {folder / layout.SITE_SETTINGS}, or "
             "start with --data FOLDER."
         )
-        return Finding("data", f"There is no {data}.", remedy, True)
-    if not os.access(data, os.R_OK):
-        return Finding("data", f"Cannot read {data}.", "Give this user access to it.", True)
-    if starting:
-        return Finding("data", f"{data} is there. `fedsap deploy check` also reads it.")
+        yield Finding("data", f"There is no {data}.", remedy, True)
+    elif not os.access(data, os.R_OK):
+        yield Finding("data", f"Cannot read {data}.", "Give this user access to it.", True)
+    elif starting:
+        yield Finding("data", f"{data} is there. `fedsap deploy check` also reads it.")
+    else:
+        yield from _read_data(folder, site, data)
+
+
+def _read_data(folder: Path, site: SiteSettings, data: Path) -> Iterator[Finding]:
     from fedsap_app.data.sources.opening import open_source
 
     own = {key: value for key, value in site if key in OwnData.model_fields and value is not None}
@@ -229,13 +245,20 @@ def _check_data(folder: Path, site: SiteSettings, data: Path, starting: bool) ->
         with applied(cache):
             dataset = open_source(DataSettings(source=str(data), **own), one_site=True)
     except InputError as error:
-        return Finding("data", "Its images cannot be used.", str(error), True)
+        yield Finding("data", "Its images cannot be used.", str(error), True)
+        return
     skipped = dataset.skipped
     remedy = (
         f"Replace or remove {len(skipped)} files that cannot be read, such as {skipped[0]}"
         if skipped
         else ""
     )
-    return Finding(
+    yield Finding(
         "data", f"{len(dataset.labels)} images of {len(dataset.classes)} classes.", remedy
     )
+    approved = set(map(fold, site.policy.classes))
+    others = [name for name in dataset.classes.values() if not {ANY, fold(name)} & approved]
+    text = (
+        f"Used only if the run lists them, or you do under policy.classes: {listing(others, 50)}."
+    )
+    yield Finding("classes", text if others else "You have approved all of their names.")

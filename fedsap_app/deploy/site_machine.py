@@ -1,16 +1,20 @@
 """A site's two programs: Flower's SuperNode, and the worker that answers its messages."""
 
 import json
+import os
+import secrets
 import sys
 import threading
 from dataclasses import replace
 from pathlib import Path
 
+from fedsap_app.common.files import private_folder, write_secret
 from fedsap_app.common.network import free_port
 from fedsap_app.config.schema import OwnData
 from fedsap_app.deploy import layout
 from fedsap_app.deploy.findings import report
 from fedsap_app.deploy.layout import SiteSettings
+from fedsap_app.deploy.pulse import Watch
 from fedsap_app.deploy.site_checks import check_link, check_site, site_environment
 from fedsap_app.deploy.supervisor import Program, supervise, tell_of_end
 
@@ -20,11 +24,18 @@ def run_site(folder: Path, site: SiteSettings, stopping: threading.Event) -> Non
     findings = report(check_site(folder, site, starting=True))
     device = "cuda" if any(each.text.startswith("CUDA") for each in findings) else "cpu"
     data, state = site.paths(folder)
-    state.mkdir(parents=True, exist_ok=True)
+    os.umask(0o077)
+    for private in state, folder / layout.RECORDS, folder / layout.WORK:
+        private_folder(private)
+    write_secret(folder / layout.WORKER_SECRET, secrets.token_hex(32).encode())
+    watch = Watch(folder / layout.PULSE)
     print(f"Site {site.site} serves {data}. Its model will be in {state / 'latest'}", flush=True)
     node, worker = site_programs(folder, site, device)
 
     def tend() -> None:
+        if worker.process and watch.is_stuck(worker.process.pid):
+            print("The worker is frozen, or far past the server's deadline.", flush=True)
+            worker.process.kill()
         # A worker ends with status 0 to give its memory back, and then owes no reply.
         failed = [(p, status) for p in (node, worker) if (status := p.reap()) is not None]
         if failed := [(program, status) for program, status in failed if status or program is node]:
@@ -56,9 +67,10 @@ def site_programs(folder: Path, site: SiteSettings, device: str) -> tuple[Progra
         *("--superlink", site.server, "--root-certificates", str(folder / layout.AUTHORITY)),
         *("--auth-supernode-private-key", str(folder / layout.SITE_KEY)),
         *("--host", "127.0.0.1", "--port", port, "--isolation", "process"),
+        *("--superexec-auth-secret-file", str(folder / layout.WORKER_SECRET)),
         *("--node-config", _node_config(folder, site)),
     ]
-    approved = ",".join(site.policy.bundles) if site.policy else "any"
+    approved = ",".join(site.policy.bundles)
     worker = [*python, "fedsap_app.deploy.worker", port, site.site, str(folder), approved]
     return (
         Program("flower-supernode", node, environment, folder),
@@ -79,9 +91,9 @@ def _node_config(folder: Path, site: SiteSettings) -> str:
         "description": site.model_dump_json(include=set(OwnData.model_fields)),
         "records": str(folder / layout.RECORDS),
         "identity": str(folder / layout.SITE_KEY),
+        "policy": site.policy.model_dump_json(),
+        "peers": str(folder / layout.PEERS),
     }
-    if site.policy:
-        config |= {"policy": site.policy.model_dump_json(), "peers": str(folder / layout.PEERS)}
     # Flower splits this at quotes before it reads TOML, so a quote inside a value is escaped.
     return " ".join(
         f"{key}="

@@ -2,6 +2,7 @@
 
 import getpass
 import hashlib
+import os
 import re
 import shlex
 import shutil
@@ -9,7 +10,8 @@ import sys
 from pathlib import Path
 
 from fedsap_app.common.errors import InputError
-from fedsap_app.common.files import shipped, write_atomically
+from fedsap_app.common.files import shipped, write_atomically, write_secret
+from fedsap_app.deploy.layout import PROXY_VARIABLES
 
 UNIT = "fedsap.service"
 START_SCRIPT = """\
@@ -27,7 +29,7 @@ StartLimitIntervalSec=0
 
 [Service]
 User={user}
-ExecStart={command}
+{environment}ExecStart={command}
 Restart=always
 # Also after a failed check, since a clock gets set and a disk gets mounted. The journal has it.
 RestartSec=60
@@ -46,11 +48,11 @@ def write_starters(folder: Path, site: str | None) -> None:
     write_atomically(folder / "start.sh", START_SCRIPT)
     (folder / "start.sh").chmod(0o755)
     usual = "/opt/fedsap/.venv/bin/fedsap deploy start /srv/fedsap"
-    write_atomically(folder / UNIT, _UNIT.format(user="fedsap", command=usual))
+    write_atomically(folder / UNIT, _UNIT.format(user="fedsap", environment="", command=usual))
     for source in shipped("docker").glob(f"compose.{role}*.yaml"):
         shutil.copyfile(source, folder / source.name.replace(f".{role}", ""))
     variables = {"COMPOSE_PROJECT_NAME": plain_name(site), "FEDSAP_USER": ""}
-    variables |= {} if site is None else {"FEDSAP_DATA": "./data"}
+    variables |= {} if site is None else {"FEDSAP_DATA": ""}
     write_atomically(folder / ".env", "".join(f"{k}={v}\n" for k, v in variables.items()))
 
 
@@ -72,9 +74,21 @@ def write_unit(folder: Path, site: str | None, changes: dict[str, str]) -> str:
         raise InputError(f"A path has control characters: {shlex.join(words)}. Rename it.")
     escaped = (re.sub(r"[%$]", r"\g<0>\g<0>", re.sub(r'["\\]', r"\\\g<0>", word)) for word in words)
     command = " ".join(f'"{word}"' for word in escaped)
-    write_atomically(folder / UNIT, _UNIT.format(user=getpass.getuser(), command=command))
+    unit = _UNIT.format(user=getpass.getuser(), environment=_keep_proxy(folder), command=command)
+    write_atomically(folder / UNIT, unit)
     name = f"{plain_name(site)}.service"
     return (
         f"sudo cp {shlex.quote(str(folder / UNIT))} /etc/systemd/system/{name}\n"
         f"sudo systemctl daemon-reload && sudo systemctl enable --now {name}"
     )
+
+
+def _keep_proxy(folder: Path) -> str:
+    """The unit's line that gives the service this shell's proxy, which may hold a password."""
+    names = [name for name in os.environ if re.fullmatch("(?i)(https?|all|no)_proxy", name)]
+    values = {name: re.sub(r'["\\`$]', r"\\\g<0>", os.environ[name]) for name in sorted(names)}
+    if not values:
+        return ""
+    path = folder / PROXY_VARIABLES
+    write_secret(path, "".join(f'{name}="{value}"\n' for name, value in values.items()).encode())
+    return "EnvironmentFile=" + re.sub(r"[][*?\\]", r"\\\g<0>", str(path)).replace("%", "%%") + "\n"

@@ -21,7 +21,8 @@ from flwr.proto.runtime_pb2 import AcquireTaskRequest
 from flwr.supercore.constant import TaskType
 from flwr.supercore.fab import Fab
 from flwr.supercore.heartbeat import HeartbeatSender, make_task_heartbeat_fn_http
-from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor
+from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor, SuperExecAuthHttpInterceptor
+from flwr.supercore.protobuf.client import ProtobufClientInterceptor
 from flwr.supercore.run import Run
 from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message, push_task_output
@@ -32,11 +33,14 @@ from fedsap_app.common.errors import InputError
 from fedsap_app.common.network import is_listening
 from fedsap_app.deploy import layout
 from fedsap_app.deploy.bundles import Bundle
+from fedsap_app.deploy.pulse import Pulse
 from fedsap_app.engines.grids import poll_sooner
+from fedsap_app.privacy import audit
 from fedsap_app.protocol.messages import Problem, header
-from fedsap_app.runs import audit
 
+ACQUIRE_TASK = "/flwr.proto.Runtime/AcquireTask"
 IDLE_SECONDS = 600.0  # Then it ends, so that its memory and the GPU's are free between runs.
+HANDOVER_SECONDS = 120.0  # For taking a message from the node, or giving it a reply.
 App = Callable[[Message, Context], Message]
 
 
@@ -55,7 +59,7 @@ class Gate:
             bundle = Bundle.read(fab.content)
         if bundle.is_installed:
             return app
-        if not {"any", bundle.digest} & set(self.approved):
+        if bundle.digest not in self.approved:
             return lambda message, _: self._refuse(message, bundle)
         self._log(bundle, "Approved bundle", "")
         self.is_spent = True
@@ -80,17 +84,19 @@ class Gate:
         audit.append(self.records, entry)
 
 
-def answer(client: RuntimeHttpClient, gate: Gate) -> bool:
+def answer(client: RuntimeHttpClient, gate: Gate, pulse: Pulse) -> bool:
     """Returns whether this process is fit for another message: after a failure, CUDA may not be."""
     heartbeat = HeartbeatSender(make_task_heartbeat_fn_http(client))
     heartbeat.start()
     message, context, run, fab = pull_task_input(client)
+    pulse.allow(message.metadata.ttl + HANDOVER_SECONDS)
     try:
         reply = gate.choose(fab, run)(message, context)
     except Exception as error:
         logging.getLogger("flwr").exception("The ClientApp failed")
         reason = f"it raised {type(error).__name__}. Its own log says more."
         reply = Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
+    pulse.allow(HANDOVER_SECONDS)
     push_message(client, reply, context)
     heartbeat.stop()
     push_task_output(client, context, SubStatus.COMPLETED, "")
@@ -99,18 +105,22 @@ def answer(client: RuntimeHttpClient, gate: Gate) -> bool:
 
 def main(port: str, site: str, folder: str, approved: str) -> None:
     code_hash()  # That of the code in memory, whatever is installed later.
+    pulse = Pulse(Path(folder) / layout.PULSE)
     gate = Gate(site, Path(folder) / layout.RECORDS, approved.split(","))
     poll_sooner(sys.modules[pull_task_input.__module__], "pull_and_inflate_object_from_tree")
     while not is_listening(int(port)):
         time.sleep(0.1)
 
-    def connect(*interceptors: RuntimeTokenHttpInterceptor) -> RuntimeHttpClient:
+    def connect(*interceptors: ProtobufClientInterceptor) -> RuntimeHttpClient:
         return RuntimeHttpClient(
             f"http://127.0.0.1:{port}", interceptors=interceptors, verify=False
         )
 
-    node, worked_at = connect(), None
+    secret = (Path(folder) / layout.WORKER_SECRET).read_bytes()
+    signing = SuperExecAuthHttpInterceptor(master_secret=secret, protected_methods=[ACQUIRE_TASK])
+    node, worked_at = connect(signing), None
     while not (worked_at and time.monotonic() - worked_at > IDLE_SECONDS):
+        pulse.allow(HANDOVER_SECONDS)
         task = node.AcquireTask(AcquireTaskRequest(supported_task_types=[TaskType.CLIENT_APP]))
         if not task.token:
             time.sleep(
@@ -118,7 +128,7 @@ def main(port: str, site: str, folder: str, approved: str) -> None:
             )
             continue
         with closing(connect(RuntimeTokenHttpInterceptor(task.token))) as client:
-            if not answer(client, gate):
+            if not answer(client, gate, pulse):
                 return
         worked_at = time.monotonic()
 

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from fedsap_app.common.errors import InputError, RunError
 from fedsap_app.common.files import PACKAGE
 from fedsap_app.common.hardware import Workers
+from fedsap_app.common.ray_access import private_ray
 from fedsap_app.config.plugins import search_path
 from fedsap_app.config.schema import Settings
 from fedsap_app.engines.environments import offline_environment
@@ -64,4 +65,6 @@ class Job(BaseModel):
             environment["RAY_ADDRESS"] = self.settings.ray_address
             del environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]  # It confines Ray to loopback.
             environment |= {k: v for k, v in os.environ.items() if k.startswith("RAY_ENABLE_")}
+        else:
+            environment |= private_ray()
         return environment | (search_path() if self.settings.plugins else {})

@@ -1,9 +1,8 @@
 """The ServerApp: from Flower's run config to a running Strategy."""
 
 import shlex
-import sys
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from logging import ERROR
 from pathlib import Path
 
@@ -14,8 +13,8 @@ from fedsap_app.common.errors import FedSAPError, InputError, RunError
 from fedsap_app.config.loading import load_settings, override
 from fedsap_app.config.registry import load_method
 from fedsap_app.config.schema import Settings
+from fedsap_app.engines.downloads import Downloads
 from fedsap_app.engines.fetching import send
-from fedsap_app.engines.grids import poll_sooner
 from fedsap_app.protocol.events import (
     Event,
     Failed,
@@ -65,7 +64,8 @@ def _serve_sites(
     done = progress.round if (progress := folder.progress()) else 0
     note = Whereabouts(folder=str(folder.path), round=done, rounds=settings.num_rounds)
     note.write(server, first_attempt)
-    poll_sooner(sys.modules[type(grid).__module__], "pull_objects")
+    downloads = Downloads(grid)
+    vars(grid)["pull_messages"] = downloads.pull_messages
 
     def listener(event: Event) -> None:
         if isinstance(event, RoundDone):
@@ -78,7 +78,7 @@ def _serve_sites(
             with suppress(OSError):  # The checkpoint reports a full disk.
                 note.write(server, first_attempt)
 
-    with sending_events_to(listener):
+    with sending_events_to(listener), closing(downloads):
         serve(grid, settings, folder.path, bool(resume))
 
 

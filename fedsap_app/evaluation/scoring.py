@@ -77,7 +77,7 @@ def evaluate(
 
 def known_region(network: Network, rules: Rules, data: ClientData) -> tuple[Tensor, float | None]:
     """The centres of the classes that a client can name, and how far from them to give up."""
-    features, _, labels = on_cpu(network, data.train)
+    features, labels = data.storable_features(network).cpu(), data.train.labels.cpu()
     centres = [class_prototypes(features, labels)[1]]
     centres += [rules.bank.prototypes[rules.bank.present].cpu()] if rules.bank else []
     centres += [] if rules.centres is None else [rules.centres.float().cpu()]

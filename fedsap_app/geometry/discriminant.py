@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fedsap_app.common.tensors import Record
+from fedsap_app.common.tensors import Record, moved
 from fedsap_app.geometry.bank import class_sums
 from fedsap_app.geometry.rules import RULED_OUT
 
@@ -33,6 +33,9 @@ class Moments(Record):
         """Those of classes with these means, and this scatter [dim, dim] within the classes."""
         sums, (rows, columns) = means * counts[:, None], torch.triu_indices(*within.shape)
         return cls(counts, sums, (within + sums.T @ means)[rows, columns])
+
+    def to(self, device: torch.device) -> "Moments":
+        return Moments.read(moved(self.tensors(), device))
 
     def __add__(self, other: "Moments") -> "Moments":
         return Moments(

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fedsap_app.common.errors import InputError, listing, suggest
 from fedsap_app.common.names import natural_order, printable
-from fedsap_app.common.tensors import load_tensors, moved, under
+from fedsap_app.common.tensors import moved, under
 from fedsap_app.config.loading import Overrides
 from fedsap_app.config.plugins import is_import_path, look_in_working_directory
 from fedsap_app.data.client_images import ClientImages
@@ -24,7 +24,7 @@ from fedsap_app.geometry.novelty import distance
 from fedsap_app.geometry.rules import Rules
 from fedsap_app.inference.assessment import Assessment
 from fedsap_app.inference.export import export_onnx
-from fedsap_app.inference.folder import COPY_AGAIN, ENCODER, TENSORS, check_files, read_card
+from fedsap_app.inference.folder import COPY_AGAIN, ENCODER, TENSORS, read_card, read_tensors
 from fedsap_app.inference.labelled import read_labelled
 from fedsap_app.inference.prediction import Prediction
 from fedsap_app.inference.training_images import IMAGES, TrainingImages
@@ -80,8 +80,7 @@ class Classifier:
             raise InputError(f"A {card.method} model has no rule {rule!r}. {suggest(key, known)}")
         self.calibrated = card.temperatures[key] is not None
         self._device = choose_device(device)
-        check_files(folder, card)
-        tensors = moved(load_tensors(folder / TENSORS), self._device)
+        tensors = moved(read_tensors(folder, card), self._device)
         blueprint = card.blueprint
         self._weights = weights = locate_weights(
             blueprint.name, folder / ENCODER if blueprint.weights_digest else None
@@ -145,7 +144,7 @@ class Classifier:
         The images that the model trained on, their copies and the rest of their groups are left
         out unless `include_training` is set. Raises `InputError` if no image is left.
         """
-        seen = TrainingImages.of(self._folder, self._card.method)
+        seen = TrainingImages.of(self._folder, self._card)
         found = read_labelled(self._card, Path(source), split, overrides, seen)
         rows = [n for n, trained in enumerate(found.trained_on) if include_training or not trained]
         if not rows:
@@ -178,7 +177,7 @@ class Classifier:
 
     def _about_training(self, seen: TrainingImages | None, count: int, included: bool) -> list[str]:
         if seen is None:
-            return [f"{self._folder} has no {IMAGES}, so any training images here were scored too."]
+            return [f"The model's {IMAGES} is not here, so any training images were scored too."]
         what = f"{count} images that the model trained on, or their copies or groups"
         if included:
             return [f"These figures are flattered by {what}."] * bool(count)

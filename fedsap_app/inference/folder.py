@@ -10,16 +10,15 @@ from pathlib import Path
 from pydantic import BaseModel, Field
 
 from fedsap_app.common.errors import InputError, listing
-from fedsap_app.common.files import FORMAT, file_digest, write_atomically
+from fedsap_app.common.files import FORMAT, file_digest, private_folder, write_secret
 from fedsap_app.common.stored import damaged, read_stored
 from fedsap_app.common.tensors import Tensors, load_tensors, save_tensors, under
 from fedsap_app.config.registry import METHODS, traits_of
-from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.pixels import AnyRendering, WhiteLevel
 from fedsap_app.data.window import Rendering
 from fedsap_app.evaluation.scores import Scores
 from fedsap_app.geometry.rules import Rules
-from fedsap_app.inference.training_images import IMAGES, write_image_list
+from fedsap_app.migrations.checksums import model_predates_checksums
 from fedsap_app.migrations.scores import with_model
 from fedsap_app.models import trained
 from fedsap_app.models.blueprint import Blueprint
@@ -33,6 +32,7 @@ class ModelCard(BaseModel):
     format: int = FORMAT
     method: str
     site: str
+    experiment: str | None = None  # At a real site, the folder that lists its images.
     round: int
     classes: list[str]
     aliases: dict[str, str]
@@ -52,12 +52,12 @@ class ModelCard(BaseModel):
 
 
 def write_model_folder(
-    folder: Path, card: ModelCard, tensors: Tensors, encoder: Weights | None, images: ClientImages
+    folder: Path, card: ModelCard, tensors: Tensors, encoder: Weights | None
 ) -> None:
     """An earlier model at `folder` is removed only once the new one is whole."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as scratch:
-        new = Path(scratch) / "new"
+        private_folder(new := Path(scratch) / "new")
         save_tensors(new / TENSORS, tensors, seal=False)
         checksums = {TENSORS: file_digest(new / TENSORS)}
         if encoder:
@@ -65,8 +65,7 @@ def write_model_folder(
             checksums |= {f"{ENCODER}/{k}": file_digest(path) for k, path in encoder.files.items()}
         checksums[CARD] = _digest(json.loads(card.model_dump_json()))
         card = card.model_copy(update={"checksums": checksums})
-        write_atomically(new / CARD, card.model_dump_json(indent=1))
-        write_image_list(new / IMAGES, images)
+        write_secret(new / CARD, card.model_dump_json(indent=1).encode())
         if folder.exists():
             shutil.move(folder, Path(scratch) / "old")
         new.rename(folder)
@@ -90,7 +89,8 @@ def read_card(folder: Path) -> ModelCard:
         remedy = f"Choose from: {listing(sorted(below), 4)}." if below else "Give RUN/clients/ID."
         raise InputError(f"{folder} is not a client's model folder: it has no {CARD}. {remedy}")
     card = read_stored(path, ModelCard, COPY_AGAIN)
-    if card.checksums.get(CARD) not in (None, _digest(json.loads(path.read_bytes()))):
+    stored = json.loads(path.read_bytes())
+    if card.checksums.get(CARD) != _digest(stored) and not model_predates_checksums(stored):
         raise InputError(f"{path} is damaged, or was edited. {COPY_AGAIN}")
     card.scores = with_model(card.scores, card.classes, card.default_rule)
     return card
@@ -98,7 +98,8 @@ def read_card(folder: Path) -> ModelCard:
 
 def nameable_classes(folder: Path) -> list[str]:
     """Those that the model can give as an answer. It lists the whole federation's."""
-    card, tensors = read_card(folder), load_tensors(folder / TENSORS)
+    card = read_card(folder)
+    tensors = read_tensors(folder, card)
     is_shared = card.method not in METHODS or traits_of(card.method).shares_classifier
     rules, bias = Rules.from_tensors(under("rules/", tensors)), tensors.get("network/head.bias")
     nameable = rules.nameable(card.default_rule, bias, is_shared).tolist()
@@ -111,10 +112,14 @@ def _digest(card: dict[str, object]) -> str:
     ).hexdigest()
 
 
+def read_tensors(folder: Path, card: ModelCard) -> Tensors:
+    check_files(folder, card)
+    return load_tensors(folder / TENSORS, needs_checksum=False)
+
+
 def check_files(folder: Path, card: ModelCard) -> None:
-    for path in (folder / TENSORS, *sorted((folder / ENCODER).glob("*"))):
-        expected = card.checksums.get(path.relative_to(folder).as_posix())
-        if expected and not path.is_file():
+    for name in sorted(card.checksums.keys() - {CARD}):
+        if not (path := folder / name).is_file():
             raise damaged(path, COPY_AGAIN)
-        if expected and file_digest(path) != expected:
+        if file_digest(path) != card.checksums[name]:
             raise InputError(f"{path} has changed: it is damaged, or another run's. {COPY_AGAIN}")

@@ -4,7 +4,7 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
@@ -25,6 +25,10 @@ class Shelved(BaseModel):
     time: datetime
     digest: str
     comparison: str = ""  # With the model that was in use when it came.
+    sites: list[str] | None = None  # Those that it learned from, if that is known.
+
+    def may_hold(self, sites: Collection[str]) -> list[str]:
+        return [site for site in sites if self.sites is None or site in self.sites]
 
 
 class _Index(BaseModel):
@@ -71,7 +75,9 @@ class Shelf:
         known = source.parent.name, _digest(source)
         return next((m for m in self.models if (m.experiment, m.digest) == known), None)
 
-    def add(self, source: Path, comparison: str = "", use: bool = False) -> Shelved:
+    def add(
+        self, source: Path, comparison: str = "", use: bool = False, sites: list[str] | None = None
+    ) -> Shelved:
         """`source` is a run's `model` folder."""
         model = Shelved(
             number=max((model.number for model in self.index.models), default=0) + 1,
@@ -79,6 +85,7 @@ class Shelf:
             time=datetime.fromtimestamp(source.stat().st_mtime, UTC),
             digest=_digest(source),
             comparison=comparison,
+            sites=sites,
         )
         while self.folder(model.number).exists():  # From a process that died before `_save`.
             model.number += 1

@@ -1,14 +1,17 @@
 """A model's list of images, and telling from it which images the model has seen."""
 
 import csv
+import io
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from fedsap_app.common.files import write_secret
 from fedsap_app.common.names import csv_text, escaped, unescaped
 from fedsap_app.config.registry import METHODS, traits_of
 from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.dataset import SPLITS, TRAIN, UNLABELLED
+from fedsap_app.inference.folder import ModelCard
 
 IMAGES = "images.csv"
 
@@ -16,7 +19,7 @@ IMAGES = "images.csv"
 def write_image_list(path: Path, images: ClientImages) -> None:
     """A table of labels that FedSAP reads, with each file's SHA-256."""
     numbers: dict[int, int] = {}
-    with path.open("w", newline="", encoding="utf-8") as file:
+    with io.StringIO(newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
         first, *last = ["row"] if images.store else ["path", "sha256"]
         writer.writerow([first, "label", "split", "group", *last])
@@ -27,6 +30,7 @@ def write_image_list(path: Path, images: ClientImages) -> None:
             number = numbers.setdefault(group, len(numbers) + 1)
             row = [escaped(origin), label, SPLITS[TRAIN if is_bare else split], number]
             writer.writerow(row if images.store else [*row, ref])
+        write_secret(path, file.getvalue().encode())
 
 
 @dataclass(frozen=True)
@@ -36,16 +40,19 @@ class TrainingImages:
     undigested: set[Path]  # Those that are known only by their path.
 
     @classmethod
-    def of(cls, model: Path, method: str) -> "TrainingImages | None":
+    def of(cls, model: Path, card: ModelCard) -> "TrainingImages | None":
         """None without a list. In a simulation's folder, the other sites' images count too."""
-        if not (model / IMAGES).is_file():
+        # A real site's model is STATE/EXPERIMENT/model, or a copy in STATE/models.
+        home = model.resolve().parent.parent / card.experiment if card.experiment else model
+        if not (home / IMAGES).is_file():
             return None
+        method = card.method
         is_in_run = (
             model.parent.name == "clients" and (model.parent.parent / "config.yaml").exists()
         )
         together = is_in_run and not (method in METHODS and traits_of(method).trains_alone)
         rows = list(
-            _training_rows(model.parent.glob(f"*/{IMAGES}") if together else [model / IMAGES])
+            _training_rows(model.parent.glob(f"*/{IMAGES}") if together else [home / IMAGES])
         )
         return cls(
             [path for path, _ in rows],

@@ -6,7 +6,7 @@ from typing import ClassVar
 import torch
 
 from fedsap_app.common.tensors import Tensors
-from fedsap_app.geometry.sums import Pooled
+from fedsap_app.geometry.pooled import Pooled
 from fedsap_app.methods.method import Method
 from fedsap_app.protocol.checks import Update
 from fedsap_app.training.learner import Learner

@@ -12,8 +12,9 @@ from fedsap_app.geometry.rules import RULED_OUT, Rules
 from fedsap_app.methods.method import Method
 from fedsap_app.methods.options import FedLDAOptions
 from fedsap_app.models.network import Network
+from fedsap_app.privacy.outline import shared_moments
 from fedsap_app.protocol.checks import Rejected, Update, check_counts
-from fedsap_app.training.closed_form import discriminant, shared_moments
+from fedsap_app.training.closed_form import discriminant
 from fedsap_app.training.learner import Learner
 
 UNSEEN_IMAGES = 0.1  # The prior counts a class that a site never saw as this many images.
@@ -75,10 +76,11 @@ class FedLDALearner(Learner):
         own, known = self.class_counts > 0, head.bias > RULED_OUT / 2
         if not (own & ~known).any() or not (own & known).any():
             return
-        moments = Moments.of(train.inputs, train.labels, self.num_classes)
+        features = self.data.storable_features(self.network)
+        moments = Moments.of(features, train.labels, self.num_classes)
         weight, bias = fit_discriminant(moments, self.options.shrinkage)
         for label in (own & ~known).nonzero().flatten():
-            scores = head(train.inputs[train.labels == label]).mean(0)
+            scores = head(features[train.labels == label]).mean(0)
             rival = torch.where(own & known, scores, RULED_OUT).argmax()
             head.weight[label] = head.weight[rival] + weight[label] - weight[rival]
             head.bias[label] = head.bias[rival] + bias[label] - bias[rival]

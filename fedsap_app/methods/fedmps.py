@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fedsap_app.common.tensors import Record, Tensors, prefixed, stored_as, under
-from fedsap_app.geometry.bank import Bank, class_sums, pool, shareable_means
+from fedsap_app.geometry.bank import Bank, class_sums, shareable_means
 from fedsap_app.geometry.precision import in_float32
 from fedsap_app.methods.options import FedMPSOptions
 from fedsap_app.methods.prototypes import PrototypeLearner, PrototypeMethod, Reports, reported
@@ -97,6 +97,7 @@ class FedMPS(PrototypeMethod):
     options: FedMPSOptions
     learner = FedMPSLearner
     two_depths = True
+    banks = "", "shallow/"
     replayable = False
 
     def loss_weights(self, server_round: int) -> dict[str, float]:
@@ -125,7 +126,7 @@ class FedMPS(PrototypeMethod):
     def aggregate(self, state: Tensors, updates: Sequence[Update]) -> Tensors:
         for prefix, name in ("", "prototypes"), ("shallow/", "shallow"):
             reports = Reports.read(under(prefix, state)).updated(updates, name)
-            bank = pool(reports.each(), self.num_classes)
+            bank = self.pooled(reports)
             state = state | prefixed(prefix, reports.tensors() | bank.tensors())
         labels, uploaded = (
             torch.cat(column) for column in zip(*map(reported, updates), strict=True)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fedsap_app.common.tensors import Tensors
 from fedsap_app.geometry.bank import class_sums, shareable_means
-from fedsap_app.geometry.sums import Pooled
+from fedsap_app.geometry.pooled import Pooled
 from fedsap_app.methods.fedavg import FedAvg, FedAvgLearner, weighted_average
 from fedsap_app.methods.options import FedNHOptions
 from fedsap_app.models.embedding import embed

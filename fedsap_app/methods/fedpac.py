@@ -130,11 +130,11 @@ class FedPAC(PrototypeMethod):
             blend = weighted_average([m.head for m in models], head_shares(index, *statistics))
             heads.weights[name], heads.biases[name] = blend["weight"], blend["bias"]
         reports = Reports.read(state).updated(updates)
-        for part in averaged, heads, reports, self._pool_by_count(reports):
+        for part in averaged, heads, reports, self.pooled(reports):
             state = state | part.tensors()
         return state
 
-    def _pool_by_count(self, reports: Reports) -> Bank:
+    def pooled(self, reports: Reports) -> Bank:
         sums, counts = (
             torch.zeros(self.num_classes, self.feature_dim),
             torch.zeros(self.num_classes),

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from fedsap_app.common.tensors import Tensors
-from fedsap_app.geometry.bank import pool
+from fedsap_app.geometry.bank import Bank, pool
 from fedsap_app.geometry.losses import alignment_loss
 from fedsap_app.methods.options import FedProtoOptions
 from fedsap_app.methods.prototypes import PrototypeLearner, PrototypeMethod, Reports
@@ -41,5 +41,7 @@ class FedProto(PrototypeMethod):
 
     def aggregate(self, state: Tensors, updates: Sequence[Update]) -> Tensors:
         reports = Reports.read(state).updated(updates)
-        bank = pool(reports.each(), self.num_classes, self.options.bank, self.options.trim)
-        return state | reports.tensors() | bank.tensors()
+        return state | reports.tensors() | self.pooled(reports).tensors()
+
+    def pooled(self, reports: Reports) -> Bank:
+        return pool(reports.each(), self.num_classes, self.options.bank, self.options.trim)

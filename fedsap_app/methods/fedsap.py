@@ -15,7 +15,7 @@ reproduction. With h an image's features and P_c the prototype of class c, in ro
 from collections.abc import Sequence
 
 from fedsap_app.common.tensors import Tensors
-from fedsap_app.geometry.bank import pool
+from fedsap_app.geometry.bank import Bank, pool
 from fedsap_app.geometry.curriculum import ramp
 from fedsap_app.geometry.losses import alignment_loss, separation_loss
 from fedsap_app.methods.options import FedSAPOptions
@@ -62,5 +62,7 @@ class FedSAP(PrototypeMethod):
 
     def aggregate(self, state: Tensors, updates: Sequence[Update]) -> Tensors:
         reports = Reports.read(state).updated(updates)
-        bank = pool(reports.each(), self.num_classes, self.options.bank, self.options.trim)
-        return state | reports.tensors() | bank.tensors()
+        return state | reports.tensors() | self.pooled(reports).tensors()
+
+    def pooled(self, reports: Reports) -> Bank:
+        return pool(reports.each(), self.num_classes, self.options.bank, self.options.trim)

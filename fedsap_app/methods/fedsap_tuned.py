@@ -22,21 +22,21 @@ from fedsap_app.geometry.bank import Bank, pool
 from fedsap_app.geometry.curriculum import ramp
 from fedsap_app.geometry.discriminant import Moments, fit_discriminant
 from fedsap_app.geometry.losses import alignment_loss, separation_loss
+from fedsap_app.geometry.pooled import Pooled
 from fedsap_app.geometry.rules import RULED_OUT, Rules
-from fedsap_app.geometry.sums import Pooled
 from fedsap_app.geometry.trust import log_prior
 from fedsap_app.methods.fedavg import weighted_average
 from fedsap_app.methods.fedlda import COUNTED, check_moments, others_in
 from fedsap_app.methods.options import TunedOptions
 from fedsap_app.methods.prototypes import PrototypeLearner, PrototypeMethod, Reports
 from fedsap_app.models.network import CosineHead, Network, under_linear_head
+from fedsap_app.privacy.outline import shared_moments
 from fedsap_app.protocol.checks import Rejected, Update
 from fedsap_app.protocol.events import say
 from fedsap_app.training.closed_form import (
     Candidate,
     discriminant,
     first_unless_beaten,
-    shared_moments,
 )
 from fedsap_app.training.loop import Batch
 
@@ -128,7 +128,8 @@ class TunedLearner(PrototypeLearner):
         network = under_linear_head(self.network, tuned=kind != FROZEN)
         others = others_in(self._moments(kind), shared_moments(self, network))
         if kind == PROTOTYPE:  # With the classes that this site withheld.
-            return self._common(kind, others + Moments.of(*self.fresh_features(), self.num_classes))
+            images = self.data.storable_features(self.network), self.data.train.labels
+            return self._common(kind, others + Moments.of(*images, self.num_classes))
         trust = 1.0 if self.options.trust == "pooled" else None
         own = discriminant(self, network, others, trust=trust)
         return replace(own, choices={"classifier": kind} | own.choices)

@@ -48,6 +48,8 @@ class FedTGP(PrototypeMethod):
     learner = FedTGPLearner
     stackable = True
 
+    banks = ()  # Its prototypes are trained, as weights are.
+
     def loss_weights(self, server_round: int) -> dict[str, float]:
         return {"alignment": self.options.alignment}
 

@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fedsap_app.common.names import natural_order
-from fedsap_app.common.tensors import Record, Tensors, stored_as
-from fedsap_app.geometry.bank import Bank, Report, class_sums, shareable_means
+from fedsap_app.common.tensors import Record, Tensors, prefixed, stored_as, under
+from fedsap_app.geometry.bank import Bank, Report, class_sums, pool, shareable_means
 from fedsap_app.geometry.curriculum import ramp
+from fedsap_app.geometry.pooled import Pooled
 from fedsap_app.geometry.pseudo_labels import pseudo_labels
 from fedsap_app.geometry.rules import Rules
-from fedsap_app.geometry.sums import Pooled
 from fedsap_app.methods.method import Method
 from fedsap_app.methods.options import SemiOptions
 from fedsap_app.models.embedding import embed
@@ -101,7 +101,7 @@ class PrototypeLearner(Learner):
         # An own class that was withheld, and that nobody else shared, gets a prototype here only.
         if (unshared := rules.own & ~self.shareable & ~bank.present).any():
             rows = unshared[train.labels]
-            features, _ = embed(network, train.inputs[rows])
+            features = self.data.storable_features(network)[rows]
             means = self.class_means(features, train.labels[rows], to_share=False)["prototypes"]
             bank = Bank(bank.prototypes + means, bank.present | unshared)
         return network, replace(rules, bank=bank, unit_features=self.unit_features)
@@ -111,6 +111,7 @@ class PrototypeMethod(Method):
     """Sends the bank, which starts empty, and takes class means with their counts."""
 
     shares_class_statistics = True
+    banks: tuple[str, ...] = ("",)  # The prefixes of the banks that the state pools from reports.
 
     def initial_state(self) -> Tensors:
         return Bank.empty(self.num_classes, self.feature_dim).tensors()
@@ -131,8 +132,18 @@ class PrototypeMethod(Method):
         check_counts(update, self.progress.classes)
 
     def forget(self, state: Tensors, client: str) -> Tensors:
-        """The next round pools the bank without it."""
-        return {k: v for k, v in state.items() if k not in (f"classes/{client}", f"means/{client}")}
+        """Under secure sums the bank is empty until the next round, which brings all means anew."""
+        theirs = f"classes/{client}", f"means/{client}"
+        names = {f"{prefix}{name}" for prefix in self.banks for name in theirs}
+        state = {name: tensor for name, tensor in state.items() if name not in names}
+        for prefix in self.banks:
+            reports, old = Reports.read(under(prefix, state)), state[f"{prefix}prototypes"]
+            bank = self.pooled(reports) if reports.clients else Bank.empty(*old.shape)
+            state |= prefixed(prefix, bank.tensors())
+        return state
+
+    def pooled(self, reports: Reports) -> Bank:
+        return pool(reports.each(), self.num_classes)
 
     def summary(self) -> None:
         super().summary()

@@ -158,6 +158,6 @@ def build_encoder(blueprint: Blueprint, weights: Weights | None) -> nn.Module:
         body = build(blueprint.shape, blueprint.features)
     encoder: nn.Module = nn.Sequential(Standardise(blueprint), body)
     if weights and not from_hub:
-        encoder.load_state_dict(load_tensors(weights.tensors))
+        encoder.load_state_dict(load_tensors(weights.tensors, needs_checksum=False))  # By digest.
     encoder.to(memory_format=torch.channels_last)
     return encoder

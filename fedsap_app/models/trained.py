@@ -24,7 +24,8 @@ def describe(path: Path, name: str) -> Blueprint:
             "folder of a finished run of a method without labels, such as ssd, or set "
             "model.name=timm/NAME or hf/NAME."
         ) from None
-    check_tensor_file(path, metadata)
+    # Blueprints have had a precision for as long as files have had checksums.
+    check_tensor_file(path, metadata, "precision" in blueprint.model_fields_set)
     if blueprint.name != name:
         raise InputError(f"{path} is not a {name} encoder. Set model.name={blueprint.name}.")
     return blueprint

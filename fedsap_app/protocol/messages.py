@@ -13,9 +13,12 @@ from fedsap_app.common.tensors import Tensors
 from fedsap_app.config.registry import Traits
 from fedsap_app.config.schema import Settings
 from fedsap_app.evaluation.scores import Scores
-from fedsap_app.runs.progress import MaskKey, Profile, SnapshotName
+from fedsap_app.privacy.cohort import Cohort
+from fedsap_app.runs.progress import Profile, SnapshotName
 
 PING = "ping"  # A query with no content, and none in its reply.
+OPEN = "open"  # A query for the key of a seal.
+Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
 class Request(BaseModel):
@@ -25,13 +28,6 @@ class Request(BaseModel):
     traits: Traits
     experiment: str = Field(pattern=r"^\w[\w-]{0,99}$")  # It names a folder at the site.
     run_folder: str  # Where simulated clients keep their state. A real site ignores it.
-
-
-class Cohort(BaseModel):
-    """The sites in one attempt at a secure sum."""
-
-    attempt: str = Field(pattern=r"^[0-9a-f]{32}$")
-    keys: dict[str, MaskKey]
 
 
 class Task(Request):
@@ -49,6 +45,19 @@ class Task(Request):
     closing: bool = False  # Evaluate in full, and write the model folder.
     loss_weights: dict[str, float] = Field(default_factory=dict)
     cohort: Cohort | None = None
+    removals: NonNegativeInt = 0  # The running total of secure sums starts anew with each.
+    sites: list[str] = Field(default_factory=list)  # At the closing: those that it learned from,
+    removed: list[str] = Field(default_factory=list)  # and those that have left the federation.
+
+
+class Opening(Request):
+    """Asks a site to open its seal, now that every upload of that attempt has arrived."""
+
+    seal: Digest
+
+
+class SealKey(BaseModel):
+    key: Digest
 
 
 class Enrolment(BaseModel):
@@ -63,6 +72,7 @@ class Enrolment(BaseModel):
 class Outcome(BaseModel):
     scores: Scores | None = None
     snapshot: SnapshotName | None = None
+    seal: Digest | None = None
     metrics: dict[Annotated[str, Field(max_length=60)], FiniteFloat] = Field(
         default_factory=dict, max_length=50
     )

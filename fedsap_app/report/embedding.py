@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from fedsap_app.common.tensors import load_tensors
+from fedsap_app.migrations.checksums import state_predates_checksums
 from fedsap_app.report.chart import Chart, colour
 from fedsap_app.report.lettering import shown
 from fedsap_app.report.subject import Group, Subject
@@ -63,7 +64,8 @@ def _rounds(group: Group) -> list[int]:
 
 def _points(group: Group, number: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     paths = sorted(group.first.path.glob(f"state/*/features/{number}.safetensors"))
-    samples = [{k: t.numpy() for k, t in load_tensors(path).items()} for path in paths]
+    loaded = (load_tensors(path, not state_predates_checksums(path.parents[1])) for path in paths)
+    samples = [{name: tensor.numpy() for name, tensor in each.items()} for each in loaded]
     # Clients that share nothing can end with features of different widths.
     samples = [s for s in samples if s["features"].shape[1] == samples[0]["features"].shape[1]]
     points, labels = ([sample[key] for sample in samples] for key in ("features", "labels"))

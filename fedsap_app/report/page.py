@@ -14,6 +14,7 @@ from fedsap_app.common.files import replacing, write_atomically
 from fedsap_app.common.names import printable
 from fedsap_app.config.loading import to_yaml
 from fedsap_app.evaluation.warnings import in_short
+from fedsap_app.privacy.exposure import privacy_notes
 from fedsap_app.report.chart import Chart
 from fedsap_app.report.clients import client_charts, confusion_chart, gains_chart
 from fedsap_app.report.curves import curves
@@ -38,7 +39,7 @@ from fedsap_app.report.results import (
 )
 from fedsap_app.report.subject import Subject
 from fedsap_app.report.tallies import tally_charts
-from fedsap_app.runs.closing import is_scored, privacy_notes
+from fedsap_app.runs.closing import is_scored
 from fedsap_app.runs.folder import RunFolder
 
 SIMULATION_ONLY = ("engine", "device", "workers", "together", "ray-address", "checkpoint-seconds")

@@ -9,6 +9,7 @@ from fedsap_app.common.errors import listing
 from fedsap_app.common.tables import percent, table
 from fedsap_app.config.schema import Settings
 from fedsap_app.evaluation.scores import REPRESENTATION, RULES
+from fedsap_app.privacy.exposure import privacy_notes
 from fedsap_app.runs.progress import Progress
 from fedsap_app.runs.site_tables import class_rows, gain_rows, gains, score_rows
 
@@ -88,22 +89,6 @@ def _rule_rows(summary: Mapping[str, Any]) -> list[list[str]]:
     rules = [rule for rule in RULES if summary["accuracy"][rule] is not None]
     rows = [[r.replace("_", " "), *(percent(each[r]) for each in columns.values())] for r in rules]
     return [["Mean accuracy by rule", *columns], *rows]
-
-
-def privacy_notes(summary: Mapping[str, Any]) -> list[str]:
-    privacy = summary.get("privacy") or {}
-    notes = (
-        ["Secure sums: of the uploads, the server saw only totals."]
-        if privacy.get("secure_sum")
-        else []
-    )
-    if privacy.get("epsilon"):
-        where = "stay in each site's log" if summary["accuracy"]["head"] is None else "are exact"
-        notes.append(
-            f"ε = {privacy['epsilon']:g}, δ = {privacy['delta']:g} per image. Scores {where}."
-        )
-        notes[-1] += "" if summary["accuracy"]["head"] is None else " Real sites would keep them."
-    return notes
 
 
 def short_findings(summary: Mapping[str, Any]) -> dict[str, str]:

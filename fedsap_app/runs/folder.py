@@ -15,13 +15,15 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel, Field, PositiveInt
 
 from fedsap_app.common.errors import InputError, listing
-from fedsap_app.common.files import write_atomically
+from fedsap_app.common.files import private_folder, write_atomically
 from fedsap_app.common.names import csv_text, printable
 from fedsap_app.common.stored import damaged, read_stored
 from fedsap_app.config.loading import Overrides, as_keys, load_settings, override, to_yaml
 from fedsap_app.config.schema import Settings
+from fedsap_app.config.yaml_text import read_yaml
 from fedsap_app.evaluation.scores import MEASURES, Scores
 from fedsap_app.migrations.scores import summary_with_model
+from fedsap_app.migrations.settings import stored_settings
 from fedsap_app.runs.progress import Progress, read_progress
 
 ADJUSTABLE = (
@@ -98,12 +100,16 @@ class RunFolder:
     def scores(self) -> Path:
         return self.path / "scores.csv"
 
+    @property
+    def open_sum(self) -> Path:
+        return self.path / "open-sum.json"
+
     def client_state(self, number: int) -> Path:
         return self.path / "state" / str(number)
 
     def create(self, settings: Settings) -> None:
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
+            private_folder(self.path)
             with self.config.open("x", encoding="utf-8") as file:  # Of two racing runs, one fails.
                 file.write(to_yaml(settings))
         except OSError as error:
@@ -120,7 +126,7 @@ class RunFolder:
     def settings(self) -> Settings:
         if not self.config.is_file():
             raise InputError(f"{self.path} is not a run folder: it has no {self.config.name}.")
-        return load_settings(self.config)
+        return load_settings(None, stored_settings(read_yaml(self.config)))
 
     def settings_to_resume(self, overrides: Overrides) -> Settings:
         """The stored settings with those changes that leave the finished rounds valid."""

@@ -1,28 +1,26 @@
 """Where a run stands. With the method's tensors, this is the whole checkpoint."""
 
+import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
 from safetensors import SafetensorError, safe_open
 
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.files import FORMAT
 from fedsap_app.common.stored import check_tensor_file
 from fedsap_app.config.schema import Settings
+from fedsap_app.migrations.checksums import checkpoint_predates_checksums
+from fedsap_app.migrations.settings import stored_settings
 from fedsap_app.models.blueprint import Blueprint
+from fedsap_app.privacy.cohort import MaskKey, Reliance
+from fedsap_app.privacy.exposure import Exposure
 from fedsap_app.runs.venue import DEPLOYMENT, SIMULATION, Venue
 
 Name = Annotated[str, Field(min_length=1, max_length=2000)]
 SnapshotName = Annotated[str, Field(pattern=r"^[0-9]{1,9}-[0-9a-f]{8}$")]
-
-
-class MaskKey(BaseModel):
-    """A site's public key for one run's secure sums, in hexadecimal."""
-
-    public: str = Field(pattern=r"^[0-9a-f]{64}$")
-    signature: str = Field(pattern=r"^([0-9a-f]{2}){0,200}$")
 
 
 class Profile(BaseModel):
@@ -38,7 +36,14 @@ class Profile(BaseModel):
     feature_dim: PositiveInt
     device: str
     hides_counts: bool = False  # Under `privacy.*`: `counts` is empty, and `train_images` 0.
+    is_shared: dict[Name, bool] = Field(default_factory=dict)  # In their place, unless noisy.
     mask_key: MaskKey | None = None
+    reliance: Reliance = Reliance()
+
+    @property
+    def sharing(self) -> dict[str, bool]:
+        """For each class that it trains on, whether it sends statistics of it."""
+        return self.is_shared or {key: count > 0 for key, count in self.counts.items()}
 
     @property
     def venue(self) -> Venue:
@@ -60,19 +65,15 @@ class Progress(BaseModel):
     pending: dict[str, Any] = Field(default_factory=dict)
     settings: Settings | None = None  # Those of the finished rounds. Older checkpoints lack them.
     removed: list[str] = Field(default_factory=list)  # Sites that the models have learned from.
+    exposure: Exposure = Exposure()
 
     @property
     def venue(self) -> Venue:
         return next((member.venue for member in self.members.values()), SIMULATION)
 
-    def can_start_over(self, settings: Settings, sites: int) -> bool:
-        """Whether that many sites can repeat the finished rounds, at little cost.
-
-        A secure sum needs two, and under noise it would spend their privacy budgets again.
-        """
-        model, privacy = settings.model, settings.privacy
-        is_barred = privacy.secure_sum and (sites < 2 or privacy.epsilon is not None)
-        return not self.round or (model.is_frozen and not model.rank and not is_barred)
+    def can_start_over(self, settings: Settings) -> bool:
+        """Behind a frozen encoder the finished rounds can be repeated, from cached features."""
+        return not self.round or settings.model.is_frozen
 
     def has_named_sites(self, settings: Settings) -> bool:
         """Whether the clients are sites with a name, and not parts drawn by lot."""
@@ -87,7 +88,10 @@ def read_progress(checkpoint: Path) -> Progress:
     try:
         with safe_open(checkpoint, "numpy") as file:
             metadata = file.metadata() or {}
-        check_tensor_file(checkpoint, metadata)
-        return Progress.model_validate_json(metadata["progress"])
-    except (OSError, SafetensorError, ValidationError, KeyError):
+        stored = json.loads(metadata["progress"])
+        check_tensor_file(checkpoint, metadata, not checkpoint_predates_checksums(stored))
+        if stored.get("settings"):
+            stored["settings"] = stored_settings(stored["settings"])
+        return Progress.model_validate(stored)
+    except (OSError, SafetensorError, ValueError, KeyError):
         raise InputError(f"{checkpoint} is damaged. Restore it, or start a new run.") from None

@@ -10,7 +10,7 @@ from fedsap_app.config.schema import Settings
 from fedsap_app.evaluation.pooling import mean_model, per_class, pooled_histograms
 from fedsap_app.evaluation.scores import MEASURES, RULES, Scores
 from fedsap_app.evaluation.warnings import Problem, classes_that_are_sites, site_warnings
-from fedsap_app.geometry.noise import noise_scale
+from fedsap_app.privacy.noise import noise_scale
 from fedsap_app.runs.progress import Progress
 
 SUMMED_UP = {"representation", "confusion", "histograms", "untested", "exchanged"}  # Not by client.
@@ -44,10 +44,12 @@ def _sampled(settings: Settings, rows: Sequence[Mapping[str, Any]]) -> dict[str,
     return {rule: fmean(row[rule] for row in each if rule in row) for rule in rules} or None
 
 
-def _privacy(settings: Settings) -> dict[str, Any]:
+def _privacy(settings: Settings, progress: Progress) -> dict[str, Any]:
     privacy = settings.privacy
     return {
-        "secure_sum": privacy.secure_sum,
+        "secure_sum": bool(privacy.secure_sum),
+        "exposure": progress.exposure.model_dump(),
+        "unit": privacy.epsilon and "named group, or else per image",
         "epsilon": privacy.epsilon,
         "delta": privacy.epsilon and privacy.delta,
         "sigma": privacy.epsilon and noise_scale(privacy.epsilon, privacy.delta),
@@ -67,7 +69,7 @@ def summarise(
     alone = [score.alone for score in scores.values() if score.alone]
     by_class = per_class(classes, list(scores.values()))
     probed = (s.representation.model_dump() for s in scores.values() if s.representation)
-    held = {key for member in progress.members.values() for key in member.counts}
+    held = {key for member in progress.members.values() for key in member.sharing}
     held_names = [name for key, name in progress.classes.items() if key in held]
     return {
         "format": FORMAT,
@@ -78,7 +80,7 @@ def summarise(
         "seconds_per_round": fmean(row["seconds"] for row in rows),
         "bytes_per_round": {way: total / progress.round for way, total in sent.items()},
         "bytes_total": sent,
-        "privacy": _privacy(settings),
+        "privacy": _privacy(settings, progress),
         "warnings": _warnings(settings, progress, scores),
         "model": mean_model(scores.values()),
         **mean_scores(scores.values()),

@@ -16,7 +16,7 @@ def objection(
 ) -> str | None:
     """Why a client cannot join those that have, if it cannot. It is compared with `peers`."""
     name, members, classes = profile.name, progress.members, progress.classes
-    if not set(profile.counts) <= set(profile.classes) or (
+    if not {*profile.counts, *profile.is_shared} <= set(profile.classes) or (
         sum(profile.counts.values()) > profile.train_images
     ):
         return f"{name} reports class counts that do not add up."
@@ -61,7 +61,8 @@ def label_map(progress: Progress, request: Request) -> dict[str, str]:
 
 def check_something_is_shared(progress: Progress, request: Request) -> None:
     shared = any(
-        member.hides_counts or any(member.counts.values()) for member in progress.members.values()
+        request.settings.privacy.epsilon or any(member.sharing.values())
+        for member in progress.members.values()
     )
     if request.traits.shares_only_statistics and not shared:
         raise InputError(nothing_shared(request.settings.data.share_minimum))

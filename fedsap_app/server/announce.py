@@ -52,7 +52,8 @@ def joined(profile: Profile, enrolment: Enrolment, request: Request, enrolled: i
         warn(note[:5000])
     if profile.hides_counts:
         if few:
-            say(f"{name} joined, on {profile.device}.")
+            held = f" with {len(profile.sharing)} classes" * bool(profile.sharing)
+            say(f"{name} joined{held}, on {profile.device}.")
     elif few or enrolment.encoded:
         encoded = f"; encoded {enrolment.encoded} new images" if profile.blueprint.frozen else ""
         extra = profile.unlabelled_images
@@ -61,7 +62,7 @@ def joined(profile: Profile, enrolment: Enrolment, request: Request, enrolled: i
             f"{name} joined with {profile.train_images} training images of "
             f"{len(profile.counts)} classes{unlabelled}, on {profile.device}{encoded}."
         )
-    withheld = [profile.classes[key] for key, count in profile.counts.items() if not count]
+    withheld = [profile.classes[key] for key, shared in profile.sharing.items() if not shared]
     if not (withheld and (few or enrolled <= FEW)):
         return
     why = f"fewer than data.share-minimum={request.settings.data.share_minimum} training images"

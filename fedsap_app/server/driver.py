@@ -29,9 +29,15 @@ from fedsap_app.server.holding import Holding
 from fedsap_app.server.names import admitted_keys, removed_names, server_folder
 from fedsap_app.server.removal import warn_of_traces, without
 from fedsap_app.server.roster import Roster
+from fedsap_app.server.seals import Seals
 from fedsap_app.server.strategy import BaseStrategy
 
 RESTART_SECONDS = 90.0
+FRESH_SECONDS = 10.0  # After a longer exchange, a site that replied early may have gone since.
+LONE_SITE = (
+    "Start a new run that waits for more with clients=N. For one site, set clients=1, which needs "
+    "`single-uploads: true` in its policy."
+)
 EvaluateFn = Callable[[int, ArrayRecord], MetricRecord | None]
 
 
@@ -122,7 +128,9 @@ class Driver:
         progress.pending["seconds"] = time.perf_counter() - started
         return round_detail(progress.pending, dict(evaluated), progress.shows_rules(settings))
 
-    def _attempt(self, server_round: int) -> Traffic:
+    def _attempt(self, server_round: int, needs_all: set[str] | None = None) -> Traffic:
+        if gone := sorted((needs_all or set()) - self.strategy.nodes.keys()):
+            raise self._cannot_leave_out(server_round, dict.fromkeys(gone, "it is offline"))
         strategy, messages = self.strategy, self._evaluation_messages(server_round - 1)
         training = self._by_node(strategy.configure_train, server_round, self.train_config)
         for node in training.keys() & messages.keys():
@@ -132,30 +140,66 @@ class Driver:
         if strategy.masks_uploads and cohort and not training:
             text = f"Round {server_round} has under two sites to send, and a secure sum needs two."
             if not (strategy.closed_form and strategy.progress.snapshots):
-                raise RunError(f"{text}\n{self._how_to_resume()}")
+                is_lone = len(strategy.progress.members) == 1
+                raise RunError(f"{text}\n{LONE_SITE if is_lone else self._how_to_resume()}")
             warn(f"{text} Left out: {listing(cohort)}.")
             cohort = []
-        return self._exchange(f"round {server_round}", training | messages, cohort)
+        stage, messages = f"round {server_round}", training | messages
+        if needs_all:
+            return self._exchange(stage, messages, sorted(needs_all), needed=len(needs_all))
+        return self._exchange(stage, messages, cohort)
 
     def _secure_sum(self, server_round: int) -> Traffic:
         """When a site drops out, the rest are asked again, with fresh masks."""
         strategy, cohort = self.strategy, set(self.strategy.cohort(server_round))
-        online = set(self.grid.get_node_ids())
-        offline = {name for name in cohort if strategy.nodes.get(name) not in online}
-        is_enough = len(cohort - offline) >= max(2, strategy.settings.replies_needed(len(cohort)))
-        # Sites that the round cannot do without are waited for.
-        strategy.absent = offline if is_enough else cohort - set(strategy.nodes)
+        seals, is_real = (
+            Seals(strategy, self.grid, server_round),
+            not strategy.progress.venue.fixed_clients,
+        )
+        strategy.seal_keys, bound = [], seals.bound_sites()
+        strategy.absent = self._absent_from(cohort) if bound is None else cohort - bound
         sent: Counter[str] = Counter()
         left_out: dict[str, str] = {}
+        if is_real:  # A resume must not go back past a round whose total has been read.
+            self.checkpoints.wait()
         while True:
-            traffic = self._attempt(server_round)
+            started, asked = time.monotonic(), cohort - strategy.absent
+            if is_real and len(asked) > 1 and not strategy.seals_uploads:
+                seals.bind(asked)
+            traffic = self._attempt(server_round, needs_all=bound)
             sent.update(traffic.sent)
             left_out = traffic.left_out | left_out
-            if not (dropped := cohort & set(traffic.left_out) - strategy.absent):
-                strategy.absent = set()
-                return Traffic(traffic.replies, left_out, dict(sent))
+            dropped = asked & set(traffic.left_out)
+            is_sealed = strategy.seals_uploads and len(asked) > 1
+            if is_sealed and not (dropped or bound) and time.monotonic() - started > FRESH_SECONDS:
+                dropped = seals.silent(asked)
+                left_out |= dict.fromkeys(dropped, "it went offline")
+            if not dropped:
+                break
             say(f"Asking again without {listing(sorted(dropped))}, with fresh masks.")
             strategy.absent |= dropped
+        if is_sealed:
+            seals.bind(asked)
+            strategy.seal_keys, failures = seals.open(traffic.replies, self._stop_if_sites_changed)
+            if failures:
+                raise self._cannot_leave_out(server_round, {n: str(f) for n, f in failures.items()})
+        strategy.absent = set()
+        return Traffic(traffic.replies, left_out, dict(sent))
+
+    def _absent_from(self, cohort: set[str]) -> set[str]:
+        """Sites that the round cannot do without are waited for."""
+        strategy, online = self.strategy, set(self.grid.get_node_ids())
+        offline = {name for name in cohort if strategy.nodes.get(name) not in online}
+        is_enough = len(cohort - offline) >= max(2, strategy.settings.replies_needed(len(cohort)))
+        return offline if is_enough else cohort - set(strategy.nodes)
+
+    def _cannot_leave_out(self, server_round: int, missing: dict[str, str]) -> RunError:
+        name, why = next(iter(missing.items()))
+        return RunError(
+            f"Round {server_round}'s secure sum needs {listing(missing)}: the others have opened "
+            f"it, and a second sum would give a site's upload away. For {name}, {why.rstrip('.')}. "
+            f"If that site cannot return, start a new run.\n{self._how_to_resume()}"
+        )
 
     def _evaluation_messages(self, done: int) -> dict[int, Message]:
         self.strategy.durable = self.checkpoints.durable
@@ -168,7 +212,12 @@ class Driver:
         return {message.metadata.dst_node_id: message for message in messages}
 
     def _exchange(
-        self, stage: str, messages: dict[int, Message], required: list[str], grace: float = 0
+        self,
+        stage: str,
+        messages: dict[int, Message],
+        required: list[str],
+        grace: float = 0,
+        needed: int = 0,
     ) -> Traffic:
         """Send the messages, and stop the run unless a quorum of `required` answers.
 
@@ -177,7 +226,10 @@ class Driver:
         strategy = self.strategy
         settings, nodes, venue = strategy.settings, strategy.nodes, strategy.progress.venue
         voters = {nodes[name] for name in required if nodes.get(name) in messages}
-        needed, all_until = settings.replies_needed(len(required)), time.monotonic() + grace
+        needed, all_until = (
+            needed or settings.replies_needed(len(required)),
+            time.monotonic() + grace,
+        )
 
         def tell_waiting(awaited: set[int]) -> None:
             if not venue.fixed_clients:

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from fedsap_app.common.errors import RunError, listing
 from fedsap_app.common.tensors import Tensors
 from fedsap_app.protocol.events import say, warn
+from fedsap_app.runs.folder import new_run_name
 from fedsap_app.runs.progress import Progress
 from fedsap_app.server.strategy import BaseStrategy
 
@@ -21,17 +22,34 @@ def without(
     members = {name: member for name, member in progress.members.items() if name not in names}
     if not members:
         raise RunError(f"Every site of this run was removed: {listing(names)}. Start a new run.")
-    if state is None or progress.can_start_over(strategy.settings, len(members)):
+    settings = strategy.settings
+    is_masked = settings.privacy.secure_sum and not strategy.sends_nothing
+    if is_masked and len(members) < 2:
+        raise RunError(
+            f"Without {listing(names)}, one site is left, and a secure sum needs two. Start a new "
+            "run."
+        )
+    if state is None or progress.can_start_over(settings):
         say(f"Starting over without {listing(names)}, so that the models hold nothing of it.")
+        # Sites put an upload in one total of a run only, unless each has added the whole noise.
+        shares_noise = any(member.reliance.counts_on for member in progress.members.values())
+        is_new = is_masked and (shares_noise or not settings.privacy.epsilon)
+        strategy.folder.open_sum.unlink(missing_ok=True)
         strategy.progress = Progress(
-            experiment=progress.experiment, method=progress.method, members=members
+            experiment=new_run_name(settings.method) if is_new else progress.experiment,
+            method=progress.method,
+            members=members,
+            exposure=progress.exposure,
         )
         return None
     progress.members = members
     progress.removed += [name for name in names if name not in progress.removed]
     for name in names:
         progress.snapshots.pop(name, None)
-        state = strategy.forget(state, name)
+        state = strategy.without_site(state, name)
+    if is_masked and strategy.shares_class_statistics and progress.round == settings.num_rounds:
+        say("One more round brings the other sites' prototypes anew.")
+        strategy.settings = settings.model_copy(update={"rounds": progress.round + 1})
     return state
 
 

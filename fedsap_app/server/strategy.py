@@ -23,6 +23,8 @@ from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.network import Network, build_network
 from fedsap_app.models.tuning import blocks_for
 from fedsap_app.models.weights import locate_weights
+from fedsap_app.privacy.cohort import Cohort, noise_divisors
+from fedsap_app.privacy.totals import TOTAL, Totals
 from fedsap_app.protocol.checks import (
     Rejected,
     Update,
@@ -32,12 +34,14 @@ from fedsap_app.protocol.checks import (
     read_upload,
 )
 from fedsap_app.protocol.events import say, warn
-from fedsap_app.protocol.messages import Cohort, Outcome, Request, Task, pack, to_record, to_tensors
+from fedsap_app.protocol.messages import Outcome, Request, Task, pack, to_record, to_tensors
 from fedsap_app.runs.folder import RunFolder, new_run_name
 from fedsap_app.runs.progress import Profile, Progress
 from fedsap_app.runs.summary import mean_scores
-from fedsap_app.server.totals import Totals
+from fedsap_app.server.names import removed_names
 from fedsap_app.training.learner import Learner
+
+EVERYONE = "all sites"  # The client that a total stands as.
 
 
 class BaseStrategy(Configured, Traits, Strategy):
@@ -52,6 +56,7 @@ class BaseStrategy(Configured, Traits, Strategy):
         self.state: Tensors = {}  # All that the method remembers.
         self.nodes: Mapping[str, int] = {}  # The node of each client that can be reached.
         self.absent: set[str] = set()  # Left out of this round's secure sum.
+        self.seal_keys: list[bytes] | None = None  # None in a loop that cannot ask for them.
         self.durable: Mapping[str, str] = {}  # The snapshots that the checkpoint on disk needs.
         self.holds_snapshots = False  # Whether clients keep them in memory.
         self.scores: dict[str, Scores] = {}  # From the latest evaluation of everyone.
@@ -145,12 +150,9 @@ class BaseStrategy(Configured, Traits, Strategy):
         self._training, self._template = self._reachable(self.cohort(server_round)), None
         task = self._task(server_round, train=True, loss_weights=self.loss_weights(server_round))
         if self.masks_uploads:
-            members = self.progress.members
-            keys = {
-                name: key for name in self._training.values() if (key := members[name].mask_key)
-            }
-            task.cohort = Cohort(attempt=secrets.token_hex(16), keys=keys)
-            self._training = self._training if len(keys) > 1 else {}  # Nothing would mask one.
+            task.cohort = self._secure_cohort(list(self._training.values()))
+            # Nothing would mask a lone upload.
+            self._training = self._training if len(task.cohort.keys) > 1 else {}
         return self._messages(self._training, task, arrays, config)
 
     def aggregate_train(
@@ -183,6 +185,9 @@ class BaseStrategy(Configured, Traits, Strategy):
         self._evaluating = self._reachable(names)
         closing = server_round >= settings.num_rounds
         task = self._task(server_round + 1, evaluate=True, closing=closing)
+        if closing and not self.progress.venue.fixed_clients:
+            task.sites = [*self.progress.members, *self.progress.removed] * (not self.sends_nothing)
+            task.removed = sorted(removed_names())
         return self._messages(self._evaluating, task, arrays, config)
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord:
@@ -223,7 +228,8 @@ class BaseStrategy(Configured, Traits, Strategy):
         if settings.model.rank and not settings.model.tuned_blocks:
             blocks = blocks_for(member.device for member in progress.members.values())
             defaults["model"] = settings.model.model_copy(update={"tuned_blocks": blocks})
-        self.settings = settings.model_copy(update=defaults)
+        is_masked = any(member.mask_key for member in progress.members.values())
+        self.settings = settings.model_copy(update=defaults).with_secure_sum(is_masked)
         torch.default_generator.manual_seed(derive(settings.seed, "server", 0))
         self.state = self.initial_state() | to_tensors(arrays) if saved is None else saved
 
@@ -235,6 +241,8 @@ class BaseStrategy(Configured, Traits, Strategy):
         if self._template is None:
             totals = self._totals()
             self._template = totals.template() if totals else self.upload_template()
+        if bool(outcome.seal) != (trained and self.masks_uploads and self.seals_uploads):
+            raise Rejected("its seal is not what was asked for")
         client = self.progress.members[self._training.get(node) or self._evaluating[node]]
         update = Update(client, read_upload(reply, self._template if trained else {}))
         if trained and not self.settings.privacy.is_on:
@@ -245,7 +253,28 @@ class BaseStrategy(Configured, Traits, Strategy):
     @property
     def masks_uploads(self) -> bool:
         """Then a round needs the reply of every client that it asks to train."""
-        return self.settings.privacy.secure_sum and bool(self.upload_template())
+        return bool(self.settings.privacy.secure_sum and self.upload_template())
+
+    @property
+    def seals_uploads(self) -> bool:
+        """Of two real sites neither can drop out, so their sum needs no second exchange."""
+        is_real = not self.progress.venue.fixed_clients
+        return is_real and len(self.progress.members) > 2 and self.seal_keys is not None
+
+    def without_site(self, state: Tensors, client: str) -> Tensors:
+        """A total cannot be taken apart, so it goes as a whole."""
+        state = {name: tensor for name, tensor in state.items() if not name.startswith(TOTAL)}
+        return self.forget(state, EVERYONE if self.settings.privacy.is_on else client)
+
+    def _secure_cohort(self, names: list[str]) -> Cohort:
+        members, privacy = self.progress.members, self.settings.privacy
+        keys = {name: key for name in names if (key := members[name].mask_key)}
+        cohort = Cohort(attempt=secrets.token_hex(16), keys=keys, is_sealed=self.seals_uploads)
+        if privacy.epsilon and privacy.shared_noise and self.progress.venue.fixed_clients:
+            cohort.divisors = dict.fromkeys(keys, len(keys))
+        elif privacy.epsilon:
+            cohort.divisors = noise_divisors({name: members[name].reliance for name in keys})
+        return cohort
 
     def _totals(self) -> Totals | None:
         if not (self.settings.privacy.is_on and (upload := self.upload_template())):
@@ -256,7 +285,14 @@ class BaseStrategy(Configured, Traits, Strategy):
     def _aggregated(self, updates: list[Update]) -> Tensors:
         if not (totals := self._totals()):
             return self.aggregate(self.state, updates)
-        total, kept = totals.combine(self.state, updates)
+        uploads, progress = {u.client.name: u.tensors for u in updates}, self.progress
+        tensors, kept = totals.combine(self.state, uploads, self.seal_keys or ())
+        counts = dict.fromkeys(progress.classes, 10**12)
+        everyone = updates[0].client.model_copy(update={"name": EVERYONE, "counts": counts})
+        total = Update(everyone, tensors, tuple(uploads))
+        if self.masks_uploads:
+            shared = {u.client.name: self._classes_sent_by(u.client) for u in updates}
+            progress.exposure = progress.exposure.after(shared, repeats=not self.closed_form)
         try:
             if not totals.is_noisy:
                 check_values(total.tensors)
@@ -267,6 +303,10 @@ class BaseStrategy(Configured, Traits, Strategy):
                 "hide whose fault that is. Look at each site's log, then resume."
             ) from None
         return self.aggregate(self.state, [total]) | kept
+
+    def _classes_sent_by(self, client: Profile) -> list[str]:
+        sharing = client.sharing.items() if self.shares_class_statistics else ()
+        return [self.progress.classes[key] for key, is_shared in sharing if is_shared]
 
     def _usable(
         self, replies: Iterable[Message], asked: Mapping[int, str]
@@ -298,6 +338,7 @@ class BaseStrategy(Configured, Traits, Strategy):
             classes=self.progress.classes,
             snapshot=None,
             hold=self.holds_snapshots,
+            removals=len(self.progress.removed),
             **what,
         )
 

@@ -46,7 +46,7 @@ def parse_axes(words: Sequence[str]) -> dict[str, list[str]]:
 
 def run_name(settings: Settings) -> str:
     """Named by content, so that runs with equal settings are one run, now or after a restart."""
-    essence = settings.pinned().model_copy(update={"report": False})
+    essence = settings.pinned().with_secure_sum(False).model_copy(update={"report": False})
     digest = hashlib.sha256(to_yaml(essence).encode()).hexdigest()[:8]
     return f"{re.sub(r'[^A-Za-z0-9-]', '-', settings.method)}-seed{settings.seed}-{digest}"
 

@@ -7,7 +7,6 @@ from fedsap_app.config.schema import DEFAULT_ROUNDS
 from fedsap_app.geometry.bank import class_sums
 from fedsap_app.geometry.rules import Rules
 from fedsap_app.geometry.trust import log_prior
-from fedsap_app.models.embedding import embed
 from fedsap_app.models.network import CosineHead, Network, under_linear_head
 from fedsap_app.training.closed_form import Candidate, discriminant, first_unless_beaten
 from fedsap_app.training.devices import seed_torch
@@ -28,9 +27,8 @@ class AloneLearner(Learner):
             if self.round not in self.tuning_rounds:
                 return {}
             if not self.network.encoder.get_parameter("adapters.0.up.weight").any():  # Untuned.
-                train = self.data.train
-                features, _ = embed(self.network, train.inputs)
-                sums, _ = class_sums(features, train.labels, self.num_classes)
+                features = self.data.storable_features(self.network)
+                sums, _ = class_sums(features, self.data.train.labels, self.num_classes)
                 self.network.head.load_state_dict(CosineHead.towards(sums, TUNING_SCALE))
         return super().train(weights)
 

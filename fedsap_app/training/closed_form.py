@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fedsap_app.common.names import MODEL
-from fedsap_app.common.tensors import CPU, moved
+from fedsap_app.common.tensors import CPU
 from fedsap_app.geometry.discriminant import Moments, fit_discriminant, fit_to_means
 from fedsap_app.geometry.groups import clearly_better
 from fedsap_app.geometry.reach import LEAST_FOR_STYLE_ALONE, Reach, choose_advantage
@@ -31,18 +31,12 @@ class Candidate:
         return scores.argmax(1) == examples.labels
 
 
-def shared_moments(learner: Learner, network: Network) -> Moments:
-    """Of the training images whose statistics may leave the site."""
-    features, labels = embed(network, learner.data.train.inputs)[0], learner.data.train.labels
-    shared = learner.shareable[labels]
-    return Moments.of(features[shared], labels[shared], learner.num_classes)
-
-
 def cross_validation(network: Network, data: ClientData) -> CrossValidation:
-    train, validation = (
-        Samples(embed(network, part.inputs)[0].cpu(), part.labels.cpu(), part.groups)
-        for part in (data.train, data.validation)
-    )
+    def samples(features: Tensor, part: Examples) -> Samples:
+        return Samples(features.cpu(), part.labels.cpu(), part.groups)
+
+    train = samples(data.storable_features(network), data.train)
+    validation = samples(embed(network, data.validation.inputs)[0], data.validation)
     return CrossValidation(train, validation, network.head.out_features)
 
 
@@ -58,8 +52,10 @@ def discriminant(
     With `others`, the pooled classifier names the images that are not of the site's own kind.
     """
     folds = cross_validation(network, learner.data)
-    others = others and Moments.read(moved(others.tensors(), CPU))
-    others = others.made_possible() if others and learner.settings.privacy.epsilon else others
+    others = others and others.to(CPU)
+    if others and learner.settings.privacy.epsilon:  # They count units, and this site images.
+        units = learner.data.privacy_units
+        others = others.made_possible() * (len(units) / len(units.unique()))
     others = others if others and others.counts.any() else None
     choice = choose_trust(folds, others, trust, shrinkage)
     head, counts = choice.fitted.matrix, folds.own.counts

@@ -2,16 +2,20 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from fedsap_app.common.errors import InputError
+from fedsap_app.common.seeds import derive
 from fedsap_app.data.client_images import ClientImages
-from fedsap_app.data.dataset import UNLABELLED
+from fedsap_app.data.dataset import TRAIN, UNLABELLED
 from fedsap_app.geometry.groups import group_counts
+from fedsap_app.geometry.stand_ins import StandIns
 from fedsap_app.models.blueprint import Blueprint
+from fedsap_app.models.embedding import embed
+from fedsap_app.models.network import Network
 
 
 @dataclass(frozen=True)
@@ -40,9 +44,13 @@ class ClientData:
     # Inputs alone. Labels that a benchmark has hidden are not here.
     unlabelled: Tensor = field(default_factory=lambda: torch.empty(0))
     group_counts: Tensor | None = None  # Of each class in `train`, where images have groups.
+    train_units: Tensor | None = None  # As `ClientImages.units`.
+    stand_ins: StandIns = field(default_factory=StandIns)
 
     @classmethod
-    def of(cls, images: ClientImages, inputs: Tensor, classes: Sequence[str]) -> "ClientData":
+    def of(
+        cls, images: ClientImages, inputs: Tensor, classes: Sequence[str], share_minimum: int = 1
+    ) -> "ClientData":
         """Label the inputs by the federation's order of class keys."""
         labels, splits = _labels(images, classes), torch.tensor(images.splits)
         groups = torch.tensor(images.groups, dtype=torch.int64)
@@ -51,7 +59,19 @@ class ClientData:
             for rows in (splits == split for split in range(3))
         )
         counts = group_counts(train.labels, train.groups, max(len(classes), 1))
-        return cls(train, validation, test, inputs[splits == UNLABELLED], counts)
+        units = torch.tensor(images.units, dtype=torch.int64)[splits == TRAIN]
+        # Only whoever has all of these images can work out the seed.
+        stand_ins = StandIns(share_minimum, derive(0, "stand-ins", *sorted(images.refs)))
+        return cls(train, validation, test, inputs[splits == UNLABELLED], counts, units, stand_ins)
+
+    def storable_features(self, network: Network) -> Tensor:
+        """The training images' features, as far as a model that is passed on may hold them."""
+        features = embed(network, self.train.inputs)[0]
+        return self.stand_ins.of(features, self.train.labels, self.train.groups)
+
+    @property
+    def privacy_units(self) -> Tensor:
+        return torch.arange(len(self.train)) if self.train_units is None else self.train_units
 
     @property
     def nbytes(self) -> int:
@@ -59,8 +79,8 @@ class ClientData:
         return sum(part.inputs.nbytes for part in labelled) + self.unlabelled.nbytes
 
     def to(self, device: torch.device) -> "ClientData":
-        parts = {name: part.to(device) for name, part in vars(self).items() if part is not None}
-        return ClientData(**parts)
+        parts = {k: part.to(device) for k, part in vars(self).items() if hasattr(part, "to")}
+        return replace(self, **parts)
 
 
 def hidden_labels(images: ClientImages, classes: Sequence[str]) -> Tensor:

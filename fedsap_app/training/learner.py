@@ -11,8 +11,8 @@ from fedsap_app.config.configured import Configured
 from fedsap_app.config.schema import Settings, TrainSettings
 from fedsap_app.data.augment import augment
 from fedsap_app.geometry.bank import class_counts
+from fedsap_app.geometry.pooled import Pooled
 from fedsap_app.geometry.rules import Rules
-from fedsap_app.geometry.sums import Pooled
 from fedsap_app.models.network import Network, as_input
 from fedsap_app.training.descent import at_least_two, into_batches
 from fedsap_app.training.examples import ClientData

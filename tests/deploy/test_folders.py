@@ -8,10 +8,10 @@ from fedsap_app import InputError
 from fedsap_app.deploy import folders, machines
 from fedsap_app.deploy.bundles import Bundle
 from fedsap_app.deploy.layout import read_site
-from fedsap_app.deploy.site_checks import check_site
 from fedsap_app.deploy.site_machine import site_programs
 from fedsap_app.engines.flower import stage_app
 from fedsap_app.models.weights import locate_weights
+from fedsap_app.privacy.policy import Policy
 from tests.deploy.machines import init as local
 from tests.support import RESNET, ROOT
 
@@ -97,16 +97,16 @@ def test_with_own_keys_the_operator_writes_none(tmp_path):
         folders.make_key(site, replace=False)
 
 
-def test_a_new_folder_has_a_policy_and_an_older_one_gets_a_notice(tmp_path):
+def test_a_folder_without_a_policy_or_with_an_older_one_has_the_defaults(tmp_path):
     site = local(tmp_path / "fed", ["a"]).with_name("sites") / "a"
     written = (site / "site.yaml").read_text()
     older = written[: written.index("policy:")]
-    for text in written, older, f"{older}policy:\n":
+    rules = "{secure-sum: false, retries: 2, epsilon: null, budget: null, colluders: 0}"
+    for text in written, older, f"{older}policy:\n", f"{older}policy: {rules}":
         (site / "site.yaml").write_text(text)
-        settings = read_site(site)
-        assert (site_programs(site, settings, "cpu")[1].command[-1] == "any") == (text == older)
-        advice = " ".join(finding.remedy for finding in check_site(site, settings, True))
-        assert ("policy: {}" in advice) == (text == older)
+        node, worker = site_programs(site, read_site(site), "cpu")
+        assert (read_site(site).policy, worker.command[-1]) == (Policy(), "")
+        assert "peers=" in node.command[-1]
     (site / "site.yaml").write_text(f"{older}policy: {{wieghts: true}}")
     with pytest.raises(InputError, match=r"policy\.wieghts"):
         machines.start(site, {})

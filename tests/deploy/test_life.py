@@ -16,6 +16,7 @@ from tests.deploy.machines import behind, init, machine, mock_proxy, programs, r
 from tests.support import FEDSAP, checkpoint, cli, same, small_run, wait_for, write_sites
 
 LINK = ("--superlink", "federation")
+CLASSES = "data.classes=zero,one,two,three,four"
 OLD_NGINX = """#!/bin/sh
 case "$*" in
   -h) exit 0 ;;
@@ -67,7 +68,7 @@ def test_a_federation_outlives_restarts_renewals_and_a_removal(tmp_path):
 
         # Everything that can die does, and the operator's one command still ends well.
         run, settings = RunFolder(server / "long"), ["rounds=7", "report=false", "quorum=1.0"]
-        command = [*FEDSAP, "run", "clients=3", *settings, *LINK, "--out", "long"]
+        command = [*FEDSAP, "run", "clients=3", CLASSES, *settings, *LINK, "--out", "long"]
         follower = subprocess.Popen(command, env=operator, stdout=subprocess.PIPE, text=True)
         stack.callback(follower.kill)
 
@@ -89,6 +90,7 @@ def test_a_federation_outlives_restarts_renewals_and_a_removal(tmp_path):
         assert output.count("carries it on") == 2
         assert [row["round"] for row in run.read_metrics()] == list(range(1, 8))
         natural = {"data.source": data, "data.partition": "natural", "clients": 3, "rounds": 7}
+        natural["privacy.secure-sum"] = True
         assert same(checkpoint(run.path), checkpoint(small_run(tmp_path / "sim", natural).folder))
 
         # A new host name, and a new key in the middle of a run, with nothing restarted by hand.
@@ -149,7 +151,7 @@ def test_check_names_each_fault_and_start_stops_on_it(tmp_path):
         assert "It is running" in cli("deploy", "check", server).stdout
         assert "running already" in cli("deploy", "start", server).stderr
         code, said = check()
-        assert (code, said.count("ok  ")) == (0, 7)
+        assert (code, said.count("ok  ")) == (0, 8)
         for shift, words in (
             ("+30", "s ahead of the server's"),
             ("-400", "s behind the server's"),

@@ -17,6 +17,7 @@ from fedsap_app.engines.flower import stage_app
 from tests.deploy.machines import machine
 from tests.support import checkpoint, cli, same, small_run, wait_for, write_sites
 
+CLASSES = "data.classes=zero,one,two,three"
 CLOSED = [
     "/v1/control/list-runs",
     "/v1/control/start-run",
@@ -92,7 +93,7 @@ def test_a_secured_federation_gives_the_simulations_bank(tmp_path):
         own_settings = (second / "site.yaml").read_text()
         (second / "site.yaml").write_text(own_settings.replace("site: Site B", "site: a"))
         with machine(second, "--data", data / "Site B", "--device", "cpu"):
-            taken = cli("run", "--superlink", "federation", env=operator)
+            taken = cli("run", CLASSES, "--superlink", "federation", env=operator)
         assert "claims the name a, but its key belongs to Site B" in taken.stderr
         (second / "site.yaml").write_text(own_settings)
 
@@ -106,7 +107,7 @@ def test_a_secured_federation_gives_the_simulations_bank(tmp_path):
             "run",
             "clients=2",
             "rounds=2",
-            "privacy.secure-sum=true",
+            CLASSES,
             "--superlink",
             "federation",
             "--out",
@@ -139,5 +140,5 @@ def test_a_secured_federation_gives_the_simulations_bank(tmp_path):
     simulated = small_run(tmp_path / "simulated", overrides | {"privacy.secure-sum": True})
     assert same(checkpoint(server / "first"), checkpoint(simulated.folder))
     model = root / "sites" / "a" / "state" / "latest"
-    result = Classifier(model).evaluate(model / "images.csv", "test")
+    result = Classifier(model).evaluate(next(model.parent.glob("2*-fedsap-*/images.csv")), "test")
     assert result.accuracy == simulated.summary["per_client"]["a"]["model"]["accuracy"]

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+import threading
 import venv
 from pathlib import Path
 
@@ -107,14 +108,25 @@ def test_the_literal_flwr_run_works_twice_and_leaves_git_clean(clone):
         config.parent.mkdir()
         config.write_text('[superlink]\ndefault = "mine"\n[superlink.mine]\naddress = ":local:"\n')
         written = (clone / "pyproject.toml").stat().st_mtime_ns
+        modes, watching = set(), threading.Event()
+
+        def watch_ray():
+            while not watching.wait(2):
+                with contextlib.suppress(psutil.Error):
+                    servers = (each for each in marked(home) if each.name() == "gcs_server")
+                    modes.update(each.environ().get("RAY_AUTH_MODE") for each in servers)
+
+        threading.Thread(target=watch_ray, daemon=True).start()
         try:
             logs = [call(*command, *extra, cwd=clone, env=environment) for extra in ([], changed)]
         finally:
+            watching.set()
             for process in marked(home):  # The SuperLink that `flwr run` leaves running.
                 with contextlib.suppress(psutil.NoSuchProcess):
                     for member in [*process.children(recursive=True), process]:
                         member.kill()
         assert 'default = "mine"' in config.read_text()
+        assert modes == {"token"}
     assert (clone / "pyproject.toml").stat().st_mtime_ns == written
     first, second = (RunFolder(path).read_summary() for path in sorted(clone.glob("runs/*")))
     assert (first["method"], first["clients"], first["rounds"]) == ("fedsap", 20, 20)
@@ -123,6 +135,16 @@ def test_the_literal_flwr_run_works_twice_and_leaves_git_clean(clone):
     assert "Round 20/20" in logs[0]
     assert len(list(clone.glob("runs/*/report.html"))) == 1
     assert call("git", "status", "--porcelain", cwd=clone) == ""
+
+
+def test_flowers_own_ray_stays_on_loopback():
+    """Nothing is started here, so that a failure opens no port."""
+    script = (
+        "import sys; sys.argv[0] = 'flwr-simulation'; import flwr.simulation.app, client_app; "
+        "from ray._private import ray_constants; print(ray_constants.ENABLE_RAY_CLUSTER)"
+    )
+    plain = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    assert call(sys.executable, "-c", script, cwd=ROOT, env=plain).strip() == "False"
 
 
 def test_a_failed_run_exits_1_without_a_traceback_and_uses_no_proxy(tmp_path):

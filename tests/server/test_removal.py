@@ -106,12 +106,41 @@ def test_a_message_that_vanishes_is_found_by_a_ping_and_sent_again(server, monke
     assert same(checkpoint(run), checkpoint(grid_of(server, "ab").serve(server / "calm", settings)))
 
 
-def test_a_noisy_secure_sum_is_kept_since_repeating_it_would_spend_the_budgets(server):
+def test_a_noisy_run_starts_over_from_the_same_releases(server, tmp_path):
     settings = FROZEN | {"method": "fedlda", "rounds": 1, "privacy.secure-sum": True}
     settings |= {"privacy.epsilon": 8, "data.classes": "zero,one,two,three,four"}
-    run = grid_of(server, "abc").serve(server / "first", settings)
-    before = checkpoint(run)
-    assert "a fresh run is needed" in [*remove_site(server, "c")][1]
+    run = grid_of(server, "abc").serve(server / "first", settings | {"fedlda.shrinkage": 1})
+    before = checkpoint(run)["counts"].sum()
+    assert "fedsap resume" in [*remove_site(server, "c")][1]
+    grid_of(server, "ab").serve(run, settings | {"fedlda.shrinkage": 1}, resume=True)
+    assert checkpoint(run)["counts"].sum() < before - 20
+    assert len([*tmp_path.glob("state/a/*/noisy/*/*.safetensors")]) == 1
+
+
+@pytest.mark.parametrize(
+    "extra", [{"method": "fedmps"}, {"method": "fedsap"}, {"privacy.secure-sum": True}], ids=str
+)
+def test_no_bank_keeps_it_even_if_the_run_had_finished(server, tmp_path, extra):
+    settings = {"rounds": 2, "data.image-size": 8, "alone": False} | extra
+    run = grid_of(server, "abc").serve(server / "run", settings)
+    list(remove_site(server, "c"))
     grid_of(server, "ab").serve(run, settings, resume=True)
-    assert same(checkpoint(run), before)
-    assert RunFolder(run).read_summary()["removed_sites"] == ["c"]
+    state = checkpoint(run)
+    assert not [name for name in state if name.endswith("/c")]
+    for bank in (name for name in state if name.endswith("prototypes")):
+        assert state[bank].any(1).tolist() == [False, True, True, True, True]  # Only c had `four`.
+    if "privacy.secure-sum" in extra:
+        assert state["total/latest/weight"].flatten().tolist() == [0, 2, 1, 2, 1]
+
+
+def test_a_model_that_learned_from_it_gives_way_once(server, tmp_path):
+    def in_use():
+        return int((tmp_path / "state/a/latest").resolve().name)
+
+    settings = FROZEN | {"method": "fedlda", "rounds": 1, "alone": False}
+    run = grid_of(server, "abc").serve(server / "first", settings)
+    list(remove_site(server, "c"))
+    grid_of(server, "ab").serve(run, settings, resume=True)
+    assert in_use() == 2 and "four" not in Classifier(tmp_path / "state/a/latest").classes
+    grid_of(server, "a").serve(server / "fewer classes", settings)
+    assert in_use() == 2

@@ -13,7 +13,7 @@ from PIL import Image
 from pydantic import TypeAdapter
 
 from fedsap_app.common.errors import InputError
-from fedsap_app.common.files import file_digest, replacing
+from fedsap_app.common.files import file_digest, private_folder, replacing
 from fedsap_app.data.cache import cache_root, mark_used
 from fedsap_app.data.copies import thumbnail
 from fedsap_app.data.dataset import NO_LABEL, SPLITS, UNLABELLED, Dataset, Indices, Pixels
@@ -34,6 +34,7 @@ def stored(key: str, origin: str, read: Callable[[], Contents], window: Range | 
             parts = [part for part in parts if len(part.images)]
             index = _columns(parts, names)
             pixels, rendering = _pixels([channels_last(part.images) for part in parts], window)
+        private_folder(store.parent)
         with replacing(store) as scratch:
             np.save(scratch, pixels, allow_pickle=False)
         spans = np.ptp(_sample(pixels), axis=(1, 2, 3))

@@ -1,27 +1,48 @@
 """Secure sums give the plain result, and the server sees nothing else."""
 
+import hashlib
 import json
 
 import numpy as np
 import pytest
 import torch
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+from cryptography.hazmat.primitives.ciphers import Cipher
+from cryptography.hazmat.primitives.ciphers.algorithms import ChaCha20
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from flwr.app import Error, Message
 from scipy.stats import chisquare
 
 import fedsap_app
 from fedsap_app import InputError, RunError, load_settings
 from fedsap_app.config.registry import METHODS, traits_of
-from fedsap_app.geometry.sums import Pooled, summands, to_fixed_point
+from fedsap_app.geometry.pooled import Pooled
+from fedsap_app.privacy.cohort import MaskKey
+from fedsap_app.privacy.fixed_point import summands, to_fixed_point
+from fedsap_app.privacy.masks import add_masked, announce_key, masked, seal_key
 from fedsap_app.protocol.messages import arrays_of, header, to_record, to_tensors
-from tests.support import FaultyGrid, checkpoint, close, models, needs, site_node, small_run
+from tests.privacy.sites import allowing
+from tests.support import (
+    LENIENT,
+    FaultyGrid,
+    checkpoint,
+    close,
+    models,
+    needs,
+    small_run,
+)
 
 SECURE = {"privacy.secure-sum": True}
+ALICE = "77076d0a7318a57d3c16c17251b26645df4c2f87ebc0992ab177fba51db92c2a"
+BOB_PUBLIC = "de9edb7d7b7dc1b4d35b61c2ece435373f8343c85b78674dadfc7e146f882b4f"
+SHARED = "4a5d9d5ba4ce2de1728e3bf480350f25e07e21c947d19e3376f09b3c1e161742"
 SUMMABLE = [method for method in METHODS if traits_of(method).summable]
 
 
 @pytest.fixture
-def nodes(sites, tmp_path):
-    return [site_node(tmp_path, name) for name in "abc"]
+def nodes(nodes):
+    return allowing(nodes, LENIENT)
 
 
 @pytest.mark.parametrize("method", SUMMABLE)
@@ -70,7 +91,8 @@ def test_a_site_that_drops_out_costs_a_retry_and_no_wrong_sum(nodes, tmp_path):
     plain = FaultyGrid(nodes, losing_c).serve(tmp_path / "plain")
     grid = FaultyGrid(nodes, losing_c)
     secure = grid.serve(tmp_path / "secure", SECURE)
-    asked = [(site, json.loads(header(m, "body"))["cohort"]) for site, n, m in grid.log if n == 2]
+    tasks = [(site, json.loads(header(m, "body"))) for site, n, m in grid.log if n == 2]
+    asked = [(site, task["cohort"]) for site, task in tasks if "cohort" in task]
     assert [(site, list(cohort["keys"])) for site, cohort in asked[3:]] == [
         (s, ["a", "b"]) for s in "ab"
     ]
@@ -79,20 +101,38 @@ def test_a_site_that_drops_out_costs_a_retry_and_no_wrong_sum(nodes, tmp_path):
     torch.testing.assert_close(*banks, atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize(
-    ("policy", "rule"), [({"retries": 0}, "retries"), ({"smallest-cohort": 3}, "smallest")]
-)
-def test_a_site_can_refuse_the_retry(nodes, tmp_path, policy, rule):
-    nodes[0]["policy"] = json.dumps(policy)
-    with pytest.raises(RunError, match=f"by the rule {rule}"):
+def test_a_site_can_refuse_the_retry(nodes, tmp_path):
+    nodes[0]["policy"] = json.dumps(LENIENT | {"smallest-cohort": 3})
+    with pytest.raises(RunError, match="by the rule smallest-cohort"):
         FaultyGrid(nodes, losing_c).serve(tmp_path / "run", SECURE)
+
+
+def test_masks_come_from_the_sites_secrets_and_the_context():
+    def mask(context="x", a=1, b=2):
+        private = {
+            n: X25519PrivateKey.from_private_bytes(bytes([k]) * 32) for n, k in (("a", a), ("b", b))
+        }
+        keys = {name: announce_key(key, name, "run", None) for name, key in private.items()}
+        both = [masked(torch.zeros(8).long(), n, private[n], keys, context) for n in "ab"]
+        assert not add_masked(both).any()
+        return *both[0].tolist(), seal_key(private["a"], context)
+
+    assert mask() == mask()
+    assert len({value for each in (mask(), mask("y"), mask(a=3)) for value in each}) == 27
+    assert set(mask()[:8]).isdisjoint(mask(b=3))
+    # RFC 7748's two parties, so that what is public cannot have taken the secret's place.
+    ours = X25519PrivateKey.from_private_bytes(bytes.fromhex(ALICE))
+    keys = {"b": MaskKey(public=BOB_PUBLIC, signature="")}
+    key = HKDF(SHA256(), 32, None, hashlib.sha256(b"x").digest()).derive(bytes.fromhex(SHARED))
+    stream = Cipher(ChaCha20(key, bytes(16)), None).encryptor().update(bytes(16))
+    assert masked(torch.zeros(2).long(), "a", ours, keys, "x").numpy().tobytes() == stream
 
 
 def test_a_task_that_comes_again_gets_the_same_bytes_whatever_else_it_says(nodes, tmp_path):
     pairs = []
 
     def replay(grid, site, server_round, message):
-        if (site, server_round) == ("a", 2):
+        if (site, server_round) == ("a", 2) and arrays_of(message):
             first = grid.deliver(message)
             bank = to_tensors(arrays_of(message))
             message.content["arrays"] = to_record(bank | {"prototypes": -bank["prototypes"]})

@@ -1,5 +1,6 @@
 """What a site's owner allows. It stands in `site.yaml`, and no setting of a run loosens it."""
 
+import math
 from fnmatch import fnmatchcase
 from typing import Annotated, Self
 
@@ -12,7 +13,14 @@ from fedsap_app.config.schema import ARCHITECTURES, Settings
 from fedsap_app.config.section import Names, Section, spelt
 
 PRESET_ENCODERS = ("hf/facebook/dinov2-small", "timm/resnet18.a1_in1k")
+ANY = "*"
+WIDEST_FEATURES = 512  # A dense layer with many more outputs passes on the map that it reads.
+USUAL_BUDGET = 8.0
 Digest = Annotated[str, spelt("policy.bundles", "[0-9a-f]{64}", "what `fedsap deploy hash` prints")]
+NO_CLASS = (
+    "it sends only those class names that the run lists or its owner approved, and has none. Add "
+    "data.classes=A,B,C; `fedsap deploy check` shows an owner the site's names."
+)
 
 
 class Refusal(PublicError):
@@ -24,14 +32,17 @@ class Policy(Section):
     bundles: tuple[Digest, ...] = ()
     methods: Names = ("*",)  # A pattern never matches a plug-in, which must be named in full.
     models: Names = (*ARCHITECTURES, *PRESET_ENCODERS)
+    classes: Names = ()  # Names that may leave, besides those that a run lists.
     weights: bool = False
+    feature_maps: bool = False
+    single_uploads: bool = False
+    whole_matrix: bool = False
     share_minimum: PositiveInt = 3
-    secure_sum: bool = False
     smallest_cohort: int = Field(2, ge=2)
-    retries: NonNegativeInt = 2
     epsilon: PositiveFloat | None = None
     delta: float = Field(1e-5, ge=1e-15, le=0.01)
     budget: PositiveFloat | None = None
+    counts_on: Names = ()
     colluders: NonNegativeInt = 0
 
     @model_validator(mode="after")
@@ -42,8 +53,10 @@ class Policy(Section):
         return self
 
     @property
-    def total_epsilon(self) -> float | None:
-        return self.budget or self.epsilon
+    def total_epsilon(self) -> float:
+        """A noisy release has the whole matrix and the rarest class, which only the noise hides."""
+        hides_neither = self.whole_matrix and self.share_minimum == 1
+        return self.budget or self.epsilon or (math.inf if hides_neither else USUAL_BUDGET)
 
     def check_names(self, settings: Settings, model: str) -> None:
         """Before anything that the settings name is imported or downloaded."""
@@ -55,15 +68,34 @@ class Policy(Section):
 
     def check_run(self, settings: Settings, traits: Traits) -> None:
         privacy, minimum = settings.privacy, settings.data.share_minimum
+        method, width = f"method={settings.method}", settings.model.features or 0
         if traits.shares_weights and not self.weights:
-            raise Refusal("weights", f"method={settings.method} would send weights.")
+            raise Refusal("weights", f"{method} would send weights. {_word('weights')}")
+        is_wide = width > WIDEST_FEATURES and not settings.model.pretrained
+        if (traits.two_depths or is_wide) and not (self.feature_maps or traits.sends_nothing):
+            cause = method if traits.two_depths else f"model.features over {WIDEST_FEATURES}"
+            why = f"{cause} would send features that keep the layout of images."
+            raise Refusal("feature-maps", f"{why} {_word('feature-maps')}")
         if minimum < self.share_minimum:
             raise Refusal("share-minimum", f"set data.share-minimum={self.share_minimum} or more.")
-        if self.secure_sum and not privacy.secure_sum:
-            raise Refusal("secure-sum", "set privacy.secure-sum=true.")
+        if not (privacy.secure_sum or self.single_uploads or traits.sends_nothing):
+            can = settings.can_sum_securely(traits)
+            cause = "privacy.secure-sum=false" if can else f"{method} with these settings"
+            cause = "a run of one site" if settings.clients == 1 else cause
+            why = f"{cause} would show the server this site's own upload."
+            raise Refusal("single-uploads", f"{why} {_word('single-uploads')}")
+        if privacy.whole_matrix and traits.shares_matrix and not self.whole_matrix:
+            why = "privacy.whole-matrix=true would show which images took part."
+            raise Refusal("whole-matrix", f"{why} {_word('whole-matrix')}")
         if most := self.epsilon or self.budget:
             if privacy.epsilon is None or privacy.epsilon > most:
                 rule = "epsilon" if self.epsilon else "budget"
                 raise Refusal(rule, f"set privacy.epsilon={most:g} or less.")
             if privacy.delta > self.delta:
                 raise Refusal("delta", f"set privacy.delta={self.delta:g} or less.")
+        if not (settings.data.classes or self.classes or traits.label_free):
+            raise Refusal("classes", NO_CLASS)
+
+
+def _word(rule: str) -> str:
+    return f"Change that, or have its owner set `{rule}: true` under policy."

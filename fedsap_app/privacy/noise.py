@@ -2,6 +2,7 @@
 
 One image adds hhᵀ to a matrix, h to its class's sum and 1 to its class's count. Scaled by a, b and
 c, with a² + b² + c² = 1, they move by at most 1 together, so one Gaussian release covers all three.
+The images of a unit, such as a patient's, weigh 1 together, so the same holds for a whole unit.
 """
 
 import math
@@ -13,11 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedsap_app.geometry.bank import class_sums
 from fedsap_app.geometry.discriminant import Moments
 
-GRID = (
-    2**30
-)  # The sampler is exact on whole numbers, where one on floats can leak through rounding.
+# The sampler is exact on whole numbers, where one on floats can leak through rounding.
+GRID = 2**30
 ROUNDING = 1 + 1e-5  # What rounding to the grid can add to an image's effect, up to 8,192 features.
 
 
@@ -55,23 +56,40 @@ def epsilon_of(sigmas: Sequence[float], delta: float) -> float:
     return float(get_epsilon_gaussian(together**-0.5, delta)) if together else 0.0
 
 
-def contribution(features: Tensor, labels: Tensor, num_classes: int, with_matrix: bool) -> Tensor:
-    """One vector, which one image more or less moves by at most 1, whatever its features."""
+def unit_moments(features: Tensor, labels: Tensor, units: Tensor, num_classes: int) -> Moments:
+    """`units` [images] holds any numbers, equal within a unit."""
     features = features.cpu().double().nan_to_num(0, 0, 0)
     features = features / features.norm(dim=1, keepdim=True).clamp(min=1)
-    exact = Moments.of(features, labels.cpu(), num_classes)
+    _, places, sizes = units.cpu().unique(return_inverse=True, return_counts=True)
+    weights, labels = 1 / sizes[places].double(), labels.cpu()
+    counts = weights.new_zeros(num_classes).index_add_(0, labels, weights)
+    sums, _ = class_sums(features * weights[:, None], labels, num_classes)
+    scaled = Moments.of(features * weights[:, None].sqrt(), labels, num_classes)
+    return Moments(counts, sums, scaled.scatter)
+
+
+def contribution(
+    features: Tensor, labels: Tensor, units: Tensor, num_classes: int, with_matrix: bool
+) -> Tensor:
+    """One vector, which one unit more or less moves by at most 1, whatever its features."""
+    exact = unit_moments(features, labels, units, num_classes)
     parts = exact.counts, exact.sums.flatten(), exact.scatter[: None if with_matrix else 0]
     return torch.cat(parts) * _weights(num_classes, features.shape[1], with_matrix)
 
 
 def release(
-    features: Tensor, labels: Tensor, num_classes: int, with_matrix: bool, sigma: float
+    features: Tensor,
+    labels: Tensor,
+    units: Tensor,
+    num_classes: int,
+    with_matrix: bool,
+    sigma: float,
 ) -> NoisyMoments:
     """The noise comes from the operating system, through OpenDP. No seed repeats it."""
     from opendp import domains, measurements, metrics, mod
 
     mod.enable_features("contrib")
-    dim, exact = features.shape[1], contribution(features, labels, num_classes, with_matrix)
+    dim, exact = features.shape[1], contribution(features, labels, units, num_classes, with_matrix)
     space = domains.vector_domain(domains.atom_domain(T="i64")), metrics.l2_distance(T=float)
     add_noise = measurements.make_gaussian(*space, sigma * ROUNDING * GRID)
     noisy = torch.from_numpy(np.array(add_noise((exact * GRID).round().long().numpy()), np.float64))

@@ -2,11 +2,14 @@
 
 Each pair of sites agrees on a secret by X25519. HKDF makes a key of it for one attempt at one sum,
 and ChaCha20 expands that into 64-bit values, which one of the two adds and the other subtracts.
+
+A seal is one more mask, which only its site knows. It cancels with nothing, so the server learns
+nothing from an attempt unless every site in it later gives its seal's key.
 """
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -18,7 +21,7 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from torch import Tensor
 
-from fedsap_app.runs.progress import MaskKey
+from fedsap_app.privacy.cohort import MaskKey
 
 MASKED = "masked"  # The one array of a masked upload.
 SIGNATURE = ec.ECDSA(hashes.SHA384())
@@ -57,18 +60,34 @@ def masked(
         secret = private.exchange(
             X25519PublicKey.from_public_bytes(bytes.fromhex(keys[other].public))
         )
-        key = HKDF(hashes.SHA256(), 32, None, hashlib.sha256(context.encode()).digest()).derive(
-            secret
-        )
-        stream = Cipher(algorithms.ChaCha20(key, bytes(16)), None).encryptor()
-        mask = np.frombuffer(stream.update(bytes(result.nbytes)), "<u8")
+        mask = _stream(_derived(secret, context), len(result))
         (np.add if site < other else np.subtract)(result, mask, out=result)
     return torch.from_numpy(result.view(np.int64))
 
 
-def add_masked(uploads: list[Tensor]) -> Tensor:
-    """Modulo 2⁶⁴."""
+def seal_key(private: X25519PrivateKey, context: str) -> bytes:
+    return _derived(private.private_bytes_raw(), f"seal {context}")
+
+
+def sealed(values: Tensor, key: bytes) -> Tensor:
+    result = values.numpy().view(np.uint64) + _stream(key, len(values))
+    return torch.from_numpy(result.view(np.int64))
+
+
+def add_masked(uploads: Sequence[Tensor], seal_keys: Iterable[bytes] = ()) -> Tensor:
+    """Modulo 2⁶⁴, and without the seals."""
     total = np.zeros(len(uploads[0]), np.uint64)
     for upload in uploads:
         total += upload.numpy().view(np.uint64)
+    for key in seal_keys:
+        total -= _stream(key, len(total))
     return torch.from_numpy(total.view(np.int64))
+
+
+def _derived(secret: bytes, context: str) -> bytes:
+    return HKDF(hashes.SHA256(), 32, None, hashlib.sha256(context.encode()).digest()).derive(secret)
+
+
+def _stream(key: bytes, length: int) -> np.ndarray:
+    stream = Cipher(algorithms.ChaCha20(key, bytes(16)), None).encryptor()
+    return np.frombuffer(stream.update(bytes(8 * length)), "<u8")

@@ -1,28 +1,14 @@
 """An upload as whole numbers that add across sites, and their total as the pooled upload."""
 
 import zlib
-from collections.abc import Callable
-from enum import Enum
 
 import torch
 from torch import Tensor
 
 from fedsap_app.common.tensors import Tensors, under
+from fedsap_app.geometry.pooled import Pooled, Pooling
 
 FIXED_POINT = 2**30
-
-
-class Pooled(Enum):
-    """How the server combines one tensor of the sites' uploads."""
-
-    SUM = "sum"
-    MEAN = "mean"
-    MEAN_BY_SIZE = "by-size"  # Sites count by their training images.
-    MEAN_BY_COUNT = "by-count"  # A row for each class; sites count by their images of it.
-    LATEST_MEAN = "latest"  # A row for each class; each holder's latest counts, whenever it came.
-
-
-Pooling = Callable[[str], Pooled]
 RUNNING = f"{Pooled.LATEST_MEAN.value}/"
 
 

@@ -1,6 +1,5 @@
 """A site's record of its noisy releases, over all runs."""
 
-import math
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -10,8 +9,8 @@ from pydantic import BaseModel, Field, PositiveFloat
 
 from fedsap_app.common.files import FORMAT, write_atomically
 from fedsap_app.common.stored import read_stored
-from fedsap_app.config.policy import Policy, Refusal
-from fedsap_app.geometry.noise import epsilon_of
+from fedsap_app.privacy.noise import epsilon_of
+from fedsap_app.privacy.policy import Policy, Refusal
 
 SLACK = 1 + 1e-6  # For the search by which ε and σ are found from each other.
 
@@ -30,7 +29,7 @@ class Releases(BaseModel):
 @dataclass(frozen=True)
 class Ledger:
     folder: Path
-    policy: Policy | None
+    policy: Policy
 
     @property
     def path(self) -> Path:
@@ -43,11 +42,11 @@ class Ledger:
     def spent(self, *further: float) -> float:
         """The ε of all releases together, at the policy's δ; with those of `further` σ too."""
         sigmas = [*(release.sigma for release in self.releases()), *further]
-        return epsilon_of(sigmas, (self.policy or Policy()).delta)
+        return epsilon_of(sigmas, self.policy.delta)
 
     @property
     def budget(self) -> float:
-        return (self.policy and self.policy.total_epsilon) or math.inf
+        return self.policy.total_epsilon
 
     def has_room(self, *sigmas: float) -> bool:
         return self.spent(*sigmas) <= self.budget * SLACK
@@ -55,7 +54,8 @@ class Ledger:
     def check(self, sigma: float) -> None:
         if not self.has_room(sigma):
             spent = f"it spent ε = {self.spent():.3g} of {self.budget:g}"
-            raise Refusal("budget", f"{spent}, and would reach {self.spent(sigma):.3g}.")
+            text = f"{spent}, and would reach {self.spent(sigma):.3g}. Its owner can raise that."
+            raise Refusal("budget", text)
 
     def charge(self, experiment: str, sigma: float) -> None:
         """Before the release is made, so that a crash can waste budget but never hide spending."""

@@ -1,0 +1,49 @@
+"""Features that stand in for those of a class with too few groups to hide in its mean.
+
+A model holds its classes' means, and the mean of one image is that image's features. So such a
+class is moved at random, until its mean lies as far from its images as a shared class's does.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fedsap_app.geometry.discriminant import Moments, oracle_shrinkage
+from fedsap_app.geometry.groups import group_counts
+
+LEAST_SPREAD = 0.05  # Of the features' squared length, where a site's classes show none.
+
+
+@dataclass(frozen=True)
+class StandIns:
+    minimum: int = 1  # A class with that many groups keeps its features.
+    seed: int = 0  # Whoever knows it can undo the move.
+
+    def of(self, features: Tensor, labels: Tensor, groups: Tensor) -> Tensor:
+        """`features` [images, dim] with the same length each, and the rare classes moved."""
+        classes = labels.cpu()
+        counts = group_counts(classes, groups, max(classes.tolist(), default=0) + 1)
+        if not (is_rare := counts[classes] < self.minimum).any():
+            return features
+        exact, random = features.cpu().double(), torch.Generator().manual_seed(self.seed)
+        covariance = _spread(exact, classes, len(counts))
+        # A class's draw follows from its place among the rare ones, which other sites leave alone.
+        rare, places = classes[is_rare].unique(return_inverse=True)
+        draws = torch.randn(len(rare), exact.shape[1], generator=random, dtype=torch.float64)
+        missing = (1 / counts[rare] - 1 / self.minimum).sqrt()[:, None]
+        moved = exact[is_rare] + (missing * draws @ torch.linalg.cholesky(covariance).T)[places]
+        lengths = exact[is_rare].norm(dim=1, keepdim=True)
+        result = exact.index_put((is_rare,), moved * lengths / moved.norm(dim=1, keepdim=True))
+        return result.to(features)
+
+
+def _spread(features: Tensor, labels: Tensor, num_classes: int) -> Tensor:
+    """The covariance within classes, with some variance in every direction."""
+    freedom, dim = max(len(labels) - len(labels.unique()), 1), features.shape[1]
+    covariance = Moments.of(features, labels, num_classes).within() / freedom
+    least = LEAST_SPREAD * float(features.square().sum(1).mean()) + 1e-12
+    shown = float(covariance.trace())
+    gamma = max(oracle_shrinkage(covariance, freedom), 0.01) if shown > least else 1.0
+    sphere = max(shown, least) / dim * torch.eye(dim, dtype=features.dtype)
+    return (1 - gamma) * covariance + gamma * sphere

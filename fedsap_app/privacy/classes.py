@@ -1,0 +1,77 @@
+"""Which class names may leave a real site: those that the run lists, or its owner approved.
+
+A folder's name can be a person's, so the images under any other name take no part.
+"""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import numpy as np
+
+from fedsap_app.common.errors import InputError, PublicError, listing
+from fedsap_app.config.privacy import CLASSES_MUST_BE_PUBLIC
+from fedsap_app.config.schema import DataSettings
+from fedsap_app.data.client_images import ClientImages
+from fedsap_app.data.dataset import NO_LABEL, UNLABELLED, Dataset
+from fedsap_app.data.partitioning.partitions import Partition
+from fedsap_app.data.sources.catalogue import class_key, spelling
+from fedsap_app.data.window import Rendering
+from fedsap_app.privacy.policy import ANY, Policy
+
+
+def spelt_by_key(names: Collection[str], data: DataSettings) -> dict[str, str]:
+    return {class_key(name, data): spelling(name, data) for name in sorted(names)}
+
+
+def allowed_classes(dataset: Dataset, data: DataSettings, policy: Policy) -> dict[str, str]:
+    """Of those that the site holds, as the run or the owner spells them."""
+    approved = dataset.classes.values() if ANY in policy.classes else policy.classes
+    allowed = spelt_by_key(approved, data) | spelt_by_key(data.classes, data)
+    held = {class_key(name, data) for name in dataset.classes.values()}
+    return {key: name for key, name in allowed.items() if key in held}
+
+
+def under_classes(
+    own: Partition, classes: dict[str, str], data: DataSettings, keeps_rest: bool = False
+) -> tuple[ClientImages, list[str]]:
+    """The site's images of `classes`, and the names of its other classes.
+
+    If it `keeps_rest`, those images stay without their labels.
+    """
+    dataset = own.dataset
+    keys = {key: class_key(name, data) for key, name in dataset.classes.items()}
+    others = [dataset.classes[key] for key in keys if keys[key] not in classes]
+    listed = [NO_LABEL, *(n for n, key in enumerate(keys.values()) if key in classes)]
+    is_listed = np.isin(dataset.labels, listed)
+    images = ClientImages.of(own, np.flatnonzero((is_listed | keeps_rest) & (own.owners == 0)))
+    labels = [key if (key := keys.get(label, "")) in classes else "" for label in images.labels]
+    splits = [s if key else UNLABELLED for key, s in zip(labels, images.splits, strict=True)]
+    return replace(images, classes=classes, labels=labels, splits=splits), others
+
+
+def left_out_note(names: Collection[str]) -> str:
+    """For the owner only."""
+    return (
+        f"Left out the classes that the run does not list: {listing(names)}. If such a name may "
+        "leave this site, add it to classes under policy in site.yaml."
+    )
+
+
+def check_public_classes(data: DataSettings, task_classes: Collection[str] | None) -> None:
+    """Under `privacy.epsilon` a site sends every class that the run lists, held or not."""
+    classes = spelt_by_key(data.classes, data)
+    if not classes or (task_classes is not None and set(task_classes) != set(classes)):
+        raise PublicError(CLASSES_MUST_BE_PUBLIC)
+
+
+def scaled_one_by_one(own: Partition, data: DataSettings) -> Partition | None:
+    """Under `privacy.epsilon` no image may change how another is scaled. None if none does."""
+    dataset = own.dataset
+    if not dataset.rendering.window or dataset.rendering.is_set:
+        return None
+    if dataset.store:
+        raise InputError(
+            "Under privacy.epsilon, no image may change how another is scaled. Set window: "
+            "LOW,HIGH in site.yaml, or have the run set data.window."
+        )
+    return replace(own, dataset=replace(dataset, rendering=Rendering(crop=data.crop)))

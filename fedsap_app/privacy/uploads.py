@@ -1,0 +1,171 @@
+"""The one place where an upload gets its noise and its masks, under the site's policy."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from filelock import FileLock
+
+from fedsap_app.common.errors import RunError
+from fedsap_app.common.tensors import Tensors, load_tensors, prefixed, save_tensors, under
+from fedsap_app.config.registry import Traits
+from fedsap_app.config.schema import MAX_CLIENTS, Settings
+from fedsap_app.geometry.pooled import Pooled
+from fedsap_app.privacy.attempts import Attempts
+from fedsap_app.privacy.cohort import Cohort, Reliance
+from fedsap_app.privacy.fixed_point import RUNNING, flatten, summands, to_fixed_point
+from fedsap_app.privacy.keys import Keys
+from fedsap_app.privacy.ledger import Ledger
+from fedsap_app.privacy.masks import MASKED, masked, seal_key, sealed
+from fedsap_app.privacy.noise import noise_scale, release
+from fedsap_app.privacy.policy import Policy, Refusal
+from fedsap_app.training.learner import Learner
+
+LOCK = ".sending"
+
+
+@dataclass(frozen=True)
+class Sender:
+    """A site in one run. A simulated one has no policy, and keeps no ledger."""
+
+    keys: Keys
+    policy: Policy | None
+    ledger: Ledger | None
+
+    @property
+    def reliance(self) -> Reliance:
+        policy = self.policy or Policy()
+        return Reliance(counts_on=policy.counts_on, colluders=policy.colluders)
+
+    def open_seal(self, context: str) -> bytes:
+        with FileLock(self.keys.state / LOCK):
+            Attempts(self.keys.state).open(context)
+        return seal_key(self.keys.private(), context)
+
+
+@dataclass(frozen=True)
+class Order:
+    """What the server has asked for."""
+
+    settings: Settings
+    traits: Traits
+    round: int
+    classes: Sequence[str]
+    loss_weights: Mapping[str, float]
+    snapshot: str | None
+    cohort: Cohort | None
+
+
+class Protected(NamedTuple):
+    upload: Tensors
+    running: Tensors  # This site's part in the server's running total.
+    seal: str | None = None  # What the server must name to have the seal opened.
+
+
+@dataclass(frozen=True)
+class Uploads:
+    sender: Sender
+    order: Order
+    learner: Learner
+
+    def protect(self, upload: Tensors, running: Tensors) -> Protected:
+        """A task that comes again gets the same bytes. Other values under the same masks would
+        show their difference, and new noise would cost privacy again."""
+        order, privacy = self.order, self.order.settings.privacy
+        if not (upload or (privacy.epsilon and order.traits.noisable)):
+            return Protected(upload, {})
+        with FileLock(self._state / LOCK):
+            if not privacy.secure_sum:
+                return Protected(self._noisy(1), {})
+            cohort = self._checked_cohort()
+            context = self._digest(
+                order.round,
+                cohort.model_dump(),
+                dict(order.loss_weights),
+                order.settings.model_dump(mode="json"),
+            )
+            path = self._state / "sent" / f"{context}.safetensors"
+            if not path.exists():
+                self._join(cohort, context)
+                upload = self._noisy(cohort.divisor(self._name)) if privacy.epsilon else upload
+                upload, running = self._masked(upload, running, cohort, context)
+                for earlier in path.parent.glob("*.safetensors"):
+                    earlier.unlink()
+                save_tensors(path, prefixed("sent/", upload) | prefixed("running/", running))
+            saved = load_tensors(path)
+        seal = context if cohort.is_sealed else None
+        return Protected(under("sent/", saved), under("running/", saved), seal)
+
+    @property
+    def _state(self) -> Path:
+        return self.sender.keys.state
+
+    @property
+    def _name(self) -> str:
+        return self.sender.keys.site
+
+    def _digest(self, *further: object) -> str:
+        """Sites that were told different things get different ones, and their masks then clash."""
+        settings = self.order.settings
+        facts = [self.sender.keys.experiment, settings.method, list(self.order.classes)]
+        text = json.dumps([*facts, settings.privacy.model_dump(), *further], sort_keys=True)
+        return hashlib.sha256(text.encode()).hexdigest()
+
+    def _checked_cohort(self) -> Cohort:
+        sender, cohort = self.sender, self.order.cohort
+        least = (sender.policy or Policy()).smallest_cohort
+        if cohort is None or len(cohort.keys) < least:
+            raise Refusal("smallest-cohort", f"a secure sum needs {least} sites.")
+        if sender.policy and not sender.reliance.accepts(self._name, cohort):
+            raise Refusal("counts-on", "it and the sites that it counts on would add too little.")
+        sender.keys.check(cohort)
+        return cohort
+
+    def _join(self, cohort: Cohort, context: str) -> None:
+        order, attempts = self.order, Attempts(self._state)
+        # The server numbers the rounds. What makes an upload the same is where it starts from.
+        start = "" if order.traits.closed_form else order.snapshot or ""
+        is_noisy = order.settings.privacy.epsilon is not None
+        attempts.note(context, start, {n: cohort.divisor(n) * is_noisy for n in cohort.keys})
+        if self.sender.policy and not cohort.is_sealed:
+            attempts.open(context)
+
+    def _noisy(self, divisor: int) -> Tensors:
+        """From the frozen features themselves, so that nothing a method does can get into it.
+
+        `Attempts` lets the server read the release with one divisor only, so it is charged once.
+        """
+        settings, data = self.order.settings, self.learner.data
+        assert settings.privacy.epsilon is not None
+        folder = self._state / "noisy" / self._digest()
+        if not (path := folder / f"{divisor}.safetensors").exists():
+            sigma = noise_scale(settings.privacy.epsilon, settings.privacy.delta)
+            if self.sender.ledger and not any(folder.glob("[0-9]*.safetensors")):
+                self.sender.ledger.charge(self.sender.keys.experiment, sigma)
+            images = data.train.inputs, data.train.labels, data.privacy_units
+            shape = len(self.order.classes), settings.releases_matrix
+            save_tensors(path, release(*images, *shape, sigma / divisor**0.5).tensors())
+        return load_tensors(path)
+
+    def _masked(
+        self, upload: Tensors, before: Tensors, cohort: Cohort, context: str
+    ) -> tuple[Tensors, Tensors]:
+        is_noisy = self.order.settings.privacy.epsilon is not None
+        pooling = (lambda _: Pooled.SUM) if is_noisy else self.learner.pooling
+        terms = summands(upload, pooling, self.learner.size)
+        try:
+            fixed = to_fixed_point(terms, len(cohort.keys))
+            running = {name: term for name, term in terms.items() if name.startswith(RUNNING)}
+            running = to_fixed_point(running, MAX_CLIENTS)
+        except OverflowError as error:
+            raise RunError(
+                f"its {error} is too large for a secure sum. Start a new run with a lower train.lr."
+            ) from None
+        fixed |= {name: term - before.get(name, 0) for name, term in running.items()}
+        key = self.sender.keys.private()
+        values = masked(flatten(fixed), self._name, key, cohort.keys, context)
+        values = sealed(values, seal_key(key, context)) if cohort.is_sealed else values
+        return {MASKED: values}, running

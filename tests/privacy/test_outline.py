@@ -1,0 +1,49 @@
+"""What can be isolated of a small site does not tell with certainty which images took part."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from sklearn.metrics import roc_auc_score
+
+from fedsap_app.data.client_images import ClientImages
+from fedsap_app.data.dataset import TRAIN
+from fedsap_app.geometry.discriminant import Moments
+from fedsap_app.models.blueprint import Blueprint
+from fedsap_app.models.weights import locate_weights
+from fedsap_app.privacy.outline import outline
+from fedsap_app.training.inputs import load_inputs
+from tests.privacy.sites import LDA, allowing, serve
+from tests.support import checkpoint
+
+
+@pytest.mark.parametrize(
+    ("groups", "expected"), [(19, [4, 4, 4]), (20, [9, 1.5, 1.5]), (40, [9, 2, 1]), (99, [9, 2, 1])]
+)
+def test_by_hand(groups, expected):
+    means = torch.tensor([[1.0, 2, 3], [0, 0, 0]]).double()
+    exact = Moments.around(torch.tensor([5, 0]), means, torch.tensor([9.0, 2, 1]).double().diag())
+    sent = outline(exact, groups)
+    torch.testing.assert_close(sent.within(), torch.tensor(expected).double().diag())
+    assert torch.equal(sent.sums, exact.sums) and torch.equal(sent.counts, exact.counts)
+
+
+def membership_auc(run, state):
+    """Of a site's images, from the total that the server has and every site gets."""
+    state /= run.progress().experiment
+    images = ClientImages.read(state / "share.json")
+    blueprint = Blueprint.model_validate_json((state / "blueprint.json").read_text())
+    features = load_inputs(images, blueprint, locate_weights(blueprint.name), torch.device("cpu"))[
+        0
+    ]
+    values, vectors = torch.linalg.eigh(Moments.read(checkpoint(run.path)).full_scatter())
+    along = (F.normalize(features, dim=1).double() @ vectors).square()
+    inside = [split == TRAIN for split in images.splits]
+    return max(roc_auc_score(inside, -(along / (values.abs() + r)).sum(1)) for r in (1e-6, 0.1))
+
+
+def test_two_small_sites_allow_no_certain_test_unless_their_owners_do(nodes, tmp_path):
+    default = serve(nodes[:2], tmp_path / "default", LDA)
+    assert membership_auc(default, tmp_path / "state/a") < 0.8
+    lenient = allowing(nodes[:2], {"whole-matrix": True})
+    whole = serve(lenient, tmp_path / "whole", LDA | {"privacy.whole-matrix": True})
+    assert membership_auc(whole, tmp_path / "state/a") == 1
