@@ -60,6 +60,7 @@ class Drill:
     def __init__(self, bed):
         self.bed, self.run = bed, RunFolder(bed.server / "drill")
         settings = ["clients=3", "rounds=500", f"deadline={DEADLINE}", "eval-every=500"]
+        settings.append("privacy.secure-sum=false")  # So that the server can check each upload.
         self.follow("run", *settings, "--out", "drill")
         self.until_round(lambda left_out: not left_out, "a first round")
 
@@ -195,6 +196,8 @@ def main():
         subprocess.run(["mount", "-t", "tmpfs", "-o", "size=32m", "tmpfs", small_disk], check=True)
         bed.callback(subprocess.run, ["umount", small_disk])
         tamper = str(Path(__file__).resolve().parent / "tamper")
+        for site in SITES:
+            bed.set_policy(site, {"classes": "*", "single-uploads": True})
         bed.start(lambda site: {"PYTHONPATH": tamper, "DRILL_FAULT": str(bed.site(site) / "fault")})
         drill, results = Drill(bed), {}
         for fault in (

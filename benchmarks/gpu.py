@@ -186,6 +186,7 @@ class Steps:
             settings.write_text(
                 settings.read_text().replace("device: auto", f"device: {self.device}")
             )
+            bed.set_policy("a", {"classes": "*", "single-uploads": True})
             bed.start()
             command = [
                 *FEDSAP,

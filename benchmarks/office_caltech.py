@@ -6,34 +6,22 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
-import torch
 from common import SEEDS, arguments, record, spread, summary_of
+from features import joined, sites_of
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import balanced_accuracy_score
 
 from fedsap_app import Classifier
 from fedsap_app.common.tensors import load_tensors
-from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.pixels import decode
 from fedsap_app.geometry.discriminant import Moments, oracle_shrinkage
-from fedsap_app.models.blueprint import Blueprint
-from fedsap_app.models.weights import locate_weights
-from fedsap_app.training.inputs import load_inputs
 
 
 def pooled_features(run):
     """The features and labels of all sites' training, validation and test images."""
-    features, labels, splits = [], [], []
-    for path in sorted(run.glob("state/*/share.json")):
-        images = ClientImages.read(path)
-        blueprint = Blueprint.model_validate_json(path.with_name("blueprint.json").read_text())
-        weights = locate_weights(blueprint.name)
-        features.append(load_inputs(images, blueprint, weights, torch.device("cpu"))[0])
-        labels += images.labels
-        splits += images.splits
-    x, y = np.concatenate(features).astype(float), np.array(labels)
-    return [(x[np.equal(splits, split)], y[np.equal(splits, split)]) for split in range(3)]
+    parts = map(joined, zip(*sites_of(run), strict=True))
+    return [(part.features.double().numpy(), part.labels.numpy()) for part in parts]
 
 
 def references(run):
@@ -80,7 +68,11 @@ def main():
     options = arguments(__doc__, "office-caltech").parse_args()
     runs = [options.work / "office-caltech" / str(seed) for seed in SEEDS]
     settings = {"data.source": options.office_caltech, "data.partition": "natural"}
-    settings |= {"fedlda.trust": "pooled", "model.precision": "float32"}
+    settings |= {
+        "fedlda.trust": "pooled",
+        "model.precision": "float32",
+        "privacy.whole-matrix": True,
+    }
     summaries = [
         summary_of(run, "own-images", settings | {"seed": seed})
         for run, seed in zip(runs, SEEDS, strict=True)

@@ -13,14 +13,15 @@ from fedsap_app.engines.flower import stage_app
 from fedsap_app.runs.folder import RunFolder
 
 LINK = ["--superlink", "federation"]
-STRICT = {"methods": ["fedsap", "fedavg"], "secure-sum": True, "epsilon": 1}
+STRICT = {"methods": ["fedsap", "fedavg", "fedmps"], "epsilon": 1}
 RULES = {  # Each run passes the rules that are checked before its own.
     "methods": ["method=fedproto"],
     "models": ["model.name=timm/resnet50.a1_in1k"],
     "weights": ["method=fedavg"],
+    "feature-maps": ["method=fedmps"],
     "share-minimum": ["data.share-minimum=1"],
-    "secure-sum": [],
-    "epsilon": ["privacy.secure-sum=true"],
+    "single-uploads": ["privacy.secure-sum=false"],
+    "epsilon": [],
 }
 
 
@@ -54,18 +55,20 @@ def refusals(root):
         is_refused = "rule bundles" in bed.log("x") and not traces
         yield check(is_refused, "a changed bundle is refused, and leaves no trace", bed.log("x"))
         bed.operate("y", "flwr", "run", apps["y"], "federation", "--stream").wait()
-        has_run = (root / "y.ran").exists() and "rule secure-sum" in bed.log("y")
+        has_run = (root / "y.ran").exists() and "rule epsilon" in bed.log("y")
         yield check(has_run, "an approved bundle runs", bed.log("y"))
 
 
-def has_replied(log):
-    return "Sent successfully" in log.partition("Sending: train")[2]
+def has_replied(log, last):
+    """In a secure sum, that takes opening its seal too."""
+    return "Sent successfully" in log.partition(last)[2]
 
 
 def secure_sums(root):
     """Against the same two rounds in the clear, in which the same site is killed."""
     with Testbed(root / "three", ["a", "b", "c"]) as bed:
-        bed.set_policy("b", None)
+        for site in bed.sites:
+            bed.set_policy(site, {"classes": "*", "single-uploads": True})
         bed.start()
         answers = []
         for secure in "false", "true":
@@ -73,7 +76,8 @@ def secure_sums(root):
             words += ["alone=false", "fedsap.ramp=constant", "--out", secure]
             seen = len(bed.log("c"))
             run = bed.operate(secure, *FEDSAP, "run", *words, *LINK)
-            wait_for(lambda seen=seen: has_replied(bed.log("c")[seen:]), "round 1")
+            last = "Sending: query.open" if secure == "true" else "Sending: train"
+            wait_for(lambda seen=seen, last=last: has_replied(bed.log("c")[seen:], last), "round 1")
             bed.processes("c", WORKER)[0].suspend()
             wait_for(lambda seen=seen: "ROUND 2" in bed.log("c")[seen:], "round 2")
             bed.processes("c", NODE)[0].kill()
@@ -92,9 +96,6 @@ def secure_sums(root):
         yield check("with fresh masks" in bed.log("true"), "a killed site costs a retry")
         count = sum(map(len, answers[0]))
         yield check(answers[0] == answers[1], f"all {count} predictions equal those without masks")
-        yield check(
-            "no policy" in bed.log("b"), "a site without a policy takes part, with a notice"
-        )
 
 
 def main():

@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean
 
 from common import FEDSAP, arguments, record, with_code
-from testbed import Testbed
+from testbed import CLASSES, Testbed
 
 from fedsap_app.runs.folder import RunFolder
 
@@ -21,7 +21,15 @@ def timed(checkout):
         Testbed(Path(scratch) / "bed", ("a", "b"), environment=with_code(checkout)) as bed,
     ):
         bed.start()
-        command = ["run", "clients=2", f"rounds={ROUNDS}", "report=false", "--out", "timed"]
+        command = [
+            "run",
+            "clients=2",
+            CLASSES,
+            f"rounds={ROUNDS}",
+            "report=false",
+            "--out",
+            "timed",
+        ]
         if bed.operate("fedsap", *FEDSAP, *command, "--superlink", "federation").wait():
             raise SystemExit(bed.log("fedsap"))
         rows = RunFolder(bed.server / "timed").read_metrics()

@@ -53,13 +53,16 @@ def verify(bed, run, settings):
     check(not summary["not_evaluated"], f"{run.path} wrote no model at {summary['not_evaluated']}")
     for site in SITES:
         model = bed.site(site) / "state" / summary["experiment"] / "model"
-        found = fedsap_app.Classifier(model).evaluate(model / "images.csv", "test").accuracy
+        found = (
+            fedsap_app.Classifier(model).evaluate(model.with_name("images.csv"), "test").accuracy
+        )
         check(
             found == summary["per_client"][site]["model"]["accuracy"], f"{model} is not as reported"
         )
     if "quorum" in settings:
         natural = {"data.source": bed.root / "pooled", "data.partition": "natural"}
         inline = settings | natural | {"engine": "inline", "device": "cpu", "threads": 1}
+        inline["privacy.secure-sum"] = True
         calm = fedsap_app.run(None, inline, out=run.path.with_suffix(".calm"), quiet=True)
         ours, theirs = (load_tensors(f.checkpoint) for f in (run, RunFolder(calm.folder)))
         check(all(torch.equal(ours[k], theirs[k]) for k in theirs), f"{run.path} has another bank")
@@ -113,6 +116,8 @@ def main():
     root = Path(tempfile.mkdtemp(prefix="soak-", dir=options.work)).resolve()
     print(f"Logs are in {root}", flush=True)
     with Testbed(root, SITES) as bed:
+        for site in SITES:
+            bed.set_policy(site, {"classes": "*"})
         bed.start()
         record("soak", soak(bed, options.kills))
 

@@ -16,6 +16,7 @@ from sklearn.datasets import load_digits
 from fedsap_app.common.network import free_port
 from fedsap_app.engines.environments import flower_environment
 
+CLASSES = "data.classes=0,1,2,3,4,5,6,7,8,9"
 NODE, WORKER, SUPERLINK = (f"fedsap_app.deploy.{name}" for name in ("node", "worker", "superlink"))
 
 
@@ -57,10 +58,8 @@ class Testbed(contextlib.ExitStack):
         return self.root / "sites" / name
 
     def set_policy(self, name, policy):
-        """None leaves the site without one, as folders from before policies are."""
         path = self.site(name) / "site.yaml"
-        settings = {k: v for k, v in yaml.safe_load(path.read_text()).items() if k != "policy"}
-        path.write_text(yaml.safe_dump(settings | ({} if policy is None else {"policy": policy})))
+        path.write_text(yaml.safe_dump(yaml.safe_load(path.read_text()) | {"policy": policy}))
 
     def start(self, site_environment=lambda name: {}):
         self.machines["server"] = self._spawn("server", [self.server / "start.sh"], "server", {})

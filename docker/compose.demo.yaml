@@ -1,7 +1,7 @@
 # A server and two sites on one machine, with digits for images. From the repository's root:
 #   docker compose -f docker/compose.demo.yaml up --build -d
 #   docker compose -f docker/compose.demo.yaml exec server \
-#       fedsap run clients=2 rounds=5 --superlink federation
+#       fedsap run clients=2 rounds=5 data.classes=0,1,2,3,4,5,6,7,8,9 --superlink federation
 name: fedsap-demo
 
 x-machine: &machine

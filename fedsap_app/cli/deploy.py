@@ -18,8 +18,8 @@ State = Annotated[Path | None, typer.Option(help="Where a site keeps its models.
 Device = Annotated[str | None, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 OWN_KEY = "Before its first start, a site runs: fedsap deploy make-key FOLDER"
 PUBLIC_KEY = (
-    "into the server's keys/ folder, where a running server picks it up. For secure sums, each "
-    "other site needs it in peers/."
+    "into the server's keys/ folder, where a running server picks it up, and into each other "
+    "site's peers/ folder."
 )
 
 
