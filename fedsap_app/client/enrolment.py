@@ -66,7 +66,8 @@ def prepare(node: NodeConfig, request: Request) -> Enrolment:
         device=device.type,
         mask_key=sender.keys.public() if settings.privacy.secure_sum else None,
     )
-    if settings.privacy.is_on:  # Counts are part of the sum, or of what the noise covers.
+    # Counts are part of the sum, or of what the noise covers, or of no use to the server.
+    if settings.privacy.is_on or (site.policy and site.traits.sends_nothing):
         hidden: dict[str, object] = {"counts": {}, "train_images": 0, "hides_counts": True}
         if settings.privacy.epsilon:
             hidden |= {"unlabelled_images": 0, "reliance": sender.reliance}

@@ -89,7 +89,7 @@ class ClientRound(RestoredClient):
                 )
         if self.site.settings.privacy.is_on:
             upload, running, self.outcome.seal = self._protected(upload)
-            state |= prefixed(self.running_prefix, running)
+            state |= prefixed(self.running_prefix, self.running | running)
         with self._timed("snapshot_seconds"):
             durable = not self.site.venue.clients_in_run_folder
             self.outcome.snapshot = self.snapshots.save(

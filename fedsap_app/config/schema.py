@@ -137,6 +137,9 @@ class ModelSettings(Section):
             raise ValueError("model.weights needs a single model.name. Name the one that it fits.")
         return self
 
+    def name_of(self, client: int) -> str:
+        return self.name[client % len(self.name)]
+
     @property
     def pretrained(self) -> bool:
         return all(name.startswith(PRETRAINED_PREFIXES) for name in self.name)

@@ -127,8 +127,8 @@ class Uploads:
     def _join(self, cohort: Cohort, context: str) -> None:
         order, attempts = self.order, Attempts(self._state)
         # The server numbers the rounds. What makes an upload the same is where it starts from.
-        start = "" if order.traits.closed_form else order.snapshot or ""
         is_noisy = order.settings.privacy.epsilon is not None
+        start = "" if order.traits.closed_form or is_noisy else order.snapshot or ""
         attempts.note(context, start, {n: cohort.divisor(n) * is_noisy for n in cohort.keys})
         if self.sender.policy and not cohort.is_sealed:
             attempts.open(context)

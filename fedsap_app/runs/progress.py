@@ -65,6 +65,7 @@ class Progress(BaseModel):
     pending: dict[str, Any] = Field(default_factory=dict)
     settings: Settings | None = None  # Those of the finished rounds. Older checkpoints lack them.
     removed: list[str] = Field(default_factory=list)  # Sites that the models have learned from.
+    purged: int = 0  # How many of those are out of the banks, and of the running total.
     exposure: Exposure = Exposure()
 
     @property

@@ -3,7 +3,6 @@
 import json
 import shlex
 import time
-from collections import Counter
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -24,16 +23,15 @@ from fedsap_app.runs.checkpoints import Checkpoints
 from fedsap_app.runs.closing import closing_table, round_detail
 from fedsap_app.runs.summary import mean_scores, pooled_accuracy, summarise
 from fedsap_app.server import announce
-from fedsap_app.server.exchange import Exchange
+from fedsap_app.server.exchange import Exchange, Traffic
 from fedsap_app.server.holding import Holding
 from fedsap_app.server.names import admitted_keys, removed_names, server_folder
 from fedsap_app.server.removal import warn_of_traces, without
 from fedsap_app.server.roster import Roster
-from fedsap_app.server.seals import Seals
+from fedsap_app.server.secure_round import SecureRound
 from fedsap_app.server.strategy import BaseStrategy
 
 RESTART_SECONDS = 90.0
-FRESH_SECONDS = 10.0  # After a longer exchange, a site that replied early may have gone since.
 LONE_SITE = (
     "Start a new run that waits for more with clients=N. For one site, set clients=1, which needs "
     "`single-uploads: true` in its policy."
@@ -43,13 +41,6 @@ EvaluateFn = Callable[[int, ArrayRecord], MetricRecord | None]
 
 class _SitesChanged(Exception):
     pass
-
-
-@dataclass(frozen=True)
-class Traffic:
-    replies: list[Message]
-    left_out: dict[str, str]
-    sent: dict[str, int]  # Bytes, up and down.
 
 
 @dataclass
@@ -128,9 +119,7 @@ class Driver:
         progress.pending["seconds"] = time.perf_counter() - started
         return round_detail(progress.pending, dict(evaluated), progress.shows_rules(settings))
 
-    def _attempt(self, server_round: int, needs_all: set[str] | None = None) -> Traffic:
-        if gone := sorted((needs_all or set()) - self.strategy.nodes.keys()):
-            raise self._cannot_leave_out(server_round, dict.fromkeys(gone, "it is offline"))
+    def _attempt(self, server_round: int) -> Traffic:
         strategy, messages = self.strategy, self._evaluation_messages(server_round - 1)
         training = self._by_node(strategy.configure_train, server_round, self.train_config)
         for node in training.keys() & messages.keys():
@@ -145,61 +134,15 @@ class Driver:
             warn(f"{text} Left out: {listing(cohort)}.")
             cohort = []
         stage, messages = f"round {server_round}", training | messages
-        if needs_all:
-            return self._exchange(stage, messages, sorted(needs_all), needed=len(needs_all))
+        if bound := strategy.bound:
+            return self._exchange(stage, messages, sorted(bound), needed=len(bound))
         return self._exchange(stage, messages, cohort)
 
     def _secure_sum(self, server_round: int) -> Traffic:
-        """When a site drops out, the rest are asked again, with fresh masks."""
-        strategy, cohort = self.strategy, set(self.strategy.cohort(server_round))
-        seals, is_real = (
-            Seals(strategy, self.grid, server_round),
-            not strategy.progress.venue.fixed_clients,
-        )
-        strategy.seal_keys, bound = [], seals.bound_sites()
-        strategy.absent = self._absent_from(cohort) if bound is None else cohort - bound
-        sent: Counter[str] = Counter()
-        left_out: dict[str, str] = {}
-        if is_real:  # A resume must not go back past a round whose total has been read.
-            self.checkpoints.wait()
-        while True:
-            started, asked = time.monotonic(), cohort - strategy.absent
-            if is_real and len(asked) > 1 and not strategy.seals_uploads:
-                seals.bind(asked)
-            traffic = self._attempt(server_round, needs_all=bound)
-            sent.update(traffic.sent)
-            left_out = traffic.left_out | left_out
-            dropped = asked & set(traffic.left_out)
-            is_sealed = strategy.seals_uploads and len(asked) > 1
-            if is_sealed and not (dropped or bound) and time.monotonic() - started > FRESH_SECONDS:
-                dropped = seals.silent(asked)
-                left_out |= dict.fromkeys(dropped, "it went offline")
-            if not dropped:
-                break
-            say(f"Asking again without {listing(sorted(dropped))}, with fresh masks.")
-            strategy.absent |= dropped
-        if is_sealed:
-            seals.bind(asked)
-            strategy.seal_keys, failures = seals.open(traffic.replies, self._stop_if_sites_changed)
-            if failures:
-                raise self._cannot_leave_out(server_round, {n: str(f) for n, f in failures.items()})
-        strategy.absent = set()
-        return Traffic(traffic.replies, left_out, dict(sent))
-
-    def _absent_from(self, cohort: set[str]) -> set[str]:
-        """Sites that the round cannot do without are waited for."""
-        strategy, online = self.strategy, set(self.grid.get_node_ids())
-        offline = {name for name in cohort if strategy.nodes.get(name) not in online}
-        is_enough = len(cohort - offline) >= max(2, strategy.settings.replies_needed(len(cohort)))
-        return offline if is_enough else cohort - set(strategy.nodes)
-
-    def _cannot_leave_out(self, server_round: int, missing: dict[str, str]) -> RunError:
-        name, why = next(iter(missing.items()))
-        return RunError(
-            f"Round {server_round}'s secure sum needs {listing(missing)}: the others have opened "
-            f"it, and a second sum would give a site's upload away. For {name}, {why.rstrip('.')}. "
-            f"If that site cannot return, start a new run.\n{self._how_to_resume()}"
-        )
+        if not self.strategy.progress.venue.fixed_clients:
+            self.checkpoints.wait()  # A resume must not go back past a total that has been read.
+        secure = SecureRound(self.strategy, self.grid, server_round, self._how_to_resume())
+        return secure.run(lambda: self._attempt(server_round), self._stop_if_sites_changed)
 
     def _evaluation_messages(self, done: int) -> dict[int, Message]:
         self.strategy.durable = self.checkpoints.durable
@@ -287,7 +230,7 @@ class Driver:
 
     def _open(self, initial_arrays: ArrayRecord) -> Roster:
         strategy, folder, saved = self.strategy, self.strategy.folder, self._restore()
-        if removed := self._removed():
+        if removed := self._removed() + strategy.progress.removed[strategy.progress.purged :]:
             saved = without(strategy, saved, removed)
         warn_of_traces(strategy.progress)
         roster = Roster(self.grid, strategy.request(), strategy.progress)
@@ -371,7 +314,12 @@ class Driver:
         if undelivered := summary["not_evaluated"]:
             warn(f"No model was written at {listing(undelivered)}. {self._how_to_resume()}")
         if unheard := [name for name in progress.members if name not in progress.snapshots]:
-            warn(f"Took part in no round: {listing(unheard)}. Resuming with more rounds lets them.")
+            is_lone = strategy.closed_form and strategy.masks_uploads and len(unheard) == 1
+            remedy = "A new run takes it in." if is_lone else "Resuming with more rounds lets them."
+            warn(f"Took part in no round: {listing(unheard)}. {remedy}")
+        bare = [name for name, scores in strategy.scores.items() if scores.model is None]
+        if bare and not (strategy.label_free or settings.privacy.epsilon):
+            warn(f"No model was written at {listing(bare)}, for lack of labelled training images.")
         say("\n".join(["", *closing_table(summary, settings, progress)]))
         announce.problems(summary)
         warn_of_traces(progress)

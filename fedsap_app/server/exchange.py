@@ -16,6 +16,13 @@ Result = TypeVar("Result")
 RETRY_SECONDS = 5.0
 
 
+@dataclass(frozen=True)
+class Traffic:
+    replies: list[Message]
+    left_out: dict[str, str]
+    sent: dict[str, int]  # Bytes, up and down.
+
+
 @dataclass
 class Exchange(Generic[Result]):
     """Sends each node its message, and reads the replies with `read`, which may reject one."""

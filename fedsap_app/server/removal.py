@@ -29,11 +29,19 @@ def without(
             f"Without {listing(names)}, one site is left, and a secure sum needs two. Start a new "
             "run."
         )
+    if (
+        is_masked
+        and progress.round
+        and any(m.reliance.counts_on for m in progress.members.values())
+    ):
+        raise RunError(
+            f"These sites shared their noise, so a second total would give away what "
+            f"{listing(names)} sent. Start a new run, for which the sites need budget."
+        )
     if state is None or progress.can_start_over(settings):
         say(f"Starting over without {listing(names)}, so that the models hold nothing of it.")
         # Sites put an upload in one total of a run only, unless each has added the whole noise.
-        shares_noise = any(member.reliance.counts_on for member in progress.members.values())
-        is_new = is_masked and (shares_noise or not settings.privacy.epsilon)
+        is_new = is_masked and not settings.privacy.epsilon
         strategy.folder.open_sum.unlink(missing_ok=True)
         strategy.progress = Progress(
             experiment=new_run_name(settings.method) if is_new else progress.experiment,
@@ -44,6 +52,7 @@ def without(
         return None
     progress.members = members
     progress.removed += [name for name in names if name not in progress.removed]
+    progress.purged = len(progress.removed)
     for name in names:
         progress.snapshots.pop(name, None)
         state = strategy.without_site(state, name)

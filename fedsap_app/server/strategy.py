@@ -56,6 +56,7 @@ class BaseStrategy(Configured, Traits, Strategy):
         self.state: Tensors = {}  # All that the method remembers.
         self.nodes: Mapping[str, int] = {}  # The node of each client that can be reached.
         self.absent: set[str] = set()  # Left out of this round's secure sum.
+        self.bound: set[str] | None = None  # The only sites that this round's sum may have.
         self.seal_keys: list[bytes] | None = None  # None in a loop that cannot ask for them.
         self.durable: Mapping[str, str] = {}  # The snapshots that the checkpoint on disk needs.
         self.holds_snapshots = False  # Whether clients keep them in memory.
@@ -147,7 +148,10 @@ class BaseStrategy(Configured, Traits, Strategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
         """Send the round's cohort `arrays` and this round's loss weights."""
-        self._training, self._template = self._reachable(self.cohort(server_round)), None
+        self._training, self._template = (
+            self._reachable(self.bound or self.cohort(server_round)),
+            None,
+        )
         task = self._task(server_round, train=True, loss_weights=self.loss_weights(server_round))
         if self.masks_uploads:
             task.cohort = self._secure_cohort(list(self._training.values()))
@@ -338,7 +342,7 @@ class BaseStrategy(Configured, Traits, Strategy):
             classes=self.progress.classes,
             snapshot=None,
             hold=self.holds_snapshots,
-            removals=len(self.progress.removed),
+            removals=self.progress.purged,
             **what,
         )
 

@@ -45,6 +45,11 @@ def test_a_site_with_none_of_the_names_says_what_to_do(nodes, tmp_path):
         serve(nodes, tmp_path / "run", {"data.classes": "cat,dog"})
 
 
+def test_a_site_that_trains_alone_tells_no_counts(nodes, tmp_path):
+    reply = watched(nodes, tmp_path / "run", {"method": "local", "rounds": 1})["a"][0]
+    assert '"counts":{},"train_images":0' in header(reply, "body")
+
+
 def test_an_alias_leaves_under_the_listed_name(nodes, sites, tmp_path):
     (sites / "a/one").rename(sites / "a/eins")
     replies = watched(nodes, tmp_path / "run", LDA | {"data.aliases.eins": "one"})

@@ -12,8 +12,8 @@ from fedsap_app.privacy.ledger import Ledger
 from fedsap_app.privacy.masks import add_masked
 from fedsap_app.privacy.policy import Policy
 from fedsap_app.protocol.messages import arrays_of, header, to_tensors
-from fedsap_app.server import driver
-from tests.privacy.sites import LDA, NOISY, allowing, serve
+from fedsap_app.server import secure_round
+from tests.privacy.sites import LDA, NOISY, allowing, default_nodes, serve
 from tests.support import checkpoint, same, small_run, write_class
 
 SHORT = {"data.image-size": 8, "alone": False, "rounds": 2}
@@ -97,7 +97,7 @@ def test_a_sum_that_others_have_opened_waits_for_its_last_site(nodes, tmp_path):
 
 
 def test_a_site_that_has_gone_since_it_replied_is_left_out_first(nodes, tmp_path, monkeypatch):
-    monkeypatch.setattr(driver, "FRESH_SECONDS", 0)
+    monkeypatch.setattr(secure_round, "FRESH_SECONDS", 0)
 
     def leaving(grid, site, server_round, message):
         if (site, server_round) == ("c", 1):
@@ -141,3 +141,37 @@ def test_a_sum_gives_the_simulations_numbers(nodes, sites, tmp_path):
         for model in (tmp_path / "state/a/latest", tmp_path / "simulated/clients/a")
     )
     assert ours == theirs
+
+
+def test_a_resume_asks_the_bound_sites_whoever_has_joined(sites, tmp_path):
+    write_class(sites / "d/zero", 0, 20, start=100)
+    nodes, run = default_nodes(tmp_path, "abcd"), SHORT | {"participation": 0.75}
+
+    def lost(grid, site, server_round, message):
+        return died(message) if (site, server_round) == ("b", 2) else None
+
+    for seed in range(4):
+        with pytest.raises(RunError, match="quorum"):
+            serve(nodes[:2], tmp_path / str(seed), run | {"seed": seed}, lost)
+        resumed = serve(nodes, tmp_path / str(seed), run | {"seed": seed}, resume=True)
+        assert resumed.progress().exposure.sites == ["a", "b"]
+
+
+def test_a_noisy_release_is_one_upload_whatever_snapshot_the_server_names(nodes, tmp_path):
+    answers = []
+
+    def again(grid, site, server_round, message):
+        if site == "a" and server_round == 1 and not is_opening(message):
+            answers.extend([message, grid.deliver(message)])
+            return answers[1:]
+        if site == "a" and server_round == 2:
+            task = json.loads(header(answers[0], "body"))
+            task["snapshot"] = json.loads(header(answers[1], "body"))["snapshot"]
+            del task["cohort"]["keys"]["c"]
+            task["cohort"] |= {"is_sealed": False, "divisors": {"a": 2, "b": 2}}
+            answers[0].content["config"]["body"] = json.dumps(task)
+            answers.append(grid.deliver(answers[0]))
+
+    run = NOISY | {"method": "fedproto", "model.adapter": 0}
+    serve(allowing(nodes, {"counts-on": "a,b,c"}), tmp_path / "run", run, again)
+    assert "already in a total of a, b, c" in header(answers[2], "body")

@@ -63,6 +63,14 @@ def test_the_bank_keeps_the_means_of_clients_that_sit_out_also_after_a_resume(tm
     torch.testing.assert_close(secure["prototypes"], plain["prototypes"], atol=1e-3, rtol=0)
 
 
+def test_a_tuned_run_that_is_extended_counts_each_holder_once(tmp_path):
+    run = needs("fedsap-tuned") | SECURE | {"method": "fedsap-tuned", "rounds": 4, "alone": False}
+    folder = small_run(tmp_path / "run", run | {"clients": 2, "data.shots": 4}).folder
+    holders = checkpoint(folder)["total/latest/weight"].clone()
+    fedsap_app.resume(folder, ["rounds=7"], quiet=True)
+    assert torch.equal(checkpoint(folder)["total/latest/weight"], holders)
+
+
 def test_an_upload_looks_uniform_and_its_masks_are_never_the_same(nodes, tmp_path):
     seen = []
 

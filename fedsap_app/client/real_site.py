@@ -1,0 +1,233 @@
+"""A client at a real site, under its owner's policy."""
+
+import logging
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from flwr.app import Message
+
+from fedsap_app.client.failures import describe
+from fedsap_app.client.owner import (
+    NodeConfig,
+    check_experiment,
+    checked_settings,
+    ignored_settings,
+    log_reply,
+    own_data,
+    path_in,
+    pin_settings,
+    policy_of,
+    records_of,
+)
+from fedsap_app.client.promotion import offer
+from fedsap_app.client.site import IMAGES, Site, UnusableImages, pin
+from fedsap_app.common.errors import FedSAPError, InputError, PublicError
+from fedsap_app.common.files import private_folder
+from fedsap_app.common.names import folder_name, printable, tidy
+from fedsap_app.common.tables import percent
+from fedsap_app.config.schema import PRETRAINED_PREFIXES
+from fedsap_app.data.client_images import ClientImages
+from fedsap_app.data.partitioning.census import take_census
+from fedsap_app.data.partitioning.partitions import Partition, whole
+from fedsap_app.data.sources.opening import open_source
+from fedsap_app.evaluation.scores import Scores
+from fedsap_app.evaluation.warnings import site_warnings
+from fedsap_app.geometry.rules import Rules
+from fedsap_app.inference.shelf import Shelf
+from fedsap_app.inference.training_images import IMAGES as IMAGE_LIST
+from fedsap_app.models.network import Network
+from fedsap_app.privacy import classes as class_names
+from fedsap_app.privacy.policy import NO_CLASS, Refusal
+from fedsap_app.protocol.events import say, warn
+from fedsap_app.protocol.messages import Enrolment, Outcome, Problem, Request, Task
+from fedsap_app.runs.venue import DEPLOYMENT
+from fedsap_app.training.learner import Learner
+
+
+class RealSite(Site):
+    """Takes its name and paths from its own config. It tells the server no file name, and nothing
+    about a class that it withholds."""
+
+    venue = DEPLOYMENT
+
+    @classmethod
+    def of(cls, node: NodeConfig, request: Request) -> "RealSite":
+        if missing := [k for k in ("site", "data", "state") if not str(node.get(k, "")).strip()]:
+            raise InputError(
+                f"This node's config lacks {' and '.join(missing)}. Start it with --node-config "
+                """'site="NAME" data="FOLDER" state="FOLDER"'."""
+            )
+        policy = policy_of(node)
+        source, state = (Path(str(node[key])).expanduser().resolve() for key in ("data", "state"))
+        model_name = request.settings.model.name_of(int(node.get("number", 0)))
+        settings = checked_settings(policy, request, model_name)
+        bundled = Path(str(node.get("weights", ""))) / folder_name(model_name)
+        wants_weights = settings.model.weights or model_name.startswith(PRETRAINED_PREFIXES)
+        has_bundle = bool(wants_weights and node.get("weights")) and bundled.is_dir()
+        if settings.model.weights and not has_bundle:
+            raise InputError(
+                f"model.weights is a path on the server. Put this site's copy in {bundled}, or "
+                "bundle it with `fedsap deploy init --weights`."
+            )
+        check_experiment(state, request, settings)
+        if settings.privacy.epsilon:
+            listed = request.classes if isinstance(request, Task) else None
+            class_names.check_public_classes(settings.data, listed)
+        private_folder(state)
+        data = own_data(node, settings).model_copy(update={"source": str(source)})
+        return cls(
+            name=tidy(str(node["site"])),
+            settings=settings.model_copy(update={"data": data}),
+            traits=request.traits,
+            state=state / request.experiment,
+            model_folder=state / request.experiment / "model",
+            model_name=model_name,
+            local_weights=str(bundled) if has_bundle else None,
+            device=str(node.get("device", "auto")),
+            threads=int(node.get("threads") or settings.num_threads),
+            cores=int(node.get("threads") or 0) or None,
+            policy=policy,
+            records=records_of(node),
+            identity=path_in(node, "identity"),
+            peers=path_in(node, "peers"),
+        )
+
+    @staticmethod
+    def headcount(node: NodeConfig, request: Request) -> Enrolment:
+        return Enrolment(profile=None)
+
+    @staticmethod
+    def log(node: NodeConfig, message: Message, reply: Message) -> None:
+        if folder := records_of(node):
+            log_reply(folder, message, reply)
+
+    @staticmethod
+    def explain(error: Exception, node: NodeConfig, enrolling: bool, is_noisy: bool) -> Problem:
+        expected = isinstance(error, FedSAPError | OSError)
+        say(str(error) if expected else traceback.format_exc(), logging.ERROR)
+        if isinstance(error, UnusableImages):
+            error = InputError("its images cannot be used. Its own log says why.")
+        elif isinstance(error, OSError):
+            error = OSError(error.strerror)
+        unknown = Problem(text=f"it raised {type(error).__name__}. Its own log says more.")
+        problem = describe(error) or unknown
+        if is_noisy and not isinstance(error, PublicError):
+            problem = Problem(text="it failed. Its own log says why.")
+        if enrolling:  # The server has no name for it yet.
+            problem.text = f"{node.get('site', 'unnamed')}: {problem.text}"
+        return problem
+
+    def pin_images(self, node: NodeConfig, request: Request) -> list[str]:
+        """Returns warnings for the server."""
+        settings, label_free = self.settings, self.traits.label_free
+        noisy = settings.privacy.epsilon is not None
+        pin_settings(self.state, request, bool(settings.privacy.secure_sum))
+        notes = []
+        if not (self.state / IMAGES).exists():
+            own = whole(open_source(settings.data, one_site=True), self.name, settings, label_free)
+            listed, others = self._listed_images(own)
+            pin(self.state / IMAGES, listed.to_json)
+            if others and not label_free:
+                notes.append(
+                    f"{self.name} leaves out {len(others)} of its classes, which data.classes does "
+                    "not list; its own log names them."
+                )
+            say(printable(own.dataset.description or f"Read {settings.data.source}."))
+            for note in take_census(own, settings, label_free).notes():
+                warn(note)
+        images = self.images()
+        if skipped := len(images.skipped):
+            notes.append(
+                f"{self.name} left out {skipped} unreadable files; its own log names them."
+            )
+        if images.rendering and images.rendering.window and not images.rendering.is_set:
+            notes.append(
+                f"{self.name} chose its own window for images of over 8 bits. Set data.window if "
+                "brightness must be comparable between sites."
+            )
+        if noisy:  # The notes so far depend on the images.
+            notes.clear()
+        if ignored := ignored_settings(request.settings):
+            notes.append(f"{self.name} ignores {ignored}, which a site sets in its site.yaml.")
+        return notes
+
+    def _listed_images(self, own: Partition) -> tuple[ClientImages, list[str]]:
+        """Those under names that may leave, and the other names."""
+        data, is_noisy = self.settings.data, self.settings.privacy.epsilon is not None
+        assert self.policy is not None
+        if is_noisy:
+            classes = class_names.spelt_by_key(data.classes, data)
+            if separate := class_names.scaled_one_by_one(own, data):
+                warn("Without a set window, each image of over 8 bits is scaled by itself.")
+                own = separate
+        else:
+            classes = class_names.allowed_classes(own.dataset, data, self.policy)
+        images, others = class_names.under_classes(own, classes, data, self.traits.label_free)
+        if others:
+            warn(printable(class_names.left_out_note(others)))
+        if not (classes or self.traits.label_free):
+            raise Refusal("classes", NO_CLASS)
+        return images, others
+
+    @contextmanager
+    def keeping_failures(self) -> Iterator[None]:
+        """Under `privacy.epsilon`. A server could send arrays on which only some images fail."""
+        try:
+            yield
+        except Exception:
+            if not self.settings.privacy.epsilon:
+                raise
+            say(traceback.format_exc(), logging.ERROR)
+
+    def reported(self, outcome: Outcome) -> Outcome:
+        """Under `privacy.epsilon`, scores and metrics stay here."""
+        if not self.settings.privacy.epsilon:
+            return outcome
+        return Outcome(
+            scores=outcome.scores and Scores(), snapshot=outcome.snapshot, seal=outcome.seal
+        )
+
+    def images_to_declare(self, held: int, shared: int) -> int:
+        """The true total would give a withheld count away. Averaging weights needs it, though."""
+        return held if self.traits.shares_weights else shared
+
+    @property
+    def image_list(self) -> Path:
+        """Beside the model and not in it, since that may be passed on."""
+        return self.state / IMAGE_LIST
+
+    def after_scoring(self, learner: Learner, network: Network, rules: Rules) -> None:
+        pass
+
+    def keep_answers(self, right: list[bool]) -> None:
+        pass
+
+    def before_closing(self) -> None:
+        """Models from before the shelf go on it, since this run's is about to be replaced."""
+        with Shelf.opened(self.state.parent):
+            pass
+
+    def after_closing(self, learner: Learner, scores: Scores, task: Task) -> Scores:
+        """Tell the owner, and return what the server is told."""
+        classes = list(task.classes.values())
+        if (model := scores.model) and model.test_images:
+            gain = f"; against alone, {scores.gain} points" if scores.gain else ""
+            say(
+                f"Accuracy on this site's test images: {model.text('accuracy')}, where always "
+                f"naming the commonest class gives {percent(model.baseline)}{gain}."
+            )
+        for problem in site_warnings(self.name, scores, classes):
+            warn(problem.text)
+        learned = task.snapshot or task.traits.shares_classifier
+        if learned and self.model_folder.exists():
+            with Shelf.opened(self.state.parent) as shelf:
+                if not offer(self, shelf, task):
+                    scores.choices = scores.choices | {"latest": "kept"}
+        if self.model_folder.exists():
+            say(f"This site's model is in {self.model_folder}")
+        else:
+            warn("This site has no model: none of its training images is of a listed class.")
+        held = {*learner.data.train.labels.tolist(), *learner.data.test.labels.tolist()}
+        return scores.withholding({n for n in held if not learner.shareable[n]}, classes)
