@@ -19,6 +19,7 @@ from sklearn.metrics import roc_auc_score
 
 from fedsap_app.common.tensors import load_tensors
 from fedsap_app.geometry.discriminant import Moments
+from fedsap_app.geometry.groups import group_counts
 from fedsap_app.privacy.outline import outline
 
 IMAGES, TESTED = 60, 180  # At each of two small sites.
@@ -54,13 +55,19 @@ def attacked(run, is_whole):
     """Yields who attacks, and the AUCs on one site's images."""
     total, sites = Moments.read(load_tensors(run / "checkpoint.safetensors")), list(sites_of(run))
 
+    def shared(train, _, test):
+        """Without the classes that the site withheld."""
+        is_shared = group_counts(train.labels, train.groups, len(total.counts)) >= 3
+        return train.rows(is_shared[train.labels]), test.rows(is_shared[test.labels])
+
     def sent(part):
         exact = Moments.of(part.features, part.labels, len(total.counts))
         return exact if is_whole else outline(exact, len(part.groups.unique()))
 
-    uploads = [sent(train) for train, _, _ in sites]
+    sites = [shared(*site) for site in sites]
+    uploads = [sent(train) for train, _ in sites]
     assert torch.allclose(sum(each.scatter for each in uploads), total.scatter, atol=1e-5)
-    for upload, (train, _, test) in zip(uploads, sites, strict=True):
+    for upload, (train, test) in zip(uploads, sites, strict=True):
         largest = max((u for u in uploads if u is not upload), key=lambda u: int(u.counts.sum()))
         views = {"server": total, "another site": total + largest * -1, "one upload": upload}
         for who, seen in views.items():

@@ -5,6 +5,8 @@ import secrets
 import sys
 from pathlib import Path
 
+OWN_RAY = "local"  # The address by which Ray is told to start anew.
+
 
 def private_ray() -> dict[str, str]:
     """The variables for that. Whoever can reach Ray's ports can otherwise run any code."""
@@ -21,7 +23,7 @@ def confine_flowers_ray() -> None:
 
     A user who names a cluster, or has set one of the variables, keeps that choice.
     """
-    is_local = os.environ.get("RAY_ADDRESS", "local") == "local"
+    is_local = os.environ.get("RAY_ADDRESS", OWN_RAY) == OWN_RAY
     if Path(sys.argv[0]).stem == "flwr-simulation" and is_local:
         for name, value in private_ray().items():
             os.environ.setdefault(name, value)

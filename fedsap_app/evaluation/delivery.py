@@ -95,5 +95,6 @@ def _reaching(network: Network, rules: Rules, data: ClientData) -> Rules:
         home = torch.column_stack([fitted.matrix[:, :-1], fitted.matrix[:, -1] + prior])
         reach = replace(reach, temperatures=torch.tensor([1.0, temperatures[1]]), home=home)
     in_sample, general, odds = replace(rules, reach=reach).parts(features, logits)
-    advantage = choose_advantage((in_sample if keeps_head else scores, general, odds), labels)
+    parts = in_sample if keeps_head else scores, general, odds
+    advantage = choose_advantage(parts, labels, for_classes=not rules.own.all())
     return replace(rules, reach=replace(reach, advantage=torch.tensor(advantage)), default=MODEL)

@@ -8,10 +8,11 @@ from torch import Tensor
 from fedsap_app.common.tensors import Record
 from fedsap_app.geometry.groups import balanced_weights, even_weights
 
-TOLERANCE = 0.005  # The accuracy on its own held-out images that a site gives up for the rest.
+# The accuracy on its own held-out images that a site gives up for the others' styles, and classes.
+TOLERANCE, TOLERANCE_FOR_CLASSES = 0.005, 0.015
 ADVANTAGES = (*(step / 2 for step in range(20)), *(10 * 1.25**step for step in range(20)))
-# Where the others have no class to add, an image must clearly be in their style to go their way.
-LEAST_FOR_STYLE_ALONE = 2.0
+# An image of the site's own classes must clearly be in the others' style to go their way.
+LEAST_FOR_STYLE = 2.0
 MARGIN = 1.0  # New images will lie a little further out than the furthest held-out one.
 CLOSED = 1e6  # An advantage under which every image counts as the site's own kind.
 
@@ -38,13 +39,14 @@ def mixed(home: Tensor, general: Tensor, odds: Tensor) -> Tensor:
 def choose_advantage(
     parts: tuple[Tensor, Tensor, Tensor],
     labels: Tensor,
+    for_classes: bool,
     alone: Tensor | None = None,
-    least: float = 0,
+    settled: Tensor | None = None,
 ) -> float:
     """The least advantage that keeps a site's accuracy, plain and balanced, on these images.
 
     `parts` are what `mixed` takes. Where the first is better than the scores `alone`, half of that
-    lead may be given up as well.
+    lead may be given up as well. `settled` are the log odds against further rivals.
     """
     home, general, odds = parts
     weights = torch.stack([even_weights(labels), balanced_weights(labels)])
@@ -54,8 +56,12 @@ def choose_advantage(
 
     needed = accuracies(home)
     needed = needed if alone is None else torch.minimum(needed, (needed + accuracies(alone)) / 2)
-    for advantage in (each for each in ADVANTAGES if each >= least):
-        tried = (mixed(home, general, odds + each) for each in (advantage - MARGIN, advantage))
-        if all((accuracies(shares) >= needed - TOLERANCE).all() for shares in tried):
-            return advantage
-    return CLOSED
+    needed = needed - (TOLERANCE_FOR_CLASSES if for_classes else TOLERANCE)
+
+    def keeps_up(advantage: float) -> bool:
+        total = odds + advantage
+        total = total if settled is None else -torch.logaddexp(-total, -settled)
+        return bool((accuracies(mixed(home, general, total)) >= needed).all())
+
+    tried = (each for each in ADVANTAGES if for_classes or each >= LEAST_FOR_STYLE)
+    return next((each for each in tried if keeps_up(each - MARGIN) and keeps_up(each)), CLOSED)

@@ -297,7 +297,7 @@ class Driver:
         saved.method = ours
         strategy.progress, self.checkpoints.durable = saved, dict(saved.snapshots)
         say(f"Resuming after round {saved.round}.")
-        return load_tensors(folder.checkpoint)
+        return load_tensors(folder.checkpoint, needs_checksum=False)  # Checked with `saved`.
 
     def _close(self) -> None:
         strategy, folder = self.strategy, self.strategy.folder

@@ -9,8 +9,8 @@ from fedsap_app.common.names import MODEL
 from fedsap_app.common.tensors import CPU
 from fedsap_app.geometry.discriminant import Moments, fit_discriminant, fit_to_means
 from fedsap_app.geometry.groups import clearly_better
-from fedsap_app.geometry.reach import LEAST_FOR_STYLE_ALONE, Reach, choose_advantage
-from fedsap_app.geometry.rules import Rules, odds_of_first
+from fedsap_app.geometry.reach import CLOSED, Reach, choose_advantage
+from fedsap_app.geometry.rules import RULED_OUT, Rules, odds_of_first
 from fedsap_app.geometry.trust import Choice, CrossValidation, Samples, choose_trust
 from fedsap_app.models.embedding import embed
 from fedsap_app.models.network import Network
@@ -82,16 +82,25 @@ def _reaching(
     pooled = folds.calibrated(pooled, pooled.held_out)
     gate = folds.calibrated(gate, gate.held_out.unflatten(1, (2, classes)).amax(1))
     home, alone = choice.fitted.held_out + prior, choice.alone.held_out + prior
-    odds = odds_of_first(*gate.held_out.chunk(2, 1))
-    least = 0 if others.counts[own.counts == 0].any() else LEAST_FOR_STYLE_ALONE
-    advantage = choose_advantage((home, pooled.held_out, odds), folds.labels, alone, least)
+    ours, theirs = gate.held_out.chunk(2, 1)
+    is_new = (own.counts == 0) & (others.counts > 0)
+    # The others' style of the site's own classes needs one advantage, and their classes another.
+    odds = odds_of_first(ours, theirs.masked_fill(is_new, RULED_OUT))
+    advantage = for_style = choose_advantage(
+        (home, pooled.held_out, odds), folds.labels, False, alone
+    )
+    matrices = gate.matrix.unflatten(0, (2, classes))
+    if is_new.any():
+        parts = home, pooled.held_out, odds_of_first(ours, theirs[:, is_new])
+        advantage = choose_advantage(parts, folds.labels, True, alone, settled=odds + for_style)
+        matrices[1, ~is_new, -1] += advantage - for_style if advantage < CLOSED else 0
     everyone = own + others
     return Rules(
         own.counts > 0,
         log_prior=prior,
         pooled=pooled.matrix,
         styles=torch.stack([own.means, others.means]).float(),
-        reach=Reach(torch.ones(2), torch.tensor(advantage), gate.matrix.unflatten(0, (2, classes))),
+        reach=Reach(torch.ones(2), torch.tensor(advantage), matrices),
         centres=everyone.means[everyone.counts > 0],
         default=MODEL,
         is_calibrated=True,

@@ -168,7 +168,8 @@ def test_evaluate_and_predict_give_the_tables_figures_at_a_real_site(sites, tmp_
     grid = FaultyGrid([site_node(tmp_path, name) for name in "abc"])
     run = RunFolder(grid.serve(tmp_path / "run", REAL | {"report": True}))
     table, model = run.read_summary()["per_client"]["a"]["model"], tmp_path / "state/a/latest"
-    done = cli("evaluate", model, model / "images.csv", "--split", "test", "--json")
+    listed = model.with_name(run.progress().experiment) / "images.csv"
+    done = cli("evaluate", model, listed, "--split", "test", "--json")
     for name in "accuracy", "balanced_accuracy", "auroc", "baseline", "test_groups":
         assert json.loads(done.stdout)[name] == pytest.approx(table[name])
     assert json.loads(done.stdout)["intervals"]["auroc"] == pytest.approx(
@@ -225,4 +226,4 @@ def test_evaluate_leaves_out_what_the_model_trained_on(tmp_path):
     moved = (tmp_path / "data").rename(tmp_path / "moved")
     assert Classifier(model).evaluate(moved).images == result.images
     (model / "images.csv").unlink()
-    assert "has no images.csv" in Classifier(model).evaluate(moved).notes[-1]
+    assert "images.csv is not here" in Classifier(model).evaluate(moved).notes[-1]

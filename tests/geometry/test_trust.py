@@ -137,5 +137,7 @@ def test_the_mixture_and_the_least_advantage_that_keeps_the_own_images():
     home, general = T([[0.0, RULED_OUT]]), T([[0.2, 0.8]]).log()
     assert mixed(home, general, T([0.0]))[0].tolist() == pytest.approx([0.6, 0.4])
     # The own class leads once the home share passes 3/8, at log odds of −0.51.
-    found = [choose_advantage((home, general, T([odds])), T([0])) for odds in (1.0, -3.2, -1e4)]
+    found = [
+        choose_advantage((home, general, T([odds])), T([0]), True) for odds in (1.0, -3.2, -1e4)
+    ]
     assert found == [0, 3 + MARGIN, CLOSED]

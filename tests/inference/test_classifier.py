@@ -117,7 +117,8 @@ def test_photographs_are_unknown_to_a_model_of_digits(sites, tmp_path):
     classifier = Classifier(model)
     assert [p.label for p in classifier.predict(photos, reject=True)] == [None, None]
     assert (classifier.distances([load_sample_image("china.jpg")]) > classifier.threshold).all()
-    lacking = classifier.predict(sites / "b" / "three", reject=True)  # Site a has no threes.
+    # Site a has no threes.
+    lacking = Classifier(model, "all-classes").predict(sites / "b" / "three", reject=True)
     assert np.mean([p.label == "three" for p in lacking]) > 0.5
 
     plain = cli("predict", model, photos)

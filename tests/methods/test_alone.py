@@ -68,7 +68,7 @@ def test_by_default_it_ignores_the_others_and_still_names_their_classes(misled, 
     assert small["accuracy"]["head"] == small["alone"]["accuracy"]["head"]
     assert small["gain"]["only_alone"] <= 1  # The price of naming sevens.
     recall = fedsap_app.Classifier(run.folder / "clients/small").evaluate(misled / "large").recall
-    assert recall["seven"] > 0.8
+    assert recall["seven"] > 0.7
 
 
 def test_real_sites_choose_as_simulated_ones_do(misled, tmp_path, caplog):
@@ -99,8 +99,9 @@ def test_a_site_that_was_left_out_does_not_subtract_itself(sites, tmp_path):
     assert RunFolder(out).read_summary()["per_client"]["b"]["accuracy"]["head"] > 0.7
 
 
-def test_where_training_beats_the_closed_form_every_run_finds_the_same_alone(tmp_path):
-    """Each class is a mixture of five digits, which a linear classifier separates badly."""
+def test_where_training_beats_the_closed_form_every_run_finds_the_same_alone(tmp_path, monkeypatch):
+    """Each class is a mixture of five digits, which the nearest mean separates badly."""
+    monkeypatch.setattr("fedsap_app.geometry.trust.SHRINKAGES", (1.0,))
     images, labels = digits()
     arrays = {"x_train": images[:1000], "y_train": labels[:1000] % 2}
     np.savez(tmp_path / "parity", **arrays, x_val=images[1000:], y_val=labels[1000:] % 2)

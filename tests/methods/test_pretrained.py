@@ -24,6 +24,7 @@ def own_images(source, out, overrides=None, quiet=True):
 
 def test_fedlda_is_the_same_for_any_partition_and_is_scikit_learns(sites, tmp_path):
     fixed = {"data.share-minimum": 1, "fedlda.shrinkage": 0.2, "fedlda.trust": "pooled"}
+    fixed["privacy.whole-matrix"] = True
     heads = []
     for kind, clients in ("natural", 3), ("dirichlet", 7), ("iid", 1):
         run = own_images(
@@ -45,8 +46,10 @@ def test_fedlda_is_the_same_for_any_partition_and_is_scikit_learns(sites, tmp_pa
 @pytest.mark.parametrize("method", ["fedlda", "fedsap", "fedproto"])
 def test_a_site_names_classes_that_it_never_saw(sites, tmp_path, method):
     run = own_images(sites, tmp_path / "run", {"method": method, "rounds": 3})
-    recall = fedsap_app.Classifier(run.folder / "clients/a").evaluate(sites / "b").recall
-    assert recall["three"] > 0.5
+    model, threes = run.folder / "clients/a", sites / "b/three"
+    for rule, least in (None, 0.1), ("all-classes", 0.5):  # The default guards its twos.
+        named = [each.label for each in fedsap_app.Classifier(model, rule).predict(threes)]
+        assert named.count("three") / len(named) > least
     assert (
         run.summary["alone"]["accuracy"]["all_classes"]
         <= 0.75

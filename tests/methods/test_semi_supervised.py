@@ -100,9 +100,9 @@ def test_real_sites_learn_from_an_unlabelled_folder_and_send_only_counts(sites, 
     assert summary["classes"] == ["one", "three", "two", "zero"]
     assert [site["unlabelled_images"] for site in summary["per_client"].values()] == [20, 0, 0]
     assert (last["count/unlabelled"], "count/right" in last) == (20, False)
-    model = tmp_path / "state" / "a" / "latest"
+    model, (listed,) = tmp_path / "state/a/latest", tmp_path.glob("state/a/2*/images.csv")
     assert fedsap_app.Classifier(model).evaluate(sites / "a", include_training=True).images == 90
-    assert fedsap_app.Classifier(model).evaluate(model / "images.csv").images == 90
+    assert fedsap_app.Classifier(model).evaluate(listed, include_training=True).images == 90
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,8 @@ def test_a_damaged_or_foreign_model_gives_no_answer(run):
     (model / "model.json").write_text(json.dumps(card | {"classes": card["classes"][::-1]}))
     with pytest.raises(InputError, match="was edited"):
         Classifier(model)
-    card["checksums"] = {}
+    for later in "checksums", "rendering", "unknown_beyond":  # As the first release stored it.
+        del card[later]
     (model / "model.json").write_text(json.dumps(card))
     assert len(Classifier(model).classes) == 10
     (model / "model.json").write_text(json.dumps(card | {"classes": ["a", "b"]}))
@@ -98,13 +99,13 @@ def test_a_damaged_cache_is_rebuilt(cold_cache, sites, tmp_path):
         assert same(expected, checkpoint(small_run(tmp_path / f"{name}-again", settings).folder))
 
 
-def test_a_changed_entry_counts_as_missing_and_one_without_a_checksum_does_not(cold_cache):
+def test_a_changed_entry_counts_as_missing_and_so_does_one_without_a_checksum(cold_cache):
     cache = BlobCache("features-x")
     cache.store({"changed": b"ab", "whole": b"cd"})
     with sqlite3.connect(cache.path) as database:
         database.execute("UPDATE shelf SET value = ? WHERE key = 'changed'", (b"aa",))
         database.execute("INSERT INTO shelf VALUES ('older', ?)", (b"ef",))
-    assert dict(cache.find(["changed", "whole", "older"])) == {"whole": b"cd", "older": b"ef"}
+    assert dict(cache.find(["changed", "whole", "older"])) == {"whole": b"cd"}
 
 
 def test_the_cache_is_bounded_oldest_first_and_only_its_own_files_go(cold_cache, monkeypatch):

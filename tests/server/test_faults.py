@@ -284,7 +284,8 @@ def test_a_site_does_not_guess_whether_subfolders_are_classes(tmp_path):
     grid = FaultyGrid([site_node(tmp_path, "a")])
     with pytest.raises(InputError):
         grid.serve(tmp_path / "guessed", QUICK)
-    out = grid.serve(tmp_path / "told", QUICK | {"data.layout": "class"})
+    grid = FaultyGrid([site_node(tmp_path, "a", description='{"layout": "class"}')])
+    out = grid.serve(tmp_path / "told", QUICK)
     assert RunFolder(out).read_summary()["classes"] == ["0", "1"]
 
 
