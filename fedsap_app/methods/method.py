@@ -78,7 +78,12 @@ class Method(BaseStrategy):
         if not self.resume:
             self.folder.create(self.settings)
         extras = (train_config or ConfigRecord(), evaluate_config or ConfigRecord())
-        return Driver(self, grid, *extras, evaluate_fn).run(initial_arrays or ArrayRecord())
+        try:
+            return Driver(self, grid, *extras, evaluate_fn).run(initial_arrays or ArrayRecord())
+        except InputError:
+            if not self.resume:  # So that the corrected command can have the same folder.
+                self.folder.remove_if_unused()
+            raise
 
     def enrol(self, grid: Grid, initial_arrays: ArrayRecord | None = None) -> ArrayRecord:
         """Prepare for a loop other than `start`, such as Flower's. Returns the first arrays."""

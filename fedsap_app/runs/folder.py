@@ -4,6 +4,7 @@ import csv
 import json
 import re
 import secrets
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -116,6 +117,11 @@ class RunFolder:
             raise InputError(
                 f"Cannot start a run in {self.path}: {error.strerror}. Choose another --out."
             ) from None
+
+    def remove_if_unused(self) -> None:
+        """If it holds nothing but the settings."""
+        if {path.name for path in self.path.iterdir()} <= {self.config.name, ".lock"}:
+            shutil.rmtree(self.path)
 
     def save_settings(self, settings: Settings) -> None:
         write_atomically(self.config, to_yaml(settings))

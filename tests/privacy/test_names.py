@@ -43,6 +43,7 @@ def test_a_stray_folders_name_stays_at_its_site(nodes, sites, tmp_path, caplog, 
 def test_a_site_with_none_of_the_names_says_what_to_do(nodes, tmp_path):
     with pytest.raises(InputError, match=r"rule classes .* data\.classes=A,B,C"):
         serve(nodes, tmp_path / "run", {"data.classes": "cat,dog"})
+    assert serve(nodes, tmp_path / "run", {"rounds": 1}).read_summary()["clients"] == 3
 
 
 def test_a_site_that_trains_alone_tells_no_counts(nodes, tmp_path):

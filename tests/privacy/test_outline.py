@@ -27,6 +27,17 @@ def test_by_hand(groups, expected):
     assert torch.equal(sent.sums, exact.sums) and torch.equal(sent.counts, exact.counts)
 
 
+def test_directions_are_counted_by_patients_and_not_by_images(nodes, sites, tmp_path):
+    files = sorted(sites.glob("a/*/*.png"))
+    rows = [f"{path},{path.parent.name} {number % 6}" for number, path in enumerate(files)]
+    (sites / "a/patients.csv").write_text("\n".join(["path,patient", *rows]))
+    lone = allowing(nodes[:1], {"single-uploads": True})
+    run = serve(lone, tmp_path / "run", LDA | {"privacy.secure-sum": False})
+    sent = Moments.read(checkpoint(run.path))
+    values = torch.linalg.eigvalsh(sent.within())
+    assert sent.counts.sum() >= 40 and values[-1] == pytest.approx(values[0].item())
+
+
 def membership_auc(run, state):
     """Of a site's images, from the total that the server has and every site gets."""
     state /= run.progress().experiment
