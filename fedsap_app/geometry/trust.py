@@ -11,6 +11,7 @@ from torch import Tensor
 from fedsap_app.geometry.calibration import softened_temperature
 from fedsap_app.geometry.discriminant import Moments, fit_discriminants
 from fedsap_app.geometry.groups import (
+    CLEAR_LEAD,
     assign_folds,
     balanced_weights,
     effective_groups,
@@ -21,7 +22,7 @@ from fedsap_app.geometry.groups import (
 from fedsap_app.geometry.rules import RULED_OUT, linear_scores
 
 SHRINKAGES = (0.9, 0.6, 0.3, 0.1, 0.02)
-FOLDS = 5
+FOLDS, FEW_GROUPS = 5, 20
 SHARPNESS = 2.0  # Makes the expected error nearly a count of errors, which wrong labels sway less.
 EVIDENCE = 1.0  # Standard errors by which a way of borrowing must beat the site alone.
 HEAD_START = 1.5  # Errors that borrowing is forgiven. They matter only where groups are few.
@@ -127,8 +128,9 @@ def choose_trust(
     `trust` and `shrinkage` are chosen too, unless they are given.
     """
     ways = [] if others is None else BORROWINGS if trust is None else [Borrowing(trust)]
-    shrinkages = (shrinkage,) if shrinkage else SHRINKAGES
-    group_size = len(folds.train.labels) / len(folds.train.groups.unique())
+    groups = len(folds.train.groups.unique())
+    shrinkages = (shrinkage,) if shrinkage else (1.0,) * (groups < FEW_GROUPS) + SHRINKAGES
+    group_size = len(folds.train.labels) / groups
     among_own = log_prior((folds.own.counts > 0).float())
 
     def fit(own: Moments) -> list[Tensor]:
@@ -140,13 +142,19 @@ def choose_trust(
         return 1 - shares.gather(1, folds.labels[:, None]).flatten().double()
 
     fits = iter(folds.calibrated(each, each.held_out + among_own) for each in folds.run(fit))
-    best = {
-        way: min(
-            zip(shrinkages, fits, strict=False),
-            key=lambda pair: float(errors(pair[1]) @ folds.weights),
-        )
-        for way in (ALONE, *ways)
-    }
+
+    def best_of(candidates: list[tuple[float, Fitted]]) -> tuple[float, Fitted]:
+        """Few groups show little of a covariance, so there less shrinkage must clearly pay."""
+        best = min(candidates, key=lambda pair: float(errors(pair[1]) @ folds.weights))
+        for candidate in candidates if groups < FEW_GROUPS else ():
+            loss = errors(candidate[1]) - errors(best[1])
+            if loss @ folds.weights <= CLEAR_LEAD * standard_error(
+                loss, folds.weights, folds.groups
+            ):
+                return candidate
+        return best
+
+    best = {way: best_of(list(zip(shrinkages, fits, strict=False))) for way in (ALONE, *ways)}
     alone = best[ALONE][1]
     kept = [w for w in ways if trust or _helps(errors(best[w][1]), errors(alone), folds)]
     chosen = [best[way] for way in kept or [ALONE]]
