@@ -23,6 +23,7 @@ def main():
                     "data.image-size": size,
                     "model.name": name,
                     "fedlda.trust": "pooled",
+                    "privacy.whole-matrix": True,
                     "seed": seed,
                 },
             )

@@ -22,6 +22,7 @@ from fedsap_app.training.inputs import load_inputs
 
 PROTOCOL = {"data.partition": "n-way", "data.ways": 3, "data.image-size": 112, "alone": False}
 PROTOCOL |= {"eval-every": 99, "data.common-per-class": 1000, "device": "cpu"}
+PROTOCOL |= {"privacy.whole-matrix": True}
 HEADLINE = {"clients": 20, "data.shots": 100, "rounds": 7}
 ABLATION = {"clients": 10, "data.shots": 20, "rounds": 7}
 ALONE_CLIENTS = 5  # Clients that train alone are independent, so a quarter of them will do.
