@@ -1,3 +1,3 @@
-# The CIFAR-10 protocol on CIFAR-100. Meant for a GPU.
+# The CIFAR-10 protocol on CIFAR-100.
 preset: cifar10
 data: {source: cifar100}

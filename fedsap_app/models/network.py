@@ -13,6 +13,7 @@ from fedsap_app.config.schema import PRETRAINED_PREFIXES
 from fedsap_app.models.backbones import load_backbone
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.scratch import ENCODERS, HEAD_DROPOUT, output_width, projection
+from fedsap_app.models.small_maps import skip_padding
 from fedsap_app.models.tuning import FixedBlocks, TunedBlocks
 from fedsap_app.models.weights import Weights
 
@@ -117,6 +118,7 @@ def build_network(blueprint: Blueprint, num_classes: int, weights: Weights | Non
             encoder = nn.Identity()
         encoder = nn.Sequential(encoder, projection(blueprint.backbone_dim, blueprint.features))
         dim = blueprint.features or blueprint.backbone_dim
+    skip_padding(encoder)
     num_classes = max(num_classes, 1)  # Sites without labels have none.
     network = Network(encoder, dim, num_classes, HEAD_DROPOUT.get(blueprint.name, 0.0))
     if blueprint.cosine_head:

@@ -12,7 +12,7 @@ from fedsap_app.config.registry import METHODS, Traits
 from fedsap_app.config.schema import ARCHITECTURES, Settings
 from fedsap_app.config.section import Names, Section, spelt
 
-PRESET_ENCODERS = ("hf/facebook/dinov2-small", "timm/resnet18.a1_in1k")
+PRESET_ENCODERS = ("hf/facebook/dinov2-small", "timm/resnet18.a1_in1k", "timm/resnet18.tv_in1k")
 ANY = "*"
 WIDEST_FEATURES = 512  # A dense layer with many more outputs passes on the map that it reads.
 USUAL_BUDGET = 8.0
