@@ -178,7 +178,8 @@ class Drill:
         accuracy = {}
         for site in SITES:
             model = self.bed.site(site) / "state" / "latest"
-            accuracy[site] = Classifier(model).evaluate(model / "images.csv", "test").accuracy
+            listed = model.with_name(self.run.progress().experiment) / "images.csv"
+            accuracy[site] = Classifier(model).evaluate(listed, "test").accuracy
             reported = summary["per_client"][site]["model"]["accuracy"]
             check(accuracy[site] == reported, f"{site}'s saved model differs from its report")
         return {"rounds": summary["rounds"], "saved_models_accuracy": accuracy}
