@@ -1,6 +1,6 @@
 """Seconds per round of the `cifar10` preset on a CPU, beside another checkout of FedSAP.
 
-Both have the preset's own settings but for the rounds, and run in turn. The first round is left out.
+Both have the preset's own settings but for the rounds. The first round is left out.
 """
 
 import os
