@@ -10,8 +10,11 @@ from fedsap_app.evaluation.predictions import Predictions
 from fedsap_app.evaluation.scores import Scores
 from fedsap_app.evaluation.scoring import evaluate, known_region
 from fedsap_app.geometry.metrics import confusion
+from fedsap_app.geometry.rules import Rules
 from fedsap_app.inference.folder import ModelCard, save_encoder, write_model_folder
 from fedsap_app.inference.training_images import write_image_list
+from fedsap_app.models.embedding import settled
+from fedsap_app.models.network import Network
 from fedsap_app.protocol.messages import Task
 from fedsap_app.training.alone import AloneLearner
 from fedsap_app.training.examples import ClientData
@@ -36,9 +39,15 @@ def close(client: RestoredClient) -> Scores:
 
 
 def _deliver_classifier(client: RestoredClient) -> Scores:
+    client.seed("evaluate", client.task.round, client.site.name)
+    network, rules = client.learner.classifier()
+    with settled(network):
+        return _deliver(client, network, rules)
+
+
+def _deliver(client: RestoredClient, network: Network, rules: Rules) -> Scores:
     site, learner, data = client.site, client.learner, client.learner.data
-    client.seed("evaluate", client.task.round, site.name)
-    model, tested, scores = _scored(client, learner, detailed=True)
+    model, tested, scores = _scored(client, network, rules, is_own=True)
     site.after_scoring(learner, model.network, model.rules)
     site.keep_answers(tested.right.tolist())
     images, held = site.images(), learner.class_counts.nonzero().flatten().tolist()
@@ -51,7 +60,9 @@ def _deliver_classifier(client: RestoredClient) -> Scores:
     scores.copies = round(images.copies / len(images.refs), 2)
     scores.sites_per_group = images.sites_per_group
     if alone := _finished_alone(client):
-        _, theirs, scores.alone = _scored(client, alone, detailed=False)
+        network, rules = alone.classifier()
+        with settled(network):
+            _, theirs, scores.alone = _scored(client, network, rules, is_own=False)
         scores.alone.sites_per_group = images.sites_per_group
         scores.gain = (
             measure_gain(tested.right, theirs.right, tested.groups) if len(tested) else None
@@ -61,14 +72,15 @@ def _deliver_classifier(client: RestoredClient) -> Scores:
 
 
 def _scored(
-    client: RestoredClient, learner: Learner, detailed: bool
+    client: RestoredClient, network: Network, rules: Rules, is_own: bool
 ) -> tuple[Delivered, Predictions, Scores]:
-    data, common = learner.data, client.data(client.site.common)[0] if client.site.common else None
-    network, rules = learner.classifier()
+    """The client's own classifier, or the one that it would have alone."""
+    data = client.learner.data
+    common = client.data(client.site.common)[0] if client.site.common else None
     model = Delivered.of(network, rules, data, client.blueprint.frozen)
-    tested, scores = model.predict(data.test), evaluate(network, rules, data, common, detailed)
+    tested, scores = model.predict(data.test), evaluate(network, rules, data, common, is_own)
     scores.model = model.measures(tested, list(client.task.classes.values()), data, common)
-    is_shared = learner is client.learner and client.task.traits.shares_classifier
+    is_shared = is_own and client.task.traits.shares_classifier
     bias = None if network.head.bias is None else network.head.bias.cpu()
     scores.model.classes_named = int(model.rules.nameable(model.default, bias, is_shared).sum())
     return model, tested, scores

@@ -20,7 +20,7 @@ from fedsap_app.training.devices import choose_device, gpu_problem
 from fedsap_app.training.examples import check_fits
 from fedsap_app.training.inputs import load_inputs
 
-_feature_dims: dict[Blueprint, int] = {}
+_sizes: dict[Blueprint, tuple[int, int]] = {}
 
 
 def prepare(node: NodeConfig, request: Request) -> Enrolment:
@@ -39,30 +39,34 @@ def prepare(node: NodeConfig, request: Request) -> Enrolment:
     if site.device == "auto" and device.type == "cpu" and (problem := gpu_problem()):
         enrolment.notes += [f"{site.name} trains on the CPU. {problem}"] * is_first_or_real
     model = site.traits, site.model_name, site.weights(), images.native_shape
-    pin(site.state / BLUEPRINT, lambda: plan_model(settings, *model).model_dump_json())
+    is_real = site.venue is not SIMULATION
+    pin(site.state / BLUEPRINT, lambda: plan_model(settings, *model).model_dump_json(), is_real)
     # The server settles how many blocks are tuned once it knows all devices. Prepare the likeliest.
     blueprint = site.blueprint().tuned_in(settings.model.tuned_blocks or blocks_for([device.type]))
     for held in (images, site.images(site.pooled)) if site.pooled else (images,):
         check_fits(held, blueprint, settings.data.resident_gb)
     weights = site.weights(blueprint)
-    with reading_images():
-        _, enrolment.encoded = load_inputs(
-            images, blueprint, weights, device, site.cores, Pace(site.name)
-        )
+    if blueprint.is_precomputed or not images.store:  # Arrays are decoded already.
+        with reading_images():
+            _, enrolment.encoded = load_inputs(
+                images, blueprint, weights, device, site.cores, Pace(site.name)
+            )
     rows = zip(images.labels, images.groups, images.splits, strict=True)
     trained = [(key, group) for key, group, split in rows if split == TRAIN]
     counts, groups = (Counter(key for key, _ in each) for each in (trained, set(trained)))
     minimum = settings.data.share_minimum
     shared = {key: n if groups[key] >= minimum else 0 for key, n in sorted(counts.items())}
+    feature_dim, model_bytes = _size_of(site, blueprint)
     enrolment.profile = Profile(
         name=site.name,
-        simulated=site.venue is SIMULATION,
+        simulated=not is_real,
         classes=images.classes,
         counts=shared,
         train_images=site.images_to_declare(counts.total(), sum(shared.values())),
         unlabelled_images=images.splits.count(UNLABELLED),
         blueprint=site.blueprint(),
-        feature_dim=_feature_dim(site, blueprint),
+        feature_dim=feature_dim,
+        model_bytes=model_bytes,
         device=device.type,
         mask_key=sender.keys.public() if settings.privacy.secure_sum else None,
     )
@@ -77,11 +81,16 @@ def prepare(node: NodeConfig, request: Request) -> Enrolment:
     return enrolment
 
 
-def _feature_dim(site: Site, blueprint: Blueprint) -> int:
-    """Remembered, since a simulation's clients would each build a network to learn the same."""
-    if blueprint not in _feature_dims or site.settings.plugins:
-        _feature_dims[blueprint] = site.fresh_network(blueprint, 2).head.in_features
-    return _feature_dims[blueprint]
+def _size_of(site: Site, blueprint: Blueprint) -> tuple[int, int]:
+    """The features' width and the weights' bytes.
+
+    Remembered, since a simulation's clients would each build a network to learn the same.
+    """
+    if blueprint not in _sizes or site.settings.plugins:
+        network = site.fresh_network(blueprint, 2)
+        weights = sum(tensor.nbytes for tensor in network.state_dict().values())
+        _sizes[blueprint] = network.head.in_features, weights
+    return _sizes[blueprint]
 
 
 def _check_budget(site: Site, request: Request) -> None:

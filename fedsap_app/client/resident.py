@@ -16,7 +16,7 @@ from fedsap_app.protocol.messages import Task
 from fedsap_app.training.examples import ClientData, hidden_labels
 from fedsap_app.training.inputs import load_inputs
 
-DATA_BYTES = 500 * 10**6
+DATA_BYTES = 500 * 10**6  # A GPU takes more, as long as half of it stays free for training.
 NETWORKS = 8
 
 # In both, the least recently used goes first.
@@ -35,13 +35,21 @@ def client_data(
             images = site.images(image_list)
             inputs, _ = load_inputs(images, blueprint, weights, device, site.cores)
         minimum = site.settings.data.share_minimum
-        loaded = ClientData.of(images, inputs, list(task.classes), minimum).to(device)
+        loaded = ClientData.of(images, inputs, list(task.classes), minimum)
         held = sum(size for _, _, size in data.values())
-        while data and held + loaded.nbytes > DATA_BYTES:
+        while data and held + loaded.nbytes > DATA_BYTES and not _has_room(loaded, device):
             held -= data.popitem(last=False)[1][2]
-        data[key] = loaded, hidden_labels(images, list(task.classes)), loaded.nbytes
+        data[key] = loaded.to(device), hidden_labels(images, list(task.classes)), loaded.nbytes
     data.move_to_end(key)
     return data[key][:2]
+
+
+def _has_room(loaded: ClientData, device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    free, total = torch.cuda.mem_get_info(device)
+    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return free + unused - loaded.nbytes > total / 2
 
 
 def spare_network(

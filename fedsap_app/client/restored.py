@@ -33,8 +33,9 @@ class RestoredClient:
         self.device, self.snapshots = choose_device(site.device), Snapshots(site.state)
         self.running: Tensors = {}  # Its part in the running total of secure sums.
         self.blueprint = site.blueprint().tuned_in(settings.model.tuned_blocks)
-        graphs = settings.train.graphs and task.traits.replayable
-        train = settings.train.model_copy(update={"graphs": graphs})
+        # A plug-in's Python may do in each step what a graph would not repeat.
+        graphs = not settings.plugins if settings.train.graphs is None else settings.train.graphs
+        train = settings.train.model_copy(update={"graphs": graphs and task.traits.replayable})
         settings = settings.model_copy(update={"train": train})
         data, self.hidden_labels = self.data(site.state / IMAGES)
         network = self._network("own", self.blueprint, fresh=not task.snapshot)

@@ -18,8 +18,10 @@ from fedsap_app.common.seeds import derive
 from fedsap_app.common.tensors import CPU, Tensors, all_finite, moved, prefixed, under
 from fedsap_app.evaluation.scores import Scores
 from fedsap_app.evaluation.scoring import evaluate
+from fedsap_app.execution.checking import untold
 from fedsap_app.geometry.pseudo_labels import REJECTED
 from fedsap_app.privacy.uploads import Order, Protected, Uploads
+from fedsap_app.protocol.events import warn
 from fedsap_app.protocol.messages import (
     Outcome,
     Task,
@@ -71,6 +73,8 @@ class ClientRound(RestoredClient):
 
     def reply(self, metrics: Mapping[str, float]) -> RecordDict:
         """After training, this saves the snapshot and carries the upload."""
+        while untold:
+            warn(untold.pop(0))
         if not self.task.train:
             return pack(self.site.reported(self.outcome))
         with self._timed("seconds"):

@@ -80,7 +80,11 @@ class SimulatedSite(Site):
                 rows = divided.rows(number)
                 if path == self.common:
                     rows = divided.common_rows(data.common_per_class, seed)
-                pin(path, ClientImages.of(divided, rows).to_json)
+                pin(
+                    path,
+                    ClientImages.of(divided, rows).to_json,
+                    durable=path != self.state / IMAGES,
+                )
         return [] if number else skipped_note(self.images().skipped, most=10)
 
     def keeping_failures(self) -> AbstractContextManager[None]:
@@ -107,7 +111,7 @@ class SimulatedSite(Site):
 
     def keep_answers(self, right: list[bool]) -> None:
         """Which test images were named rightly, so that a comparison can pair two runs."""
-        write_atomically(self.state / ANSWERS, json.dumps(right))
+        write_atomically(self.state / ANSWERS, json.dumps(right), durable=False)
 
 
 def _client_names(node: NodeConfig, request: Request) -> list[str]:

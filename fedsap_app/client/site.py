@@ -82,7 +82,7 @@ class Site:
         return read_stored(self.state / BLUEPRINT, Blueprint, RESTORE)
 
 
-def pin(path: Path, make: Callable[[], str]) -> None:
+def pin(path: Path, make: Callable[[], str], durable: bool = True) -> None:
     """Write a file once, so that later changes to the data do not change a run under way."""
     if not path.exists():
-        write_atomically(path, make())
+        write_atomically(path, make(), durable)

@@ -1,7 +1,6 @@
 """A client's state between messages: immutable files, named by round and attempt.
 
-Under `checkpoint-seconds` a snapshot is held on its device, and written only if a checkpoint is
-going to name it.
+A simulation may hold them on their device, and write only those that a checkpoint is going to name.
 """
 
 import secrets

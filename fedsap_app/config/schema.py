@@ -161,7 +161,7 @@ class TrainSettings(Section):
     drop_last: bool = False
     augment: Augmentation = "none"
     precision: Literal["float32", "bf16"] = "float32"
-    graphs: bool = False
+    graphs: bool | None = None
 
     def in_round(self, server_round: int) -> Self:
         """With that round's learning rate. Past the schedule's end, its last rate stays."""
@@ -185,8 +185,8 @@ class GeneralSettings(Section):
     device: Device = "auto"
     workers: PositiveInt | None = None
     threads: PositiveInt | None = None
-    together: PositiveInt = 1
-    checkpoint_seconds: NonNegativeFloat = 0.0
+    together: PositiveInt | None = None
+    checkpoint_seconds: NonNegativeFloat | None = None
     ray_address: Address | None = None
     report: bool = True
     deadline: PositiveFloat | None = None

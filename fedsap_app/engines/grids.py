@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from functools import partial
 from types import ModuleType
 
-from flwr.app import Message, RecordDict
+from flwr.app import Message, MessageType, RecordDict
 from flwr.common.constant import SUPERLINK_NODE_ID
 from flwr.serverapp import Grid
 from flwr.supercore.run import Run
@@ -27,6 +27,21 @@ FIRST_BACKOFF_SECONDS = 0.1
 class OwnGrid(Grid):
     def __init__(self, run: Run | None = None) -> None:
         self._run = run or Run.create_empty(RUN_ID)
+        self.together = 1
+
+    def bundles(self, messages: Iterable[Message], others_at_once: int = 1) -> list[list[Message]]:
+        """Those that are answered at once. Since the largest clients come first, dealing them out
+        gives stacks of equal work, whatever the engine and its number of workers."""
+        training: list[Message] = []
+        others: list[Message] = []
+        for message in messages:
+            is_training = message.metadata.message_type == MessageType.TRAIN
+            (training if is_training else others).append(message)
+        stacks, rest = (
+            math.ceil(len(training) / self.together),
+            math.ceil(len(others) / others_at_once),
+        )
+        return [training[n::stacks] for n in range(stacks)] + [others[n::rest] for n in range(rest)]
 
     def set_run(self, run: Run) -> None:
         self._run = run

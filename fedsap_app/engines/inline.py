@@ -11,6 +11,7 @@ from flwr.clientapp import ClientApp
 
 from fedsap_app.client import snapshots
 from fedsap_app.client.owner import NodeConfig
+from fedsap_app.client.together import answer_together
 from fedsap_app.engines.grids import FIRST_NODE_ID, RUN_ID, OwnGrid, as_server, set_id
 
 
@@ -55,7 +56,9 @@ class InlineGrid(OwnGrid):
         return list(by_id)
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
-        return (self.deliver(self.inbox.pop(i)) for i in message_ids if i in self.inbox)
+        for bundle in self.bundles([self.inbox.pop(i) for i in message_ids if i in self.inbox]):
+            contexts = [self.context(message) for message in bundle]
+            yield from answer_together(bundle, contexts) or map(self.deliver, bundle)
 
     def deliver(self, message: Message) -> Message:
         return self.app(message, self.context(message))

@@ -18,30 +18,45 @@ from flwr.common.constant import ErrorCode
 
 from fedsap_app.client import snapshots
 from fedsap_app.client.app import app
+from fedsap_app.client.together import answer_together
 from fedsap_app.common.errors import InputError, RunError
 from fedsap_app.common.hardware import Workers
 from fedsap_app.engines.grids import FIRST_NODE_ID, RUN_ID, OwnGrid, set_id
 from fedsap_app.protocol.events import print_event, sending_events_to
+
+Bundle = list[Message]
+MOST_AT_ONCE, CALLS_PER_WORKER = 50, 50
 
 
 class _Worker:
     def __init__(self, clients: int) -> None:
         self.clients, self.writer = clients, ThreadPoolExecutor(1)
 
-    def answer(self, message: Message) -> Message:
-        node = message.metadata.dst_node_id
+    def answer(self, bundle: Bundle) -> list[Message]:
+        contexts = [self._context(message.metadata.dst_node_id) for message in bundle]
+        with sending_events_to(print_event):
+            try:
+                replies = answer_together(bundle, contexts)
+            except Exception:
+                return [_failed(message, traceback.format_exc()) for message in bundle]
+            return replies or list(map(_answer, bundle, contexts))
+
+    def _context(self, node: int) -> Context:
         role = {"partition-id": node - FIRST_NODE_ID, "num-partitions": self.clients}
-        try:
-            with sending_events_to(print_event):
-                return app(message, Context(RUN_ID, node, dict(role), RecordDict(), {}))
-        except Exception:
-            return _failed(message, traceback.format_exc())
+        return Context(RUN_ID, node, dict(role), RecordDict(), {})
 
     def start_writing(self, paths: list[Path]) -> None:
         self.writing = self.writer.submit(snapshots.writer_of(paths))
 
     def has_written(self) -> bool:
         return self.writing.done() and self.writing.result() is None
+
+
+def _answer(message: Message, context: Context) -> Message:
+    try:
+        return app(message, context)
+    except Exception:
+        return _failed(message, traceback.format_exc())
 
 
 def _failed(message: Message, reason: str) -> Message:
@@ -71,9 +86,11 @@ class RayGrid(OwnGrid):
         count, self.clients = min(workers.count, _places(workers)), clients
         self.new_worker = partial(kind.remote, clients)
         self.workers: list[Any] = [self.new_worker() for _ in range(count)]
+        self.sizes: Mapping[int, int] = {}  # Of the nodes, once they are to be pinned.
         self.pinned: dict[int, int] = {}
-        self.queues: dict[int | None, deque[Message]] = defaultdict(deque)  # By worker, or for any.
-        self.busy: dict[Any, tuple[Any, Message]] = {}  # The worker and message of each call.
+        self.loads: Counter[int] = Counter()  # The sizes of each worker's pinned nodes.
+        self.queues: dict[int | None, deque[Bundle]] = defaultdict(deque)  # By worker, or for any.
+        self.busy: dict[Any, tuple[Any, Bundle]] = {}  # The worker and messages of each call.
 
     def get_node_ids(self) -> Iterable[int]:
         return range(FIRST_NODE_ID, FIRST_NODE_ID + self.clients)
@@ -82,7 +99,11 @@ class RayGrid(OwnGrid):
         by_id = {uuid4().hex: message for message in messages}
         for message_id, message in by_id.items():
             set_id(message, message_id)
-            self.queues[self.pinned.get(message.metadata.dst_node_id)].append(message)
+        # A call costs as much as a small client's enrolment, so thousands go some at a time.
+        at_once = min(MOST_AT_ONCE, len(by_id) // (CALLS_PER_WORKER * len(self.workers)))
+        for bundle in self.bundles(by_id.values(), max(1, at_once)):
+            for worker, part in self._by_worker(bundle).items():
+                self.queues[worker].append(part)
         return list(by_id)
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterator[Message]:
@@ -92,35 +113,45 @@ class RayGrid(OwnGrid):
         while self.busy and (left := ends - time.monotonic()) > 0:
             if not (done := ray.wait(list(self.busy), timeout=left)[0]):
                 break
-            worker, message = self.busy.pop(done[0])
+            worker, bundle = self.busy.pop(done[0])
             try:
-                reply = ray.get(done[0])
+                replies = ray.get(done[0])
             except ray.exceptions.RayError as error:
-                reply = _failed(message, f"{error}\nits worker died, perhaps out of memory")
+                reason = f"{error}\nits worker died, perhaps out of memory"
+                replies = [_failed(message, reason) for message in bundle]
                 if worker in self.workers:
                     self.workers[self.workers.index(worker)] = self.new_worker()
             self._hand_out()
-            yield reply
+            yield from replies
 
     def _hand_out(self) -> None:
         """A worker has its next message waiting, except where another might be free sooner."""
         loads = Counter(worker for worker, _ in self.busy.values())
         for queue in self.queues.values():
-            while queue and queue[0].metadata.created_at + queue[0].metadata.ttl < time.time():
+            while queue and (first := queue[0][0].metadata).created_at + first.ttl < time.time():
                 queue.popleft()  # Its round has passed its deadline.
         for depth, (number, worker) in product((1, 2), enumerate(self.workers)):
             is_plenty = depth == 1 or len(self.queues[None]) > len(self.workers)
             queue = self.queues[number] or (self.queues[None] if is_plenty else deque())
             if queue and loads[worker] < depth:
-                message = queue.popleft()
-                self.busy[worker.answer.remote(message)] = worker, message
+                bundle = queue.popleft()
+                self.busy[worker.answer.remote(bundle)] = worker, bundle
                 loads[worker] += 1
 
     def pin(self, sizes: Mapping[int, int]) -> None:
-        loads = dict.fromkeys(range(len(self.workers)), 0)
-        for node in sorted(sizes, key=lambda node: -sizes[node]):
-            self.pinned[node] = min(loads, key=loads.__getitem__)
-            loads[self.pinned[node]] += sizes[node]
+        self.sizes = sizes
+
+    def _by_worker(self, bundle: Bundle) -> dict[int | None, Bundle]:
+        """Nodes are pinned with their first bundle, to the worker that has least to do."""
+        nodes = [message.metadata.dst_node_id for message in bundle]
+        if self.sizes and (new := set(nodes) - self.pinned.keys()):
+            idlest = min(range(len(self.workers)), key=self.loads.__getitem__)
+            self.pinned |= dict.fromkeys(new, idlest)
+            self.loads[idlest] += sum(self.sizes.get(node, 0) for node in new)
+        parts: dict[int | None, Bundle] = defaultdict(list)
+        for node, message in zip(nodes, bundle, strict=True):
+            parts[self.pinned.get(node)].append(message)
+        return parts
 
     def write_snapshots(self, paths: list[Path]) -> Callable[[], None]:
         def wait() -> None:

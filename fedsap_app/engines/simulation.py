@@ -1,8 +1,6 @@
 """Running a simulation on this machine, inline or under Ray."""
 
-from fedsap_app.common.errors import listing
 from fedsap_app.common.hardware import WORKERS_PER_GPU, Workers, count_gpus
-from fedsap_app.config.registry import load_method
 from fedsap_app.config.schema import Settings
 from fedsap_app.engines.display import Display
 from fedsap_app.engines.ray_job import Job
@@ -17,8 +15,6 @@ def simulate(settings: Settings, folder: RunFolder, resume: bool, display: Displ
     if settings.engine == "inline" or settings.local_plugins:
         _run_inline(settings, settings.clients, folder, resume, display)
         return
-    if settings.together > 1:
-        display.show(f"Warning: together={settings.together} has no effect without engine=inline.")
     workers = _size_ray(settings, settings.clients, display)
     display.status("Starting Ray")
     Job(settings=settings, folder=str(folder.path), resume=resume, workers=workers).run(
@@ -45,15 +41,8 @@ def _run_inline(
     from fedsap_app.client.app import app
     from fedsap_app.engines.inline import InlineGrid, simulated_nodes
     from fedsap_app.engines.server_app import serve
-    from fedsap_app.engines.together import STACKABLE, TogetherGrid
 
-    grid, line = InlineGrid(app, simulated_nodes(clients)), f"threads={settings.num_threads}"
-    stacks = load_method(settings.method).stackable and set(settings.model.name) & set(STACKABLE)
-    if settings.together > 1 and stacks:
-        grid = TogetherGrid(simulated_nodes(clients), settings.together)
-        line += f", and up to {settings.together} clients of one shape and size together"
-    elif settings.together > 1:
-        line += f"; {settings.method} with {listing(settings.model.name)} cannot train together"
-    display.show(f"Running in this process, with {line}.")
+    grid = InlineGrid(app, simulated_nodes(clients))
+    display.show(f"Running in this process, with threads={settings.num_threads}.")
     with sending_events_to(display.take), grid.running():
         serve(grid, settings, folder.path, resume)

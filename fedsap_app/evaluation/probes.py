@@ -12,10 +12,12 @@ from fedsap_app.config.schema import TrainSettings
 from fedsap_app.data.augment import DISTORTION_DRAWS, Distortion
 from fedsap_app.evaluation.scores import Representation
 from fedsap_app.evaluation.scoring import evenly_spaced, on_cpu
+from fedsap_app.execution.executor import execute
+from fedsap_app.execution.step import Objective, Step
 from fedsap_app.geometry.metrics import accuracy
 from fedsap_app.geometry.views import effective_rank, uniformity_loss
 from fedsap_app.models.network import Network, as_input
-from fedsap_app.training.descent import Draw, at_least_two, into_batches, minimise
+from fedsap_app.training.batches import Draw, at_least_two, into_batches
 from fedsap_app.training.examples import ClientData, Examples
 
 PROBE_LR, PROBE_BATCH = 0.003, 512
@@ -129,7 +131,7 @@ def fine_tuned_accuracy(
         )
         for _ in range(options.fine_tune_epochs)
     )
-    minimise(objective, epochs, list(network.parameters()), tuning, {"loss": 1.0})
+    execute(Step(Objective.over(objective, network), tuning, {"loss": 1.0}), epochs)
     _, logits, labels = on_cpu(network, data.test)
     return accuracy(logits.argmax(1), labels)
 

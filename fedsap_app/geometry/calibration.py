@@ -8,6 +8,7 @@ from fedsap_app.geometry.groups import balanced_weights, effective_groups
 from fedsap_app.geometry.rules import RULED_OUT
 
 FLOOR = 1e-3  # On a label's probability, so that one wrong label cannot decide.
+VALUES_AT_ONCE = 10**6
 
 
 def fit_temperature(scores: Tensor, labels: Tensor, groups: Tensor) -> float | None:
@@ -22,13 +23,16 @@ def fit_temperature(scores: Tensor, labels: Tensor, groups: Tensor) -> float | N
     right = scores.argmax(1) == labels.cpu()
     evidence = len(groups[right].unique())
     targets = right.double() * (evidence + 1) / (evidence + 2)
-    candidates = torch.logspace(-3, 4, 211).tolist()
+    candidates, gaps = torch.logspace(-3, 4, 211).double(), scores - scores.amax(1, keepdim=True)
 
-    def loss(temperature: float) -> float:
-        confidence = (scores / temperature).softmax(1).amax(1).nan_to_num()
-        return float(F.binary_cross_entropy(confidence.clamp(1e-12, 1 - 1e-12), targets))
+    def losses(temperatures: Tensor) -> Tensor:
+        totals = (gaps / temperatures[:, None, None]).clamp(min=-100).exp().sum(2)
+        confidence = (1 / totals).nan_to_num().clamp(1e-12, 1 - 1e-12)
+        wanted = targets.expand_as(confidence)
+        return F.binary_cross_entropy(confidence, wanted, reduction="none").mean(1)
 
-    return float(min(candidates, key=loss))
+    parts = candidates.split(max(1, VALUES_AT_ONCE // scores.numel()))
+    return float(candidates[torch.cat([losses(part) for part in parts]).argmin()])
 
 
 def softened_temperature(scores: Tensor, labels: Tensor, groups: Tensor) -> float:

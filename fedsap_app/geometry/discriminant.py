@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -21,8 +22,7 @@ class Moments(Record):
     def of(cls, features: Tensor, labels: Tensor, num_classes: int) -> "Moments":
         features = features.double()
         sums, counts = class_sums(features, labels, num_classes)
-        rows, columns = torch.triu_indices(features.shape[1], features.shape[1])
-        return cls(counts, sums, (features.T @ features)[rows, columns])
+        return cls(counts, sums, _upper_triangle(features.T @ features))
 
     @classmethod
     def empty(cls, num_classes: int, dim: int) -> "Moments":
@@ -31,8 +31,8 @@ class Moments(Record):
     @classmethod
     def around(cls, counts: Tensor, means: Tensor, within: Tensor) -> "Moments":
         """Those of classes with these means, and this scatter [dim, dim] within the classes."""
-        sums, (rows, columns) = means * counts[:, None], torch.triu_indices(*within.shape)
-        return cls(counts, sums, (within + sums.T @ means)[rows, columns])
+        sums = means * counts[:, None]
+        return cls(counts, sums, _upper_triangle(within + sums.T @ means))
 
     def to(self, device: torch.device) -> "Moments":
         return Moments.read(moved(self.tensors(), device))
@@ -52,11 +52,7 @@ class Moments(Record):
 
     def full_scatter(self) -> Tensor:
         dim = self.sums.shape[1]
-        rows, columns = torch.triu_indices(dim, dim)
-        full = self.scatter.new_zeros(dim, dim)
-        full[rows, columns] = self.scatter
-        full[columns, rows] = self.scatter
-        return full
+        return self.scatter.index_select(0, _places(dim, self.scatter.device)[1]).view(dim, dim)
 
     def within(self) -> Tensor:
         """The scatter [dim, dim] of the features around their class means."""
@@ -68,6 +64,20 @@ class Moments(Record):
         means = self.means / self.means.norm(dim=1, keepdim=True).clamp(min=1)
         within = vectors * values.clamp(min=0) @ vectors.T
         return Moments.around(self.counts.clamp(min=0), means, within)
+
+
+def _upper_triangle(matrix: Tensor) -> Tensor:
+    return matrix.flatten().index_select(0, _places(len(matrix), matrix.device)[0])
+
+
+@lru_cache(maxsize=2)
+def _places(dim: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Those of the upper triangle in a flat symmetric matrix, and those of the matrix in that."""
+    with torch.inference_mode(False):
+        rows, columns = torch.triu_indices(dim, dim)
+        whole = torch.empty(dim, dim, dtype=torch.int64)
+        whole[rows, columns] = whole[columns, rows] = torch.arange(len(rows))
+        return (rows * dim + columns).to(device), whole.flatten().to(device)
 
 
 def oracle_shrinkage(covariance: Tensor, images: float) -> float:
@@ -101,10 +111,17 @@ def fit_to_means(
     variance = float(covariance.trace()) / dim
     if variance < 1e-10:  # One image per class: all that is left is the nearest mean.
         shrinkages, variance = [1.0] * len(shrinkages), 1 / dim
-    sphere = variance * torch.eye(dim, dtype=within.dtype, device=within.device)
     for shrinkage in shrinkages:
         gamma = oracle_shrinkage(covariance, images) if shrinkage is None else shrinkage
-        weights = torch.linalg.solve((1 - gamma) * covariance + gamma * sphere, means.T).T
+        shrunk = (1 - gamma) * covariance
+        shrunk.diagonal().add_(gamma * variance)
+        weights = means / variance if gamma == 1 else _solve(shrunk, means.T).T
         biases = torch.where(counts > 0, -(weights * means).sum(1) / 2, RULED_OUT)
         matrices.append(torch.column_stack([weights, biases]).float())
     return matrices
+
+
+def _solve(symmetric: Tensor, columns: Tensor) -> Tensor:
+    """Cholesky's way is the faster, but noise can make a covariance negative in some direction."""
+    lower, failed = torch.linalg.cholesky_ex(symmetric.T)
+    return torch.linalg.solve(symmetric, columns) if failed else columns.cholesky_solve(lower)

@@ -9,7 +9,7 @@ from fedsap_app.methods.fedavg import FedAvg, FedAvgLearner
 from fedsap_app.methods.fedprox import proximal_term
 from fedsap_app.methods.options import DittoOptions
 from fedsap_app.models.network import Network
-from fedsap_app.training.loop import fit
+from fedsap_app.training.loop import Losses, fit
 
 
 class DittoLearner(FedAvgLearner):
@@ -31,7 +31,7 @@ class DittoLearner(FedAvgLearner):
             self.private,
             self.data.train,
             self.training(epochs=self.options.epochs),
-            lambda batch: {"proximal": proximal_term(self.private, self.anchor)},
+            Losses(lambda batch: {"proximal": proximal_term(self.private, self.anchor)}),
             weights,
         ).metrics
 

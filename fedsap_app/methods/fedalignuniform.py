@@ -16,6 +16,8 @@ from fedsap_app.data.augment import DISTORTION_DRAWS, Distortion
 from fedsap_app.evaluation.probes import ProbeOptions, assess
 from fedsap_app.evaluation.scores import Representation
 from fedsap_app.evaluation.scoring import on_cpu
+from fedsap_app.execution.executor import execute
+from fedsap_app.execution.step import Objective, Step
 from fedsap_app.geometry.discriminant import Moments, fit_discriminant
 from fedsap_app.geometry.rules import Rules
 from fedsap_app.geometry.views import uniformity_loss, view_alignment_loss
@@ -24,7 +26,7 @@ from fedsap_app.methods.fedavg import FedAvg, FedAvgLearner
 from fedsap_app.methods.options import LabelFreeOptions
 from fedsap_app.models.network import Network, as_input
 from fedsap_app.runs.progress import Profile
-from fedsap_app.training.descent import Draw, at_least_two, forward, into_batches, minimise
+from fedsap_app.training.batches import Draw, at_least_two, forward, into_batches
 from fedsap_app.training.examples import ClientData
 
 
@@ -84,9 +86,8 @@ class TwoViewLearner(FedAvgLearner):
             )
             for _ in range(settings.epochs)
         )
-        trained = [*encoder.parameters(), *projector.parameters()]
-        descent = minimise(objective, epochs, trained, settings, weights)
-        return {name: float(value) for name, value in descent.metrics.items()}
+        step = Step(Objective.over(objective, encoder, projector), settings, weights)
+        return execute(step, epochs).metrics
 
     @property
     def size(self) -> int:

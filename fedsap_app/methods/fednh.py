@@ -32,7 +32,13 @@ class FedNHLearner(FedAvgLearner):
         trained = [p for name, p in self.network.named_parameters() if name != HEAD]
         examples, settings = self.data.train, self.training()
         return fit(
-            self.network, examples, settings, self.losses, weights, trained, GRADIENT_LIMIT
+            self.network,
+            examples,
+            settings,
+            self.declared_losses(),
+            weights,
+            trained,
+            GRADIENT_LIMIT,
         ).metrics
 
     def upload(self) -> Tensors:

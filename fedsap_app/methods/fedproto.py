@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from torch import Tensor
+
 from fedsap_app.common.tensors import Tensors
 from fedsap_app.geometry.bank import Bank, pool
 from fedsap_app.geometry.losses import alignment_loss
@@ -21,6 +23,9 @@ class FedProtoLearner(PrototypeLearner):
     def losses(self, batch: Batch) -> Tensors:
         sphere = self.options.sphere
         return {"alignment": alignment_loss(batch.features, batch.labels, self.bank, sphere)}
+
+    def loss_inputs(self) -> Sequence[Tensor]:
+        return self.bank.prototypes, self.bank.present
 
     def upload(self) -> Tensors:
         return self.class_means(*self.last_epoch())

@@ -12,7 +12,8 @@ def fit_head_then_encoder(learner: Learner, weights: Mapping[str, float], **for_
     """`for_head` are the `train` settings that differ in the first phase."""
     network, examples, settings = learner.network, learner.data.train, learner.training()
     fit(network, examples, learner.training(**for_head), parameters=network.head.parameters())
-    return fit(network, examples, settings, learner.losses, weights, network.encoder.parameters())
+    losses = learner.declared_losses()
+    return fit(network, examples, settings, losses, weights, network.encoder.parameters())
 
 
 class FedRepLearner(FedPerLearner):

@@ -14,6 +14,8 @@ reproduction. With h an image's features and P_c the prototype of class c, in ro
 
 from collections.abc import Sequence
 
+from torch import Tensor
+
 from fedsap_app.common.tensors import Tensors
 from fedsap_app.geometry.bank import Bank, pool
 from fedsap_app.geometry.curriculum import ramp
@@ -37,6 +39,9 @@ class FedSAPLearner(PrototypeLearner):
         separation = separation_loss(features, labels, self.bank, options.scale)
         alignment = alignment_loss(features, labels, self.bank, options.sphere)
         return {"alignment": alignment, "separation": separation}
+
+    def loss_inputs(self) -> Sequence[Tensor]:
+        return self.bank.prototypes, self.bank.present
 
     def upload(self) -> Tensors:
         return self.class_means(*self.last_epoch())

@@ -39,6 +39,9 @@ class FedTGPLearner(PrototypeLearner):
     def losses(self, batch: Batch) -> Tensors:
         return {"alignment": alignment_loss(batch.features, batch.labels, self.bank)}
 
+    def loss_inputs(self) -> Sequence[Tensor]:
+        return self.bank.prototypes, self.bank.present
+
     def upload(self) -> Tensors:
         return self.class_means(*self.fresh_features())
 

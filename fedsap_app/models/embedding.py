@@ -1,6 +1,8 @@
 """Running a network over many inputs, in evaluation mode."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import torch
 from torch import Tensor, nn
@@ -12,11 +14,33 @@ from fedsap_app.models.tuning import TunedBlocks
 VALUES_PER_BATCH = {"cpu": 400_000, "cuda": 4_000_000}
 # For each tensor of inputs, its last two sets of features, with the adapters that made them.
 _remembered = WeakTensorKeyDictionary()
+_settled: ContextVar[tuple[Network, dict[Tensor, tuple[Tensor, Tensor]]] | None] = ContextVar(
+    "settled", default=None
+)
+
+
+@contextmanager
+def settled(network: Network) -> Iterator[None]:
+    """A promise that `network` will not change, so that `embed` runs it once for each input."""
+    token = _settled.set((network, {}))
+    try:
+        yield
+    finally:
+        _settled.reset(token)
+
+
+def embed(network: Network, inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """Features and logits."""
+    unchanging, known = _settled.get() or (None, {})
+    if network is not unchanging:
+        return _embed(network, inputs)
+    if inputs not in known:
+        known[inputs] = _embed(network, inputs)
+    return known[inputs]
 
 
 @torch.no_grad()
-def embed(network: Network, inputs: Tensor) -> tuple[Tensor, Tensor]:
-    """Features and logits."""
+def _embed(network: Network, inputs: Tensor) -> tuple[Tensor, Tensor]:
     head = network.eval().head
     if not len(inputs):
         return head.weight.detach()[:0], head.weight.detach().T[:0]

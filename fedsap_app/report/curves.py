@@ -21,6 +21,16 @@ def curves(subject: Subject) -> Iterator[Chart]:
         return
     yield _accuracy(groups)
     rows = [row for group in groups for row in group.metrics[0]]
+    first = groups[0].first
+    has_prototypes = any(row.get("accuracy", {}).get("prototype") is not None for row in rows)
+    if has_prototypes and (progress := first.progress()) and progress.shows_rules(first.settings()):
+        caption = (
+            "Test accuracy on each client's own images, when the model's last layer names the "
+            "class (head), and when the nearest prototype does."
+        )
+        rules = {f"{rule} (%)": _percent(rule) for rule in ("head", "prototype")}
+        yield _by_round(Chart("rules", "Accuracy by both rules", caption), groups, rules)
+
     weighted = sorted({name for row in rows for name in row["loss_weights"]})
     terms = sorted({k.removeprefix("loss/") for r in rows for k in r["train"] if "loss/" in k})
     guessing = (
@@ -61,6 +71,14 @@ def curves(subject: Subject) -> Iterator[Chart]:
         "the true labels, the share of those that were right."
     )
     yield _by_round(Chart("pseudo-labels", "Pseudo-labels", caption), groups, shares)
+
+
+def _percent(rule: str) -> Read:
+    def read(group: Group, row: Row) -> float | None:
+        share = row.get("accuracy", {}).get(rule)
+        return None if share is None else 100 * share
+
+    return read
 
 
 def _share(part: str, whole: str) -> Read:

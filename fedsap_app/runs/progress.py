@@ -34,6 +34,7 @@ class Profile(BaseModel):
     unlabelled_images: int = Field(0, ge=0, le=10**8)
     blueprint: Blueprint
     feature_dim: PositiveInt
+    model_bytes: NonNegativeInt = 0
     device: str
     hides_counts: bool = False  # Under `privacy.*`: `counts` is empty, and `train_images` 0.
     is_shared: dict[Name, bool] = Field(default_factory=dict)  # In their place, unless noisy.

@@ -24,11 +24,11 @@ from fedsap_app.runs.closing import closing_table, round_detail
 from fedsap_app.runs.summary import mean_scores, pooled_accuracy, summarise
 from fedsap_app.server import announce
 from fedsap_app.server.exchange import Exchange, Traffic
-from fedsap_app.server.holding import Holding
 from fedsap_app.server.names import admitted_keys, removed_names, server_folder
 from fedsap_app.server.removal import warn_of_traces, without
 from fedsap_app.server.roster import Roster
 from fedsap_app.server.secure_round import SecureRound
+from fedsap_app.server.speed import OwnWorkers, Speed
 from fedsap_app.server.strategy import BaseStrategy
 
 RESTART_SECONDS = 90.0
@@ -113,7 +113,7 @@ class Driver:
             "left_out": traffic.left_out,
         }
         waited, settings = time.monotonic() - self.checkpoints.saved_at, strategy.settings
-        is_due = waited >= settings.checkpoint_seconds or server_round == settings.num_rounds
+        is_due = waited >= self.speed.checkpoint_seconds or server_round == settings.num_rounds
         if is_due or not progress.venue.fixed_clients:
             self.checkpoints.save(progress, strategy.state)
         progress.pending["seconds"] = time.perf_counter() - started
@@ -236,8 +236,8 @@ class Driver:
         roster = Roster(self.grid, strategy.request(), strategy.progress)
         roster.assemble()
         strategy.begin(roster.nodes, initial_arrays, saved)
+        self._choose_speed()
         folder.save_settings(strategy.settings)
-        self._hold_snapshots()
         strategy.progress.settings = strategy.settings
         if saved is None or removed:
             self.checkpoints.save(strategy.progress, strategy.state)
@@ -251,13 +251,22 @@ class Driver:
         strategy.summary()
         return roster
 
-    def _hold_snapshots(self) -> None:
-        """Not where clients sit rounds out: each would be tied to a worker for little gain."""
+    def _choose_speed(self) -> None:
         strategy, grid = self.strategy, self.grid
-        settings, progress = strategy.settings, strategy.progress
-        is_wanted = settings.checkpoint_seconds and settings.participation == 1
-        if is_wanted and progress.venue.clients_in_run_folder and isinstance(grid, Holding):
-            grid.pin({strategy.nodes[n]: strategy.size_of(m) for n, m in progress.members.items()})
+        settings, members = strategy.settings, strategy.progress.members
+        self.speed = Speed(checkpoint_seconds=settings.checkpoint_seconds or 0)
+        if not (strategy.progress.venue.clients_in_run_folder and isinstance(grid, OwnWorkers)):
+            return
+        self.speed = Speed.choose(settings, list(members.values()), strategy.stackable)
+        grid.together = self.speed.together
+        if self.speed.together > 1:
+            say(f"Up to {self.speed.together} clients train together, as one network.")
+        elif (settings.together or 1) > 1:
+            say(f"{settings.method} with {listing(settings.model.name)} cannot train together.")
+        if settings.together is None:  # Rounding depends on it, so a resume must do the same.
+            strategy.settings = settings.model_copy(update={"together": self.speed.together})
+        if self.speed.holds_snapshots:
+            grid.pin({strategy.nodes[name]: strategy.size_of(m) for name, m in members.items()})
             strategy.holds_snapshots, self.checkpoints.write_snapshots = True, grid.write_snapshots
 
     @property

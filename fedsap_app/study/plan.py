@@ -46,7 +46,15 @@ def parse_axes(words: Sequence[str]) -> dict[str, list[str]]:
 
 def run_name(settings: Settings) -> str:
     """Named by content, so that runs with equal settings are one run, now or after a restart."""
-    essence = settings.pinned().with_secure_sum(False).model_copy(update={"report": False})
+    # A run stores the plain way of running where it chose that, so the name cannot tell them apart.
+    train = settings.pinned().train
+    plain = {
+        "report": False,
+        "together": settings.together or 1,
+        "checkpoint_seconds": settings.checkpoint_seconds or 0.0,
+        "train": train.model_copy(update={"graphs": bool(train.graphs)}),
+    }
+    essence = settings.pinned().with_secure_sum(False).model_copy(update=plain)
     digest = hashlib.sha256(to_yaml(essence).encode()).hexdigest()[:8]
     return f"{re.sub(r'[^A-Za-z0-9-]', '-', settings.method)}-seed{settings.seed}-{digest}"
 

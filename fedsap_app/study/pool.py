@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
+from statistics import fmean
 
 from fedsap_app.common.errors import FedSAPError, InputError
 from fedsap_app.common.hardware import Workers, count_gpus, gpu_environment
@@ -20,6 +21,8 @@ from fedsap_app.runs.folder import RunFolder
 from fedsap_app.study.plan import run_name
 
 LOG = "log.txt"
+FIRST_ROUNDS = 2  # The very first is slower than the rest.
+Active = dict[int, tuple[Settings, subprocess.Popen[bytes], int]]  # With its rounds at the start.
 
 
 @dataclass
@@ -32,6 +35,7 @@ class Pool:
     failures: dict[str, str] = field(default_factory=dict)
     _settled: dict[str, int] = field(default_factory=dict)
     _rounds_run: int = 0
+    _has_told_duration: bool = False
     _started: float = field(default_factory=time.monotonic)
 
     def folder(self, settings: Settings) -> RunFolder:
@@ -63,7 +67,7 @@ class Pool:
         gpus = 0 if first.device == "cpu" else count_gpus()
         workers = Workers.plan(len(queue), first.num_threads, gpus, first.workers)
         self.display.show(f"Starting {len(queue)} of them, with {workers.explain()}.")
-        active: dict[int, tuple[Settings, subprocess.Popen[bytes], int]] = {}
+        active: Active = {}
         try:
             while queue or active:
                 for slot in set(range(workers.count)) - set(active):
@@ -77,6 +81,7 @@ class Pool:
                         del active[slot]
                         verdict = self._settle(settings, process.returncode, before)
                         self.display.show(f"{verdict} {self._time_left(active)}")
+                self._tell_duration(active)
                 self.display.status(self._time_left(active))
         finally:
             for _, process, _ in active.values():
@@ -120,7 +125,19 @@ class Pool:
         self.failures[name] = reason.removeprefix("Error: ")
         return f"Failed: {name}; see {folder.path / LOG}."
 
-    def _time_left(self, active: dict[int, tuple[Settings, subprocess.Popen[bytes], int]]) -> str:
+    def _tell_duration(self, active: Active) -> None:
+        """Once, from the first rounds, since a run may take hours to finish."""
+        if self._has_told_duration or self._rounds_run or not active:
+            return
+        begun = [(self.folder(s).read_metrics(), before) for s, _, before in active.values()]
+        if all(len(rows) >= before + FIRST_ROUNDS for rows, before in begun):
+            pace = fmean(rows[-1]["seconds"] for rows, _ in begun) / len(active)
+            done = sum(self._settled.values()) + sum(len(rows) for rows, _ in begun)
+            left = timedelta(seconds=round(max(self.rounds_planned - done, 0) * pace))
+            self.display.show(f"At the pace of the first rounds, the rest will take {left}.")
+            self._has_told_duration = True
+
+    def _time_left(self, active: Active) -> str:
         begun = [(len(self.folder(s).read_metrics()), before) for s, _, before in active.values()]
         run = self._rounds_run + sum(now - before for now, before in begun)
         left = self.rounds_planned - sum(self._settled.values()) - sum(now for now, _ in begun)

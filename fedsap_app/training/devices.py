@@ -24,6 +24,8 @@ def choose_device(wanted: str) -> torch.device:
             f"device={wanted}, but PyTorch sees no such GPU here. Set device=auto or, under "
             "`flwr run`, give clients a GPU share with client-resources-num-gpus."
         )
+    if kind == "cuda":  # By default its convolutions round float32 to TensorFloat-32's 10 bits.
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     return torch.device(wanted)
 
 

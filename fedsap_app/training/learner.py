@@ -1,6 +1,6 @@
 """A method's client side. The base class trains alone; a method overrides what differs."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,9 +14,9 @@ from fedsap_app.geometry.bank import class_counts
 from fedsap_app.geometry.pooled import Pooled
 from fedsap_app.geometry.rules import Rules
 from fedsap_app.models.network import Network, as_input
-from fedsap_app.training.descent import at_least_two, into_batches
+from fedsap_app.training.batches import at_least_two, into_batches
 from fedsap_app.training.examples import ClientData
-from fedsap_app.training.loop import Batch, Fit, PseudoLabels, draw_epoch, fit
+from fedsap_app.training.loop import Batch, Fit, Losses, PseudoLabels, draw_epoch, fit
 
 
 class Learner(Configured):
@@ -47,6 +47,10 @@ class Learner(Configured):
         """Unweighted terms beside cross-entropy. The server sends a weight for each name."""
         return {}
 
+    def loss_inputs(self) -> Sequence[Tensor]:
+        """A promise that this class's `losses` read only these, the batch and `options`."""
+        return ()
+
     def guess(self, weights: Mapping[str, float]) -> PseudoLabels | None:
         """Pseudo-labelled images to train on in this round, under the weight `unlabelled`."""
         return None
@@ -54,7 +58,8 @@ class Learner(Configured):
     def train(self, weights: Mapping[str, float]) -> dict[str, float]:
         """Do one round's training and return its metrics."""
         examples, settings, guesses = self.data.train, self.training(), self.guess(weights)
-        self.last_fit = fit(self.network, examples, settings, self.losses, weights, guesses=guesses)
+        losses = self.declared_losses()
+        self.last_fit = fit(self.network, examples, settings, losses, weights, guesses=guesses)
         return self.last_fit.metrics
 
     def upload(self) -> Tensors:
@@ -85,6 +90,14 @@ class Learner(Configured):
     def training(self, **changes: Any) -> TrainSettings:
         """The `train` settings, with this round's learning rate."""
         return self.settings.train.model_copy(update=changes).in_round(self.round)
+
+    def declared_losses(self) -> Losses:
+        """With a kind if the class that defines `losses` also gives their `loss_inputs`."""
+        hooks = {"losses", "loss_inputs"}
+        latest = next(base for base in type(self).__mro__ if hooks & vars(base).keys())
+        if not hooks <= vars(latest).keys():
+            return Losses(self.losses)
+        return Losses(self.losses, self.loss_inputs(), (latest, repr(self.options)))
 
     def batches(self) -> Iterator[tuple[Tensor, Tensor]]:
         """One shuffled and augmented epoch of inputs and labels, for a `train` of one's own."""

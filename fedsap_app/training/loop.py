@@ -1,6 +1,6 @@
 """Training on labels: cross-entropy, plus the terms that a method adds."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,16 +10,11 @@ from torch import Tensor, nn
 from fedsap_app.common.tensors import Tensors
 from fedsap_app.config.schema import TrainSettings
 from fedsap_app.data.augment import DISTORTION_DRAWS, SHIFT_DRAWS, Distortion, augment
+from fedsap_app.execution.executor import execute
+from fedsap_app.execution.step import Objective, Parts, Step
 from fedsap_app.geometry.pseudo_labels import pseudo_label_loss
 from fedsap_app.models.network import Network, as_input
-from fedsap_app.training.descent import (
-    Descent,
-    Draw,
-    at_least_two,
-    forward,
-    into_batches,
-    minimise,
-)
+from fedsap_app.training.batches import Draw, at_least_two, forward, into_batches
 from fedsap_app.training.examples import Examples
 
 
@@ -47,33 +42,66 @@ class Fit:
     features: Tensor  # As they were produced during the last epoch.
     labels: Tensor
 
+    @classmethod
+    def of(
+        cls,
+        metrics: dict[str, float],
+        features: Sequence[Tensor],
+        draws: Sequence[Draw],
+        examples: Examples,
+    ) -> "Fit":
+        """From the last epoch's batches, of which only the labelled images count."""
+        rows = [draw[0] for draw in draws]
+        labelled = [batch[: len(own)] for batch, own in zip(features, rows, strict=True)]
+        return cls(metrics, torch.cat(labelled), examples.labels[torch.cat(rows)])
+
+
+@dataclass(frozen=True)
+class Losses:
+    """A method's terms. Those of one `kind` are the same function of a batch and of `inputs`."""
+
+    of: Callable[[Batch], Tensors]
+    inputs: Sequence[Tensor] = ()
+    kind: Hashable | None = None
+
+
+NO_LOSSES = Losses(lambda batch: {}, kind="none")
+
 
 def fit(
     network: Network,
     examples: Examples,
     settings: TrainSettings,
-    extra_losses: Callable[[Batch], Tensors] = lambda batch: {},
+    losses: Losses = NO_LOSSES,
     weights: Mapping[str, float] | None = None,
     parameters: Iterable[nn.Parameter] | None = None,
     clip: float | None = None,
     guesses: PseudoLabels | None = None,
 ) -> Fit:
-    """Minimise cross-entropy plus Σ weights[name] · extra_losses(batch)[name].
+    """Minimise cross-entropy plus Σ weights[name] · losses.of(batch)[name].
 
     Only `parameters` are trained, where given. `guesses` add the term `unlabelled`.
     """
-    trained = list(network.parameters() if parameters is None else parameters)
+    trained = dict.fromkeys(network.parameters() if parameters is None else parameters)
+    others = [each for each in (*network.parameters(), *network.buffers()) if each not in trained]
     network.zero_grad()
     network.train()
-    objective = Supervised(network, examples, settings, extra_losses, guesses)
-    epochs = (
-        into_batches(draw_epoch(len(examples), settings, guesses), settings, examples.labels.device)
-        for _ in range(settings.epochs)
-    )
-    weights = {"cross_entropy": 1.0, **(weights or {})}
-    descent = minimise(objective, epochs, trained, settings, weights, clip)
-    metrics = {name: float(value) for name, value in descent.metrics.items()}
-    return Fit(metrics, *objective.seen(descent))
+    blueprint, kind = getattr(network, "blueprint", None), None
+    if blueprint and losses.kind:
+        kind = losses.kind, blueprint, tuple(each in trained for each in network.parameters())
+    function = Supervised(network, settings, losses.of)
+    objective = Objective(function, list(trained), [*others, *losses.inputs], kind)
+    draws: list[Draw] = []
+
+    def epochs() -> Iterator[Iterator[Parts]]:
+        for _ in range(settings.epochs):
+            columns = draw_epoch(len(examples), settings, guesses)
+            draws[:] = into_batches(columns, settings, examples.labels.device)
+            yield (gather(draw, examples, guesses) for draw in draws)
+
+    step = Step(objective, settings, {"cross_entropy": 1.0, **(weights or {})}, clip)
+    descent = execute(step, epochs())
+    return Fit.of(descent.metrics, descent.features, draws, examples)
 
 
 def draw_epoch(
@@ -96,30 +124,34 @@ def draw_epoch(
     return columns
 
 
+def gather(draw: Draw, examples: Examples, guesses: PseudoLabels | None, dim: int = 0) -> Parts:
+    """The batch that was drawn: inputs, labels and shifts, then the same for the guesses."""
+    rows, shifts, *guessed = at_least_two(draw, dim)
+    batch = [examples.inputs[rows], examples.labels[rows], shifts]
+    if guesses:
+        pool, picks = guesses.examples, guessed[0].flatten(dim)
+        batch += [pool.inputs[picks], pool.labels[picks], guessed[1]]
+    return batch
+
+
 @dataclass(frozen=True)
 class Supervised:
     """The objective. For a stack of clients `dim` is 1, and every tensor has them on its first."""
 
     network: Callable[[Tensor], Sequence[Tensor]]
-    examples: Examples
     settings: TrainSettings
     extra_losses: Callable[[Batch], Tensors]
-    guesses: PseudoLabels | None
     dim: int = 0
 
-    def __call__(self, draw: Draw) -> tuple[Tensors, Tensor]:
-        rows, shifts, *guessed = at_least_two(draw, self.dim)
-        images = self.examples.inputs[rows.flatten()]
-        images = augment(images, self.settings.augment, shifts.flatten(0, self.dim))
-        inputs = as_input(images).unflatten(0, rows.shape)
-        labels = [self.examples.labels[rows]]
-        if self.guesses:
-            pool, picks = self.guesses.examples, guessed[0].flatten(self.dim)
+    def __call__(self, batch: Parts) -> tuple[Tensors, Tensor]:
+        images, labels, dim = batch[0].flatten(0, self.dim), batch[1::3], self.dim
+        images = augment(images, self.settings.augment, batch[2].flatten(0, dim))
+        inputs = as_input(images).unflatten(0, labels[0].shape)
+        if guessed := batch[3:]:
             mirror = self.settings.augment == "flip-shift"
             distort = Distortion(0.6, mirror, degrees=20, colour=0.4, cutout=0.3)
-            strong = distort(as_input(pool.inputs[picks.flatten()]), guessed[1].flatten(0, -2))
-            inputs = torch.cat([inputs, strong.unflatten(0, picks.shape)], self.dim)
-            labels.append(pool.labels[picks])
+            strong = distort(as_input(guessed[0].flatten(0, dim)), guessed[2].flatten(0, -2))
+            inputs = torch.cat([inputs, strong.unflatten(0, labels[1].shape)], dim)
         features, logits = forward(self.network, inputs, self.settings)
         terms = torch.vmap(self._terms) if self.dim else self._terms
         return terms(inputs, features, logits, *labels), features
@@ -134,12 +166,3 @@ class Supervised:
             inputs, features, logits = inputs[:size], features[:size], logits[:size]
         terms["cross_entropy"] = F.cross_entropy(logits, labels)
         return terms | self.extra_losses(Batch(inputs, labels, features, logits))
-
-    def seen(self, descent: Descent) -> tuple[Tensor, Tensor]:
-        """The last epoch's features and labels, of the labelled images alone."""
-        rows = [draw[0] for draw in descent.draws]
-        features = [
-            batch.narrow(self.dim, 0, own.shape[self.dim])
-            for batch, own in zip(descent.features, rows, strict=True)
-        ]
-        return torch.cat(features, self.dim), self.examples.labels[torch.cat(rows, self.dim)]

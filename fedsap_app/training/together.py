@@ -1,24 +1,48 @@
 """One round's training for several clients at once, equal within rounding to each one's own."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from itertools import accumulate
 
 import torch
-from torch import Tensor
+from torch import nn
 
-from fedsap_app.models.stack import Stack
-from fedsap_app.training.descent import Draw, batch_sizes, into_batches, minimise
+from fedsap_app.execution.checking import given_up
+from fedsap_app.execution.stack import STACKABLE, STACKING, Stack, check_stacking
+from fedsap_app.execution.stacked import execute_stacked
+from fedsap_app.execution.step import Objective, Step
+from fedsap_app.models.blueprint import Blueprint
+from fedsap_app.models.network import Network
+from fedsap_app.training.batches import Draw, batch_sizes, into_batches
 from fedsap_app.training.examples import Examples
 from fedsap_app.training.learner import Learner
-from fedsap_app.training.loop import Fit, PseudoLabels, Supervised, draw_epoch
+from fedsap_app.training.loop import Fit, PseudoLabels, Supervised, draw_epoch, gather
+
+_checked: set[tuple[Blueprint, torch.device]] = set()
+
+
+def can_train_together(learners: Sequence[Learner]) -> bool:
+    """For clients with one blueprint. A process tries each blueprint against plain PyTorch."""
+    blueprint, device = learners[0].network.blueprint, learners[0].device
+    if len(learners) < 2 or blueprint.name not in STACKABLE or blueprint.frozen:
+        return False
+    if STACKING not in given_up and (blueprint, device) not in _checked:
+        _checked.add((blueprint, device))
+        images = torch.rand(2, 4, *blueprint.shape, generator=torch.Generator().manual_seed(0))
+        networks = [_layers(learner.network) for learner in learners[:2]]
+        check_stacking(networks, images.movedim(-1, 2).to(device))
+    return STACKING not in given_up
 
 
 def train_together(
     learners: Sequence[Learner], weights: Mapping[str, float], seeds: Sequence[int]
 ) -> list[dict[str, float]]:
-    """`Learner.train` for each. They must be alike in their network, losses and image count."""
+    """`Learner.train` for each. They must be alike in their network and losses.
+
+    It is fastest if they come in the order of their sizes.
+    """
     first = learners[0]
-    settings, count = first.training(), len(first.data.train)
+    settings, losses = first.training(), first.declared_losses()
     generators = [torch.Generator().manual_seed(seed) for seed in seeds]
     guesses = [learner.guess(weights) for learner in learners]
     examples, starts = _joined([learner.data.train for learner in learners])
@@ -26,32 +50,44 @@ def train_together(
     if guesses[0]:
         pool, pool_starts = _joined([each.examples for each in guesses if each])
         pooled = PseudoLabels(pool, guesses[0].ratio)
+    counts = [len(learner.data.train) for learner in learners]
+    last_epoch: dict[int, list[Draw]] = {}
 
-    def epoch() -> list[Draw]:
-        each = [draw_epoch(count, settings, *own) for own in zip(guesses, generators, strict=True)]
-        columns = [torch.stack(column) for column in zip(*each, strict=True)]
-        columns[0] += starts[:, None]
-        if pooled:
-            columns[2] += pool_starts[:, None, None]
-        return into_batches(columns, settings, first.device, dim=1)
+    def draws_of(client: int) -> Iterator[Draw]:
+        for _ in range(settings.epochs):
+            columns = draw_epoch(counts[client], settings, guesses[client], generators[client])
+            columns[0] += starts[client]
+            if pooled:
+                columns[2] += pool_starts[client]
+            last_epoch[client] = into_batches(columns, settings, first.device)
+            yield from last_epoch[client]
 
-    stack = Stack([learner.network for learner in learners], generators)
-    objective = Supervised(stack, examples, settings, first.losses, pooled, dim=1)
-    epochs = (epoch() for _ in range(settings.epochs))
-    weights = {"cross_entropy": 1.0, **weights}
-    descent = minimise(objective, epochs, stack.parameters(), settings, weights)
-    stack.unstack(settings.epochs * len(batch_sizes(count, settings)))
-    features, labels = objective.seen(descent)
-    metrics = [
-        {name: float(values[index]) for name, values in descent.metrics.items()}
-        for index in range(len(learners))
-    ]
-    for index, learner in enumerate(learners):
-        learner.last_fit = Fit(metrics[index], features[index], labels[index])
-    return metrics
+    def step_of(stack: Stack) -> Step:
+        function = Supervised(stack, settings, losses.of, dim=1)
+        kind = losses.kind and (losses.kind, first.network.blueprint, STACKING)
+        others = [*stack.buffers(), *losses.inputs]
+        objective = Objective(function, stack.parameters(), others, kind)
+        return Step(objective, settings, {"cross_entropy": 1.0, **weights})
+
+    descents = execute_stacked(
+        Stack([_layers(learner.network) for learner in learners], generators),
+        step_of,
+        partial(gather, examples=examples, guesses=pooled, dim=1),
+        [draws_of(client) for client in range(len(learners))],
+        [batch_sizes(count, settings) * settings.epochs for count in counts],
+    )
+    for client, (learner, descent) in enumerate(zip(learners, descents, strict=True)):
+        draws = last_epoch[client]
+        learner.last_fit = Fit.of(descent.metrics, descent.features[-len(draws) :], draws, examples)
+    return [descent.metrics for descent in descents]
 
 
-def _joined(parts: Sequence[Examples]) -> tuple[Examples, Tensor]:
+def _layers(network: Network) -> list[nn.Module]:
+    encoder = [layer for layer in network.encoder.modules() if type(layer) is not nn.Sequential]
+    return [*encoder, network.dropout, network.head]
+
+
+def _joined(parts: Sequence[Examples]) -> tuple[Examples, list[int]]:
     """All the examples as one set, and the row at which each part starts."""
     inputs, labels = torch.cat([p.inputs for p in parts]), torch.cat([p.labels for p in parts])
-    return Examples(inputs, labels), torch.tensor([0, *accumulate(map(len, parts[:-1]))])
+    return Examples(inputs, labels), [0, *accumulate(map(len, parts[:-1]))]

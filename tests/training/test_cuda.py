@@ -5,9 +5,10 @@ import pytest
 import torch
 
 import fedsap_app
+from fedsap_app.execution import checking, executor
+from fedsap_app.execution.optimizers import SGD
 from fedsap_app.runs.folder import RunFolder
-from fedsap_app.training import descent
-from fedsap_app.training.optimizers import SGD
+from fedsap_app.training.devices import choose_device
 from tests.support import FROM_SCRATCH, close, digits, models, small_run
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -15,11 +16,18 @@ SHORT = {"rounds": 2, "clients": 2, "data.shots": 12, "train.augment": "shift", 
 SEMI = {"data.labelled": 0.5, "data.shots": 24, "semi.start": 0, "semi.threshold": 0}
 
 
-@pytest.fixture
-def exact():
-    """Without TensorFloat-32, so that two ways to compute differ by float32's rounding alone."""
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        yield
+@pytest.fixture(autouse=True)
+def no_fast_path_fails_its_check():
+    checking.given_up.clear()
+    yield
+    assert not checking.given_up
+
+
+def test_float32_is_not_rounded_to_tensor_float():
+    images, kernel = torch.randn(8, 64, 16, 16), torch.randn(64, 64, 3, 3)
+    device = choose_device("cuda")
+    found = torch.conv2d(images.to(device), kernel.to(device)).cpu()
+    assert (found - torch.conv2d(images, kernel)).norm() < 2e-5 * found.norm()
 
 
 @pytest.mark.parametrize("method", FROM_SCRATCH)
@@ -31,11 +39,13 @@ def test_every_method_learns(tmp_path, method):
 
 
 @pytest.mark.parametrize("method", FROM_SCRATCH)
-def test_graphs_and_plain_steps_agree_with_the_cpu(tmp_path, exact, method):
+def test_graphs_and_plain_steps_agree_with_the_cpu(tmp_path, method):
     overrides = SHORT | {"method": method, "train.lr": 0.001}
     on_cpu = small_run(tmp_path / "cpu", overrides | {"device": "cpu"}).folder
     for graphs in False, True:
-        run = small_run(tmp_path / str(graphs), overrides | {"train.graphs": graphs}).folder
+        run = small_run(
+            tmp_path / str(graphs), overrides | {"train.graphs": graphs, "together": 1}
+        ).folder
         ours, theirs = (RunFolder(f).read_metrics()[-1]["train"] for f in (run, on_cpu))
         for name in (name for name in theirs if name.startswith(("loss/", "count/"))):
             assert ours[name] == pytest.approx(theirs[name], rel=0.01, abs=1e-3), name
@@ -44,7 +54,7 @@ def test_graphs_and_plain_steps_agree_with_the_cpu(tmp_path, exact, method):
 
 
 @pytest.mark.parametrize("extra", [{}, SEMI], ids=["labelled", "semi"])
-def test_clients_trained_together_agree_with_the_cpu(tmp_path, exact, extra):
+def test_clients_trained_together_agree_with_the_cpu(tmp_path, extra):
     on_cpu = small_run(tmp_path / "cpu", SHORT | extra | {"device": "cpu"})
     together = small_run(
         tmp_path / "together", SHORT | extra | {"together": 2, "train.graphs": True}
@@ -55,7 +65,7 @@ def test_clients_trained_together_agree_with_the_cpu(tmp_path, exact, extra):
 @pytest.mark.parametrize("method", FROM_SCRATCH)
 def test_no_step_waits_for_the_gpu(tmp_path, monkeypatch, method):
     """From a client's first weight update to its last, anything that waits is an error."""
-    update, moved, updates = SGD.step, descent.moved, []
+    update, moved, updates = SGD.step, executor.moved, []
 
     def forbid(*arguments):
         updates.append(update(*arguments))
@@ -66,9 +76,12 @@ def test_no_step_waits_for_the_gpu(tmp_path, monkeypatch, method):
         return moved(*arguments)
 
     monkeypatch.setattr(SGD, "step", forbid)
-    monkeypatch.setattr(descent, "moved", allow)
+    monkeypatch.setattr(executor, "moved", allow)
     try:
-        small_run(tmp_path / "run", SHORT | SEMI | {"method": method})
+        small_run(
+            tmp_path / "run",
+            SHORT | SEMI | {"method": method, "train.graphs": False, "together": 1},
+        )
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert len(updates) > 10

@@ -9,10 +9,10 @@ import fedsap_app
 from fedsap_app.config.schema import TrainSettings
 from fedsap_app.models.network import Network
 from fedsap_app.runs.folder import RunFolder
-from fedsap_app.training import descent
-from fedsap_app.training.descent import batch_sizes
+from fedsap_app.training import batches
+from fedsap_app.training.batches import batch_sizes
 from fedsap_app.training.examples import Examples
-from fedsap_app.training.loop import fit
+from fedsap_app.training.loop import Losses, fit
 from tests.support import FROM_SCRATCH, models, same, small_run
 
 
@@ -33,7 +33,7 @@ def test_the_loop_equals_plain_pytorch(name, make):
     )
     torch.manual_seed(1)
     result = fit(
-        ours, examples, settings, lambda b: {"size": b.features.square().mean()}, {"size": 0.3}
+        ours, examples, settings, Losses(lambda b: {"size": b.features.square().mean()}), {"size": 0.3}
     )
     torch.manual_seed(1)
     optimiser = make(theirs.parameters())
@@ -85,9 +85,9 @@ def test_every_method_trains_with_bf16_layers(tmp_path, monkeypatch, method):
     """Also on a processor that has to emulate it."""
     overrides = {"method": method, "clients": 1, "rounds": 2, "train.precision": "bf16"}
     overrides |= {"data.labelled": 0.5, "semi.threshold": 0, "fedtgp.server-epochs": 1}
-    monkeypatch.setattr(descent, "has_bf16", lambda device: False)
+    monkeypatch.setattr(batches, "has_bf16", lambda device: False)
     plain = RunFolder(small_run(tmp_path / "plain", overrides).folder).read_metrics()[-1]["train"]
-    monkeypatch.setattr(descent, "has_bf16", lambda device: True)
+    monkeypatch.setattr(batches, "has_bf16", lambda device: True)
     half = RunFolder(small_run(tmp_path / "half", overrides).folder).read_metrics()[-1]["train"]
     losses = [name for name in plain if name.startswith("loss/")]
     assert [half[name] for name in losses] != [plain[name] for name in losses]

@@ -3,18 +3,32 @@
 Flower can take that connection from pyproject.toml, but then rewrites the file and replaces the
 user's default connection on every run. Instead, `flwr` imports this package when it checks the
 app, just before it looks the connection up. It is added only if it is asked for and missing.
+Unless the user has edited it, it follows whether the machine has a GPU.
 """
 
 import sys
 from pathlib import Path
 
+from fedsap_app.common.hardware import WORKERS_PER_GPU, count_gpus
+
 CONNECTION = "local-simulation"
-OPTIONS = {"num-supernodes": 20, "backend": {"client-resources": {"num-cpus": 1, "num-gpus": 0.0}}}
+GPU_SHARES = 0.0, 1 / WORKERS_PER_GPU
 
 if CONNECTION in sys.argv and "flwr.cli.app" in sys.modules and Path(sys.argv[0]).stem == "flwr":
     from flwr.cli import flower_config
 
-    if CONNECTION not in flower_config.read_flower_config()[0].get("superlink", {}):
-        fields = {"address": ":local:", "options": OPTIONS}
-        connection = flower_config.parse_superlink_connection(fields, CONNECTION)
-        flower_config.write_superlink_connection(connection)
+    without_gpu, with_gpu = (
+        {
+            "address": ":local:",
+            "options": {
+                "num-supernodes": 20,
+                "backend": {"client-resources": {"num-cpus": 1, "num-gpus": share}},
+            },
+        }
+        for share in GPU_SHARES
+    )
+    wanted, other = (with_gpu, without_gpu) if count_gpus() else (without_gpu, with_gpu)
+    if flower_config.read_flower_config()[0].get("superlink", {}).get(CONNECTION, other) == other:
+        flower_config.write_superlink_connection(
+            flower_config.parse_superlink_connection(wanted, CONNECTION)
+        )

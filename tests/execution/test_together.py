@@ -6,12 +6,18 @@ from torch import nn
 
 import fedsap_app
 from fedsap_app import RunError
+from fedsap_app.client import together
 from fedsap_app.config.registry import METHODS, load_method
-from fedsap_app.engines import together
+from fedsap_app.engines.inline import InlineGrid
+from fedsap_app.execution import checking
+from fedsap_app.execution.stack import Stack
+from fedsap_app.execution.stacked import schedule
 from fedsap_app.runs.folder import RunFolder
+from fedsap_app.training import together as training
 from tests.support import SMALL, close, models, same, small_run
 
 SEMI = {"data.labelled": 0.5, "semi.start": 0, "semi.threshold": 0.6}
+UNEQUAL = {"data.partition": "dirichlet", "data.alpha": 1, "data.classes": "0,1,2"}
 
 
 @pytest.fixture
@@ -38,6 +44,8 @@ def groups(monkeypatch):
         {"train.batch-size": 1, "data.shots": 3},
         {"train.optimizer": "adamw", "train.lr": 1e-4, "train.schedule": "cosine"},
         SEMI,
+        UNEQUAL | SEMI | {"model.name": "cnn", "train.epochs": 2},
+        UNEQUAL | {"train.optimizer": "adamw", "train.lr": 1e-4, "train.epochs": 2},
     ],
     ids=str,
 )
@@ -68,6 +76,29 @@ def test_what_cannot_be_stacked_trains_one_by_one(tmp_path, groups, overrides):
     assert same(models(joined.folder), models(small_run(tmp_path / "apart", overrides).folder))
 
 
+def test_unequal_clients_share_the_steps_that_they_have_alike():
+    """Three steps of the first, two and a short one of the next two, and one of the last."""
+    assert schedule([[8, 8, 8], [8, 8, 3], [8, 8, 3], [8]]) == [
+        (range(4), range(1)),
+        (range(3), range(1, 2)),
+        (range(1), range(2, 3)),
+        (range(1, 3), range(2, 3)),
+    ]
+    assert schedule([[8, 8, 5]] * 2) == [(range(2), range(3))]
+
+
+def test_a_stack_that_gives_other_numbers_is_given_up(tmp_path, groups, monkeypatch, capsys):
+    forward = Stack.__call__
+    monkeypatch.setattr(Stack, "__call__", lambda stack, images: forward(stack, images.flip(0)))
+    monkeypatch.setattr(training, "_checked", set())
+    try:
+        run = fedsap_app.run(None, SMALL | {"together": 4}, out=tmp_path / "run")
+    finally:
+        checking.given_up.clear()
+    assert capsys.readouterr().out.count("training clients together failed a check") == 1
+    assert not groups and same(models(run.folder), models(small_run(tmp_path / "apart").folder))
+
+
 def test_divergence_in_a_stack_is_reported(tmp_path):
     with pytest.raises(RunError, match=r"lower train\.lr"):
         small_run(tmp_path / "run", {"together": 4, "train.lr": 1e30})
@@ -95,7 +126,7 @@ def test_a_users_model_trains_as_it_is_and_the_log_says_so(tmp_path, capsys, mod
 
 
 def test_a_stack_that_does_not_fit_is_freed_before_its_clients_train_alone(tmp_path, monkeypatch):
-    held, alive, deliver = [], [], together.TogetherGrid.deliver
+    held, alive, deliver = [], [], InlineGrid.deliver
 
     def too_large(*arguments):
         activations = torch.zeros(10)
@@ -107,7 +138,7 @@ def test_a_stack_that_does_not_fit_is_freed_before_its_clients_train_alone(tmp_p
         return deliver(grid, message)
 
     monkeypatch.setattr(together, "train_together", too_large)
-    monkeypatch.setattr(together.TogetherGrid, "deliver", watching)
+    monkeypatch.setattr(InlineGrid, "deliver", watching)
     run = small_run(tmp_path / "run", {"together": 4})
     assert alive and not any(alive)
     assert same(models(run.folder), models(small_run(tmp_path / "apart").folder))

@@ -1,16 +1,23 @@
-"""Several clients' networks of one shape, run as a single network with grouped layers."""
+"""Several clients' networks of one shape, run as a single network with grouped layers.
+
+`torch.vmap` would serve any model, but on a CPU it takes up to twice as long as this, and no less
+than training the clients one by one: its convolutions cannot keep the channels-last layout.
+"""
 
 from collections.abc import Sequence
+from copy import copy, deepcopy
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fedsap_app.common.tensors import Tensors
-from fedsap_app.models.network import Network
+from fedsap_app.execution.checking import agree, give_up
 
 # `Stack` rewrites each layer as these architectures use it. Any other could differ unnoticed.
 STACKABLE = ("cnn-bn", "cnn", "cnn-wide", "lenet")
+STACKING = "training clients together"
+Layers = Sequence[nn.Module]  # One client's, in order. The last two are dropout and the head.
 
 
 class Stack:
@@ -20,13 +27,32 @@ class Stack:
     from each client's generator, so they are those that it would have drawn alone.
     """
 
-    def __init__(self, networks: Sequence[Network], generators: Sequence[torch.Generator]) -> None:
+    def __init__(self, networks: Sequence[Layers], generators: Sequence[torch.Generator]) -> None:
         self.clients, self.generators = len(networks), generators
-        self.columns = list(zip(*map(_layers, networks), strict=True))
+        self.columns = list(zip(*networks, strict=True))
         self.tensors = [_joined(column) for column in self.columns]
 
     def parameters(self) -> list[Tensor]:
         return [t for layer in self.tensors for t in layer.values() if t.requires_grad]
+
+    def buffers(self) -> list[Tensor]:
+        return [t for layer in self.tensors for t in layer.values() if not t.requires_grad]
+
+    def rows(self, joined: Tensor, clients: range) -> Tensor:
+        """A view of these clients' part of a tensor that has the form of one of ours."""
+        each = len(joined) // self.clients
+        view = joined.detach()[clients.start * each : clients.stop * each]
+        return view.requires_grad_(joined.requires_grad)
+
+    def part(self, clients: range) -> "Stack":
+        """These clients alone. Training them trains them here too."""
+        part = copy(self)
+        part.clients, part.generators = len(clients), [self.generators[each] for each in clients]
+        part.tensors = [
+            {name: self.rows(joined, clients) for name, joined in layer.items()}
+            for layer in self.tensors
+        ]
+        return part
 
     def __call__(self, images: Tensor) -> tuple[Tensor, Tensor]:
         x = images.permute(1, 3, 4, 0, 2).flatten(3).permute(0, 3, 1, 2)
@@ -34,18 +60,18 @@ class Stack:
         outputs = []
         for (layer, *_), tensors in zip(self.columns, self.tensors, strict=True):
             outputs.append(x := self._apply(layer, tensors, x))
-        return outputs[-3], x  # The encoder is followed by dropout and the head.
+        return outputs[-3], x
 
     @torch.no_grad()
-    def unstack(self, steps: int) -> None:
-        """Hand each network its weights, after `steps` batches."""
+    def unstack(self, steps: Sequence[int]) -> None:
+        """Hand each network its weights, after that many batches."""
         for column, tensors in zip(self.columns, self.tensors, strict=True):
             for name, joined in tensors.items():
                 for layer, part in zip(column, joined.chunk(self.clients), strict=True):
                     getattr(layer, name).copy_(part)
-            for layer in column:
+            for layer, count in zip(column, steps, strict=True):
                 if isinstance(layer, nn.BatchNorm2d) and layer.num_batches_tracked is not None:
-                    layer.num_batches_tracked.add_(steps)
+                    layer.num_batches_tracked.add_(count)
 
     def _apply(self, layer: nn.Module, tensors: Tensors, x: Tensor) -> Tensor:
         clients, weight, bias = self.clients, tensors.get("weight"), tensors.get("bias")
@@ -74,9 +100,26 @@ class Stack:
         return torch.cat(masks, int(x.ndim == 4)) / kept
 
 
-def _layers(network: Network) -> list[nn.Module]:
-    encoder = [layer for layer in network.encoder.modules() if type(layer) is not nn.Sequential]
-    return [*encoder, network.dropout, network.head]
+def check_stacking(networks: Sequence[Layers], images: Tensor) -> None:
+    """Give stacking up unless copies of the networks, without dropout, get the same gradients."""
+    copies = [nn.Sequential(*deepcopy(list(layers))).train() for layers in networks]
+    for layer in (layer for network in copies for layer in network):
+        if isinstance(layer, nn.Dropout | nn.Dropout2d):
+            layer.p = 0.0
+    plain = torch.stack([network(own) for network, own in zip(copies, images, strict=True)])
+    by_client = [
+        torch.autograd.grad(plain.sin().sum(), list(network.parameters()), retain_graph=True)
+        for network in copies
+    ]
+    try:
+        stack = Stack([list(network) for network in copies], [])
+        ours = stack(images)[1]
+        slopes = torch.autograd.grad(ours.sin().sum(), stack.parameters())
+    except RuntimeError as error:
+        return give_up(STACKING, error)
+    wanted = [torch.cat(column) for column in zip(*by_client, strict=True)]
+    if not (agree([ours], [plain]) and agree(slopes, wanted)):
+        give_up(STACKING)
 
 
 def _joined(column: Sequence[nn.Module]) -> Tensors:

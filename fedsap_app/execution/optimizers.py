@@ -17,20 +17,24 @@ from fedsap_app.config.schema import TrainSettings
 class SGD:
     def __init__(self, settings: TrainSettings) -> None:
         self.settings = settings
-        self.moments: dict[Tensor, list[Tensor]] = {}
+        self.lr: float | Tensor = settings.lr
+        self.moments: dict[Tensor, list[Any]] = {}
+
+    def moments_of(self, parameter: Tensor) -> list[Any]:
+        if parameter not in self.moments:
+            self.moments[parameter] = self._start(parameter)
+        return self.moments[parameter]
 
     @torch.no_grad()
     def step(self, trained: Sequence[Tensor]) -> None:
         """Move the parameters that have a gradient, and clear it."""
+        common = {"lr": self.lr, "weight_decay": self.settings.weight_decay, "maximize": False}
         moving = [parameter for parameter in trained if parameter.grad is not None]
-        for parameter in moving:
-            if parameter not in self.moments:
-                self.moments[parameter] = self._start(parameter)
-        moments = [list(column) for column in zip(*map(self.moments.get, moving), strict=True)]
-        common = {"lr": self.settings.lr, "weight_decay": self.settings.weight_decay}
-        if moving:
-            gradients = [parameter.grad for parameter in moving]
-            self._move(moving, gradients, *moments, fused=True, maximize=False, **common)
+        for fused in True, False:
+            if part := [parameter for parameter in moving if _is_dense(parameter) == fused]:
+                moments = map(list, zip(*map(self.moments_of, part), strict=True))
+                gradients = [parameter.grad for parameter in part]
+                self._move(part, gradients, *moments, fused=fused, foreach=False, **common)
         for parameter in moving:
             parameter.grad = None
 
@@ -40,6 +44,11 @@ class SGD:
     def _move(self, *tensors: Any, **common: Any) -> None:
         momentum = self.settings.momentum
         sgd(*tensors, momentum=momentum, dampening=0.0, nesterov=False, **common)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    """The fused kernels cannot take a view with gaps."""
+    return tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
 
 
 class AdamW(SGD):

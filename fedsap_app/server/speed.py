@@ -1,0 +1,73 @@
+"""How a simulation is run: which clients train together, and where their state is kept.
+
+The rules look at the model, the data and the machine, and never at a clock.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Protocol, runtime_checkable
+
+from fedsap_app.common.hardware import count_cores, count_gpus
+from fedsap_app.config.schema import Settings
+from fedsap_app.execution.stack import STACKABLE
+from fedsap_app.runs.progress import Profile
+
+# On a CPU, stacking pays where a round has many steps that are mostly overhead.
+LIGHT_MODELS, MOST_PIXELS_PER_BATCH, FEWEST_STEPS = ("cnn-bn", "cnn", "lenet"), 32**3, 10
+FEWEST_TOGETHER, MOST_TOGETHER = 4, {"cpu": 10, "cuda": 50}
+CHECKPOINT_SECONDS = 30.0
+# Of all clients' models. Smaller ones cost nothing to write, and larger ones too much to hold.
+FEWEST_BYTES, MOST_BYTES_HELD = 10**7, 2 * 10**8
+
+
+@runtime_checkable
+class OwnWorkers(Protocol):
+    """A Grid that runs the clients itself."""
+
+    together: int  # It answers up to so many training messages at once.
+
+    def pin(self, sizes: Mapping[int, int]) -> None:
+        """From now on, serve each node in one process. `sizes` says how much work each is."""
+
+    def write_snapshots(self, paths: list[Path]) -> Callable[[], None]:
+        """Called between rounds. The result, called in another thread, returns once they exist."""
+
+
+@dataclass(frozen=True)
+class Speed:
+    together: int = 1
+    checkpoint_seconds: float = 0.0
+    holds_snapshots: bool = False
+
+    @classmethod
+    def choose(cls, settings: Settings, clients: list[Profile], is_stackable: bool) -> "Speed":
+        """What the settings leave open. A run with a deadline may lose workers, so it is plain."""
+        size = sum(client.model_bytes for client in clients)
+        is_on_gpu = all(client.device == "cuda" for client in clients)
+        seconds, has_room = settings.checkpoint_seconds, True
+        if seconds is None:
+            pays = (is_on_gpu or size >= FEWEST_BYTES) and not settings.deadline
+            seconds, has_room = CHECKPOINT_SECONDS * pays, is_on_gpu or size <= MOST_BYTES_HELD
+        together = 1
+        if is_stackable and not settings.model.is_frozen and {*settings.model.name} & {*STACKABLE}:
+            together = settings.together or _together(settings, clients, is_on_gpu)
+        # Clients that sit rounds out would be tied to a worker for little gain.
+        return cls(together, seconds, bool(seconds) and has_room and settings.participation == 1)
+
+
+def _together(settings: Settings, clients: list[Profile], is_on_gpu: bool) -> int:
+    """As many as leave a stack for every core, or GPU."""
+    train, cohort = settings.train, settings.cohort_size(len(clients))
+    pixels = max(math.prod(client.blueprint.shape[:2]) for client in clients) * train.batch_size
+    steps = fmean(client.train_images for client in clients) * train.epochs / train.batch_size
+    is_light = {*settings.model.name} <= {*LIGHT_MODELS} and pixels <= MOST_PIXELS_PER_BATCH
+    if settings.deadline or settings.ray_address or settings.plugins:
+        return 1
+    if is_on_gpu:
+        return min(MOST_TOGETHER["cuda"], math.ceil(cohort / max(1, count_gpus())))
+    share = math.ceil(cohort / max(1, count_cores() // settings.num_threads))
+    pays = is_light and steps >= FEWEST_STEPS and share >= FEWEST_TOGETHER
+    return min(MOST_TOGETHER["cpu"], share) if pays else 1
