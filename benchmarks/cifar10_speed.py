@@ -1,38 +1,57 @@
-"""Seconds per round of the `cifar10` preset on a CPU, beside another checkout of FedSAP.
+"""A round of the `cifar10` preset on a CPU, beside another checkout of FedSAP.
 
-Both have the preset's own settings but for the rounds. The first round is left out.
+Both have the default settings, but for fewer rounds and common test images. The first round is
+left out of the time. A few steps in float64 show whether the arithmetic is still plain PyTorch's.
 """
 
-import os
 import tempfile
+from copy import deepcopy
 from pathlib import Path
-from statistics import median
 
-from common import FEDSAP, arguments, record, timed_command, with_code
+import torch
+from common import FEDSAP, arguments, record
+from speed import Watched
+from torch import nn
 
-from fedsap_app.data.cache import cache_root
+import fedsap_app
+from fedsap_app.config.registry import traits_of
+from fedsap_app.models.network import build_network
+from fedsap_app.models.planning import plan_model
+from fedsap_app.models.weights import locate_weights
 from fedsap_app.runs.folder import RunFolder
+from fedsap_app.training.examples import Examples
+from fedsap_app.training.loop import fit
 
-ROUNDS = 4
+ROUNDS, STEPS = 3, 3
 
 
 def timed(checkout, source):
-    os.environ.update(with_code(checkout))
     with tempfile.TemporaryDirectory() as scratch:
-        run, words = RunFolder(Path(scratch) / "run"), [f"data.source={source}", f"rounds={ROUNDS}"]
-        command = [
-            *FEDSAP,
-            "run",
-            "cifar10",
-            *words,
-            "device=cpu",
-            "report=false",
-            "--out",
-            run.path,
-        ]
-        peak = timed_command(command, cache_root(), Path(scratch) / "log")["peak_gb"]
-        seconds = median(row["seconds"] for row in run.read_metrics()[1:])
-    return {"seconds_per_round": round(seconds, 1), "largest_process_gb": peak}
+        words = [f"data.source={source}", f"rounds={ROUNDS}", "data.common-per-class=1"]
+        command = [*FEDSAP, "run", "cifar10", *words, "device=cpu", "report=false"]
+        watched = Watched([*command, "--out", scratch], every=2, checkout=checkout)
+        return watched.figures(RunFolder(Path(scratch)).read_metrics())
+
+
+def largest_difference_in_float64():
+    settings = fedsap_app.load_settings("cifar10", {"train.epochs": STEPS})
+    name, train = settings.model.name[0], settings.train.model_copy(update={"augment": "none"})
+    weights = locate_weights(name)
+    blueprint = plan_model(settings, traits_of(settings.method), name, weights, None)
+    torch.manual_seed(0)
+    ours = build_network(blueprint, 10, weights).double()
+    plain = deepcopy(ours).train()
+    for layer in (each for each in plain.modules() if isinstance(each, nn.Conv2d)):
+        layer.__class__ = nn.Conv2d
+    batch = Examples(torch.rand(32, 3, 32, 32).double(), torch.arange(32) % 3)
+    optimiser = torch.optim.SGD(plain.parameters(), train.lr, train.momentum)
+    for _ in range(STEPS):
+        optimiser.zero_grad()
+        nn.functional.cross_entropy(plain(batch.inputs)[1], batch.labels).backward()
+        optimiser.step()
+    fit(ours, batch, train)
+    theirs = plain.state_dict()
+    return max(float((t - theirs[key]).abs().max()) for key, t in ours.state_dict().items())
 
 
 def main():
@@ -41,7 +60,10 @@ def main():
     options = parser.parse_args()
     checkouts = {"before": options.before, "now": None}
     source = Path(options.cifar10).absolute()
-    record("cifar10-speed", {name: timed(path, source) for name, path in checkouts.items()})
+    results = {name: timed(path, source) for name, path in checkouts.items()}
+    ratio = results["before"]["seconds_per_round"] / results["now"]["seconds_per_round"]
+    results |= {"times_faster": round(ratio, 2), "float64": largest_difference_in_float64()}
+    record("cifar10-speed", results)
 
 
 if __name__ == "__main__":

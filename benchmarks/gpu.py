@@ -26,14 +26,13 @@ import fedsap_app
 from fedsap_app.common.code import version
 from fedsap_app.common.hardware import count_cores
 from fedsap_app.config.registry import METHODS, traits_of
+from fedsap_app.execution.checking import given_up
 from fedsap_app.models.front import Front
 from fedsap_app.models.weights import locate_weights
 from fedsap_app.runs.folder import RunFolder
 from fedsap_app.training.devices import choose_device
 
-HELD = {"checkpoint-seconds": 30}
-GRAPHS = HELD | {"train.graphs": True}
-STACKED = GRAPHS | {"together": 20}
+PLAIN = {"train.graphs": False, "together": 1, "checkpoint-seconds": 0}
 BF16 = {"train.precision": "bf16"}
 
 
@@ -50,7 +49,9 @@ class Steps:
     def run(self, preset, overrides):
         out = Path(tempfile.mkdtemp(dir=self.root))
         usual = {"engine": "inline", "device": self.device, "report": False, "alone": False}
+        given_up.clear()
         run = RunFolder(fedsap_app.run(preset, usual | overrides, out=out, quiet=True).folder)
+        check(not given_up, f"it gave up {' and '.join(given_up)}")
         self.check_device(run)
         return run
 
@@ -113,7 +114,7 @@ class Steps:
         return self.timed(self.run("cifar10", self.cifar_data | extra))
 
     def resume(self):
-        settings = {"method": "fedproto", "clients": 4} | HELD
+        settings = {"method": "fedproto", "clients": 4}
         whole, parts = (self.run(None, settings | {"rounds": n}) for n in (4, 2))
         fedsap_app.resume(parts.path, {"rounds": 4}, quiet=True)
         ours, theirs = (
@@ -209,25 +210,24 @@ class Steps:
         return self.timed(run)
 
     def all(self):
-        """The most telling first, and last those options that could leave CUDA unusable."""
+        """The most telling first. A step fails if a fast path was given up in it."""
+        yield "yardstick, plain steps", lambda: self.yardstick(PLAIN)
         yield "yardstick", lambda: self.yardstick({})
+        yield "cifar10, plain steps", lambda: self.cifar10(PLAIN)
         yield "cifar10", lambda: self.cifar10({})
         yield "encoder, fedlda", lambda: self.encoder("float32")
         yield "adapters, fedsap-tuned", lambda: self.adapters({})
         yield "resume", self.resume
-        yield "Ray, shared GPUs", lambda: self.yardstick({"engine": "ray"} | HELD)
+        yield "Ray, shared GPUs", lambda: self.yardstick({"engine": "ray"})
         yield "a real node", self.real_node
         for name in METHODS:
             if not (traits_of(name).closed_form or traits_of(name).tunes_encoder):
                 yield name, lambda name=name: self.method(name)
         yield "encoder, bf16", lambda: self.encoder("bf16")
         yield "adapters, bf16", lambda: self.adapters(BF16)
-        yield "yardstick, held", lambda: self.yardstick(HELD)
-        yield "cifar10, held, bf16", lambda: self.cifar10(HELD | BF16)
-        yield "yardstick, graphs", lambda: self.yardstick(GRAPHS)
-        yield "cifar10, graphs, bf16", lambda: self.cifar10(GRAPHS | BF16)
-        yield "yardstick, stacked", lambda: self.yardstick(STACKED)
-        yield "yardstick, stacked, bf16", lambda: self.yardstick(STACKED | BF16)
+        yield "yardstick, graphs alone", lambda: self.yardstick({"together": 1})
+        yield "yardstick, bf16", lambda: self.yardstick(BF16)
+        yield "cifar10, bf16", lambda: self.cifar10(BF16)
 
 
 def main():

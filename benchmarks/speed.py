@@ -46,6 +46,7 @@ class Watched:
             self.lines.append(line)
             if ROUND.match(line):
                 self.rounds.append(time.monotonic())
+        self.ended = time.monotonic()
         self.done.set()
         sampler.join()
         if process.wait():
@@ -68,6 +69,7 @@ class Watched:
         return {
             "seconds_per_round": round(median(row["seconds"] for row in rows[1:]), 3),
             "start_up_seconds": round(self.rounds[0] - self.started - rows[0]["seconds"], 1),
+            "closing_seconds": round(self.ended - self.rounds[-1], 1),
             "peak_gb": self.peak(),
         }
 
@@ -111,12 +113,8 @@ def yardstick(options):
 
 
 def yardstick_turn(options):
-    cpu, held = ("device=cpu", "rounds=5"), "checkpoint-seconds=10"
-    results = {
-        "baseline": baseline(options, "device=cpu", "rounds=3"),
-        "ray": product(options, *cpu),
-        "ray, held, bf16": product(options, *cpu, held, "train.precision=bf16"),
-    }
+    cpu = "device=cpu", "rounds=4"
+    results = {"baseline": baseline(options, *cpu), "ray": product(options, *cpu)}
     if options.before:
         results["before"] = product(options, *cpu, checkout=options.before)
     for figures in list(results.values())[1:]:
@@ -142,34 +140,22 @@ def separation(options):
 
 
 def together(options):
-    short = "rounds=3", "eval-every=9"
-    return {
-        model: side_by_side(options, [*short, f"model.name={model}"], ["together=1", "together=20"])
-        for model in ("cnn", "cnn-wide")
-    }
+    short = "rounds=4", "eval-every=9", "model.name=cnn", "data.spread=2"
+    return side_by_side(options, short, ["together=1", "together=null"])
 
 
 def population(options):
     """Fifty clients train in a round, each on the same number of images."""
     common = "device=cpu", "data.ways=2", "data.shots=3", "eval-every=1000", "model.name=cnn"
-    common += ("rounds=40", "checkpoint-seconds=10")
-    results = {
-        f"{clients} clients": product(
-            options, *common, f"clients={clients}", f"participation={50 / clients}"
-        )
+    sizes = {
+        f"{clients} clients": [f"clients={clients}", f"participation={50 / clients}"]
         for clients in (100, 10_000)
     }
+    results = {name: product(options, *common, "rounds=10", *size) for name, size in sizes.items()}
     ratio = (
         results["10000 clients"]["seconds_per_round"] / results["100 clients"]["seconds_per_round"]
     )
     return results | {"times_longer": round(ratio, 2)}
-
-
-def resnet(options):
-    settings = "device=cpu", "model.name=resnet18", "data.shots=20", "rounds=2", "eval-every=9"
-    figures = product(options, *settings, "data.test-share=0.01")
-    spent = 20 * figures["client_snapshot_seconds"] / figures["workers"]
-    return figures | {"snapshot_share": round(spent / figures["seconds_per_round"], 3)}
 
 
 def answers(options):
@@ -184,9 +170,7 @@ def answers(options):
     return results
 
 
-PARTS = {
-    part.__name__: part for part in (yardstick, separation, together, population, resnet, answers)
-}
+PARTS = {part.__name__: part for part in (yardstick, separation, together, population, answers)}
 
 
 def main():

@@ -1,6 +1,6 @@
 """The accuracy studies. Each is one `fedsap compare`; they share the runs that they have in common.
 
-python benchmarks/studies.py maturity tuning --cifar10 FILE.npz --set together=20
+python benchmarks/studies.py maturity tuning --cifar10 FILE.npz
 """
 
 import json

@@ -15,13 +15,14 @@ from statistics import fmean, median
 from unittest.mock import patch
 
 from common import FEDSAP, SEEDS, arguments, record, summary_of, with_code
+from speed import Watched
 
 from fedsap_app.client import enrolment, resident
 from fedsap_app.common.tensors import CPU
 from fedsap_app.models.front import has_bf16
 from fedsap_app.training.inputs import load_inputs
 
-TURNS = 5
+TURNS, SITES = 5, 40
 WITHOUT_BF16 = ("amazon", "dslr")  # In the mixed federation.
 
 
@@ -126,7 +127,22 @@ def accuracy_at(kind, source, scratch):
     }
 
 
-PARTS = {"start-up": start_up, "encoding": encoding}
+def closing(options, scratch, codes):
+    """`own-images` at many sites, from the end of the round to the end of the run.
+
+    The closing sees only features, so the images are made small to encode them sooner.
+    """
+    words = [f"data.source={Path(options.cifar10).resolve()}", f"clients={SITES}", "report=false"]
+    words += ["data.partition=n-way", "data.shots=10", "data.image-size=14"]
+    results = {}
+    for name, checkout in ("before", options.before), ("now", None):
+        command = [*FEDSAP, "run", "own-images", *words, "--out", scratch / name]
+        watched = Watched(command, checkout=checkout)
+        results[name] = round((watched.ended - watched.rounds[-1]) / SITES, 2)
+    return {"seconds_a_site": results}
+
+
+PARTS = {"start-up": start_up, "encoding": encoding, "closing": closing}
 
 
 def main():
@@ -134,6 +150,7 @@ def main():
     parser.add_argument("parts", nargs="+", choices=PARTS)
     parser.add_argument("--before", type=Path, required=True, help="the other checkout")
     parser.add_argument("--office-caltech", help="its folder, for `encoding`")
+    parser.add_argument("--cifar10", help="a data.source, for `closing`")
     options = parser.parse_args()
     for part in options.parts:
         with tempfile.TemporaryDirectory() as scratch:

@@ -7,5 +7,6 @@ eval-every: 5
 data: {source: cifar10, ways: 3, shots: 100, spread: 1, image-size: 32}
 model: {name: timm/resnet18.tv_in1k, frozen: false}
 train: {lr: 0.01, momentum: 0.5, batch-size: 32, drop-last: true, augment: flip-shift}
+# Both were chosen by study-paper-tuning.
 fedproto: {alignment: 0.1}
-fedsap: {alignment: 0.1}
+fedsap: {alignment: 1, separation: 1, scale: 16}

@@ -10,7 +10,7 @@ compare:
   seeds: 1
   trials:
     - {method.alignment: 0.1, fedsap.separation: 0.1, fedsap.scale: 32}
-    - {fedsap.alignment: 1, fedsap.separation: 1, fedsap.scale: 8, fedproto.alignment: 1}
-    - {fedsap.alignment: 1, fedsap.separation: 1, fedsap.scale: 16, fedproto.alignment: 3}
-    - {fedsap.alignment: 1, fedsap.separation: 1, fedsap.scale: 32, fedproto.alignment: 10}
+    - {fedsap.alignment: 1, fedsap.separation: 1, fedsap.scale: 8, fedproto.alignment: 0.03}
+    - {fedsap.alignment: 1, fedsap.separation: 1, fedsap.scale: 16, fedproto.alignment: 0.3}
+    - {fedsap.alignment: 1, fedsap.separation: 1, fedsap.scale: 32, fedproto.alignment: 1}
     - {fedsap.alignment: 10, fedsap.separation: 1, fedsap.scale: 16, fedproto.alignment: 1, fedproto.sphere: true}

@@ -144,8 +144,10 @@ class SmallMapConv2d(nn.Conv2d):
     def forward(self, maps: Tensor) -> Tensor:
         if maps.device.type != "cpu" or maps.ndim != 4 or torch.compiler.is_compiling():
             return super().forward(maps)
-        sizes = zip(maps.shape[2:], self.kernel_size, self.stride, self.padding, strict=True)
-        down, across = (Axis(*map(int, each)) for each in sizes)
+        down, across = (
+            Axis(int(maps.shape[2 + n]), self.kernel_size[n], self.stride[n], int(self.padding[n]))
+            for n in range(2)
+        )
         if not all(0 < axis.outputs <= LARGEST_SIDE for axis in (down, across)):
             return super().forward(maps)
         live = _live_taps.get()

@@ -8,6 +8,7 @@ import sys
 import sysconfig
 import tempfile
 import threading
+import tomllib
 import venv
 from pathlib import Path
 
@@ -93,6 +94,30 @@ def test_ray_killed_and_resumed_equals_inline_uninterrupted(tmp_path):
     assert same(models(out), models(inline.folder))
     assert RunFolder(out).read_summary()["per_client"] == inline.summary["per_client"]
     assert [row["round"] for row in RunFolder(out).read_metrics()] == list(range(1, 41))
+
+
+def test_the_connection_of_flwr_run_follows_the_gpu_unless_it_was_edited(tmp_path):
+    environment = offline_environment(tmp_path) | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    environment.pop("CUDA_VISIBLE_DEVICES", None)
+    config, smi = Path(environment["FLWR_HOME"], "config.toml"), tmp_path / "nvidia-smi"
+    script = "import sys, flwr.cli.app; sys.argv = ['flwr', 'local-simulation']\n"
+    script += "import fedsap_app.engines.flwr_run"
+
+    def share_with(listed):
+        smi.write_text(f"#!/bin/sh\necho '{listed}'\n")
+        smi.chmod(0o755)
+        config.parent.mkdir(exist_ok=True)
+        if not config.exists():
+            config.write_text(
+                '[superlink]\ndefault = "mine"\n[superlink.mine]\naddress = ":local:"\n'
+            )
+        call(sys.executable, "-c", script, env=environment)
+        connection = tomllib.loads(config.read_text())["superlink"]["local-simulation"]
+        return connection["options"]["backend"]["client-resources"]["num-gpus"]
+
+    assert [share_with(listed) for listed in ("GPU 0: Mock", "")] == [0.25, 0]
+    config.write_text(config.read_text().replace("= 20", "= 30"))
+    assert share_with("GPU 0: Mock") == 0
 
 
 def test_the_literal_flwr_run_works_twice_and_leaves_git_clean(clone):

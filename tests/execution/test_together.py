@@ -44,7 +44,7 @@ def groups(monkeypatch):
         {"train.batch-size": 1, "data.shots": 3},
         {"train.optimizer": "adamw", "train.lr": 1e-4, "train.schedule": "cosine"},
         SEMI,
-        UNEQUAL | SEMI | {"model.name": "cnn", "train.epochs": 2},
+        UNEQUAL | SEMI | {"model.name": "cnn", "train.epochs": 2, "train.lr": 0.001},
         UNEQUAL | {"train.optimizer": "adamw", "train.lr": 1e-4, "train.epochs": 2},
     ],
     ids=str,

@@ -93,6 +93,12 @@ def test_a_study_tunes_survives_a_failure_pairs_seeds_and_skips_finished_runs(tm
     assert "| fedsap" in again.stdout
 
 
+def test_a_comparison_says_how_long_it_will_take_before_any_run_ends(tmp_path, capsys):
+    settings = {"clients": 3, "rounds": 40, "eval-every": 40, "device": "cpu"}
+    fedsap_app.compare(None, settings, methods=["local"], seeds=1, out=tmp_path)
+    assert re.search(r"the rest will take 0:0\d:\d\d\.\nFinished", capsys.readouterr().out)
+
+
 def test_every_study_preset_plans_and_tunes_on_equal_budgets():
     for name in (name for name in presets() if name.startswith("study-")):
         study = load_study(name)

@@ -33,7 +33,11 @@ def test_the_loop_equals_plain_pytorch(name, make):
     )
     torch.manual_seed(1)
     result = fit(
-        ours, examples, settings, Losses(lambda b: {"size": b.features.square().mean()}), {"size": 0.3}
+        ours,
+        examples,
+        settings,
+        Losses(lambda b: {"size": b.features.square().mean()}),
+        {"size": 0.3},
     )
     torch.manual_seed(1)
     optimiser = make(theirs.parameters())
