@@ -19,6 +19,12 @@ FROZEN = ["model.name=hf/facebook/dinov2-small", "data.image-size=112", "eval-ev
 # Behind the frozen encoder, each use of the labels gets six trials.
 RATES = PAIR | {"tune": {"train.lr": ["0.001", "0.003", "0.01", "0.03", "0.06", "0.1"]}}
 GUESSES = PAIR | {"tune": {"semi.scale": ["32", "64", "128"], "semi.weight": ["1", "3"]}}
+SMALLER = ["clients=10", "rounds=12", "eval-every=2", "data.common-per-class=1"]
+RAMPS = "linear", "cosine", "step", "constant"
+
+
+def varied(key, *values):
+    return ONCE | {"methods": ["fedsap"], "vary": {key: values}}
 
 
 def only(ramp, separation):
@@ -27,6 +33,10 @@ def only(ramp, separation):
 
 # The data set, the preset, its overrides, and the options of `compare`.
 STUDIES = {
+    "paper": ("cifar10", "study-paper", ["data.common-per-class=50"], {}),
+    "paper-tuning": ("cifar10", "study-paper-tuning", [], {}),
+    "paper-ramps": ("cifar10", "cifar10", SMALLER, varied("fedsap.ramp", *RAMPS)),
+    "paper-scale": ("cifar10", "cifar10", SMALLER, varied("fedsap.scale", "4", "16", "64")),
     "maturity": ("cifar10", "study-maturity", [], {}),
     "tuning": ("cifar10", "study-tuning", [], {}),
     # The ablation's other two cells, with both mechanisms and with neither, are in `maturity`.

@@ -48,11 +48,12 @@ def write_atomically(path: Path, content: bytes | str, durable: bool = True) -> 
         scratch.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
-def write_secret(path: Path, content: bytes, durable: bool = True) -> None:
+def write_secret(path: Path, *parts: bytes | memoryview, durable: bool = True) -> None:
     """No other user can read it, at any moment."""
     with replacing(path, durable) as scratch:
         scratch.touch(0o600)
-        scratch.write_bytes(content)
+        with scratch.open("wb") as file:
+            file.writelines(parts)
 
 
 def private_folder(path: Path) -> None:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -37,10 +37,13 @@ def _adapter(kind: Any) -> TypeAdapter[Any]:
     return TypeAdapter(kind)
 
 
-def sealed(content: bytes) -> bytes:
-    """A safetensors file that holds its own SHA-256, as taken with `UNSEALED` in that place."""
-    digest = hashlib.sha256(content).hexdigest()
-    return content.replace(_field(UNSEALED), _field(digest), 1)
+def sealed(content: bytes) -> tuple[bytes, memoryview]:
+    """A safetensors file that holds its own SHA-256, as taken with `UNSEALED` in that place.
+
+    It comes as the header and the rest, since copying a model costs as much as its checksum.
+    """
+    digest, end = hashlib.sha256(content).hexdigest(), _header_end(content)
+    return content[:end].replace(_field(UNSEALED), _field(digest), 1), memoryview(content)[end:]
 
 
 def check_tensor_file(path: Path, metadata: dict[str, str], needs_checksum: bool = True) -> None:
@@ -48,9 +51,15 @@ def check_tensor_file(path: Path, metadata: dict[str, str], needs_checksum: bool
     if needs_checksum and not metadata.get("checksum"):
         raise InputError(f"{path} has lost its checksum, so it may be damaged. {RESTORE}")
     if checksum := metadata.get("checksum"):
-        unsealed = path.read_bytes().replace(_field(checksum), _field(UNSEALED), 1)
-        if hashlib.sha256(unsealed).hexdigest() != checksum:
-            raise damaged(path, RESTORE)
+        with path.open("rb") as file:
+            header = file.read(_header_end(file.peek(8)))
+            start = partial(hashlib.sha256, header.replace(_field(checksum), _field(UNSEALED), 1))
+            if hashlib.file_digest(file, start).hexdigest() != checksum:
+                raise damaged(path, RESTORE)
+
+
+def _header_end(content: bytes) -> int:
+    return 8 + int.from_bytes(content[:8], "little")
 
 
 def _field(checksum: str) -> bytes:

@@ -72,7 +72,7 @@ def save_tensors(
         for name, tensor in moved(tensors, CPU).items()
     }
     content = save(packed, format_stamp() | metadata | ({"checksum": UNSEALED} if seal else {}))
-    write_secret(path, sealed(content) if seal else content, durable)
+    write_secret(path, *(sealed(content) if seal else [content]), durable=durable)
 
 
 def load_tensors(path: Path, needs_checksum: bool = True) -> Tensors:
