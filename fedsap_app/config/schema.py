@@ -160,6 +160,7 @@ class TrainSettings(Section):
     epochs: PositiveInt = 1
     drop_last: bool = False
     augment: Augmentation = "none"
+    batch_norm: Literal["learn", "keep"] = "learn"
     precision: Literal["float32", "bf16"] = "float32"
     graphs: bool | None = None
 

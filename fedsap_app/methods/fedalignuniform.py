@@ -26,7 +26,7 @@ from fedsap_app.methods.fedavg import FedAvg, FedAvgLearner
 from fedsap_app.methods.options import LabelFreeOptions
 from fedsap_app.models.network import Network, as_input
 from fedsap_app.runs.progress import Profile
-from fedsap_app.training.batches import Draw, at_least_two, forward, into_batches
+from fedsap_app.training.batches import Draw, at_least_two, forward, into_batches, start_training
 from fedsap_app.training.examples import ClientData
 
 
@@ -65,7 +65,8 @@ class TwoViewLearner(FedAvgLearner):
         images = torch.cat([self.data.train.inputs, self.data.unlabelled])
         settings, options, count = self.training(), self.label_free, len(images)
         distort = Distortion(options.crop, options.flip, colour=options.colour)
-        encoder, projector = self.network.encoder.train(), self.projector.train()
+        encoder, projector = self.network.encoder, self.projector.train()
+        start_training(encoder, settings)
 
         def project(inputs: Tensor) -> tuple[Tensor, Tensor]:
             features = encoder(inputs)

@@ -51,8 +51,9 @@ class Speed:
         if seconds is None:
             pays = (is_on_gpu or size >= FEWEST_BYTES) and not settings.deadline
             seconds, has_room = CHECKPOINT_SECONDS * pays, is_on_gpu or size <= MOST_BYTES_HELD
-        together = 1
-        if is_stackable and not settings.model.is_frozen and {*settings.model.name} & {*STACKABLE}:
+        together, learns_all = 1, settings.train.batch_norm == "learn"
+        is_stackable &= learns_all and not settings.model.is_frozen
+        if is_stackable and {*settings.model.name} & {*STACKABLE}:
             together = settings.together or _together(settings, clients, is_on_gpu)
         # Clients that sit rounds out would be tied to a worker for little gain.
         return cls(together, seconds, bool(seconds) and has_room and settings.participation == 1)

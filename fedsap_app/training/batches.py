@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedsap_app.config.schema import TrainSettings
 from fedsap_app.models.front import has_bf16
@@ -32,6 +32,14 @@ def into_batches(
 def at_least_two(draw: Draw, dim: int = 0) -> Draw:
     """Batch norm cannot train on a single image, so a lone one is shown twice."""
     return [torch.cat([part, part], dim) for part in draw] if draw[0].shape[dim] == 1 else draw
+
+
+def start_training(module: nn.Module, settings: TrainSettings) -> None:
+    """Under `train.batch-norm=keep`, those layers go on using the statistics that they have."""
+    module.train()
+    for layer in module.modules() if settings.batch_norm == "keep" else ():
+        if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):
+            layer.eval()
 
 
 def forward(

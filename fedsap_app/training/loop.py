@@ -14,7 +14,7 @@ from fedsap_app.execution.executor import execute
 from fedsap_app.execution.step import Objective, Parts, Step
 from fedsap_app.geometry.pseudo_labels import pseudo_label_loss
 from fedsap_app.models.network import Network, as_input
-from fedsap_app.training.batches import Draw, at_least_two, forward, into_batches
+from fedsap_app.training.batches import Draw, at_least_two, forward, into_batches, start_training
 from fedsap_app.training.examples import Examples
 
 
@@ -85,7 +85,7 @@ def fit(
     trained = dict.fromkeys(network.parameters() if parameters is None else parameters)
     others = [each for each in (*network.parameters(), *network.buffers()) if each not in trained]
     network.zero_grad()
-    network.train()
+    start_training(network, settings)
     blueprint, kind = getattr(network, "blueprint", None), None
     if blueprint and losses.kind:
         kind = losses.kind, blueprint, tuple(each in trained for each in network.parameters())

@@ -20,6 +20,7 @@ from tests.support import models, same, small_run
         ("mnist", {}, 28, 300, 0.1, "cpu", 16, Speed(1, 0, False)),
         ("mnist", {}, 64 + 1, 300, 0.1, "cpu", 2, Speed(1, 0, False)),
         ("mnist", {"together": 1}, 28, 300, 0.1, "cpu", 2, Speed(1, 0, False)),
+        ("mnist", {"together": 5, "train.batch-norm": "keep"}, 28, 300, 0.1, "cpu", 2, Speed()),
         ("yardstick", {}, 28, 300, 2.3, "cpu", 2, Speed(1, 30, True)),
         ("yardstick", {"participation": 0.5}, 28, 300, 2.3, "cpu", 2, Speed(1, 30, False)),
         ("yardstick", {}, 28, 300, 2.3, "cuda", 16, Speed(20, 30, True)),

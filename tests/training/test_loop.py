@@ -96,3 +96,13 @@ def test_every_method_trains_with_bf16_layers(tmp_path, monkeypatch, method):
     losses = [name for name in plain if name.startswith("loss/")]
     assert [half[name] for name in losses] != [plain[name] for name in losses]
     assert all(half[name] == pytest.approx(plain[name], rel=0.3, abs=0.05) for name in losses)
+
+
+@pytest.mark.parametrize(("choice", "mean"), [("learn", 0.2), ("keep", 0.0)])
+def test_batch_norm_keeps_its_statistics_if_asked_and_still_trains_its_weights(choice, mean):
+    torch.manual_seed(0)
+    network = Network(nn.BatchNorm1d(1), 1, 2)
+    examples = Examples(torch.tensor([[1.0], [3.0]]), torch.tensor([0, 1]))
+    fit(network, examples, TrainSettings.model_validate({"batch-norm": choice}))
+    assert network.encoder.running_mean.item() == pytest.approx(mean)
+    assert network.encoder.weight.item() != 1
