@@ -39,7 +39,7 @@ def test_a_runs_page_is_self_contained_and_keeps_names_as_text(sites, tmp_path):
     assert f"{100 * run.summary['accuracy']['head']:.1f}" in sections[7]
     figures = run.folder / "figures"
     expected = "accuracy calibration confusion curriculum gains gradients holdings losses "
-    expected += "roc silhouette similarity tsne"
+    expected += "roc rules silhouette similarity tsne"
     assert " ".join(sorted(path.stem for path in figures.glob("*.pdf"))) == expected
     with (figures / "accuracy.csv").open() as file:
         drawn = [float(row["accuracy"]) for row in csv.DictReader(file)]
