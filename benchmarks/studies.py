@@ -20,7 +20,7 @@ FROZEN = ["model.name=hf/facebook/dinov2-small", "data.image-size=112", "eval-ev
 RATES = PAIR | {"tune": {"train.lr": ["0.001", "0.003", "0.01", "0.03", "0.06", "0.1"]}}
 GUESSES = PAIR | {"tune": {"semi.scale": ["32", "64", "128"], "semi.weight": ["1", "3"]}}
 SMALLER = ["clients=10", "rounds=12", "eval-every=2", "data.common-per-class=1"]
-RAMPS = "linear", "cosine", "step", "constant"
+RAMPS = "linear", "cosine", "constant"
 
 
 def varied(key, *values):
