@@ -49,6 +49,8 @@ class Traits:
     cosine_head: bool = False
     pseudo_labels: bool = False  # Learns from unlabelled images beside labelled ones.
     label_free: bool = False  # Trains on every image, and on no label.
+    multi_label: bool = False  # Can do `data.task=multi-label`.
+    serves_unlabelled: bool = False  # Has a classifier for a site without labels.
     trains_alone: bool = False  # So there is nothing for `alone` to add.
     summable: bool = False  # The server needs only the uploads' total, so secure sums can serve.
     noisable: bool = False  # It can work from noisy moments, for `privacy.epsilon`.
@@ -87,6 +89,11 @@ def load_method(name: str) -> Any:
     if not (isinstance(method, type) and issubclass(method, Traits)):
         raise InputError(f"method={name} is not a method. Derive it from fedsap_app.Method.")
     return method
+
+
+def methods_with(trait: str) -> str:
+    """The built-in ones, for a message."""
+    return ", ".join(name for name in METHODS if getattr(traits_of(name), trait))
 
 
 def short_name(path: str) -> str:

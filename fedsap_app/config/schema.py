@@ -21,8 +21,9 @@ from fedsap_app.common.errors import InputError, suggest
 from fedsap_app.config.mistakes import explain
 from fedsap_app.config.plugins import is_import_path, only_in_this_process
 from fedsap_app.config.privacy import PrivacySettings
-from fedsap_app.config.registry import DEFAULT, METHODS, Traits, traits_of
+from fedsap_app.config.registry import DEFAULT, METHODS, Traits, methods_with, traits_of
 from fedsap_app.config.section import GROUPS, MethodOptions, Names, Section, Window, spelt
+from fedsap_app.config.target import TargetSettings
 
 ARCHITECTURES = ("cnn-bn", "cnn", "cnn-wide", "lenet", "resnet18")
 PRETRAINED_PREFIXES = ("timm/", "hf/")
@@ -39,6 +40,7 @@ Blocks = Annotated[
     BeforeValidator(str),
     spelt("model.tuned-blocks", "all|[1-9][0-9]{0,2}", "a number, or all"),
 ]
+TaskName = Literal["single-label", "multi-label"]
 Layout = Literal["auto", "class", "site-class"]
 Custom = str | bool | float | None
 Kind = TypeVar("Kind", bound=MethodOptions)
@@ -72,6 +74,8 @@ class OwnData(Description):
 
 class DataSettings(Description):
     source: str = Field("digits", min_length=1)
+    task: TaskName = "single-label"
+    unit: Literal["image", "group"] = "image"
     partition: Literal["n-way", "dirichlet", "iid", "natural", "auto"] = "n-way"
     ways: PositiveInt = 3
     shots: PositiveInt = 16
@@ -92,6 +96,10 @@ class DataSettings(Description):
     std: PositiveFloat = 0.5
     common_per_class: PositiveInt = 200
     resident_gb: PositiveFloat = 2.0
+
+    @property
+    def is_multi_label(self) -> bool:
+        return self.task == "multi-label"
 
     @property
     def chosen_window(self) -> tuple[float, float] | None:
@@ -196,6 +204,7 @@ class GeneralSettings(Section):
     data: DataSettings = DataSettings()
     model: ModelSettings = ModelSettings()
     train: TrainSettings = TrainSettings()
+    target: TargetSettings = TargetSettings()
     privacy: PrivacySettings = PrivacySettings()
     custom: dict[str, Custom | list[Custom]] = Field(default_factory=dict)
 
@@ -268,8 +277,25 @@ class Settings(_WithOptions):
                 f"method={self.method} needs the same model at every client. Give one model.name, "
                 "or use method=fedsap."
             )
-
+        self._check_task(traits)
         self._check_privacy(traits)
+
+    def _check_task(self, traits: Traits) -> None:
+        target, is_multi_label = self.target, self.data.is_multi_label
+        if is_multi_label and not traits.multi_label:
+            raise InputError(
+                f"method={self.method} cannot do data.task=multi-label. These can: "
+                f"{methods_with('multi_label')}."
+            )
+        if is_multi_label and self.privacy.epsilon is not None:
+            raise InputError(
+                "privacy.epsilon does not cover data.task=multi-label, where an image adds to "
+                "several sums. Remove it, or make a single-label run for each label."
+            )
+        if target.level and not is_multi_label and len(target.classes) != 1:
+            raise InputError(
+                f"target.{target.measure} needs the one class that it is for. Set target.class."
+            )
 
     def _check_privacy(self, traits: Traits) -> None:
         privacy, model, method = self.privacy, self.model, f"method={self.method}"

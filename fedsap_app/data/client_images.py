@@ -16,7 +16,8 @@ from fedsap_app.common.errors import InputError
 from fedsap_app.common.files import file_digest
 from fedsap_app.common.stored import RESTORE, read_stored
 from fedsap_app.data.cache import BlobCache, cache_root
-from fedsap_app.data.dataset import NO_LABEL, Indices, Pixels
+from fedsap_app.data.dataset import NO_LABEL, UNLABELLED, Indices, Pixels
+from fedsap_app.data.marks import NOT_KNOWN
 from fedsap_app.data.partitioning.partitions import Partition
 from fedsap_app.data.pixels import AnyRendering, Shape, WhiteLevel, conform, decode
 from fedsap_app.data.window import Rendering
@@ -42,6 +43,7 @@ class ClientImages:
     groups: list[int] = field(default_factory=list)  # If none are given, each image is its own.
     # What `privacy.epsilon` protects. Unlike `groups`, no image can join two of them.
     units: list[int] = field(default_factory=list)
+    marks: dict[str, list[int]] | None = None  # With several labels: by class, one for each image.
     copies: int = 0  # How many of the images have a copy, here or at another simulated site.
     sites_per_group: float = 1.0  # The simulated sites that test one of its groups, on average.
 
@@ -49,7 +51,7 @@ class ClientImages:
         for numbers in self.groups, self.units:
             numbers.extend(() if numbers else range(len(self.refs)))
         lists = self.labels, self.splits, self.origins, self.refs, self.groups, self.units
-        lengths = {len(each) for each in lists}
+        lengths = {len(each) for each in (*lists, *(self.marks or {}).values())}
         if len(lengths) > 1 or not set(self.labels) <= {"", *self.classes}:
             raise ValueError("its lists do not fit together")
 
@@ -60,7 +62,7 @@ class ClientImages:
     @classmethod
     def of(cls, partition: Partition, rows: Indices) -> "ClientImages":
         dataset = partition.dataset
-        keys, store = list(dataset.classes), dataset.store
+        keys, store, marks = list(dataset.classes), dataset.store, dataset.marks
         return cls(
             classes=dataset.classes,
             labels=["" if label == NO_LABEL else keys[label] for label in dataset.labels[rows]],
@@ -74,6 +76,7 @@ class ClientImages:
             rendering=dataset.rendering,
             groups=dataset.groups[rows].tolist(),
             units=dataset.named_groups[rows].tolist(),
+            marks=None if marks is None else dict(zip(keys, marks[rows].T.tolist(), strict=True)),
             sites_per_group=partition.sites_per_group(rows),
             copies=int(dataset.has_copy[rows].sum()),
         )
@@ -84,7 +87,20 @@ class ClientImages:
             name: [getattr(self, name)[position] for position in chosen]
             for name in ("labels", "splits", "origins", "refs", "groups", "units")
         }
+        lists["marks"] = self.marks and {k: [m[p] for p in chosen] for k, m in self.marks.items()}
         return replace(self, **lists, deep=[i for i, p in enumerate(chosen) if p in deep])
+
+    @property
+    def has_labels(self) -> bool:
+        return any(split != UNLABELLED for split in self.splits)
+
+    def targets(self, classes: Sequence[str]) -> np.ndarray:
+        """By these class keys: each image's class, or its marks. Both are −1 where not known."""
+        if self.marks is None:
+            position = {"": NO_LABEL} | {key: index for index, key in enumerate(classes)}
+            return np.array([position[key] for key in self.labels], np.int64)
+        unknown = [NOT_KNOWN] * len(self.refs)
+        return np.array([self.marks.get(key, unknown) for key in classes], np.int64).T.copy()
 
     def to_json(self) -> str:
         return json.dumps(vars(self), default=vars)

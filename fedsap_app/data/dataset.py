@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsap_app.data.marks import Marks
 from fedsap_app.data.window import Rendering, spelt
 
 Indices = NDArray[np.intp]
@@ -35,6 +36,7 @@ class Dataset:
     origins: Texts  # A file's path, or the row's place in the source, such as `test:17`.
     copies: Indices  # Rows with one number show one picture.
     groups: Indices  # Rows with one number count as one: a patient's images, or copies.
+    marks: Marks | None = None  # With several labels, of which `labels` then holds the rarest.
     store: Path | None = None  # Array sources: the decoded pixels, row for row.
     digests: Texts | None = None  # File sources: each file's SHA-256.
     group_names: Texts | None = None  # File sources: as the source has them, or empty.
@@ -55,7 +57,7 @@ class Dataset:
         """Rows with one number have one group name, or are the same file and have none."""
         if self.group_names is None or self.digests is None:
             return np.arange(len(self.labels))
-        names = np.where(self.group_names == "", self.digests, self.group_names)
+        names = np.where(self.group_names == "", self.digests, self.group_names + "\n" + self.sites)
         return np.unique(names, return_inverse=True)[1]
 
     @cached_property

@@ -13,6 +13,7 @@ from fedsap_app.config.privacy import CLASSES_MUST_BE_PUBLIC
 from fedsap_app.config.schema import DataSettings
 from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.dataset import NO_LABEL, UNLABELLED, Dataset
+from fedsap_app.data.marks import NOT_KNOWN
 from fedsap_app.data.partitioning.partitions import Partition
 from fedsap_app.data.sources.catalogue import class_key, spelling
 from fedsap_app.data.window import Rendering
@@ -41,12 +42,21 @@ def under_classes(
     dataset = own.dataset
     keys = {key: class_key(name, data) for key, name in dataset.classes.items()}
     others = [dataset.classes[key] for key in keys if keys[key] not in classes]
-    listed = [NO_LABEL, *(n for n, key in enumerate(keys.values()) if key in classes)]
+    listed = [n for n, key in enumerate(keys.values()) if key in classes]
     is_listed = np.isin(dataset.labels, listed)
-    images = ClientImages.of(own, np.flatnonzero((is_listed | keeps_rest) & (own.owners == 0)))
-    labels = [key if (key := keys.get(label, "")) in classes else "" for label in images.labels]
+    if dataset.marks is not None:
+        is_listed = (dataset.marks[:, listed] != NOT_KNOWN).any(1)
+    is_kept = is_listed | (dataset.labels == NO_LABEL) | keeps_rest
+    rows = np.flatnonzero(is_kept & (own.owners == 0))
+    images = ClientImages.of(own, rows)
+    # An image with several labels may be filed under one that is not listed.
+    labels = [
+        (keys[label] if keys[label] in classes else min(classes)) if has_label else ""
+        for label, has_label in zip(images.labels, is_listed[rows], strict=True)
+    ]
     splits = [s if key else UNLABELLED for key, s in zip(labels, images.splits, strict=True)]
-    return replace(images, classes=classes, labels=labels, splits=splits), others
+    marks = images.marks and {keys[k]: m for k, m in images.marks.items() if keys[k] in classes}
+    return replace(images, classes=classes, labels=labels, splits=splits, marks=marks), others
 
 
 def left_out_note(names: Collection[str]) -> str:

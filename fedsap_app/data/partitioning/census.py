@@ -8,8 +8,10 @@ import numpy as np
 from fedsap_app.common.errors import listing
 from fedsap_app.common.names import natural_order, printable
 from fedsap_app.common.tables import table
+from fedsap_app.config.registry import methods_with
 from fedsap_app.config.schema import Settings
 from fedsap_app.data.dataset import NO_LABEL, TEST, TRAIN, UNLABELLED, VALIDATION
+from fedsap_app.data.marks import NOT_KNOWN
 from fedsap_app.data.partitioning.partitions import Partition
 from fedsap_app.data.partitioning.splits import copies_of_official
 
@@ -27,17 +29,15 @@ class Census:
     unlabelled: dict[str, int] = field(default_factory=dict)  # For the clients that have any.
     layout: str = ""  # How the source was read.
     copies: list[list[str]] = field(default_factory=list)  # Each set's files, or rows of an array.
+    totals: dict[str, tuple[int, int, int]] = field(default_factory=dict)  # Labelled images.
+    unmarked: dict[str, list[str]] = field(default_factory=dict)  # Of several labels, by client.
 
     def __str__(self) -> str:
         classes = sorted(
             {name for held in self.counts.values() for name in held}, key=natural_order
         )
-        totals = {
-            client: "/".join(map(str, np.sum([(0, 0, 0), *held.values()], 0)))
-            for client, held in self.counts.items()
-        }
-        images = sum(sum(cell) for held in self.counts.values() for cell in held.values())
-        images += sum(self.unlabelled.values())
+        totals = {client: "/".join(map(str, cell)) for client, cell in self.totals.items()}
+        images = sum(map(sum, self.totals.values())) + sum(self.unlabelled.values())
         lines = [f"{images} images, {len(classes)} classes, {len(totals)} clients."]
         lines += [printable(self.layout)] if self.layout else []
         lines += ["Counts are train/validation/test.", ""]
@@ -58,6 +58,9 @@ class Census:
         if self.unlabelled:
             each = ", ".join(f"{count} at {client}" for client, count in self.unlabelled.items())
             lines += ["", printable(f"Without labels: {each}.")]
+        if self.unmarked:
+            each = "; ".join(f"{listing(n)} at {client}" for client, n in self.unmarked.items())
+            lines += ["", printable(f"Never marked, so learned from the others: {each}.")]
         if self.copies:
             lines += ["", f"Sets of copies, each of which counts as one group: {len(self.copies)}."]
             lines += [printable(f"  {' = '.join(files)}") for files in self.copies[:SHOWN_COPIES]]
@@ -103,7 +106,12 @@ def take_census(partition: Partition, settings: Settings, label_free: bool = Fal
     ]
     held = totals.sum(1) > 0
     training = np.isin(partition.splits, (TRAIN, UNLABELLED) if label_free else TRAIN)
-    idle = set(dataset.sites[~training]) - {"", *dataset.sites[training]}
+    idle = set(dataset.sites[~training]) - {"", *dataset.sites[training], *partition.names}
+    bare = idle - set(dataset.sites[partition.splits != UNLABELLED])
+    images = np.zeros((len(clients), UNLABELLED + 1), np.intp)
+    is_used = partition.owners >= 0
+    np.add.at(images, (partition.owners[is_used], partition.splits[is_used]), 1)
+    only_uses = (images[:, :UNLABELLED].sum(1) == 0) & (not label_free)
     for names, text in (
         (
             withheld,
@@ -111,8 +119,12 @@ def take_census(partition: Partition, settings: Settings, label_free: bool = Fal
         ),
         (classes[held & (totals[:, TEST] == 0)], "Too rare to test"),
         (classes[held & (totals[:, TRAIN] == 0)], "Classes without training images"),
-        (clients[counts[..., TEST].sum(1) == 0], "Clients without test images, so not scored"),
-        (sorted(idle), "Sites without training images"),
+        (clients[(images[:, TEST] == 0) & ~only_uses], "Clients without test images, so not scored"),
+        (sorted(idle - bare), "Sites without training images"),
+        (
+            sorted(bare),
+            f"Sites without labels, which get a model from {methods_with('serves_unlabelled')} only",
+        ),
     ):
         if len(names):
             warnings.append(f"{text}: {listing(names)}.")
@@ -120,12 +132,25 @@ def take_census(partition: Partition, settings: Settings, label_free: bool = Fal
         name: {str(classes[c]): tuple(row[c].tolist()) for c in np.flatnonzero(row.sum(1))}
         for name, row in zip(partition.names, counts, strict=True)
     }
-    owners = partition.owners[(partition.splits == UNLABELLED) & (partition.owners >= 0)]
-    unlabelled = {partition.names[n]: int(c) for n, c in enumerate(np.bincount(owners)) if c}
-    copies = [dataset.origins[rows].tolist() for rows in sets]
+    held_by = dict(zip(partition.names, images.tolist(), strict=True))
     return Census(
-        by_client, list(dataset.skipped), warnings, unlabelled, dataset.description, copies
+        by_client,
+        list(dataset.skipped),
+        warnings,
+        unlabelled={name: row[UNLABELLED] for name, row in held_by.items() if row[UNLABELLED]},
+        layout=dataset.description,
+        copies=[dataset.origins[rows].tolist() for rows in sets],
+        totals={name: tuple(row[:UNLABELLED]) for name, row in held_by.items()},
+        unmarked=_unmarked(partition),
     )
+
+
+def _unmarked(partition: Partition) -> dict[str, list[str]]:
+    marks, names = partition.dataset.marks, np.array(list(partition.dataset.classes.values()))
+    if marks is None:
+        return {}
+    known = {n: (marks[partition.rows(i)] != NOT_KNOWN).any(0) for i, n in enumerate(partition.names)}
+    return {n: names[~each].tolist() for n, each in known.items() if each.any() and not each.all()}
 
 
 def _about_labels(partition: Partition, settings: Settings) -> list[str]:
@@ -135,7 +160,7 @@ def _about_labels(partition: Partition, settings: Settings) -> list[str]:
             f"{unused} unlabelled images are left out: they belong to no client's site, or to a "
             "group that is held out."
         )
-    kept = int(partition.counts[..., TRAIN].sum())
+    kept = int(((partition.splits == TRAIN) & (partition.owners >= 0)).sum())
     total = kept + int((bare & (partition.dataset.labels != NO_LABEL)).sum())
     if kept > 1.1 * wanted * total:
         warnings.append(

@@ -8,8 +8,11 @@ import numpy as np
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.names import natural_order
 from fedsap_app.common.seeds import derive
+from fedsap_app.config.registry import traits_of
 from fedsap_app.config.schema import DEFAULT_CLIENTS, MAX_CLIENTS, Settings
 from fedsap_app.data.dataset import TEST, TRAIN, UNLABELLED, VALIDATION, Dataset, Indices
+from fedsap_app.data.groups import check_one_label_each
+from fedsap_app.data.marks import PRESENT
 from fedsap_app.data.partitioning.nway import n_way
 from fedsap_app.data.partitioning.splits import (
     assign_splits,
@@ -48,16 +51,13 @@ class Partition:
 
     @cached_property
     def counts(self) -> Indices:
-        """Labelled images by [client, class, split]."""
-        return self._count(np.arange(len(self.owners)))
+        """Labelled images by [client, class, split]. One with several labels counts for each."""
+        return self._count(by_group=False)
 
     @cached_property
     def group_counts(self) -> Indices:
         """The same for groups."""
-        cells = np.column_stack(
-            [self.owners, self.dataset.labels, self.splits, self.dataset.groups]
-        )
-        return self._count(np.unique(cells, axis=0, return_index=True)[1])
+        return self._count(by_group=True)
 
     def sites_per_group(self, rows: Indices) -> float:
         """How many clients have test images of the same group, over the test images in `rows`."""
@@ -70,10 +70,17 @@ class Partition:
         pairs = np.unique(np.column_stack([groups, self.owners])[tested], axis=0)
         return np.bincount(pairs[:, 0], minlength=groups.max() + 1)
 
-    def _count(self, rows: Indices) -> Indices:
-        counts = np.zeros((len(self.names), len(self.dataset.classes), 3), np.intp)
-        used = rows[(self.owners[rows] >= 0) & (self.splits[rows] != UNLABELLED)]
-        np.add.at(counts, (self.owners[used], self.dataset.labels[used], self.splits[used]), 1)
+    def _count(self, by_group: bool) -> Indices:
+        dataset = self.dataset
+        rows = np.flatnonzero((self.owners >= 0) & (self.splits != UNLABELLED))
+        labels = dataset.labels[rows]
+        if dataset.marks is not None:
+            places, labels = np.nonzero(dataset.marks[rows] == PRESENT)
+            rows = rows[places]
+        cells = np.column_stack([self.owners[rows], labels, self.splits[rows], dataset.groups[rows]])
+        cells = np.unique(cells, axis=0) if by_group else cells
+        counts = np.zeros((len(self.names), len(dataset.classes), 3), np.intp)
+        np.add.at(counts, tuple(cells.T[:3]), 1)
         return counts
 
 
@@ -90,14 +97,20 @@ def partition(
     data, clients = settings.data, settings.clients
     dataset, splits = _split(dataset, settings, label_free)
     random = np.random.default_rng(derive(settings.seed, "partition"))
-    if len(dataset.classes) < 2 and not label_free:
+    if len(dataset.classes) < 2 and not (label_free or data.is_multi_label):
         raise InputError(
             f"{data.source} has one class, {next(iter(dataset.classes.values()))}, and a "
             "classifier needs two. Point data.source at the folder that holds the class folders."
         )
     trainable = (splits == TRAIN) | ((splits == UNLABELLED) & label_free)
     if data.partition == "natural" or (data.partition == "auto" and dataset.has_sites):
-        return _finished(_natural(dataset, splits, trainable, clients, random), settings)
+        users = (splits == UNLABELLED) & traits_of(settings.method).serves_unlabelled
+        return _finished(_natural(dataset, splits, trainable, users, clients, random), settings)
+    if data.unit == "group" and data.partition in ("n-way", "dirichlet"):
+        raise InputError(
+            f"data.partition={data.partition} would tear the groups of data.unit=group apart. Set "
+            "data.partition=auto or iid."
+        )
     clients = clients or (1 if data.partition == "auto" else nodes)
     available = int(trainable.sum())
     if data.partition in ("n-way", "dirichlet") and not (splits == TRAIN).any():
@@ -114,8 +127,11 @@ def partition(
         )
     elif data.partition == "dirichlet":
         owners = _dirichlet(dataset, splits, clients, data.alpha, random)
+    elif data.unit == "group":
+        _, firsts, groups = np.unique(dataset.groups, return_index=True, return_inverse=True)
+        owners = _iid(dataset.labels[firsts], splits[firsts], clients, random)[groups]
     else:
-        owners = _iid(dataset, splits, clients, random)
+        owners = _iid(dataset.labels, splits, clients, random)
     # From the last client down, since a short supply of labelled images starts at the first.
     bare = random.permutation(np.flatnonzero(splits == UNLABELLED))
     owners[bare] = clients - 1 - np.arange(len(bare)) % clients
@@ -127,12 +143,16 @@ def _split(
     dataset: Dataset, settings: Settings, label_free: bool, is_one_site: bool = False
 ) -> tuple[Dataset, Indices]:
     test_share = settings.data.test_share
+    if settings.data.unit == "group" and (dataset.splits != UNLABELLED).any():
+        check_one_label_each(dataset, settings.data.source)
     dataset = pooled(dataset) if test_share else dataset
     # Arrays that are dealt out to simulated clients are nobody's, and keep their exact shares.
     independent = settings.privacy.epsilon is not None and (is_one_site or not dataset.store)
     splits = assign_splits(dataset, settings.seed, test_share, independent)
     bare = (splits == UNLABELLED).any()
-    if (splits == TRAIN).any() or (bare and label_free) or (independent and is_one_site):
+    if (splits == TRAIN).any() or (bare and label_free):
+        return dataset, splits
+    if is_one_site and (independent or (splits == UNLABELLED).all()):
         return dataset, splits
     if bare:
         raise InputError(
@@ -162,33 +182,37 @@ def _natural(
     dataset: Dataset,
     splits: Indices,
     trainable: np.ndarray,
+    users: np.ndarray,
     clients: int | None,
     random: np.random.Generator,
 ) -> Partition:
+    """A site whose rows are all among `users` becomes a client that only receives a model."""
     if not dataset.has_sites:
         raise InputError(
             "data.partition=natural needs sites, and the data names none. Use site/class/image "
             "folders or a manifest with a site column, or set data.partition=iid."
         )
     names = sorted(set(dataset.sites[trainable].tolist()) - {""}, key=natural_order)
-    most = min(len(names), MAX_CLIENTS)
-    if (clients or len(names)) > most:
+    bare = set(dataset.sites[users].tolist()) - {"", *dataset.sites[~users].tolist()}
+    wanted, most = clients or len(names) + len(bare), min(len(names) + len(bare), MAX_CLIENTS)
+    if wanted > most:
         raise InputError(
-            f"clients={clients or len(names)}, but there can be {most}, one per site with "
-            f"training images. Set clients={most} or fewer."
+            f"clients={wanted}, but there can be {most}, one per site with training images. Set "
+            f"clients={most} or fewer."
         )
-    if clients:
-        names = [names[i] for i in np.sort(random.choice(len(names), clients, replace=False))]
+    if wanted < len(names):
+        names = [names[i] for i in np.sort(random.choice(len(names), wanted, replace=False))]
+    names = sorted([*names, *sorted(bare)][:wanted], key=natural_order)
     position = {name: index for index, name in enumerate(names)}
     owners = np.array([position.get(site, -1) for site in dataset.sites.tolist()])
     return Partition(dataset, names, owners, splits)
 
 
-def _iid(dataset: Dataset, splits: Indices, clients: int, random: np.random.Generator) -> Indices:
+def _iid(labels: Indices, splits: Indices, clients: int, random: np.random.Generator) -> Indices:
     owners = np.full(len(splits), -1)
     for split in TRAIN, VALIDATION, TEST:
         rows = random.permutation(np.flatnonzero(splits == split))
-        rows = rows[np.argsort(dataset.labels[rows], kind="stable")]
+        rows = rows[np.argsort(labels[rows], kind="stable")]
         owners[rows] = np.arange(len(rows)) % clients
     return owners
 

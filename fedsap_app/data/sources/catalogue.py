@@ -1,7 +1,7 @@
 """Turning a list of labelled image files into a data set."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -23,6 +23,14 @@ from fedsap_app.data.dataset import (
 )
 from fedsap_app.data.groups import copy_sets, join_groups
 from fedsap_app.data.image_files import UnreadableImage
+from fedsap_app.data.marks import (
+    ABSENT,
+    NOT_KNOWN,
+    PRESENT,
+    Marks,
+    rarest_labels,
+    with_the_rest_absent,
+)
 from fedsap_app.data.pixels import Probe
 from fedsap_app.data.sources.checking import check_files
 from fedsap_app.data.window import FLAT, Rendering, levels, spelt
@@ -35,6 +43,16 @@ class Entry:
     split: int = TRAIN
     site: str = ""
     group: str = ""
+    # With several labels. If `absent` is None, it is every other label of the image's site.
+    present: tuple[str, ...] | None = None
+    absent: tuple[str, ...] | None = None
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        """Those that it says anything about."""
+        if self.present is None:
+            return (self.label,) if self.is_labelled else ()
+        return (*self.present, *(self.absent or ()))
 
     @property
     def is_labelled(self) -> bool:
@@ -96,12 +114,13 @@ def catalogue(source: Path, found: Listing, data: DataSettings) -> Dataset:
     # Ordered by content, so that names and locations have no effect on training.
     readable.sort(key=lambda each: (each[0], each[2].path))
     digests, probes, entries = zip(*readable, strict=True)
-    keys = {label: class_key(label, data) for label in {e.label for e in entries if e.is_labelled}}
+    keys = {name: class_key(name, data) for name in {n for e in entries for n in e.class_names}}
     written = defaultdict(set)
     for label, key in keys.items():
         written[key].add(tidy(label))
     classes = {key: max(spelling(name, data) for name in written[key]) for key in sorted(written)}
-    position = {key: index for index, key in enumerate(classes)}
+    numbers = {key: index for index, key in enumerate(classes)}
+    position = {name: numbers[key] for name, key in keys.items()}
     ranges = [p.values for p in probes if p.is_deep and (data.chosen_window or not p.own_window)]
     rendering = Rendering.of(ranges, data.chosen_window, data.crop)
     names, notes = group_names(entries, probes)
@@ -114,10 +133,18 @@ def catalogue(source: Path, found: Listing, data: DataSettings) -> Dataset:
     ]
     sites = {fold(site): site for site in sorted({tidy(entry.site) for entry in entries})}
     places, copies = np.array([sites[fold(e.site)] for e in entries]), copies_among(digests, probes)
+    is_labelled = np.array([entry.is_labelled for entry in entries])
+    marks = marks_of(entries, position, len(classes)) if data.is_multi_label else None
+    if marks is None:
+        labels = np.array([position.get(entry.label, NO_LABEL) for entry in entries])
+    else:
+        is_labelled &= (marks != NOT_KNOWN).any(1)
+        labels = np.where(is_labelled, rarest_labels(marks), NO_LABEL)
     return Dataset(
         classes=classes,
-        labels=np.array([position[keys[e.label]] if e.is_labelled else NO_LABEL for e in entries]),
-        splits=np.array([entry.split if entry.is_labelled else UNLABELLED for entry in entries]),
+        labels=labels,
+        marks=marks,
+        splits=np.where(is_labelled, [entry.split for entry in entries], UNLABELLED),
         sites=places,
         origins=np.array([str(entry.path) for entry in entries]),
         digests=np.array(digests),
@@ -130,6 +157,17 @@ def catalogue(source: Path, found: Listing, data: DataSettings) -> Dataset:
         skipped=tuple(skipped),
         notes=tuple(notes),
     )
+
+
+def marks_of(entries: Sequence[Entry], position: Mapping[str, int], labels: int) -> Marks:
+    """`position` gives the label's number for each way of writing it."""
+    marks = np.full((len(entries), labels), NOT_KNOWN, np.int8)
+    for row, entry in enumerate(entries):
+        marks[row, [position[name] for name in entry.absent or ()]] = ABSENT
+        present = entry.class_names if entry.present is None else entry.present
+        marks[row, [position[name] for name in present]] = PRESENT
+    lists_only = np.array([entry.is_labelled and entry.absent is None for entry in entries])
+    return with_the_rest_absent(marks, np.array([fold(e.site) for e in entries]), lists_only)
 
 
 def copies_among(digests: Sequence[str], probes: Sequence[Probe]) -> Indices:
@@ -164,10 +202,11 @@ def group_names(entries: Sequence[Entry], probes: Sequence[Probe]) -> tuple[Text
 
 
 def _lost(listed: Sequence[Entry], read: Sequence[Entry]) -> Iterator[str]:
-    for what, field in ("Classes", "label"), ("Sites", "site"):
-        given, kept = (
-            {getattr(e, field) for e in each if e.is_labelled} for each in (listed, read)
-        )
+    def named(entries: Sequence[Entry]) -> tuple[set[str], set[str]]:
+        classes = {name for entry in entries for name in entry.class_names}
+        return classes, {entry.site for entry in entries if entry.is_labelled}
+
+    for what, given, kept in zip(("Classes", "Sites"), named(listed), named(read), strict=True):
         if lost := given - kept:
             yield f"{what} without a readable image: {listing(sorted(lost))}."
 

@@ -1,20 +1,41 @@
-"""The class of each row of a table: from one column or one-hot columns, and by name."""
+"""The labels of each row of a table: from one column, or from a column for each class."""
 
 import json
 import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.names import fold
 from fedsap_app.config.schema import DataSettings
-from fedsap_app.data.sources.guessing import ONE_HOT
-from fedsap_app.data.sources.tables import SEVERAL, Table, read_text
+from fedsap_app.data.dataset import UNLABELLED_WORDS
+from fedsap_app.data.marks import COLUMN_PREFIX
+from fedsap_app.data.sources.guessing import ONE_HOT, UNCERTAIN
+from fedsap_app.data.sources.tables import EMPTY_LIST, SEVERAL, Table, read_text
 
 HEADER = re.compile(r"((class|label|category|name|id|index|number)s?[\W_]*)+", re.IGNORECASE)
 MISSING = {"nan", "n/a", "#n/a", "null", "<na>", "#ref!", "#value!"}
+NONE_OF_THEM = {"no finding", "no findings", "no_finding", "none", EMPTY_LIST}
+WORD = r"[^\s,;+/\[\]'\"]+"
+
+
+class Labels(NamedTuple):
+    """A row's, as `Entry` has them. The text is empty if it has none."""
+
+    text: str
+    present: tuple[str, ...] | None = None
+    absent: tuple[str, ...] | None = None
+
+    @classmethod
+    def several(cls, present: Sequence[str], absent: tuple[str, ...] | None = None) -> "Labels":
+        names = tuple(dict.fromkeys(present))
+        return cls(SEVERAL.join(names) or "none", names, absent)
+
+
+class SeveralLabels(InputError):
+    """The table needs `data.task=multi-label`."""
 
 
 def read_names(table: Table, column: int | None, role: str, kept: Sequence[str] = ()) -> list[str]:
@@ -28,48 +49,96 @@ def read_names(table: Table, column: int | None, role: str, kept: Sequence[str] 
     return [same.get(row[column], row[column]) for _, row in table.rows]
 
 
-def read_labels(table: Table, columns: Sequence[int], data: DataSettings, root: Path) -> list[str]:
-    """One for each row; empty where it has none."""
+def read_labels(
+    table: Table, columns: Sequence[int], data: DataSettings, root: Path
+) -> list[Labels]:
+    """One for each row."""
+    names = _class_names(data.class_names, root)
+    if data.is_multi_label:
+        cells = {fold(cell) for cell in read_names(table, columns[0], "label")}
+        is_marks = len(columns) > 1 or (cells <= {*ONE_HOT, *UNCERTAIN} and not names)
+        return _marks(table, columns) if is_marks else _lists(table, columns[0], data, names)
     if len(columns) > 1:
-        return [_marked(table, line, cells, columns) for line, cells in table.rows]
-    labels = read_names(table, columns[0], "label", data.classes)
-    if names := _class_names(data.class_names, root):
-        return [_named(table, row[0], n, names) for row, n in zip(table.rows, labels, strict=True)]
-    known = set(map(fold, (*data.classes, *data.aliases)))
-    distinct = set(map(fold, labels)) - {""}
-    if compound := _compounds(distinct) - known - {f"'{name}" for name in known}:
+        return [Labels(_marked(table, line, cells, columns)) for line, cells in table.rows]
+    labels = [x * (x != EMPTY_LIST) for x in read_names(table, columns[0], "label", data.classes)]
+    if compound := _compounds(set(map(fold, labels)) - {""}) - _listed(data):
         line, label = next(
             (r[0], x) for r, x in zip(table.rows, labels, strict=True) if fold(x) in compound
         )
-        raise several_labels(
-            table, line, label, " If that is one class's name, list it in data.classes."
+        raise SeveralLabels(
+            f"{table.path}, line {line} has several labels ({label}). If that is one class's name, "
+            "list it in data.classes."
         )
-    return labels
+    if names:
+        labels = [_named(table, row[0], n, names) for row, n in zip(table.rows, labels, strict=True)]
+    return list(map(Labels, labels))
 
 
-def several_labels(table: Table, line: int, what: str, further: str = "") -> InputError:
-    return InputError(
-        f"{table.path}, line {line} has several labels ({what}), and FedSAP trains on one for "
-        f"each image. Keep the rows that have one, or choose one column.{further}"
-    )
+def _listed(data: DataSettings) -> set[str]:
+    names = set(map(fold, (*data.classes, *data.aliases)))
+    return names | {f"'{name}" for name in names}
 
 
 def _marked(table: Table, line: int, cells: list[str], columns: Sequence[int]) -> str:
-    for column in columns:
-        if fold(cells[column]) not in ONE_HOT:
-            raise InputError(
-                f"{table.path}, line {line}: {table.header[column]} is {cells[column]!r}, not 0 or "
-                "1. Set data.columns.label to one column of classes, or to one-hot columns only."
-            )
-    marked = [table.header[column] for column in columns if ONE_HOT[fold(cells[column])]]
+    marks = {table.header[n]: _mark(table, line, n, cells[n]) for n in columns}
+    if unsure := [table.header[n] for n in columns if fold(cells[n]) in UNCERTAIN]:
+        raise SeveralLabels(f"{table.path}, line {line} marks {unsure[0]} as not known.")
+    marked = [name for name, mark in marks.items() if mark]
     if len(marked) > 1:
-        raise several_labels(table, line, ", ".join(marked))
+        raise SeveralLabels(f"{table.path}, line {line} has several labels ({', '.join(marked)}).")
     return "".join(marked)
+
+
+def _mark(table: Table, line: int, column: int, cell: str) -> bool | None:
+    word = fold(cell)
+    if not word or word in UNCERTAIN or word in MISSING or cell == "NA":
+        return None
+    if word not in ONE_HOT:
+        raise InputError(
+            f"{table.path}, line {line}: {table.header[column]} is {cell!r}, not 0 or 1. Set "
+            "data.columns.label to one column of classes, or to columns of 0 and 1 only."
+        )
+    return ONE_HOT[word]
+
+
+def _marks(table: Table, columns: Sequence[int]) -> list[Labels]:
+    rows, names = [], {n: table.header[n].removeprefix(COLUMN_PREFIX) for n in columns}
+    for line, cells in table.rows:
+        marks = {name: _mark(table, line, n, cells[n]) for n, name in names.items()}
+        present, absent = ([n for n in marks if marks[n] is side] for side in (True, False))
+        rows.append(Labels.several(present, tuple(absent)) if present or absent else Labels(""))
+    if any(row.present for row in rows) and not any(row.absent for row in rows):
+        raise InputError(
+            f"{table.path} marks no label as absent, since a blank cell means not known. Write 0 "
+            "where a label is absent."
+        )
+    return rows
+
+
+def _lists(table: Table, column: int, data: DataSettings, names: dict[str, str]) -> list[Labels]:
+    cells, whole = read_names(table, column, "label", data.classes), _listed(data)
+    has_bars = any(SEVERAL in cell for cell in cells)
+    items = {
+        cell: [cell]
+        if fold(cell) in whole
+        else [item.strip(" '\"[]") for item in re.split(r"\|" if has_bars else "[,;]", cell)]
+        for cell in set(cells)
+    }
+    distinct = {fold(item) for each in items.values() for item in each} - NONE_OF_THEM - {""}
+    compound = set() if has_bars else _compounds(distinct) - whole
+    rows = []
+    for (line, _), cell in zip(table.rows, cells, strict=True):
+        parts = [re.findall(WORD, i) if fold(i) in compound else [i] for i in items[cell] if i]
+        present = [n for each in parts for n in each if fold(n) not in NONE_OF_THEM - whole]
+        present = [_named(table, line, name, names) for name in present] if names else present
+        is_bare = not cell or fold("".join(present)) in UNLABELLED_WORDS or cell in UNCERTAIN
+        rows.append(Labels(cell and UNLABELLED_WORDS[0]) if is_bare else Labels.several(present))
+    return rows
 
 
 def _compounds(labels: set[str]) -> set[str]:
     """The labels that list other labels: `a|b`, `3 17`, or `cat, dog` beside `cat` and `dog`."""
-    parts = {label: re.findall(r"[^\s,;+/\[\]'\"]+", label) for label in labels}
+    parts = {label: re.findall(WORD, label) for label in labels}
     alone = {words[0] for words in parts.values() if len(words) == 1}
     every = {word for words in parts.values() for word in words}
     are_mixtures = len(labels) > 1.5 * len(every) and len(set(map(len, parts.values()))) > 2

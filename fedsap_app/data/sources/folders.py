@@ -15,8 +15,11 @@ Place = tuple[int, Folders] | None  # The split and the other folders; None besi
 DEPTHS = {"class": 1, "site-class": 2}
 
 
-def read_tree(tree: Tree, layout: str = "auto", expects_sites: bool = False) -> Listing:
-    """Read `[site/][split/]class/image`; folders below a class belong to that class.
+def read_tree(
+    tree: Tree, layout: str = "auto", expects_sites: bool = False, by_group: bool = False
+) -> Listing:
+    """Read `[site/][split/]class/image`; folders below a class belong to that class, and
+    `by_group` they are its groups.
 
     Under the layout `auto`, most images decide whether there is a level of sites, and `doubt`
     says if another reading is as likely. Images without labels lie in `[site/]unlabelled/`; in a
@@ -48,7 +51,8 @@ def read_tree(tree: Tree, layout: str = "auto", expects_sites: bool = False) -> 
             skipped.append(f"{path}: not inside a class folder")
         else:
             split, names = place
-            entries.append(Entry(path, names[depth - 1], split, names[0] if depth == 2 else ""))
+            site, group = names[0] * (depth == 2), "/".join(parts) * (by_group and len(names) > depth)
+            entries.append(Entry(path, names[depth - 1], split, site, group))
     how = f"Read {tree.root} as {'site/' * (depth - 1)}class/image"
     if not any(entry.is_labelled for entry in entries):
         how = f"Read {tree.root} as images without labels"

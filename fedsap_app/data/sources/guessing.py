@@ -9,11 +9,12 @@ from fedsap_app.common.names import fold
 from fedsap_app.data.dataset import SPLIT_WORDS
 from fedsap_app.data.sources.locating import Locator
 from fedsap_app.data.sources.structure import words_of
-from fedsap_app.data.sources.tables import Table
+from fedsap_app.data.sources.tables import SEVERAL, Table
 
 SAMPLED_ROWS = 200
 ONE_HOT = {"1": True, "1.0": True, "1,0": True, "true": True, "yes": True, "x": True}
 ONE_HOT |= {"0": False, "0.0": False, "0,0": False, "false": False, "no": False, "": False}
+UNCERTAIN = {"-1", "-1.0", "-1,0", "\u22121"}
 HINTS = {  # In order of preference.
     "label": "label labels class classid target dx diagnosis category breed species finding kind",
     "site": "site center centre hospital institution clinic domain client lab",
@@ -80,11 +81,9 @@ def guess_columns(table: Table, image: int | None) -> dict[str, list[int]]:
     plain = [n for n, subject in subjects.items() if subject or fold(table.header[n]) == "group"]
     take("group", sorted(plain, key=lambda n: (subjects[n] not in PEOPLE, len(values[n])))[:1])
     if not roles["label"]:
-        flags = [n for n, seen in values.items() if seen <= set(ONE_HOT)]
-        marks = [sum(ONE_HOT.get(fold(row[n]), 0) for n in flags) for _, row in table.rows[:200]]
+        flags = [n for n, seen in values.items() if seen <= {*ONE_HOT, *UNCERTAIN}]
         few = [n for n, seen in values.items() if 1 < len(seen) <= len(table.rows) / 2]
-        is_one_hot = len(flags) > 1 and 2 * marks.count(1) > len(marks)
-        take("label", flags if is_one_hot else sorted(few, key=lambda n: len(values[n]))[:1])
+        take("label", flags if len(flags) > 1 else sorted(few, key=lambda n: len(values[n]))[:1])
     return roles
 
 
@@ -108,6 +107,13 @@ def group_subject(title: str) -> str | None:
     return subjects[-1] if is_plain and (subjects != ["group"] or len(words) == 2) else None
 
 
+def _has_several(table: Table, columns: list[int]) -> bool:
+    rows = [[fold(row[n]) for n in columns] for _, row in table.rows]
+    if len(columns) == 1:
+        return any(SEVERAL in cell for (cell,) in rows)
+    return any(sum(ONE_HOT.get(cell, 2) for cell in row) > 1 for row in rows)
+
+
 def advice(table: Table, locator: Locator) -> str:
     """Its columns, and a command that would probably read it."""
     roles = guess_columns(table, image_column(table, locator))
@@ -120,6 +126,7 @@ def advice(table: Table, locator: Locator) -> str:
         names = ",".join(table.header[n] for n in roles[role]) or blanks.get(role, "")
         if names or role in map(fold, table.header):
             words.append(f"data.columns.{role}={names}")
+    words += ["data.task=multi-label"] * _has_several(table, roles["label"])
     return (
         f"Its columns are {listing(filter(None, table.header), 40)}. Try:\n"
         f"  fedsap inspect own-images {shlex.join(words)}"

@@ -45,7 +45,7 @@ def list_files(source: Path, data: DataSettings) -> Listing:
             "data.labels=FILE, or rename class folders with data.aliases."
         )
     else:
-        found = read_tree(tree, data.layout, data.partition == "natural")
+        found = read_tree(tree, data.layout, data.partition == "natural", data.unit == "group")
         found = _check_unused_tables(found, locator) if data.layout == "auto" else found
         found = with_table_groups(found, locator, data)
     idle = [pattern for pattern in data.exclude if pattern not in tree.used_patterns]

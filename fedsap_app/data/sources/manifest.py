@@ -1,16 +1,18 @@
 """Reading the entries of a label table: a row for each image, with its class."""
 
 import re
+import shlex
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fedsap_app.common.errors import InputError, listing, suggest
 from fedsap_app.common.names import fold
-from fedsap_app.config.schema import Columns, DataSettings
-from fedsap_app.data.dataset import SPLIT_WORDS, TEST, TRAIN
+from fedsap_app.config.schema import Columns, DataSettings, Description
+from fedsap_app.data.dataset import SPLIT_WORDS, TEST, TRAIN, UNLABELLED_WORDS
+from fedsap_app.data.marks import COLUMN_PREFIX
 from fedsap_app.data.sources.catalogue import Entry, Listing
-from fedsap_app.data.sources.classes import read_labels, read_names, several_labels
+from fedsap_app.data.sources.classes import Labels, SeveralLabels, read_labels, read_names
 from fedsap_app.data.sources.group_column import plain_group_column
 from fedsap_app.data.sources.guessing import advice
 from fedsap_app.data.sources.locating import Locator, split_of, whole_number
@@ -30,6 +32,15 @@ def open_table(path: Path, columns: Columns) -> Table:
     return read_table(path, [*expected, *(name for names in USUAL.values() for name in names)])
 
 
+def _with_labels_of(earlier: Entry, later: Entry) -> Entry:
+    """A table can give an image a row for each of its labels."""
+    if not (earlier.present and later.present and earlier.absent is None):
+        return earlier
+    text, present, _ = Labels.several([*earlier.present, *later.present])
+    is_same_image = replace(later, label=earlier.label, present=earlier.present) == earlier
+    return replace(earlier, label=text, present=present) if is_same_image else earlier
+
+
 @dataclass
 class Manifest:
     """`from_folders` takes the split from an image's folders where no column gives it."""
@@ -41,6 +52,25 @@ class Manifest:
 
     def read(self, is_alone: bool = True) -> Listing:
         """One of several tables may label nothing, and its name may give its split."""
+        try:
+            return self._read(is_alone)
+        except SeveralLabels as error:
+            raise SeveralLabels(
+                f"{error} To learn each label by itself, add data.task=multi-label:\n"
+                f"  fedsap inspect own-images {shlex.join(self._given())} data.task=multi-label"
+            ) from None
+
+    def _given(self) -> list[str]:
+        """The settings with which the table was read."""
+        values = self.data.model_dump(include={"source", *Description.model_fields})
+        values |= {f"columns.{role}": name for role, name in values.pop("columns").items()}
+        return [
+            f"data.{key}={','.join(value) if isinstance(value, tuple) else value}"
+            for key, value in values.items()
+            if value not in (None, ())
+        ]
+
+    def _read(self, is_alone: bool) -> Listing:
         table, columns, skipped = self.table, self.data.columns, []
         entries: dict[Path, Entry] = {}
         path_of, label_columns = self._path_reader(), self._label_columns()
@@ -54,9 +84,11 @@ class Manifest:
         cells = {role: read_names(table, n, role) for role, n in roles.items()}
         rows = [dict(zip(cells, row, strict=True)) for row in zip(*cells.values(), strict=True)]
         # −1 marks a split without labels, but beside other labels it is a class like any other.
-        labelled = {row["split"] for row, label in zip(rows, labels, strict=True) if label != "-1"}
+        labelled = {row["split"] for row, x in zip(rows, labels, strict=True) if x.text != "-1"}
+        bare = {row["site"] for row in rows} if is_alone else set()
+        bare -= {row["site"] for row, x in zip(rows, labels, strict=True) if x.text}
         labels = [
-            x if row["split"] in labelled else "unlabelled"
+            x if row["split"] in labelled and row["site"] not in bare else Labels(UNLABELLED_WORDS[0])
             for row, x in zip(rows, labels, strict=True)
         ]
         named = None if is_alone else split_of([table.path.stem])
@@ -65,7 +97,7 @@ class Manifest:
         exact = [self.locator.exact(text, table.path.parent) for text in written]
         # Where paths are spelt out and mostly right, one that is wrong must not find a namesake.
         are_paths = 2 * sum(map(bool, exact)) > len(exact) and not FIELD.search(columns.path or "")
-        for (line, _), row, label, text, image in zip(
+        for (line, _), row, (label, *marks), text, image in zip(
             table.rows, rows, labels, written, exact, strict=True
         ):
             where, row = f"{table.path}, line {line}", row | {"path": text, "label": label}
@@ -87,18 +119,26 @@ class Manifest:
                 continue
             if roles["split"] is None and self.from_folders:
                 split = self.locator.splits.get(image.parent) if named is None else named
-            entry = Entry(image, label, split or TRAIN, row["site"], row["group"])
+            split = TRAIN if row["site"] in bare else split or TRAIN
+            entry = Entry(image, label, split, row["site"], row["group"], *marks)
             if (earlier := entries.setdefault(image, entry)) is entry:
                 continue
-            if earlier.label != label:
+            if earlier.label != label and not self.data.is_multi_label:
                 what = f"{text} is listed twice, as {earlier.label} and {label}"
-                raise several_labels(table, line, what)
+                raise SeveralLabels(f"{where} has several labels ({what}).")
+            if (both := _with_labels_of(earlier, entry)) != earlier:
+                entries[image] = both
+                continue
             if earlier != entry:
                 raise InputError(f"{where}: {text} is listed twice, differently. Keep one row.")
             skipped.append(f"{where}: repeats an earlier row")
         if is_alone and not entries:
             raise self._refusal(f" labels no image in {self.locator.root}. {listing(skipped, 1)}")
-        return Listing(list(entries.values()), skipped, self._describe(label_columns, roles))
+        found = Listing(list(entries.values()), skipped, self._describe(label_columns, roles))
+        if sites := sorted(bare & {entry.site for entry in found.entries}):
+            where = f" for {listing(sites)}" if any(sites) else ""
+            return found.noting(f"{table.path} has no label{where}, so those images are unlabelled.")
+        return found
 
     def _describe(self, labels: list[int], roles: dict[str, int | None]) -> str:
         header = self.table.header
@@ -131,6 +171,9 @@ class Manifest:
     def _label_columns(self) -> list[int]:
         given: list[str | None] = [name for name in self.data.columns.label if name]
         found = [self._column("label", name) for name in given or [None]]
+        marked = [n for n, title in enumerate(self.table.header) if title.startswith(COLUMN_PREFIX)]
+        if found == [None] and marked:
+            return marked
         if found == [None] and self.table.path.name.lower() == ONE_HOT_TABLE:
             path = self._column("path", self.data.columns.path)
             return [n for n, title in enumerate(self.table.header) if title and n != path]

@@ -16,6 +16,7 @@ from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.dataset import NO_LABEL, Dataset
 from fedsap_app.data.sources import arrays, hub
 from fedsap_app.data.sources.catalogue import catalogue, idle_aliases, spelling
+from fedsap_app.data.sources.classes import SeveralLabels
 from fedsap_app.data.sources.listings import list_files
 from fedsap_app.data.sources.store import is_whole, read_index, stored
 from fedsap_app.data.sources.tables import TABLE_SUFFIXES
@@ -127,8 +128,17 @@ def _from_arrays(
     dataset = stored(key, origin, read, data.window)
     exact = data.model_copy(update={"match_case": True})  # FEMNIST has both `A` and `a`.
     names, labels = np.unique([spelling(n, exact) for n in dataset.classes], return_inverse=True)
+    if dataset.marks is not None and not data.is_multi_label:
+        raise SeveralLabels(f"{origin} has a column for each label. Add data.task=multi-label.")
+    marks = None
+    if data.is_multi_label:
+        given = dataset.labels[:, None] == np.arange(len(labels))
+        given = given if dataset.marks is None else dataset.marks
+        columns = [given[:, labels == number].max(1) for number in range(len(names))]
+        marks = np.column_stack(columns).astype(np.int8)
     return replace(
         dataset,
+        marks=marks,
         classes={name: name for name in names.tolist()},
         labels=np.where(dataset.labels == NO_LABEL, NO_LABEL, labels[dataset.labels]),
         rendering=replace(dataset.rendering, crop=data.crop),

@@ -6,6 +6,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from fedsap_app.data.cache import cache_root, mark_used
 from fedsap_app.data.copies import thumbnail
 from fedsap_app.data.dataset import NO_LABEL, SPLITS, UNLABELLED, Dataset, Indices, Pixels
 from fedsap_app.data.groups import copy_sets
+from fedsap_app.data.marks import ABSENT, NOT_KNOWN, PRESENT, rarest_labels
 from fedsap_app.data.sources.arrays import Contents, Part, as_pixels, channels_last
 from fedsap_app.data.window import FLAT, Range, Rendering, to_8_bits, value_range
 
@@ -53,6 +55,7 @@ def stored(key: str, origin: str, read: Callable[[], Contents], window: Range | 
         index["origins"],
         copies,
         groups=copies,
+        marks=index.get("marks"),
         store=store,
         rendering=TypeAdapter(Rendering).validate_python(facts["rendering"]),
         notes=(flat,) if facts["is_flat"] else (),
@@ -130,9 +133,21 @@ def _pixels(parts: list[np.ndarray], window: Range | None) -> tuple[Pixels, Rend
     return np.concatenate([to_8_bits(images, rendering.window) for images in parts]), rendering
 
 
+def _marked_columns(parts: list[Part], names: Sequence[str] | None) -> dict[str, np.ndarray]:
+    marks = np.concatenate([part.labels for part in parts])
+    names = names or [str(number) for number in range(marks.shape[1])]
+    if len(names) != marks.shape[1] or not np.isin(marks, (PRESENT, ABSENT, NOT_KNOWN)).all():
+        raise ValueError(f"labels of shape {marks.shape} must be 0, 1 or −1, for each class name")
+    index = _columns([replace(part, labels=np.zeros(len(part.labels))) for part in parts], None)
+    marks = marks.astype(np.int8)
+    return index | {"classes": np.array(names), "labels": rarest_labels(marks), "marks": marks}
+
+
 def _columns(parts: list[Part], names: Sequence[str] | None) -> dict[str, np.ndarray]:
     if all(part.split == UNLABELLED for part in parts):
         raise ValueError("it holds no labelled images")
+    if all(part.labels.ndim == 2 and part.labels.shape[1] > 1 for part in parts):
+        return _marked_columns(parts, names)
     for part in parts:
         if part.labels.size != len(part.images) or (
             part.sites is not None and part.sites.shape != (len(part.images),)

@@ -24,6 +24,7 @@ LISTS, JSON_LINES = (".txt", ".lst", ".list"), (".jsonl", ".ndjson")
 TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", *LISTS, *JSON_LINES)
 SPREADSHEETS = (".xlsx", ".xls", ".ods")
 SEVERAL = "|"  # Joins the items of a cell that holds a list.
+EMPTY_LIST = "[]"
 _ENDINGS = "|".join(re.escape(suffix) for suffix in SUFFIXES)
 IMAGE_NAME = re.compile(rf".+({_ENDINGS})", re.IGNORECASE | re.DOTALL)
 LIST_LINE = re.compile(rf"(.+?(?:{_ENDINGS})) +(.+)", re.IGNORECASE)
@@ -80,7 +81,7 @@ def _check_rows(path: Path, count: int) -> None:
 
 def _text(value: Any) -> str:
     if isinstance(value, list):
-        return SEVERAL.join(map(_text, value))
+        return SEVERAL.join(map(_text, value)) or EMPTY_LIST
     if value is None or value != value:
         return ""
     return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
