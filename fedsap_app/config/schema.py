@@ -280,6 +280,11 @@ class Settings(_WithOptions):
         self._check_task(traits)
         self._check_privacy(traits)
 
+    @property
+    def has_special_task(self) -> bool:
+        """Whether more is asked than the likeliest class of each image."""
+        return self.data.is_multi_label or self.data.unit == "group" or bool(self.target.level)
+
     def _check_task(self, traits: Traits) -> None:
         target, is_multi_label = self.target, self.data.is_multi_label
         if is_multi_label and not traits.multi_label:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -19,31 +20,41 @@ class Moments(Record):
     scatter: Tensor  # The upper triangle of Σ hhᵀ, row by row, float64
 
     @classmethod
-    def of(cls, features: Tensor, labels: Tensor, num_classes: int) -> "Moments":
+    def of(cls, features: Tensor, labels: Tensor, num_classes: int) -> Self:
         features = features.double()
         sums, counts = class_sums(features, labels, num_classes)
-        return cls(counts, sums, _upper_triangle(features.T @ features))
+        return cls(counts, sums, upper_triangle(features.T @ features))
 
     @classmethod
-    def empty(cls, num_classes: int, dim: int) -> "Moments":
+    def empty(cls, num_classes: int, dim: int) -> Self:
         return cls.of(torch.zeros(0, dim), torch.zeros(0, dtype=torch.int64), num_classes)
 
     @classmethod
     def around(cls, counts: Tensor, means: Tensor, within: Tensor) -> "Moments":
         """Those of classes with these means, and this scatter [dim, dim] within the classes."""
         sums = means * counts[:, None]
-        return cls(counts, sums, _upper_triangle(within + sums.T @ means))
+        return cls(counts, sums, upper_triangle(within + sums.T @ means))
 
-    def to(self, device: torch.device) -> "Moments":
-        return Moments.read(moved(self.tensors(), device))
+    @staticmethod
+    def explained(features: Tensor, labels: Tensor) -> Tensor:
+        """The part of the scatter [dim, dim] that the labels account for."""
+        sums, counts = class_sums(features.double(), labels, max(labels.tolist(), default=0) + 1)
+        return sums.T @ (sums / counts.clamp(min=1)[:, None])
 
-    def __add__(self, other: "Moments") -> "Moments":
-        return Moments(
-            self.counts + other.counts, self.sums + other.sums, self.scatter + other.scatter
-        )
+    def to(self, device: torch.device) -> Self:
+        return self.read(moved(self.tensors(), device))
 
-    def __mul__(self, weight: float) -> "Moments":
-        return Moments(self.counts.double() * weight, self.sums * weight, self.scatter * weight)
+    def __add__(self, other: Self) -> Self:
+        theirs = other.tensors()
+        return self.read({name: ours + theirs[name] for name, ours in self.tensors().items()})
+
+    def __mul__(self, weight: float) -> Self:
+        return self.read({name: each.double() * weight for name, each in self.tensors().items()})
+
+    @property
+    def size(self) -> float:
+        """The number of images."""
+        return float(self.counts.sum())
 
     @property
     def means(self) -> Tensor:
@@ -58,6 +69,15 @@ class Moments(Record):
         """The scatter [dim, dim] of the features around their class means."""
         return self.full_scatter() - self.sums.T @ self.means
 
+    def are_of_unit_vectors(self) -> bool:
+        """Then the trace is the count, and the covariance is not negative."""
+        slack = 1e-4 * max(self.size, 1)
+        return not (
+            abs(self.full_scatter().trace() - self.size) > slack
+            or (self.sums.norm(dim=1) > 1.001 * self.counts).any()
+            or torch.linalg.eigvalsh(self.within())[0] < -1e-4 * slack
+        )
+
     def made_possible(self) -> "Moments":
         """The nearest that features of unit length could have, for what is left of noisy ones."""
         values, vectors = torch.linalg.eigh(self.within())
@@ -66,7 +86,7 @@ class Moments(Record):
         return Moments.around(self.counts.clamp(min=0), means, within)
 
 
-def _upper_triangle(matrix: Tensor) -> Tensor:
+def upper_triangle(matrix: Tensor) -> Tensor:
     return matrix.flatten().index_select(0, _places(len(matrix), matrix.device)[0])
 
 
@@ -115,13 +135,13 @@ def fit_to_means(
         gamma = oracle_shrinkage(covariance, images) if shrinkage is None else shrinkage
         shrunk = (1 - gamma) * covariance
         shrunk.diagonal().add_(gamma * variance)
-        weights = means / variance if gamma == 1 else _solve(shrunk, means.T).T
+        weights = means / variance if gamma == 1 else solve(shrunk, means.T).T
         biases = torch.where(counts > 0, -(weights * means).sum(1) / 2, RULED_OUT)
         matrices.append(torch.column_stack([weights, biases]).float())
     return matrices
 
 
-def _solve(symmetric: Tensor, columns: Tensor) -> Tensor:
+def solve(symmetric: Tensor, columns: Tensor) -> Tensor:
     """Cholesky's way is the faster, but noise can make a covariance negative in some direction."""
     lower, failed = torch.linalg.cholesky_ex(symmetric.T)
     return torch.linalg.solve(symmetric, columns) if failed else columns.cholesky_solve(lower)

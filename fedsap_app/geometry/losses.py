@@ -34,3 +34,35 @@ def separation_loss(features: Tensor, labels: Tensor, bank: Bank, scale: float) 
     known = bank.present[labels]
     losses = torch.where(known, F.cross_entropy(logits, labels, reduction="none"), 0.0)
     return losses.sum() / known.sum().clamp(min=1)
+
+
+# For several labels, with marks [batch, labels] and prototypes of each one's absence and presence.
+
+
+@in_float32
+def pair_alignment_loss(features: Tensor, marks: Tensor, bank: Bank, on_sphere: bool) -> Tensor:
+    """`alignment_loss` for each mark, along the line through that label's two prototypes only.
+
+    In the other directions, an image has its other labels to show.
+    """
+    prototypes = widened(bank.prototypes)
+    if on_sphere:
+        features, prototypes = F.normalize(features, dim=1), F.normalize(prototypes, dim=1)
+    axes = F.normalize(prototypes[1::2] - prototypes[::2], dim=1)
+    absent, present = (prototypes[::2] * axes).sum(1), (prototypes[1::2] * axes).sum(1)
+    gaps = features @ axes.T - torch.where(marks == 1, present, absent)
+    loss = (gaps * _has_pair(marks, bank)).square().sum(1).mean()
+    return loss if on_sphere else loss / features.shape[1]
+
+
+@in_float32
+def pair_separation_loss(features: Tensor, marks: Tensor, bank: Bank, scale: float) -> Tensor:
+    """`separation_loss` for each mark, between that label's two prototypes."""
+    cosines = F.normalize(features, dim=1) @ F.normalize(widened(bank.prototypes), dim=1).T
+    lead, known = scale * (cosines[:, 1::2] - cosines[:, ::2]), _has_pair(marks, bank)
+    losses = F.softplus(torch.where(marks == 1, -lead, lead))
+    return (losses * known).sum() / known.sum().clamp(min=1)
+
+
+def _has_pair(marks: Tensor, bank: Bank) -> Tensor:
+    return (marks >= 0) & bank.present[::2] & bank.present[1::2]

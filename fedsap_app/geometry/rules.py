@@ -1,6 +1,7 @@
 """Inference rules: how features and logits become class scores."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +15,13 @@ from fedsap_app.geometry.reach import CLOSED, Reach, mixed
 RULED_OUT = -1e30  # Finite, so that a softmax over nothing but excluded classes is not NaN.
 
 
+class HeldOut(NamedTuple):
+    """Calibrated scores for images, each from a fit that had not seen its group."""
+
+    scores: Tensor
+    rows: Tensor  # Among the training images, followed by the validation images.
+
+
 @dataclass(frozen=True)
 class Rules:
     """What a client needs, besides its network, to name a class.
@@ -24,6 +32,7 @@ class Rules:
     `pooled` classifier, that says whether an image is of an own class. The head says of which:
     by itself if the image is nearest to the site's own images, and else with the pooled scores.
     `model` mixes the head, among the own classes, with the federation's classifier by `reach`.
+    With several labels it is `blend`.
     """
 
     own: Tensor  # [classes], bool
@@ -33,10 +42,12 @@ class Rules:
     pooled: Tensor | None = None  # [classes, dim + 1]: weights, then the bias.
     styles: Tensor | None = None  # [2, classes, dim]: own class means, then the others'.
     reach: Reach | None = None
+    blend: Tensor | None = None  # [classes, dim + classes + 1]: of features and logits, then a bias.
     # The rest is for the closing, and is not stored.
     centres: Tensor | None = None  # Means [any, dim] of the others' classes that it can name.
     default: str | None = None  # The rule for `predict`, if the method has settled that.
     is_calibrated: bool = False  # Whether cross-validation has set that rule's temperature.
+    held_out: HeldOut | None = None  # By that rule, if there was a cross-validation.
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -46,6 +57,9 @@ class Rules:
         """Scores [images, classes]; the largest in a row is the prediction."""
         if rule == "head":
             return logits if self.log_prior is None else logits + self.log_prior
+        if rule == MODEL and self.blend is not None:
+            features = F.normalize(features, dim=1) if self.unit_features else features
+            return linear_scores(self.blend, torch.cat([features, logits], 1))
         if rule == MODEL and self.reach:
             home, general, odds = self.parts(features, logits)
             return mixed(home, general, odds + self.reach.advantage).clamp(min=1e-37).log()
@@ -89,6 +103,8 @@ class Rules:
 
         `bias` is the head's. A head that `is_shared` has learned from the other sites' classes.
         """
+        if self.blend is not None and rule == MODEL:
+            return self.blend[:, -1] > RULED_OUT / 1e6
         if self.reach and rule == MODEL and self.reach.advantage >= CLOSED:
             return self.own
         if self.pooled is not None and rule != "head":
@@ -104,11 +120,12 @@ class Rules:
     def to(self, device: torch.device) -> "Rules":
         stored = Rules.from_tensors(moved(self.tensors(), device))
         return replace(
-            stored, centres=self.centres, default=self.default, is_calibrated=self.is_calibrated
+            stored, centres=self.centres, default=self.default, is_calibrated=self.is_calibrated, held_out=self.held_out
         )
 
     def tensors(self) -> dict[str, Tensor]:
         optional = {"log_prior": self.log_prior, "pooled": self.pooled, "styles": self.styles}
+        optional["blend"] = self.blend
         present = {name: tensor for name, tensor in optional.items() if tensor is not None}
         present |= {"unit_features": torch.tensor(True)} if self.unit_features else {}
         present |= prefixed("reach/", self.reach.tensors()) if self.reach else {}
@@ -123,6 +140,7 @@ class Rules:
             unit_features="unit_features" in tensors,
             pooled=tensors.get("pooled"),
             styles=tensors.get("styles"),
+            blend=tensors.get("blend"),
             reach=Reach.read(reach) if (reach := under("reach/", tensors)) else None,
         )
 

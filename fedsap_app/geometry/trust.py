@@ -61,11 +61,11 @@ class CrossValidation:
     def __init__(self, train: Samples, validation: Samples, num_classes: int) -> None:
         self.train, self.own = train, Moments.of(train.features, train.labels, num_classes)
         self.folds = assign_folds(train.labels, train.groups, FOLDS)
-        self.parts = [
-            train.rows((self.folds == fold) & self._has_rest(fold)[train.labels])
-            for fold in range(FOLDS)
-        ]
-        self.parts.append(validation.rows(self.own.counts[validation.labels] > 0))
+        chosen = [(self.folds == f) & self._has_rest(f)[train.labels] for f in range(FOLDS)]
+        is_known = self.own.counts[validation.labels] > 0
+        self.parts = [*map(train.rows, chosen), validation.rows(is_known)]
+        places = [*(each.nonzero() for each in chosen), len(train.labels) + is_known.nonzero()]
+        self.rows = torch.cat(places).flatten()  # As `HeldOut` counts them.
         self.labels = torch.cat([part.labels for part in self.parts])
         self.groups = torch.cat([part.groups for part in self.parts])
         self.weights = balanced_weights(self.labels)

@@ -6,7 +6,6 @@ from torch import Tensor
 
 from fedsap_app.common.tensors import Tensors
 from fedsap_app.geometry.bank import Bank, pool
-from fedsap_app.geometry.losses import alignment_loss
 from fedsap_app.methods.options import FedProtoOptions
 from fedsap_app.methods.prototypes import PrototypeLearner, PrototypeMethod, Reports
 from fedsap_app.protocol.checks import Update
@@ -22,7 +21,7 @@ class FedProtoLearner(PrototypeLearner):
 
     def losses(self, batch: Batch) -> Tensors:
         sphere = self.options.sphere
-        return {"alignment": alignment_loss(batch.features, batch.labels, self.bank, sphere)}
+        return {"alignment": self.task.alignment(batch.features, batch.labels, self.bank, sphere)}
 
     def loss_inputs(self) -> Sequence[Tensor]:
         return self.bank.prototypes, self.bank.present
@@ -40,6 +39,7 @@ class FedProto(PrototypeMethod):
     summable = True
     noisable = True
     stackable = True
+    multi_label = True
 
     def loss_weights(self, server_round: int) -> dict[str, float]:
         return {"alignment": self.options.alignment} | super().loss_weights(server_round)

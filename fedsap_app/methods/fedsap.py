@@ -19,7 +19,6 @@ from torch import Tensor
 from fedsap_app.common.tensors import Tensors
 from fedsap_app.geometry.bank import Bank, pool
 from fedsap_app.geometry.curriculum import ramp
-from fedsap_app.geometry.losses import alignment_loss, separation_loss
 from fedsap_app.methods.options import FedSAPOptions
 from fedsap_app.methods.prototypes import PrototypeLearner, PrototypeMethod, Reports
 from fedsap_app.protocol.checks import Update
@@ -36,8 +35,8 @@ class FedSAPLearner(PrototypeLearner):
     def losses(self, batch: Batch) -> Tensors:
         """The local loop adds cross-entropy, and weighs these as the server says."""
         features, labels, options = batch.features, batch.labels, self.options
-        separation = separation_loss(features, labels, self.bank, options.scale)
-        alignment = alignment_loss(features, labels, self.bank, options.sphere)
+        separation = self.task.separation(features, labels, self.bank, options.scale)
+        alignment = self.task.alignment(features, labels, self.bank, options.sphere)
         return {"alignment": alignment, "separation": separation}
 
     def loss_inputs(self) -> Sequence[Tensor]:
@@ -56,6 +55,7 @@ class FedSAP(PrototypeMethod):
     summable = True
     noisable = True
     stackable = True
+    multi_label = True
     caveat = "fedsap is a reconstruction from the paper's abstract and captions."
 
     def loss_weights(self, server_round: int) -> dict[str, float]:

@@ -20,8 +20,7 @@ from torch import Tensor
 from fedsap_app.common.tensors import Record, Tensors, prefixed, stored_as, under
 from fedsap_app.geometry.bank import Bank, pool
 from fedsap_app.geometry.curriculum import ramp
-from fedsap_app.geometry.discriminant import Moments, fit_discriminant
-from fedsap_app.geometry.losses import alignment_loss, separation_loss
+from fedsap_app.geometry.discriminant import Moments
 from fedsap_app.geometry.pooled import Pooled
 from fedsap_app.geometry.rules import RULED_OUT, Rules
 from fedsap_app.geometry.trust import log_prior
@@ -29,7 +28,7 @@ from fedsap_app.methods.fedavg import weighted_average
 from fedsap_app.methods.fedlda import COUNTED, check_moments, others_in
 from fedsap_app.methods.options import TunedOptions
 from fedsap_app.methods.prototypes import PrototypeLearner, PrototypeMethod, Reports
-from fedsap_app.models.network import CosineHead, Network, under_linear_head
+from fedsap_app.models.network import CosineHead, Network, set_head, under_linear_head
 from fedsap_app.privacy.outline import shared_moments
 from fedsap_app.protocol.checks import Rejected, Update
 from fedsap_app.protocol.events import say
@@ -38,6 +37,7 @@ from fedsap_app.training.closed_form import (
     discriminant,
     first_unless_beaten,
 )
+from fedsap_app.training.learner import OtherSites
 from fedsap_app.training.loop import Batch
 
 # A tie goes to the earlier, so tuning has to help to be kept.
@@ -71,8 +71,8 @@ class TunedLearner(PrototypeLearner):
     def losses(self, batch: Batch) -> Tensors:
         features, labels = batch.features, batch.labels
         return {
-            "alignment": alignment_loss(features, labels, self.bank, on_sphere=True),
-            "separation": separation_loss(features, labels, self.bank, self.options.scale),
+            "alignment": self.task.alignment(features, labels, self.bank, sphere=True),
+            "separation": self.task.separation(features, labels, self.bank, self.options.scale),
         }
 
     def train(self, weights: Mapping[str, float]) -> dict[str, float]:
@@ -86,6 +86,8 @@ class TunedLearner(PrototypeLearner):
             return shared_moments(self, self.network).tensors()
         validation = self.data.validation
         right = [self._common(kind).right(validation, "all_classes").sum() for kind in CLASSIFIERS]
+        if self.settings.has_special_task:  # These need scores that were calibrated by folds.
+            right[CLASSIFIERS.index(PROTOTYPE)] *= 0
         return {"right": torch.stack(right)}
 
     @staticmethod
@@ -107,26 +109,36 @@ class TunedLearner(PrototypeLearner):
         self.choices = best.choices
         return best.network, best.rules
 
+    def others(self) -> OtherSites | None:
+        """The tuned encoder has seen the images of every site that has labels."""
+        if not len(self.server.right):
+            return None
+        is_new = not (len(self.data.train) or self.settings.target.level)
+        return self._others(TUNED if is_new and self.server.right.argmax() > 0 else FROZEN)
+
+    def _others(self, kind: str) -> OtherSites:
+        network = under_linear_head(self.network, tuned=kind != FROZEN)
+        return OtherSites(network, others_in(self._moments(kind), shared_moments(self, network)))
+
     def _moments(self, kind: str) -> Tensors:
         return self.server.frozen if kind == FROZEN else self.server.tuned
 
     def _common(self, kind: str, moments: Moments | None = None) -> Candidate:
         """The classifier that is the same for every site."""
         network = under_linear_head(self.network, tuned=kind != FROZEN)
-        moments = moments or Moments.read(self._moments(kind))
+        moments = moments or self.task.moments.read(self._moments(kind))
         if kind == PROTOTYPE:
             weight = self.options.scale * F.normalize(moments.means, dim=1)
             bias = torch.where(moments.counts > 0, 0.0, RULED_OUT)
+            set_head(network, torch.column_stack([weight, bias]))
         else:
-            weight, bias = fit_discriminant(moments, None)
-        network.head.load_state_dict({"weight": weight, "bias": bias})
+            set_head(network, self.task.fit_common(moments, None))
         held, centres = self.class_counts > 0, moments.means[moments.counts > 0]
         rules = Rules(held, log_prior=log_prior(self.class_counts), centres=centres)
         return Candidate(network, rules, {"classifier": kind})
 
     def _own(self, kind: str) -> Candidate:
-        network = under_linear_head(self.network, tuned=kind != FROZEN)
-        others = others_in(self._moments(kind), shared_moments(self, network))
+        network, others, _ = self._others(kind)
         if kind == PROTOTYPE:  # With the classes that this site withheld.
             images = self.data.storable_features(self.network), self.data.train.labels
             return self._common(kind, others + Moments.of(*images, self.num_classes))
@@ -143,17 +155,19 @@ class FedSAPTuned(PrototypeMethod):
     shares_weights = True
     tunes_encoder = True
     summable = True
+    multi_label = True
+    serves_unlabelled = True
     caveat = "fedsap-tuned is our own extension, beyond the FedSAP paper."
 
     def initial_state(self) -> Tensors:
         adapters = self.fresh_network().encoder.state_dict()
-        nothing = Moments.empty(self.num_classes, self.feature_dim).tensors()
+        nothing = self.task.moments.empty(self.num_classes, self.feature_dim).tensors()
         own = TunedState(torch.zeros(0, dtype=torch.int64), adapters, nothing, nothing, {})
         return super().initial_state() | own.tensors()
 
     def cohort(self, server_round: int) -> list[str]:
         tuning = server_round in self.tuning_rounds
-        return super().cohort(server_round) if tuning else list(self.progress.members)
+        return super().cohort(server_round) if tuning else self.progress.learners
 
     def broadcast(self, state: Tensors) -> Tensors:
         own = replace(TunedState.read(state), counted={})
@@ -186,7 +200,7 @@ class FedSAPTuned(PrototypeMethod):
         elif not all(0 <= count <= 10**8 for count in update.tensors["right"].tolist()):
             raise Rejected("its counts of validation images are implausible")
         if "scatter" in update.tensors:
-            check_moments(Moments.read(update.tensors))
+            check_moments(self.task.moments.read(update.tensors))
 
     def aggregate(self, state: Tensors, updates: Sequence[Update]) -> Tensors:
         own, server_round = TunedState.read(state), self.progress.round + 1
@@ -214,7 +228,7 @@ class FedSAPTuned(PrototypeMethod):
         return {"classifier": CLASSIFIERS[int(right.argmax())], "validation_images_right": counts}
 
     def _pool_moments(self, state: Tensors, updates: Sequence[Update], kind: str) -> Tensors:
-        each = [Moments.read(update.tensors) for update in updates]
+        each = [self.task.moments.read(update.tensors) for update in updates]
         total = sum(each[1:], each[0])
         state = {k: v for k, v in state.items() if not k.startswith(f"counted/{kind}/")}
         state |= {f"counted/{kind}/{n}": torch.tensor(True) for u in updates for n in u.senders}

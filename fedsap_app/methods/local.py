@@ -11,3 +11,4 @@ class Local(Method):
     trains_alone = True
     summable = True
     stackable = True
+    multi_label = True

@@ -43,6 +43,12 @@ class Method(BaseStrategy):
             if getattr(cls, trait) and _exchange_of(cls) != _exchange_of(promised):
                 setattr(cls, trait, False)
 
+        # And with the tasks that a learner can do.
+        for trait in "multi_label", "serves_unlabelled":
+            promised = next(base for base in cls.__mro__ if trait in vars(base))
+            if getattr(cls, trait) and cls.learner is not promised.learner:
+                setattr(cls, trait, False)
+
     def __init__(
         self, settings: Settings | None = None, out: str | Path | None = None, resume: bool = False
     ) -> None:

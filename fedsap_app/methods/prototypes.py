@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fedsap_app.common.names import natural_order
 from fedsap_app.common.tensors import Record, Tensors, prefixed, stored_as, under
-from fedsap_app.geometry.bank import Bank, Report, class_sums, pool, shareable_means
+from fedsap_app.geometry.bank import Bank, Report, pool, shareable_means
 from fedsap_app.geometry.curriculum import ramp
 from fedsap_app.geometry.pooled import Pooled
 from fedsap_app.geometry.pseudo_labels import pseudo_labels
@@ -89,7 +89,10 @@ class PrototypeLearner(Learner):
     def class_means(self, features: Tensor, labels: Tensor, to_share: bool = True) -> Tensors:
         """Both are zero for a class with too few images or groups `to_share`."""
         features = F.normalize(features, dim=1) if self.unit_features else features
-        sums, counts = class_sums(features, labels, self.num_classes)
+        if to_share:
+            withheld = self.data.train.labels[~self.shared_rows]
+            labels = self.task.without_withheld(labels, withheld, self.share_minimum)
+        sums, counts = self.task.sums(features, labels, self.num_classes)
         # `drop-last` can leave a class fewer images in an epoch than the site has.
         wanted = self.shareable & (counts >= self.share_minimum) if to_share else counts > 0
         means, counts = shareable_means(sums, counts, wanted)
@@ -100,10 +103,9 @@ class PrototypeLearner(Learner):
         bank, train = self.bank, self.data.train
         # An own class that was withheld, and that nobody else shared, gets a prototype here only.
         if (unshared := rules.own & ~self.shareable & ~bank.present).any():
-            rows = unshared[train.labels]
-            features = self.data.storable_features(network)[rows]
-            means = self.class_means(features, train.labels[rows], to_share=False)["prototypes"]
-            bank = Bank(bank.prototypes + means, bank.present | unshared)
+            features = self.data.storable_features(network)
+            means = self.class_means(features, train.labels, to_share=False)["prototypes"]
+            bank = Bank(bank.prototypes + means * unshared[:, None], bank.present | unshared)
         return network, replace(rules, bank=bank, unit_features=self.unit_features)
 
 
@@ -129,7 +131,7 @@ class PrototypeMethod(Method):
         return {"prototypes": Bank.read(self.state).prototypes, "counts": counts}
 
     def check_upload(self, update: Update) -> None:
-        check_counts(update, self.progress.classes)
+        check_counts(update, self.progress.classes, self.task)
 
     def forget(self, state: Tensors, client: str) -> Tensors:
         """Under secure sums the bank is empty until the next round, which brings all means anew."""
@@ -154,5 +156,5 @@ class PrototypeMethod(Method):
             say(f"semi.weight=0 leaves the {images} unlabelled images unused.")
 
     def _images_to_label(self) -> int:
-        members = self.progress.members.values() if self.pseudo_labels else ()
+        members = self.progress.members.values() if self.pseudo_labels and self.task.is_exclusive else ()
         return sum(member.unlabelled_images for member in members)

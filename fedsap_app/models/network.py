@@ -149,6 +149,19 @@ def under_linear_head(like: Network, tuned: bool = False) -> Network:
     return network.to(like.head.weight.device)
 
 
+def set_head(network: Network, matrix: Tensor) -> None:
+    """`matrix` [classes, dim + 1] holds weights, then the bias."""
+    network.head.load_state_dict({"weight": matrix[:, :-1], "bias": matrix[:, -1]})
+
+
+def is_tuned(network: Network) -> bool:
+    """Whether adapters inside its encoder have been trained, and are switched on."""
+    encoder = network.encoder
+    return isinstance(encoder, TunedBlocks) and bool(
+        encoder.get_parameter("adapters.0.up.weight").any()
+    )
+
+
 def build_encoder(blueprint: Blueprint, weights: Weights | None) -> nn.Module:
     """From images in 0–1 to features: pretrained, trained by an earlier run, or fresh."""
     from_hub = blueprint.name.startswith(PRETRAINED_PREFIXES)

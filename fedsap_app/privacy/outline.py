@@ -5,9 +5,12 @@ tests with certainty whether an image took part. The outline keeps the leading d
 as the site has groups to spare, and spreads the rest evenly. It bounds nothing: only noise does.
 """
 
-import torch
+from dataclasses import replace
 
-from fedsap_app.geometry.discriminant import Moments
+import torch
+from torch import Tensor
+
+from fedsap_app.geometry.discriminant import Moments, upper_triangle
 from fedsap_app.models.embedding import embed
 from fedsap_app.models.network import Network
 from fedsap_app.privacy.noise import unit_moments
@@ -16,26 +19,27 @@ from fedsap_app.training.learner import Learner
 GROUPS_PER_DIRECTION = 20
 
 
-def outline(moments: Moments, groups: int) -> Moments:
-    """The counts, the sums and the total variance stay as they are."""
-    directions, within = groups // GROUPS_PER_DIRECTION, moments.within()
-    if directions >= len(within):
+def outline(moments: Moments, groups: int, explained: Tensor | None = None) -> Moments:
+    """The counts, the sums and the total variance stay as they are.
+
+    So does the part of the scatter that the labels have `explained`: by default, the class means'.
+    """
+    explained = moments.sums.T @ moments.means if explained is None else explained
+    if (directions := groups // GROUPS_PER_DIRECTION) >= len(explained):
         return moments
-    values, vectors = torch.linalg.eigh(within)
+    values, vectors = torch.linalg.eigh(moments.full_scatter() - explained)
     rest = len(values) - directions
     kept = torch.cat([values[:rest].mean().expand(rest), values[rest:]])
-    outlined = Moments.around(moments.counts, moments.means, vectors * kept @ vectors.T)
-    return Moments(moments.counts, moments.sums, outlined.scatter)
+    return replace(moments, scatter=upper_triangle(vectors * kept @ vectors.T + explained))
 
 
 def shared_moments(learner: Learner, network: Network) -> Moments:
     """What this site adds to the pooled moments, before any noise."""
-    data, privacy = learner.data, learner.settings.privacy
-    features, labels = embed(network, data.train.inputs)[0], data.train.labels
+    train, privacy, kind = learner.data.train, learner.settings.privacy, learner.task.moments
+    features, labels = embed(network, train.inputs)[0], train.labels
     if privacy.epsilon:
-        exact = unit_moments(features, labels, data.privacy_units, learner.num_classes)
-        return exact.to(learner.device)
-    shared = learner.shareable[labels]
-    exact = Moments.of(features[shared], labels[shared], learner.num_classes)
-    groups = len(data.train.groups[shared.cpu()].unique())
-    return exact if privacy.whole_matrix else outline(exact, groups)
+        return unit_moments(features, labels, train.units, learner.num_classes).to(learner.device)
+    features, labels = features[learner.shared_rows], labels[learner.shared_rows]
+    exact = kind.of(features, labels, learner.num_classes)
+    groups = len(train.groups[learner.shared_rows.cpu()].unique())
+    return exact if privacy.whole_matrix else outline(exact, groups, kind.explained(features, labels))

@@ -22,6 +22,8 @@ from fedsap_app.protocol.messages import (
     unpack,
 )
 from fedsap_app.runs.progress import Profile
+from fedsap_app.tasks.kinds import TASKS
+from fedsap_app.tasks.task import LearningTask
 
 LARGEST_VALUE = 1e9  # Far above any healthy weight or feature; squares and sums stay finite.
 
@@ -121,9 +123,11 @@ def check_outcome(
         raise Rejected("its scores do not fit together")
 
 
-def check_counts(update: Update, classes: Mapping[str, str]) -> None:
+def check_counts(
+    update: Update, classes: Mapping[str, str], task: LearningTask = TASKS["single-label"]
+) -> None:
     """No class may have more images than the client declared at enrolment."""
-    declared = torch.tensor(update.client.counts_of(classes))
-    counts = update.tensors["counts"]
-    if ((counts < 0) | (counts > declared)).any():
+    declared, counts = update.client.counts_of(classes), update.tensors["counts"]
+    is_beyond = (counts < 0) | (counts > max([update.client.train_images, *declared]))
+    if is_beyond.any() or (task.of_classes(counts) > torch.tensor(declared)).any():
         raise Rejected("its class counts differ from those that it enrolled with")

@@ -4,10 +4,9 @@ from collections.abc import Mapping
 
 from fedsap_app.common.seeds import derive
 from fedsap_app.config.schema import DEFAULT_ROUNDS
-from fedsap_app.geometry.bank import class_sums
 from fedsap_app.geometry.rules import Rules
 from fedsap_app.geometry.trust import log_prior
-from fedsap_app.models.network import CosineHead, Network, under_linear_head
+from fedsap_app.models.network import CosineHead, Network, is_tuned, under_linear_head
 from fedsap_app.training.closed_form import Candidate, discriminant, first_unless_beaten
 from fedsap_app.training.devices import seed_torch
 from fedsap_app.training.learner import Learner
@@ -26,9 +25,9 @@ class AloneLearner(Learner):
         if self.settings.model.rank:
             if self.round not in self.tuning_rounds:
                 return {}
-            if not self.network.encoder.get_parameter("adapters.0.up.weight").any():  # Untuned.
+            if not is_tuned(self.network):
                 features = self.data.storable_features(self.network)
-                sums, _ = class_sums(features, self.data.train.labels, self.num_classes)
+                sums, _ = self.task.sums(features, self.data.train.labels, self.num_classes)
                 self.network.head.load_state_dict(CosineHead.towards(sums, TUNING_SCALE))
         return super().train(weights)
 

@@ -11,7 +11,9 @@ from fedsap_app.common.errors import InputError
 from fedsap_app.common.seeds import derive
 from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.dataset import TRAIN, UNLABELLED
-from fedsap_app.geometry.groups import group_counts
+from fedsap_app.geometry.trust import Samples
+from fedsap_app.tasks.kinds import task_of
+from fedsap_app.tasks.task import LearningTask
 from fedsap_app.geometry.stand_ins import StandIns
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.embedding import embed
@@ -21,8 +23,9 @@ from fedsap_app.models.network import Network
 @dataclass(frozen=True)
 class Examples:
     inputs: Tensor
-    labels: Tensor
+    labels: Tensor  # Class numbers [images], or with several labels, marks [images, labels].
     group_numbers: Tensor | None = None  # None makes each image a group of its own.
+    unit_numbers: Tensor | None = None  # As `ClientImages.units`; None likewise.
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -32,8 +35,17 @@ class Examples:
         """On the CPU, since only counting and scoring use them."""
         return torch.arange(len(self)) if self.group_numbers is None else self.group_numbers
 
+    @property
+    def units(self) -> Tensor:
+        """The groups as the source names them, which copies do not join."""
+        return torch.arange(len(self)) if self.unit_numbers is None else self.unit_numbers
+
+    @property
+    def task(self) -> LearningTask:
+        return task_of(self.labels)
+
     def to(self, device: torch.device) -> "Examples":
-        return Examples(self.inputs.to(device), self.labels.to(device), self.group_numbers)
+        return replace(self, inputs=self.inputs.to(device), labels=self.labels.to(device))
 
 
 @dataclass(frozen=True)
@@ -44,7 +56,6 @@ class ClientData:
     # Inputs alone. Labels that a benchmark has hidden are not here.
     unlabelled: Tensor = field(default_factory=lambda: torch.empty(0))
     group_counts: Tensor | None = None  # Of each class in `train`, where images have groups.
-    train_units: Tensor | None = None  # As `ClientImages.units`.
     stand_ins: StandIns = field(default_factory=StandIns)
 
     @classmethod
@@ -52,26 +63,32 @@ class ClientData:
         cls, images: ClientImages, inputs: Tensor, classes: Sequence[str], share_minimum: int = 1
     ) -> "ClientData":
         """Label the inputs by the federation's order of class keys."""
-        labels, splits = _labels(images, classes), torch.tensor(images.splits)
-        groups = torch.tensor(images.groups, dtype=torch.int64)
+        labels, splits = torch.from_numpy(images.targets(classes)), torch.tensor(images.splits)
+        groups, units = (torch.tensor(n, dtype=torch.int64) for n in (images.groups, images.units))
         train, validation, test = (
-            Examples(inputs[rows], labels[rows], groups[rows])
+            Examples(inputs[rows], labels[rows], groups[rows], units[rows])
             for rows in (splits == split for split in range(3))
         )
-        counts = group_counts(train.labels, train.groups, max(len(classes), 1))
-        units = torch.tensor(images.units, dtype=torch.int64)[splits == TRAIN]
+        outputs = max(train.task.outputs(len(classes)), 1)
+        counts = train.task.group_counts(train.labels, train.groups, outputs)
         # Only whoever has all of these images can work out the seed.
         stand_ins = StandIns(share_minimum, derive(0, "stand-ins", *sorted(images.refs)))
-        return cls(train, validation, test, inputs[splits == UNLABELLED], counts, units, stand_ins)
+        return cls(train, validation, test, inputs[splits == UNLABELLED], counts, stand_ins)
 
     def storable_features(self, network: Network) -> Tensor:
         """The training images' features, as far as a model that is passed on may hold them."""
-        features = embed(network, self.train.inputs)[0]
-        return self.stand_ins.of(features, self.train.labels, self.train.groups)
+        train, minimum = self.train, self.stand_ins.minimum
+        crowds = train.task.crowds(train.labels.cpu(), train.groups, minimum)
+        return self.stand_ins.of(embed(network, train.inputs)[0], crowds, train.groups)
 
-    @property
-    def privacy_units(self) -> Tensor:
-        return torch.arange(len(self.train)) if self.train_units is None else self.train_units
+    def samples(self, network: Network) -> tuple[Samples, Samples]:
+        """Those to fit a classifier to, and those to validate it on. They are on the CPU."""
+        features = self.storable_features(network), embed(network, self.validation.inputs)[0]
+        train, validation = (
+            Samples(each.cpu(), part.labels.cpu(), part.groups)
+            for each, part in zip(features, (self.train, self.validation), strict=True)
+        )
+        return train, validation
 
     @property
     def nbytes(self) -> int:
@@ -85,12 +102,7 @@ class ClientData:
 
 def hidden_labels(images: ClientImages, classes: Sequence[str]) -> Tensor:
     """The truth about the unlabelled images, for scoring guesses; −1 where nobody knows it."""
-    return _labels(images, classes)[torch.tensor(images.splits) == UNLABELLED]
-
-
-def _labels(images: ClientImages, classes: Sequence[str]) -> Tensor:
-    position = {"": -1} | {key: index for index, key in enumerate(classes)}
-    return torch.tensor([position[key] for key in images.labels], dtype=torch.int64)
+    return torch.from_numpy(images.targets(classes))[torch.tensor(images.splits) == UNLABELLED]
 
 
 def check_fits(images: ClientImages, blueprint: Blueprint, limit_gb: float) -> None:

@@ -1,7 +1,8 @@
 """A method's client side. The base class trains alone; a method overrides what differs."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,13 +11,19 @@ from fedsap_app.common.tensors import Tensors
 from fedsap_app.config.configured import Configured
 from fedsap_app.config.schema import Settings, TrainSettings
 from fedsap_app.data.augment import augment
-from fedsap_app.geometry.bank import class_counts
+from fedsap_app.geometry.discriminant import Moments
 from fedsap_app.geometry.pooled import Pooled
 from fedsap_app.geometry.rules import Rules
 from fedsap_app.models.network import Network, as_input
 from fedsap_app.training.batches import at_least_two, into_batches
 from fedsap_app.training.examples import ClientData
 from fedsap_app.training.loop import Batch, Fit, Losses, PseudoLabels, draw_epoch, fit
+
+
+class OtherSites(NamedTuple):
+    network: Network  # Gives the features that the moments are of. Its head is free to be set.
+    moments: Moments
+    shrinkage: float | None = None
 
 
 class Learner(Configured):
@@ -30,7 +37,8 @@ class Learner(Configured):
         self.data = data
         self.settings = settings
         self.num_classes = network.head.out_features
-        self.class_counts = class_counts(data.train.labels, self.num_classes)
+        self.task = data.train.task
+        self.class_counts = self.task.counts(data.train.labels, self.num_classes)
         self.last_fit: Fit | None = None
         self.pseudo_labels: Tensor | None = None  # This round's, for `data.unlabelled`.
         self.choices: dict[str, str | float] = {}  # What `classifier` decided, for the summary.
@@ -79,6 +87,9 @@ class Learner(Configured):
         """The network and the rules with which this client predicts."""
         return self.network, Rules(own=self.class_counts > 0)
 
+    def others(self) -> OtherSites | None:
+        """For a closed form: the moments of every site but this one."""
+
     def alone(self, network: Network) -> "Learner | None":
         """What to compare this client with, if not with `local`."""
 
@@ -122,6 +133,12 @@ class Learner(Configured):
         """The classes [classes] with enough groups here for their statistics to leave the site."""
         groups = self.data.group_counts
         return (self.class_counts if groups is None else groups) >= self.share_minimum
+
+    @cached_property
+    def shared_rows(self) -> Tensor:
+        """The training images [images] that may be in such statistics."""
+        train = self.data.train
+        return self.task.shared_rows(train.labels, train.groups, self.share_minimum)
 
     @property
     def device(self) -> torch.device:

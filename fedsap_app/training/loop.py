@@ -4,7 +4,6 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fedsap_app.common.tensors import Tensors
@@ -14,6 +13,7 @@ from fedsap_app.execution.executor import execute
 from fedsap_app.execution.step import Objective, Parts, Step
 from fedsap_app.geometry.pseudo_labels import pseudo_label_loss
 from fedsap_app.models.network import Network, as_input
+from fedsap_app.tasks.kinds import task_of
 from fedsap_app.training.batches import Draw, at_least_two, forward, into_batches, start_training
 from fedsap_app.training.examples import Examples
 
@@ -146,7 +146,7 @@ class Supervised:
     def __call__(self, batch: Parts) -> tuple[Tensors, Tensor]:
         images, labels, dim = batch[0].flatten(0, self.dim), batch[1::3], self.dim
         images = augment(images, self.settings.augment, batch[2].flatten(0, dim))
-        inputs = as_input(images).unflatten(0, labels[0].shape)
+        inputs = as_input(images).unflatten(0, labels[0].shape[: dim + 1])
         if guessed := batch[3:]:
             mirror = self.settings.augment == "flip-shift"
             distort = Distortion(0.6, mirror, degrees=20, colour=0.4, cutout=0.3)
@@ -164,5 +164,5 @@ class Supervised:
             size = len(labels)
             terms["unlabelled"] = pseudo_label_loss(logits[size:], guessed[0])
             inputs, features, logits = inputs[:size], features[:size], logits[:size]
-        terms["cross_entropy"] = F.cross_entropy(logits, labels)
+        terms["cross_entropy"] = task_of(labels).loss(logits, labels)
         return terms | self.extra_losses(Batch(inputs, labels, features, logits))

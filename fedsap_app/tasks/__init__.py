@@ -1,0 +1,1 @@
+"""What is asked of a classifier: one label or several, of an image or of a group."""

@@ -1,0 +1,108 @@
+"""From the scores of a group's images to one answer for the group.
+
+Where every image shows the label, their mean is the best evidence. Where one in ten does, it is
+the image that stands out most from a background class, such as `normal`.
+"""
+
+from functools import cached_property
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from pydantic import BaseModel
+from torch import Tensor
+
+from fedsap_app.geometry.groups import group_sums
+
+MEAN = -1  # In place of a background.
+LOWEST = -30.0  # Of an image's log probability, so that one image has no veto.
+MOST_BACKGROUNDS = 4  # The commonest options are tried as one.
+HEAD_START = 1.0  # Of the mean, in log likelihood.
+SLOPE_SPREAD, OFFSET_SPREAD = 2.0, 5.0  # Of the normal priors on the log slope, and on an offset.
+
+
+class GroupPooling(BaseModel):
+    """Each list has an entry for each of the task's questions."""
+
+    backgrounds: list[int]
+    slopes: list[float]
+    offsets: list[list[float]]
+
+    @classmethod
+    def plain(cls, questions: int, options: int) -> Self:
+        offsets = [[0.0] * options] * questions
+        return cls(backgrounds=[MEAN] * questions, slopes=[1.0] * questions, offsets=offsets)
+
+    @classmethod
+    def fit(cls, scores: Tensor, answers: Tensor, places: Tensor) -> Self:
+        """From held-out scores [images, questions, options], the groups' answers [groups,
+        questions], and each image's group."""
+        found, logs = cls.plain(*scores.shape[1:]), _logs(scores).double()
+        for question, column in enumerate(answers.T):
+            known = column >= 0
+            counts = column[known].bincount(minlength=scores.shape[2])
+            if (counts > 1).sum() < 2:
+                continue
+            common = counts.argsort(descending=True, stable=True)[:MOST_BACKGROUNDS].tolist()
+            fits = []
+            for way in MEAN, *(option for option in common if counts[option] > 1):
+                evidence = _pooled(logs[:, question], places, way)[known]
+                loss, *parts = _calibration(evidence, column[known], counts > 0)
+                fits.append((loss + HEAD_START * (way != MEAN), way, *parts))
+            best = min(fits)[1:]
+            found.backgrounds[question], found.slopes[question], found.offsets[question] = best
+        return found
+
+    @cached_property
+    def _tensors(self) -> tuple[Tensor, Tensor, Tensor]:
+        offsets = torch.tensor(self.offsets)
+        is_background = torch.tensor(self.backgrounds)[:, None] == torch.arange(offsets.shape[1])
+        return is_background, torch.tensor(self.slopes)[:, None], offsets
+
+    def of(self, scores: Tensor) -> tuple[Tensor, Tensor]:
+        """One group's scores [questions, options], and for each of them the image with the most
+        to say: the one that speaks most for that option, or most against a background."""
+        is_background, slopes, offsets = (each.to(scores.device) for each in self._tensors)
+        logs = _logs(scores)
+        evidence = logs - (logs * is_background).sum(2, keepdim=True)
+        pooled = torch.where(is_background.any(1, keepdim=True), evidence.amax(0), evidence.mean(0))
+        against = evidence.masked_fill(is_background, 2 * LOWEST).amax(2, keepdim=True)
+        return slopes * pooled + offsets, torch.where(is_background, against, evidence).argmax(0)
+
+
+def _logs(scores: Tensor) -> Tensor:
+    return scores.log_softmax(2).clamp(min=LOWEST)
+
+
+def _pooled(logs: Tensor, places: Tensor, background: int) -> Tensor:
+    if background == MEAN:
+        return group_sums(logs, places) / places.bincount()[:, None]
+    largest = logs.new_full((int(places.max()) + 1, logs.shape[1]), -torch.inf)
+    index = places[:, None].expand_as(logs)
+    return largest.scatter_reduce(0, index, logs - logs[:, background, None], "amax")
+
+
+def _calibration(
+    evidence: Tensor, answers: Tensor, is_held: Tensor
+) -> tuple[float, float, list[float]]:
+    """The least penalised log loss, with its slope and offsets. Platt's doubt keeps them finite."""
+    doubt = 1 / (len(answers) + 2)
+    wanted = (1 - doubt) * F.one_hot(answers, len(is_held)) + doubt * is_held / is_held.sum()
+    values = torch.zeros(1 + len(is_held), dtype=torch.float64, requires_grad=True)
+    optimizer = torch.optim.LBFGS([values], max_iter=50, line_search_fn="strong_wolfe")
+
+    def parts() -> tuple[Tensor, Tensor]:
+        """Classes that the site lacks must not lose to its own by their offsets alone."""
+        return values[0].exp(), (values[1:] - values[1:][is_held].mean()) * is_held
+
+    def loss() -> Tensor:
+        slope, offsets = parts()
+        fit = F.cross_entropy(slope * evidence + offsets, wanted.double(), reduction="sum")
+        prior = (values[0] / SLOPE_SPREAD) ** 2 + (values[1:] / OFFSET_SPREAD).square().sum()
+        total = fit + prior / 2
+        (values.grad,) = torch.autograd.grad(total, values)
+        return total.detach()
+
+    with torch.enable_grad():
+        optimizer.step(loss)
+        return float(loss()), parts()[0].item(), parts()[1].tolist()
