@@ -1,16 +1,19 @@
 """After the last round: a client's classifier, its scores, and its gain over training alone."""
 
+from torch import Tensor
+
+from fedsap_app.client.finals import Finals
 from fedsap_app.client.restored import RestoredClient
 from fedsap_app.client.sites import AnySite
 from fedsap_app.common.tensors import prefixed
 from fedsap_app.evaluation.counts import histograms, reliability
 from fedsap_app.evaluation.delivery import Delivered
-from fedsap_app.evaluation.measuring import measure_gain
+from fedsap_app.evaluation.measures import Measures
+from fedsap_app.evaluation.measuring import measure, measure_gain
 from fedsap_app.evaluation.predictions import Predictions
 from fedsap_app.evaluation.scores import Scores
 from fedsap_app.evaluation.scoring import evaluate, known_region
 from fedsap_app.geometry.metrics import confusion
-from fedsap_app.geometry.rules import Rules
 from fedsap_app.inference.folder import ModelCard, save_encoder, write_model_folder
 from fedsap_app.inference.training_images import write_image_list
 from fedsap_app.models.embedding import settled
@@ -21,11 +24,13 @@ from fedsap_app.training.examples import ClientData
 from fedsap_app.training.learner import Learner
 
 
-def close(client: RestoredClient) -> Scores:
+def close(client: RestoredClient, pooled_counts: Tensor | None) -> Scores:
     site, traits, learner = client.site, client.task.traits, client.learner
     site.before_closing()
-    # Without labels there is no classifier to score.
-    scores = _deliver_classifier(client) if len(learner.data.train) else Scores()
+    if len(learner.data.train):
+        scores = _deliver_own(Finals(client, pooled_counts))
+    else:
+        scores = _deliver_common(Finals(client, pooled_counts)) if learner.others() else Scores()
     if traits.label_free:
         dim, tensors = learner.network.head.in_features, learner.network.encoder.state_dict()
         save_encoder(site.model_folder, client.blueprint, dim, tensors)
@@ -33,57 +38,74 @@ def close(client: RestoredClient) -> Scores:
     if site.pooled and site.images(site.pooled).refs:
         pooled = client.data(site.pooled)[0]
         client.seed("start")
-        untrained = site.fresh_network(client.blueprint, len(client.task.classes))
+        untrained = site.fresh_network(client.blueprint, client.task.outputs)
         scores.representation = learner.assess(untrained.to(client.device), pooled)
     return site.after_closing(learner, scores, client.task)
 
 
-def _deliver_classifier(client: RestoredClient) -> Scores:
-    client.seed("evaluate", client.task.round, client.site.name)
-    network, rules = client.learner.classifier()
-    with settled(network):
-        return _deliver(client, network, rules)
-
-
-def _deliver(client: RestoredClient, network: Network, rules: Rules) -> Scores:
-    site, learner, data = client.site, client.learner, client.learner.data
-    model, tested, scores = _scored(client, network, rules, is_own=True)
-    site.after_scoring(learner, model.network, model.rules)
-    site.keep_answers(tested.right.tolist())
-    images, held = site.images(), learner.class_counts.nonzero().flatten().tolist()
-    scores.choices = learner.choices
-    scores.confusion = confusion(tested.named, tested.targets, learner.num_classes)
-    scores.histograms, scores.calibration = histograms(tested), reliability(tested, is_coarse=True)
-    scores.untested = sorted(set(held) - set(tested.classes))
-    if not site.settings.privacy.epsilon:  # Noise can reverse the others' means.
-        scores.exchanged = model.exchanged_classes(data.train)
-    scores.copies = round(images.copies / len(images.refs), 2)
-    scores.sites_per_group = images.sites_per_group
-    if alone := _finished_alone(client):
-        network, rules = alone.classifier()
-        with settled(network):
-            _, theirs, scores.alone = _scored(client, network, rules, is_own=False)
-        scores.alone.sites_per_group = images.sites_per_group
-        scores.gain = (
-            measure_gain(tested.right, theirs.right, tested.groups) if len(tested) else None
-        )
-    _save_model(site, client.task, model, scores, data)
+def _deliver_common(finals: Finals) -> Scores:
+    """For a site without labels, which has nothing to score it on."""
+    if finals.unseen is None:
+        return Scores()
+    model, points = finals.aimed(finals.unseen)
+    scores = Scores(model=Measures(classes_named=_nameable(model, True)), operating_points=points)
+    _save_model(finals.client.site, finals.client.task, model, scores, finals.data)
     return scores
 
 
-def _scored(
-    client: RestoredClient, network: Network, rules: Rules, is_own: bool
-) -> tuple[Delivered, Predictions, Scores]:
+def _deliver_own(finals: Finals) -> Scores:
+    client, learner, data = finals.client, finals.learner, finals.data
+    site, images, task = client.site, client.site.images(), learner.task
+    with settled(finals.own.network):
+        model, points = finals.aimed(finals.own)
+        tested, scores = _scored(client, model, is_own=True)
+        site.after_scoring(learner, model.network, model.rules)
+        site.keep_answers(tested.right.tolist())
+        scores.choices, scores.operating_points = learner.choices, points
+        scores.histograms = histograms(tested)
+        scores.calibration = reliability(tested, is_coarse=True)
+        held = task.of_classes(learner.class_counts).nonzero().flatten().tolist()
+        scores.untested = sorted(set(held) - set(tested.classes))
+        scores.copies = round(images.copies / len(images.refs), 2)
+        scores.sites_per_group = images.sites_per_group
+        if task.is_exclusive:
+            scores.confusion = confusion(tested.named, tested.truth, learner.num_classes)
+        if task.is_exclusive and not site.settings.privacy.epsilon:  # Noise can reverse means.
+            scores.exchanged = model.exchanged_classes(data.train)
+        if finals.unseen:
+            elsewhere = finals.aimed(finals.unseen)[0].predict(data.test)
+            scores.unseen = measure(elsewhere, list(client.task.classes.values()))
+        if alone := _finished_alone(client):
+            _compare_with_alone(finals, alone, tested, scores)
+        _save_model(site, client.task, model, scores, data)
+    return scores
+
+
+def _compare_with_alone(finals: Finals, alone: Learner, ours: Predictions, scores: Scores) -> None:
+    model = finals.delivered(*alone.classifier())
+    with settled(model.network):
+        theirs, scores.alone = _scored(finals.client, finals.aimed(model, True)[0], is_own=False)
+    scores.alone.sites_per_group = scores.sites_per_group
+    if len(ours):
+        strata = ours.truth if finals.aim.classes else None
+        scores.gain = measure_gain(ours.right, theirs.right, ours.decision_groups, strata)
+
+
+def _scored(client: RestoredClient, model: Delivered, is_own: bool) -> tuple[Predictions, Scores]:
     """The client's own classifier, or the one that it would have alone."""
     data = client.learner.data
     common = client.data(client.site.common)[0] if client.site.common else None
-    model = Delivered.of(network, rules, data, client.blueprint.frozen)
-    tested, scores = model.predict(data.test), evaluate(network, rules, data, common, is_own)
+    tested = model.predict(data.test)
+    scores = evaluate(model.network, model.rules, data, common, is_own)
     scores.model = model.measures(tested, list(client.task.classes.values()), data, common)
-    is_shared = is_own and client.task.traits.shares_classifier
-    bias = None if network.head.bias is None else network.head.bias.cpu()
-    scores.model.classes_named = int(model.rules.nameable(model.default, bias, is_shared).sum())
-    return model, tested, scores
+    scores.model.classes_named = _nameable(model, is_own and client.task.traits.shares_classifier)
+    return tested, scores
+
+
+def _nameable(model: Delivered, is_shared: bool) -> int:
+    bias = None if model.network.head.bias is None else model.network.head.bias.cpu()
+    outputs = model.rules.nameable(model.default, bias, is_shared)
+    return int(model.readout.learning_task.of_classes(outputs).sum())
 
 
 def _finished_alone(client: RestoredClient) -> Learner | None:
@@ -116,6 +138,7 @@ def _save_model(
         default_rule=model.default,
         temperatures=model.temperatures,
         unknown_beyond=limit,
+        readout=model.readout,
         scores=scores,
     )
     tensors = prefixed("network/", network.state_dict()) | prefixed("rules/", model.rules.tensors())

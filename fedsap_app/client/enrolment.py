@@ -1,6 +1,6 @@
 """Fixing a client's images and model, and doing the slow preparation before any deadline runs."""
 
-from collections import Counter
+from itertools import compress
 
 import torch
 
@@ -8,6 +8,7 @@ from fedsap_app.client.owner import NodeConfig
 from fedsap_app.client.pace import Pace
 from fedsap_app.client.site import BLUEPRINT, Site, pin, reading_images
 from fedsap_app.client.sites import kind_of
+from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.dataset import TRAIN, UNLABELLED
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.planning import plan_model
@@ -16,6 +17,7 @@ from fedsap_app.privacy.noise import noise_scale
 from fedsap_app.protocol.messages import Enrolment, Request
 from fedsap_app.runs.progress import Profile
 from fedsap_app.runs.venue import SIMULATION
+from fedsap_app.tasks.kinds import task_of
 from fedsap_app.training.devices import choose_device, gpu_problem
 from fedsap_app.training.examples import check_fits
 from fedsap_app.training.inputs import load_inputs
@@ -51,19 +53,17 @@ def prepare(node: NodeConfig, request: Request) -> Enrolment:
             _, enrolment.encoded = load_inputs(
                 images, blueprint, weights, device, site.cores, Pace(site.name)
             )
-    rows = zip(images.labels, images.groups, images.splits, strict=True)
-    trained = [(key, group) for key, group, split in rows if split == TRAIN]
-    counts, groups = (Counter(key for key, _ in each) for each in (trained, set(trained)))
-    minimum = settings.data.share_minimum
-    shared = {key: n if groups[key] >= minimum else 0 for key, n in sorted(counts.items())}
+    shared, shared_images = _shared_counts(images, settings.data.share_minimum)
+    learns = TRAIN in images.splits or site.traits.label_free or bool(settings.privacy.epsilon)
     feature_dim, model_bytes = _size_of(site, blueprint)
     enrolment.profile = Profile(
         name=site.name,
         simulated=not is_real,
         classes=images.classes,
         counts=shared,
-        train_images=site.images_to_declare(counts.total(), sum(shared.values())),
-        unlabelled_images=images.splits.count(UNLABELLED),
+        train_images=site.images_to_declare(images.splits.count(TRAIN), shared_images),
+        unlabelled_images=images.splits.count(UNLABELLED) * learns,
+        learns=learns,
         blueprint=site.blueprint(),
         feature_dim=feature_dim,
         model_bytes=model_bytes,
@@ -79,6 +79,21 @@ def prepare(node: NodeConfig, request: Request) -> Enrolment:
             hidden["is_shared"] = enrolment.profile.sharing
         enrolment.profile, enrolment.encoded = enrolment.profile.model_copy(update=hidden), 0
     return enrolment
+
+
+def _shared_counts(images: ClientImages, minimum: int) -> tuple[dict[str, int], int]:
+    """The training images that may be in its sums: of each class that it trains on, and in all."""
+    keys, rows = sorted(images.classes), torch.tensor(images.splits) == TRAIN
+    if not rows.any():
+        return {}, 0
+    targets = torch.from_numpy(images.targets(keys))[rows]
+    task = task_of(targets)
+    is_shared = task.shared_rows(targets, torch.tensor(images.groups)[rows], minimum)
+    held, shared = (
+        task.of_classes(task.counts(each, task.outputs(len(keys)))).tolist()
+        for each in (targets, targets[is_shared])
+    )
+    return dict(compress(zip(keys, shared, strict=True), held)), int(is_shared.sum())
 
 
 def _size_of(site: Site, blueprint: Blueprint) -> tuple[int, int]:

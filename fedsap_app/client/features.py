@@ -23,7 +23,7 @@ def keep_features(
     """`state` is the client's folder, whose name is its number."""
     rounds, every = settings.num_rounds, settings.eval_every
     stages = {min(rounds, every * math.ceil(stage * rounds / every)) for stage in STAGES}
-    if done not in stages or int(state.name) >= CLIENTS:
+    if done not in stages or int(state.name) >= CLIENTS or not data.test.task.is_exclusive:
         return
     rows = evenly_spaced(len(data.test), IMAGES // min(settings.clients or 1, CLIENTS))
     features, _ = embed(network, data.test.inputs[rows])

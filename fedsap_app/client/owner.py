@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -42,8 +42,13 @@ def records_of(node: NodeConfig) -> Path | None:
     return path_in(node, "records") or path_in(node, "state")
 
 
-def checked_settings(policy: Policy, request: Request, model: str) -> Settings:
-    """For every message, since the server may change its settings or misdescribe its method."""
+def checked_settings(
+    policy: Policy, request: Request, model: str, has_labels: Callable[[], bool] = lambda: True
+) -> Settings:
+    """For every message, since the server may change its settings or misdescribe its method.
+
+    The rules on what is sent do not bind a site without labels, as long as it is asked for nothing.
+    """
     settings = request.settings
     policy.check_names(settings, model)
     method = load_method(settings.method)
@@ -55,7 +60,16 @@ def checked_settings(policy: Policy, request: Request, model: str) -> Settings:
     is_due = settings.can_sum_securely(request.traits) and not request.traits.sends_nothing
     settings = settings.with_secure_sum(is_due)
     settings.check_fits(request.traits)
-    policy.check_run(settings, request.traits)
+    is_asked = isinstance(request, Task) and (request.train or request.count_scores)
+    if isinstance(request, Task) and request.count_scores and (
+        request.train or request.evaluate or not settings.pools_score_counts(request.traits)
+    ):
+        raise PublicError("it was asked for counts of scores, for which this run has no use.")
+    try:
+        policy.check_run(settings, request.traits)
+    except Refusal:
+        if is_asked or settings.privacy.epsilon or request.traits.label_free or has_labels():
+            raise
     return settings
 
 

@@ -3,9 +3,10 @@
 import logging
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import torch
 from flwr.app import Message
 
 from fedsap_app.client.failures import describe
@@ -27,10 +28,12 @@ from fedsap_app.common.errors import FedSAPError, InputError, PublicError
 from fedsap_app.common.files import private_folder
 from fedsap_app.common.names import folder_name, printable, tidy
 from fedsap_app.common.tables import percent
+from fedsap_app.config.registry import methods_with
 from fedsap_app.config.schema import PRETRAINED_PREFIXES
 from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.partitioning.census import take_census
 from fedsap_app.data.partitioning.partitions import Partition, whole
+from fedsap_app.data.sources.listings import list_files
 from fedsap_app.data.sources.opening import open_source
 from fedsap_app.evaluation.scores import Scores
 from fedsap_app.evaluation.warnings import site_warnings
@@ -62,7 +65,9 @@ class RealSite(Site):
         policy = policy_of(node)
         source, state = (Path(str(node[key])).expanduser().resolve() for key in ("data", "state"))
         model_name = request.settings.model.name_of(int(node.get("number", 0)))
-        settings = checked_settings(policy, request, model_name)
+        settings = checked_settings(
+            policy, request, model_name, lambda: _has_labels(node, request, source, state)
+        )
         bundled = Path(str(node.get("weights", ""))) / folder_name(model_name)
         wants_weights = settings.model.weights or model_name.startswith(PRETRAINED_PREFIXES)
         has_bundle = bool(wants_weights and node.get("weights")) and bundled.is_dir()
@@ -138,6 +143,8 @@ class RealSite(Site):
             for note in take_census(own, settings, label_free).notes():
                 warn(note)
         images = self.images()
+        if images.has_labels and self.policy:
+            self.policy.check_run(settings, self.traits)
         if skipped := len(images.skipped):
             notes.append(
                 f"{self.name} left out {skipped} unreadable files; its own log names them."
@@ -167,7 +174,7 @@ class RealSite(Site):
         images, others = class_names.under_classes(own, classes, data, self.traits.label_free)
         if others:
             warn(printable(class_names.left_out_note(others)))
-        if not (classes or self.traits.label_free):
+        if own.dataset.classes and not (classes or self.traits.label_free):
             raise Refusal("classes", NO_CLASS)
         return images, others
 
@@ -218,6 +225,8 @@ class RealSite(Site):
                 f"Accuracy on this site's test images: {model.text('accuracy')}, where always "
                 f"naming the commonest class gives {percent(model.baseline)}{gain}."
             )
+        if scores.unseen and scores.unseen.test_images:
+            say(f"Had this site taken no part, it would be {scores.unseen.text('accuracy')}.")
         for problem in site_warnings(self.name, scores, classes):
             warn(problem.text)
         learned = task.snapshot or task.traits.shares_classifier
@@ -228,6 +237,21 @@ class RealSite(Site):
         if self.model_folder.exists():
             say(f"This site's model is in {self.model_folder}")
         else:
-            warn("This site has no model: none of its training images is of a listed class.")
-        held = {*learner.data.train.labels.tolist(), *learner.data.test.labels.tolist()}
-        return scores.withholding({n for n in held if not learner.shareable[n]}, classes)
+            warn(
+                "This site has no model: none of its training images is of a listed class. These "
+                f"methods serve such a site: {methods_with('serves_unlabelled')}."
+            )
+        data, kind = learner.data, learner.task
+        held = kind.decisions(torch.cat([data.train.labels, data.test.labels])).outputs
+        withheld = kind.classes_of(held[~learner.shareable[held]])
+        return scores.withholding(set(withheld.tolist()), classes)
+
+
+def _has_labels(node: NodeConfig, request: Request, source: Path, state: Path) -> bool:
+    """Without opening an image, so that a refusal stays quick."""
+    with suppress(InputError, OSError):
+        if (pinned := state / request.experiment / IMAGES).exists():
+            return ClientImages.read(pinned).has_labels
+        found = list_files(source, own_data(node, request.settings))
+        return not found.entries or any(entry.is_labelled for entry in found.entries)
+    return True

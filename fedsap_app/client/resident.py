@@ -59,10 +59,10 @@ def spare_network(
 
     Clients that are at work at the same time each ask for another `copy`.
     """
-    key = (task.experiment, blueprint, len(task.classes), device, task.learner, role)
+    key = (task.experiment, blueprint, task.outputs, device, task.learner, role)
     copies = networks.setdefault(key, {})
     if copy not in copies:
-        copies[copy] = site.fresh_network(blueprint, len(task.classes)).to(device)
+        copies[copy] = site.fresh_network(blueprint, task.outputs).to(device)
     networks.move_to_end(key)
     while len(networks) > NETWORKS:
         networks.popitem(last=False)

@@ -84,4 +84,4 @@ class RestoredClient:
         if not fresh:
             return resident.spare_network(site, task, role, blueprint, self.device, self.copy)
         self.seed("start", *([] if site.settings.model.common_start else [site.name]))
-        return site.fresh_network(blueprint, len(task.classes)).to(self.device)
+        return site.fresh_network(blueprint, task.outputs).to(self.device)

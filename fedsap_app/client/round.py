@@ -1,5 +1,6 @@
 """What a client does with a task: restore itself, evaluate, train, save and reply."""
 
+import hashlib
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -10,6 +11,7 @@ from flwr.app import Message, RecordDict
 
 from fedsap_app.client.closing import close
 from fedsap_app.client.failures import Diverged
+from fedsap_app.client.finals import Finals
 from fedsap_app.client.owner import NodeConfig
 from fedsap_app.client.restored import RestoredClient
 from fedsap_app.client.sites import kind_of
@@ -23,6 +25,7 @@ from fedsap_app.geometry.pseudo_labels import REJECTED
 from fedsap_app.privacy.uploads import Order, Protected, Uploads
 from fedsap_app.protocol.events import warn
 from fedsap_app.protocol.messages import (
+    SCORE_COUNTS,
     Outcome,
     Task,
     arrays_of,
@@ -40,16 +43,18 @@ class ClientRound(RestoredClient):
     def __init__(self, message: Message, node: NodeConfig, copy: int = 0) -> None:
         task = unpack(message, Task)
         super().__init__(kind_of(node).of(node, task), task, copy)
-        self.outcome = Outcome()
+        self.outcome, pooled_counts = Outcome(), None
         self.seconds: dict[str, float] = defaultdict(float)
         with self._timed("snapshot_seconds"):
             self.load_snapshot()
         with self.site.keeping_failures():
-            self.learner.receive(moved(to_tensors(arrays_of(message)), self.device))
+            self.received = to_tensors(arrays_of(message))
+            pooled_counts = self.received.pop(SCORE_COUNTS, None)
+            self.learner.receive(moved(self.received, self.device))
         if task.evaluate:
             self.outcome.scores = Scores()
             with self._timed("evaluation_seconds"), self.site.keeping_failures():
-                self.outcome.scores = close(self) if task.closing else self._evaluate()
+                self.outcome.scores = close(self, pooled_counts) if task.closing else self._evaluate()
         if task.train or task.closing:
             with self._timed("snapshot_seconds"):
                 self.snapshots.prune((task.snapshot, task.durable), task.round)
@@ -75,6 +80,8 @@ class ClientRound(RestoredClient):
         """After training, this saves the snapshot and carries the upload."""
         while untold:
             warn(untold.pop(0))
+        if self.task.count_scores:
+            return self._score_counts()
         if not self.task.train:
             return pack(self.site.reported(self.outcome))
         with self._timed("seconds"):
@@ -102,7 +109,15 @@ class ClientRound(RestoredClient):
         self.outcome.metrics = metrics | self.seconds
         return pack(self.site.reported(self.outcome), to_record(upload))
 
-    def _protected(self, upload: Tensors) -> Protected:
+    def _score_counts(self) -> RecordDict:
+        upload = {SCORE_COUNTS: Finals(self).score_counts()}
+        if self.site.settings.privacy.is_on:
+            sent = (self.received[name].numpy().tobytes() for name in sorted(self.received))
+            source = f"{self.task.snapshot} {hashlib.sha256(b''.join(sent)).hexdigest()}"
+            upload, _, self.outcome.seal = self._protected(upload, source)
+        return pack(self.outcome, to_record(upload))
+
+    def _protected(self, upload: Tensors, counted_from: str | None = None) -> Protected:
         site, task = self.site, self.task
         order = Order(
             site.settings.model_copy(update={"data": task.settings.data}),  # Without its own paths.
@@ -112,6 +127,7 @@ class ClientRound(RestoredClient):
             task.loss_weights,
             task.snapshot,
             task.cohort,
+            counted_from,
         )
         return Uploads(site.sender(task.experiment), order, self.learner).protect(
             upload, self.running

@@ -285,6 +285,10 @@ class Settings(_WithOptions):
         """Whether more is asked than the likeliest class of each image."""
         return self.data.is_multi_label or self.data.unit == "group" or bool(self.target.level)
 
+    def pools_score_counts(self, traits: Traits) -> bool:
+        """For an operating point. Noise does not cover them, so under it each site sets its own."""
+        return bool(self.target.level) and not (self.privacy.epsilon or traits.sends_nothing)
+
     def _check_task(self, traits: Traits) -> None:
         target, is_multi_label = self.target, self.data.is_multi_label
         if is_multi_label and not traits.multi_label:

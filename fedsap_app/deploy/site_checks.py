@@ -25,6 +25,7 @@ from fedsap_app.common.errors import InputError, listing
 from fedsap_app.common.hardware import count_cores, count_gpus
 from fedsap_app.common.names import KEY_FILES, fold
 from fedsap_app.common.network import proxy_variables
+from fedsap_app.config.registry import methods_with
 from fedsap_app.config.schema import DataSettings, OwnData
 from fedsap_app.deploy import layout
 from fedsap_app.deploy.findings import (
@@ -237,13 +238,18 @@ def _check_data(folder: Path, site: SiteSettings, data: Path, starting: bool) ->
 
 
 def _read_data(folder: Path, site: SiteSettings, data: Path) -> Iterator[Finding]:
+    from fedsap_app.data.sources.classes import SeveralLabels
     from fedsap_app.data.sources.opening import open_source
 
     own = {key: value for key, value in site if key in OwnData.model_fields and value is not None}
     cache = {"FEDSAP_CACHE": os.environ.get("FEDSAP_CACHE") or str(site.paths(folder)[1] / "cache")}
     try:
         with applied(cache):
-            dataset = open_source(DataSettings(source=str(data), **own), one_site=True)
+            try:
+                dataset = open_source(DataSettings(source=str(data), **own), one_site=True)
+            except SeveralLabels:
+                several = DataSettings(source=str(data), task="multi-label", **own)
+                dataset = open_source(several, one_site=True)
     except InputError as error:
         yield Finding("data", "Its images cannot be used.", str(error), True)
         return
@@ -253,9 +259,15 @@ def _read_data(folder: Path, site: SiteSettings, data: Path) -> Iterator[Finding
         if skipped
         else ""
     )
-    yield Finding(
-        "data", f"{len(dataset.labels)} images of {len(dataset.classes)} classes.", remedy
-    )
+    held = f"{len(dataset.labels)} images of {len(dataset.classes)} classes."
+    if dataset.marks is not None:
+        held += " They have several labels, for a run with data.task=multi-label."
+    if not dataset.classes:
+        held = (
+            f"{len(dataset.labels)} images without labels. This site sends nothing, and gets a "
+            f"model from {methods_with('serves_unlabelled')}."
+        )
+    yield Finding("data", held, remedy)
     approved = set(map(fold, site.policy.classes))
     others = [name for name in dataset.classes.values() if not {ANY, fold(name)} & approved]
     text = (

@@ -16,13 +16,13 @@ Tenth = tuple[int, float, int]  # Images, their summed confidence, and the right
 def histograms(predictions: Predictions) -> Histograms:
     """For ROC curves. With one class there is none."""
     found: Histograms = {}
-    for label in predictions.classes if len(predictions.classes) > 1 else ():
+    for label in predictions.classes:
         bins = torch.bucketize(predictions.probabilities[:, label].clone(), torch.tensor(EDGES))
         own, rest = (
-            bins[rows].bincount(minlength=len(EDGES) + 1).tolist()
-            for rows in (predictions.targets == label, predictions.targets != label)
+            bins[predictions.marks[:, label] == mark].bincount(minlength=len(EDGES) + 1).tolist()
+            for mark in (1, 0)
         )
-        found[label] = own, rest
+        found |= {label: (own, rest)} if any(rest) else {}
     return found
 
 
@@ -34,7 +34,7 @@ def reliability(predictions: Predictions, is_coarse: bool = False) -> list[Tenth
         inside = places == number
         images, total = int(inside.sum()), float(confidence[inside].sum())
         if is_coarse:
-            is_few = len(predictions.groups[inside].unique()) < FEWEST_FOR_A_SUM
+            is_few = len(predictions.decision_groups[inside].unique()) < FEWEST_FOR_A_SUM
             total = round(images * (number + 0.5) / TENTHS, 2) if is_few else round(total, 1)
         tenths.append((images, total, int(right[inside].sum())))
     return tenths

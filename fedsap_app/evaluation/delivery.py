@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
+from torch import Tensor
 
-from fedsap_app.common.names import MODEL
 from fedsap_app.common.tensors import CPU
+from fedsap_app.config.schema import Settings
 from fedsap_app.evaluation.exchanged import exchanged_classes
 from fedsap_app.evaluation.measures import Measures
 from fedsap_app.evaluation.measuring import measure
@@ -14,11 +16,12 @@ from fedsap_app.evaluation.predictions import Predictions
 from fedsap_app.evaluation.scoring import on_cpu
 from fedsap_app.geometry.calibration import fit_temperature
 from fedsap_app.geometry.metrics import accuracy, balanced_accuracy
-from fedsap_app.geometry.reach import Reach, choose_advantage
 from fedsap_app.geometry.rules import Rules
-from fedsap_app.geometry.trust import Samples, choose_trust
+from fedsap_app.geometry.trust import Samples
 from fedsap_app.models.network import Network
-from fedsap_app.training.closed_form import cross_validation
+from fedsap_app.tasks.group_pooling import GroupPooling
+from fedsap_app.tasks.readout import Readout
+from fedsap_app.tasks.task import group_targets
 from fedsap_app.training.examples import ClientData, Examples
 
 
@@ -30,27 +33,54 @@ class Delivered:
     rules: Rules
     default: str
     temperatures: dict[str, float | None]  # By rule; None without validation images.
+    readout: Readout
 
     @classmethod
-    def of(cls, network: Network, rules: Rules, data: ClientData, is_frozen: bool) -> "Delivered":
-        """Behind one frozen encoder the sites share their features, and can name every class."""
-        rules = rules.to(CPU)
-        if is_frozen and not rules.default:
-            rules = _reaching(network, rules, data)
-        features, logits, labels = on_cpu(network, data.validation)
-        default, temperatures = rules.default or "head", {}
-        for rule in dict.fromkeys([*rules.names, default]):
-            scores = rules.scores(rule, features, logits)
-            temperatures[rule] = fit_temperature(scores, labels, data.validation.groups)
-        if rules.is_calibrated:
-            temperatures[default] = 1.0
-        return cls(network, rules, default, temperatures)
+    def as_given(cls, network: Network, rules: Rules, settings: Settings) -> Self:
+        """With nothing fitted to the site's images."""
+        data, default = settings.data, rules.default or "head"
+        readout = Readout(task=data.task, target=settings.target)
+        if data.unit == "group":
+            readout.pooling = GroupPooling.plain(*readout.learning_task.options(rules.own).shape)
+            readout.group_column = data.columns.group
+        return cls(network, rules.to(CPU), default, dict.fromkeys([*rules.names, default]), readout)
 
-    def predict(self, examples: Examples) -> Predictions:
-        features, logits, labels = on_cpu(self.network, examples)
-        scores = self.rules.scores(self.default, features, logits)
-        shares = (scores / (self.temperatures[self.default] or 1.0)).softmax(1)
-        return Predictions(shares, labels, examples.groups)
+    @classmethod
+    @torch.no_grad()
+    def of(
+        cls, network: Network, rules: Rules, data: ClientData, settings: Settings, is_frozen: bool
+    ) -> Self:
+        def head(features: Tensor) -> Tensor:
+            logits: Tensor = network.head(features.to(network.head.weight.device))
+            return logits.cpu()
+
+        rules, task = rules.to(CPU), data.train.task
+        if not rules.default:
+            rules = task.settle(rules, lambda: data.samples(network), head, is_frozen)
+        model = cls.as_given(network, rules, settings)
+        features, logits, labels = on_cpu(network, data.validation)
+        for rule in model.temperatures:
+            choices, known = task.choices(rules.scores(rule, features, logits), labels)
+            groups = data.validation.groups[known.rows]
+            model.temperatures[rule] = fit_temperature(choices, known.answers, groups)
+        if rules.is_calibrated:
+            model.temperatures[model.default] = 1.0
+        if model.readout.pooling:
+            scores, targets, _, units = model._held_out(data)
+            places = units.unique(return_inverse=True)[1]
+            answers = task.answers(group_targets(targets, places))
+            model.readout.pooling = GroupPooling.fit(task.options(scores), answers, places)
+        return model
+
+    def with_thresholds(self, thresholds: dict[int, float]) -> Self:
+        return replace(self, readout=self.readout.model_copy(update={"thresholds": thresholds}))
+
+    def predict(self, *parts: Examples) -> Predictions:
+        return Predictions.of(self.readout, *self._scored(*parts))
+
+    def held_out(self, data: ClientData) -> Predictions:
+        """For the validation images, and for the training images where folds held those out."""
+        return Predictions.of(self.readout, *self._held_out(data))
 
     def measures(
         self,
@@ -60,10 +90,10 @@ class Delivered:
         common: ClientData | None,
     ) -> Measures:
         measures, validated = measure(tested, classes), self.predict(data.validation)
-        measures.validation = accuracy(validated.named, validated.targets)
-        if common:
+        measures.validation = accuracy(validated.named, validated.truth)
+        if common and not self.readout.pooling:  # It is a sample of images, not of groups.
             everywhere = self.predict(common.test)
-            measures.all_classes = balanced_accuracy(everywhere.named, everywhere.targets)
+            measures.all_classes = balanced_accuracy(everywhere.named, everywhere.truth)
         return measures
 
     def exchanged_classes(self, train: Examples) -> list[tuple[int, int]]:
@@ -72,29 +102,18 @@ class Delivered:
         own = Samples(features, labels, train.groups)
         return exchanged_classes(own, scores, None if styles is None else styles[1])
 
+    def _scored(self, *parts: Examples) -> list[Tensor]:
+        """Calibrated scores, and then `_facts`."""
+        each = [self.rules.scores(self.default, *on_cpu(self.network, p)[:2]) for p in parts]
+        return [torch.cat(each) / (self.temperatures[self.default] or 1.0), *_facts(*parts)]
 
-@torch.no_grad()
-def _reaching(network: Network, rules: Rules, data: ClientData) -> Rules:
-    """For the own classes, a discriminant on the same features stands in for a head that is worse.
+    def _held_out(self, data: ClientData) -> list[Tensor]:
+        if (folded := self.rules.held_out) is None:
+            return self._scored(data.validation)
+        return [folded.scores, *(each[folded.rows] for each in _facts(data.train, data.validation))]
 
-    The head has trained on most of these images, so it must also keep up on the validation ones.
-    """
-    folds = cross_validation(network, data)
-    features, labels = torch.cat([part.features for part in folds.parts]), folds.labels
-    logits = network.head(features.to(network.head.weight.device)).cpu()
-    plain = Reach(torch.ones(2), torch.tensor(0.0))
-    head, general, _ = replace(rules, reach=plain).parts(features, logits)
-    fitted, prior = choose_trust(folds, None).fitted, folds.log_prior
-    scores = fitted.held_out + prior
-    lead = (head.argmax(1) == labels).long() - (scores.argmax(1) == labels).long()
-    validated = len(folds.parts[-1].labels)
-    keeps_head = bool(validated and lead.sum() >= 0 and lead[-validated:].sum() >= 0)
-    temperatures = [fit_temperature(each, labels, folds.groups) or 1.0 for each in (head, general)]
-    reach = replace(plain, temperatures=torch.tensor(temperatures))
-    if not keeps_head:
-        home = torch.column_stack([fitted.matrix[:, :-1], fitted.matrix[:, -1] + prior])
-        reach = replace(reach, temperatures=torch.tensor([1.0, temperatures[1]]), home=home)
-    in_sample, general, odds = replace(rules, reach=reach).parts(features, logits)
-    parts = in_sample if keeps_head else scores, general, odds
-    advantage = choose_advantage(parts, labels, for_classes=not rules.own.all())
-    return replace(rules, reach=replace(reach, advantage=torch.tensor(advantage)), default=MODEL)
+
+def _facts(*parts: Examples) -> list[Tensor]:
+    """Targets, groups and units."""
+    columns = zip(*((part.labels.cpu(), part.groups, part.units) for part in parts), strict=True)
+    return [torch.cat(column) for column in columns]

@@ -18,6 +18,7 @@ class Gain(BaseModel):
     difference: Difference
     low: Difference
     high: Difference
+    is_balanced: bool = False  # Of balanced accuracy, which is fair to a classifier with a target.
 
     @classmethod
     def of(cls, won: int, lost: int, difference: float, discord: float, groups: float) -> Self:

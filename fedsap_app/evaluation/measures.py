@@ -75,7 +75,8 @@ class Figures(BaseModel):
 class ClassMeasures(Figures):
     """One class against the rest."""
 
-    images: NonNegativeInt
+    images: NonNegativeInt  # Or groups, where the answers are for groups.
+    negatives: NonNegativeInt | None = None  # The same without the class.
     sensitivity: Fraction | None = None
     specificity: Fraction | None = None
     auroc: Fraction | None = None
@@ -87,9 +88,13 @@ class Measures(Figures):
     balanced_accuracy: Fraction | None = None
     auroc: Fraction | None = None  # The mean over the tested classes.
     average_precision: Fraction | None = None  # Likewise, but of two classes the rarer one's.
+    # The means over the classes that have a threshold, or else over all of several labels.
+    sensitivity: Fraction | None = None
+    specificity: Fraction | None = None
     baseline: Fraction | None = None  # The accuracy of always naming the commonest class.
     test_images: NonNegativeInt = 0
     test_groups: NonNegativeInt = 0
+    test_cases: NonNegativeInt | None = None  # The groups, where each gets one answer.
     classes_tested: NonNegativeInt = 0
     per_class: dict[str, ClassMeasures] = Field(default_factory=dict)
     # What a run adds.

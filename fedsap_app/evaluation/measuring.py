@@ -17,38 +17,46 @@ RANKING_EFFICIENCY = 0.75
 
 
 def measure(predictions: Predictions, classes: Sequence[str]) -> Measures:
-    named, targets, groups = predictions.named, predictions.targets, predictions.groups
-    if (plain := accuracy(named, targets)) is None:
+    named, truth, groups = predictions.named, predictions.truth, predictions.decision_groups
+    if (plain := accuracy(named, truth)) is None:
         return Measures()
-    per_class = {classes[label]: _against_rest(predictions, label) for label in predictions.classes}
-    estimates = {"accuracy": Estimate(plain, effective_groups(even_weights(targets), groups))}
-    if (balanced := balanced_accuracy(named, targets)) is not None:
-        size, each = effective_groups(balanced_weights(targets), groups), list(per_class.values())
-        ranked = [min(reversed(each), key=lambda c: c.images)] if len(each) == 2 else each
-        estimates["balanced_accuracy"] = Estimate(balanced, size)
-        area = fmean(c.auroc or 0 for c in each)
-        estimates["auroc"] = Estimate(area, RANKING_EFFICIENCY * size)
+    task, per_class = predictions.task, {n: _against_rest(predictions, n) for n in predictions.classes}
+    estimates = {"accuracy": Estimate(plain, effective_groups(even_weights(truth), groups))}
+    if each := [c for c in per_class.values() if c.auroc is not None]:
+        size, is_binary = effective_groups(balanced_weights(truth), groups), len(each) == 2
+        ranked = [min(reversed(each), key=lambda c: c.images)] if is_binary and task.is_exclusive else each
+        estimates["balanced_accuracy"] = Estimate(balanced_accuracy(named, truth) or 0, size)
+        estimates["auroc"] = Estimate(fmean(c.auroc or 0 for c in each), RANKING_EFFICIENCY * size)
         precision = Estimate.mean([e for c in ranked if (e := c.estimate("average_precision"))])
         estimates["average_precision"] = Estimate(precision.value, min(precision.groups, size))
+    cases, aimed = len(predictions.groups.unique()), predictions.thresholds
+    if aimed or not task.is_exclusive:
+        for name, mark in ("sensitivity", 1), ("specificity", 0):
+            shares = [_share(predictions, label, mark) for label in aimed or range(len(classes))]
+            if known := [share for share in shares if share]:
+                mean = Estimate.mean(known)
+                estimates[name] = Estimate(mean.value, min(mean.groups, cases))
+    counts = task.options(task.counts(predictions.targets, task.outputs(len(classes))))
     return Measures.of(
         estimates,
-        baseline=max(c.images for c in per_class.values()) / len(targets),
-        test_images=len(targets),
-        test_groups=len(groups.unique()),
+        baseline=int(counts.amax(1).sum()) / len(truth),
+        test_images=predictions.images or len(predictions),
+        test_groups=cases,
+        test_cases=predictions.images and len(predictions),
         classes_tested=len(per_class),
-        per_class=per_class,
+        per_class={classes[label]: figures for label, figures in per_class.items()},
     )
 
 
-def measure_gain(ours: Tensor, alone: Tensor, groups: Tensor) -> Gain:
-    """From two sets of answers [images], each right or not."""
-    weights = even_weights(groups)
+def measure_gain(ours: Tensor, alone: Tensor, groups: Tensor, strata: Tensor | None = None) -> Gain:
+    """From two sets of answers [images], each right or not. `strata` all weigh the same."""
+    weights = even_weights(groups) if strata is None else balanced_weights(strata)
     leads = group_sums(weights * (ours.double() - alone.double()), groups)
     discord = float((leads.square() / group_sums(weights, groups)).sum())
     won, lost = int((ours & ~alone).sum()), int((alone & ~ours).sum())
-    return Gain.of(
-        won, lost, (won - lost) / len(groups), discord, effective_groups(weights, groups)
-    )
+    lead = (won - lost) / len(groups) if strata is None else float(leads.sum().clamp(-1, 1))
+    gain = Gain.of(won, lost, lead, discord, effective_groups(weights, groups))
+    return gain.model_copy(update={"is_balanced": strata is not None})
 
 
 def auroc_and_average_precision(scores: Tensor, is_positive: Tensor) -> tuple[float, float]:
@@ -63,20 +71,23 @@ def auroc_and_average_precision(scores: Tensor, is_positive: Tensor) -> tuple[fl
     return float(area), min(1.0, float(precision))
 
 
+def _share(predictions: Predictions, label: int, mark: int) -> Estimate | None:
+    """Of the cases with this mark for the class, those that were answered so."""
+    rows = predictions.marks[:, label] == mark
+    if not len(groups := predictions.groups[rows]):
+        return None
+    agreeing = int((predictions.calls[rows, label] == mark).sum())
+    return Estimate(agreeing / len(groups), effective_groups(even_weights(groups), groups))
+
+
 def _against_rest(predictions: Predictions, label: int) -> ClassMeasures:
-    is_positive, groups = predictions.targets == label, predictions.groups
-    agrees = (predictions.named == label) == is_positive
-
-    def share(rows: Tensor) -> Estimate:
-        size = effective_groups(even_weights(groups[rows]), groups[rows])
-        return Estimate(int(agrees[rows].sum()) / int(rows.sum()), size)
-
-    estimates = {"sensitivity": share(is_positive)}
-    if not torch.all(is_positive):
-        scores = predictions.probabilities[:, label]
-        area, precision = auroc_and_average_precision(scores, is_positive)
-        size = effective_groups(balanced_weights(is_positive.long()), groups)
-        estimates["specificity"] = share(~is_positive)
+    known = predictions.marks[:, label] >= 0
+    marks, found = predictions.marks[known, label], _share(predictions, label, 1)
+    estimates = {"sensitivity": found, "specificity": _share(predictions, label, 0)}
+    if found and estimates["specificity"]:
+        scores = predictions.probabilities[known, label]
+        area, precision = auroc_and_average_precision(scores, marks == 1)
+        size = effective_groups(balanced_weights(marks), predictions.groups[known])
         estimates["auroc"] = Estimate(area, RANKING_EFFICIENCY * size)
-        estimates["average_precision"] = Estimate(precision, estimates["sensitivity"].groups)
-    return ClassMeasures.of(estimates, images=int(is_positive.sum()))
+        estimates["average_precision"] = Estimate(precision, found.groups)
+    return ClassMeasures.of(estimates, images=int(marks.sum()), negatives=int((marks == 0).sum()))

@@ -11,13 +11,14 @@ from fedsap_app.common.names import MODEL
 from fedsap_app.evaluation.measures import ClassMeasures, Estimate, Figures, Measures
 from fedsap_app.evaluation.scores import RULES, Scores
 
-WITH_INTERVALS = ("accuracy", "balanced_accuracy", "auroc", "average_precision")
+WITH_INTERVALS: tuple[str, ...] = ("accuracy", "balanced_accuracy", "auroc", "average_precision")
+WITH_INTERVALS += ("sensitivity", "specificity")
 Cells = Iterable[tuple[int, int, int]]
 
 
-def mean_model(scores: Iterable[Scores]) -> dict[str, Any] | None:
+def mean_model(scores: Iterable[Scores], field: str = "model") -> dict[str, Any] | None:
     """Each measure's mean over the sites at which it is defined."""
-    sites = [(s.model, s.sites_per_group) for s in scores if s.model]
+    sites = [(model, s.sites_per_group) for s in scores if (model := getattr(s, field))]
     if not sites:
         return None
     estimates = {
@@ -29,6 +30,8 @@ def mean_model(scores: Iterable[Scores]) -> dict[str, Any] | None:
             others[name] = fmean(values)
     others["test_images"] = sum(model.test_images for model, _ in sites)
     others["test_groups"] = round(sum(model.test_groups / spread for model, spread in sites))
+    if cases := sum(model.test_cases or 0 for model, _ in sites):
+        others["test_cases"] = cases
     return Measures.of(estimates, **others).model_dump(
         exclude={"per_class", "classes_named", "classes_tested"}
     )
@@ -38,22 +41,33 @@ def per_class(classes: Sequence[str], scores: Sequence[Scores]) -> dict[str, dic
     """For the classifier in use and for each rule: each class, over all sites' own test images."""
     found = {MODEL: _rows(classes, (cell for each in scores for cell in each.confusion))}
     sites = [(each.model, each.sites_per_group) for each in scores if each.model]
-    for name, row in found[MODEL].items():
+    for name in classes:
         here = [(m.per_class[name], s, m.test_images) for m, s in sites if name in m.per_class]
-        # A site without the class can still name it wrongly.
-        lacking = [
-            (_never_present(each, classes.index(name)), each.sites_per_group, each.test_images)
-            for each in scores
-            if each.model and each.test_images and name not in each.model.per_class
-            if each.test_images == sum(count for *_, count in each.confusion)
-        ]
+        if not here:
+            continue
+        # With several labels there is no confusion matrix.
+        images = sum(c.images for c, *_ in here)
+        correct = round(sum(c.images * (c.sensitivity or 0) for c, *_ in here))
+        counted = {"images": images, "correct": correct, "recall": correct / max(images, 1)}
+        row = found[MODEL].setdefault(name, counted | {"predicted_as": {}})
         positives = [(c, spread, c.images) for c, spread, _ in here]
-        negatives = [(c, spread, images - c.images) for c, spread, images in here + lacking]
+        negatives = [
+            (c, spread, images - c.images if c.negatives is None else c.negatives)
+            for c, spread, images in here
+        ]
+        # A site without the class can still name it wrongly.
+        negatives += [
+            (_never_present(each, classes.index(name), cases), each.sites_per_group, cases)
+            for each in scores
+            if each.model and name not in each.model.per_class
+            if (cases := each.model.test_cases or each.test_images)
+            if cases == sum(count for *_, count in each.confusion)
+        ]
         estimates = {
             name: _mean(positives, name) for name in ("sensitivity", "auroc", "average_precision")
         }
         estimates["specificity"] = _mean(negatives, "specificity")
-        row |= ClassMeasures.of(estimates, images=row["images"]).model_dump()
+        row |= ClassMeasures.of(estimates, images=row["images"]).model_dump(exclude={"negatives"})
     for rule in RULES:
         if results := [each.rules[rule] for each in scores if rule in each.rules]:
             found[rule] = _rows(classes, (cell for each in results for cell in each.confusion))
@@ -80,10 +94,10 @@ def _mean(parts: Sequence[tuple[Figures, float, int]], name: str) -> Estimate | 
     return Estimate.mean([e for e, _ in known], [w for _, w in known]) if known else None
 
 
-def _never_present(scores: Scores, label: int) -> ClassMeasures:
+def _never_present(scores: Scores, label: int, cases: int) -> ClassMeasures:
     overall = scores.model.estimate("accuracy") if scores.model else None
     wrong = sum(count for _, named, count in scores.confusion if named == label)
-    specificity = overall and Estimate(1 - wrong / scores.test_images, overall.groups)
+    specificity = overall and Estimate(1 - wrong / cases, overall.groups)
     return ClassMeasures.of({"specificity": specificity}, images=0)
 
 

@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field, FiniteFloat, NonNegativeInt
 
 from fedsap_app.evaluation.gain import Gain
 from fedsap_app.evaluation.measures import Fraction, Measures, Word
+from fedsap_app.tasks.operating_point import OperatingPoint
 
 # Between the bins of a class's probability: 0.0001 to 0.9999, in equal steps of the log odds.
 EDGES = tuple(1 / (1 + math.exp(-step)) for step in range(-9, 10))
@@ -75,6 +76,8 @@ class Scores(BaseModel):
     model: Measures | None = None
     alone: "Scores | None" = None
     gain: Gain | None = None
+    unseen: Measures | None = None  # Of the classifier that is fitted without this site.
+    operating_points: dict[NonNegativeInt, OperatingPoint] = {}
     confusion: Confusion = []
     histograms: dict[NonNegativeInt, tuple[Histogram, Histogram]] = {}
     calibration: list[tuple[NonNegativeInt, FiniteFloat, NonNegativeInt]] = Field(
@@ -96,8 +99,9 @@ class Scores(BaseModel):
         told.confusion, told.untested = rows(told.confusion), sorted({*told.untested, *labels})
         told.histograms = {n: pair for n, pair in told.histograms.items() if n not in labels}
         told.exchanged = [pair for pair in told.exchanged if labels.isdisjoint(pair)]
+        told.operating_points = {n: p for n, p in told.operating_points.items() if n not in labels}
         for result in told.rules.values():
             result.confusion = rows(result.confusion)
-        for model in filter(None, (told.model, told.alone.model if told.alone else None)):
+        for model in filter(None, (told.model, told.unseen, told.alone.model if told.alone else None)):
             model.per_class = {n: each for n, each in model.per_class.items() if n not in hidden}
         return told

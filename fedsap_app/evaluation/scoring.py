@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fedsap_app.common.tensors import CPU, Tensors, moved
+from fedsap_app.common.tensors import CPU, moved
 from fedsap_app.evaluation.scores import ByRule, OwnImages, Scores
 from fedsap_app.geometry.bank import class_prototypes
 from fedsap_app.geometry.metrics import accuracy, balanced_accuracy, confusion, silhouette
@@ -38,38 +38,38 @@ def evaluate(
     """Score the client's own images and, where given, those common to all clients."""
     rules = rules.to(CPU)
 
-    def predict(features: Tensor, logits: Tensor) -> Tensors:
-        return {rule: rules.scores(rule, features, logits).argmax(1) for rule in rules.names}
+    task = data.train.task
+
+    def predict(features: Tensor, logits: Tensor, labels: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
+        return {r: task.best(rules.scores(r, features, logits), labels) for r in rules.names}
 
     def on_all_classes(examples: Examples) -> float | None:
-        features, logits, labels = on_cpu(network, examples)
-        return balanced_accuracy(predict(features, logits)["all_classes"], labels)
+        return balanced_accuracy(*predict(*on_cpu(network, examples))["all_classes"])
 
-    features, logits, truth = on_cpu(network, data.test)
-    test = predict(features, logits)
+    test = predict(*on_cpu(network, data.test))
     features, logits, labels = on_cpu(network, data.validation)
-    validation = predict(features, logits)
+    validation = predict(features, logits, labels)
     sample = evenly_spaced(len(features), SILHOUETTE_IMAGES)
     own = [rule for rule in rules.names if rule != "all_classes"]
     all_classes = on_all_classes(common.test) if common else None
     return Scores(
-        accuracy=ByRule(**{r: accuracy(test[r], truth) for r in own}, all_classes=all_classes),
+        accuracy=ByRule(**{r: accuracy(*test[r]) for r in own}, all_classes=all_classes),
         balanced_accuracy=ByRule(
-            **{r: balanced_accuracy(test[r], truth) for r in own}, all_classes=all_classes
+            **{r: balanced_accuracy(*test[r]) for r in own}, all_classes=all_classes
         ),
         validation=ByRule(
-            **{r: accuracy(validation[r], labels) for r in own},
+            **{r: accuracy(*validation[r]) for r in own},
             all_classes=on_all_classes(common.validation) if common else None,
         ),
-        test_images=len(truth),
-        silhouette=silhouette(features[sample], labels[sample]),
+        test_images=len(data.test),
+        silhouette=silhouette(features[sample], labels[sample]) if task.is_exclusive else None,
         rules={
             rule: OwnImages(
                 accuracy=accuracy(predicted, truth),
                 balanced_accuracy=balanced_accuracy(predicted, truth),
-                confusion=confusion(predicted, truth, len(rules.own)),
+                confusion=confusion(predicted, truth, len(rules.own)) if task.is_exclusive else [],
             )
-            for rule, predicted in test.items()
+            for rule, (predicted, truth) in test.items()
             if detailed
         },
     )
@@ -77,7 +77,12 @@ def evaluate(
 
 def known_region(network: Network, rules: Rules, data: ClientData) -> tuple[Tensor, float | None]:
     """The centres of the classes that a client can name, and how far from them to give up."""
-    features, labels = data.storable_features(network).cpu(), data.train.labels.cpu()
+    if not len(data.train):
+        assert rules.centres is not None
+        centres, images = [rules.centres.float().cpu()], data.unlabelled
+        return centres[0], threshold(distance(embed(network, images)[0].cpu(), centres[0]))
+    known = data.train.task.decisions(data.train.labels.cpu())
+    features, labels = data.storable_features(network).cpu()[known.rows], known.outputs
     centres = [class_prototypes(features, labels)[1]]
     centres += [rules.bank.prototypes[rules.bank.present].cpu()] if rules.bank else []
     centres += [] if rules.centres is None else [rules.centres.float().cpu()]

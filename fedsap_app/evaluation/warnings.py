@@ -45,6 +45,15 @@ def site_warnings(site: str, scores: Scores, classes: Sequence[str]) -> Iterator
             f"{scores.copies:.0%} of {site}'s images have a copy. Copies count as one, so the "
             "figures hold, but rest on fewer pictures than files. `fedsap inspect` names some.",
         )
+    points = scores.operating_points.items()
+    if weak := {classes[n]: point for n, point in points if point.cases < point.needed}:
+        each = listing(f"{name} ({point.cases:.0f})" for name, point in weak.items())
+        yield Problem(
+            "few-cases",
+            site,
+            f"{site}'s threshold rests on too few held-out cases for {each}, so it may miss the "
+            f"target by far. It needs {next(iter(weak.values())).needed}. Add cases or sites.",
+        )
     if scores.gain and scores.gain.verdict == "loses":
         yield Problem(
             "worse-than-alone",
@@ -56,6 +65,14 @@ def site_warnings(site: str, scores: Scores, classes: Sequence[str]) -> Iterator
 
 def without_skill(model: Measures) -> str | None:
     """The end of a sentence, if the classifier is no better than naming the commonest class."""
+    if model.sensitivity is not None:  # Thresholds move accuracy, whatever the skill.
+        area = model.estimate("auroc")
+        if area is None or area.interval[0] > 0.5 or area.value > 0.5 + LEAST_SKILL / 2:
+            return None
+        return (
+            f"is not shown to be better than chance: an AUROC of {model.text('auroc')}, where "
+            "chance gives 0.5. Check the labels, or add images."
+        )
     balanced, accuracy, baseline = (
         model.estimate("balanced_accuracy"),
         model.accuracy,

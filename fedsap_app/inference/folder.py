@@ -23,6 +23,7 @@ from fedsap_app.migrations.scores import with_model
 from fedsap_app.models import trained
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.weights import Weights
+from fedsap_app.tasks.readout import Readout
 
 CARD, TENSORS, ENCODER = "model.json", "model.safetensors", "encoder"
 COPY_AGAIN = "Copy the model folder again, or write it anew with `fedsap resume RUN`."
@@ -44,6 +45,7 @@ class ModelCard(BaseModel):
     default_rule: str
     temperatures: dict[str, float | None]  # By rule; None without validation images.
     unknown_beyond: float | None = None  # The distance past which an image is of no known class.
+    readout: Readout = Readout()
     scores: Scores
 
     @property
@@ -102,8 +104,8 @@ def nameable_classes(folder: Path) -> list[str]:
     tensors = read_tensors(folder, card)
     is_shared = card.method not in METHODS or traits_of(card.method).shares_classifier
     rules, bias = Rules.from_tensors(under("rules/", tensors)), tensors.get("network/head.bias")
-    nameable = rules.nameable(card.default_rule, bias, is_shared).tolist()
-    return list(compress(card.classes, nameable))
+    nameable = rules.nameable(card.default_rule, bias, is_shared)
+    return list(compress(card.classes, card.readout.learning_task.of_classes(nameable).tolist()))
 
 
 def _digest(card: dict[str, object]) -> str:

@@ -22,7 +22,8 @@ _settled: ContextVar[tuple[Network, dict[Tensor, tuple[Tensor, Tensor]]] | None]
 @contextmanager
 def settled(network: Network) -> Iterator[None]:
     """A promise that `network` will not change, so that `embed` runs it once for each input."""
-    token = _settled.set((network, {}))
+    outer = _settled.get()
+    token = _settled.set(outer if outer and outer[0] is network else (network, {}))
     try:
         yield
     finally:

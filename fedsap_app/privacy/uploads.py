@@ -57,6 +57,7 @@ class Order:
     loss_weights: Mapping[str, float]
     snapshot: str | None
     cohort: Cohort | None
+    counted_from: str | None = None  # For counts of scores: what the classifier was made from.
 
 
 class Protected(NamedTuple):
@@ -129,7 +130,7 @@ class Uploads:
         # The server numbers the rounds. What makes an upload the same is where it starts from.
         is_noisy = order.settings.privacy.epsilon is not None
         start = "" if order.traits.closed_form or is_noisy else order.snapshot or ""
-        attempts.note(context, start, {n: cohort.divisor(n) * is_noisy for n in cohort.keys})
+        attempts.note(context, order.counted_from or start, {n: cohort.divisor(n) * is_noisy for n in cohort.keys})
         if self.sender.policy and not cohort.is_sealed:
             attempts.open(context)
 
@@ -154,7 +155,8 @@ class Uploads:
         self, upload: Tensors, before: Tensors, cohort: Cohort, context: str
     ) -> tuple[Tensors, Tensors]:
         is_noisy = self.order.settings.privacy.epsilon is not None
-        pooling = (lambda _: Pooled.SUM) if is_noisy else self.learner.pooling
+        is_plain_sum = is_noisy or self.order.counted_from
+        pooling = (lambda _: Pooled.SUM) if is_plain_sum else self.learner.pooling
         terms = summands(upload, pooling, self.learner.size)
         try:
             fixed = to_fixed_point(terms, len(cohort.keys))

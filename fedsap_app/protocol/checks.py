@@ -111,12 +111,14 @@ def check_outcome(
         if not in_range or sum(count for _, _, count in cells) > scores.test_images:
             raise Rejected("its confusion matrix is implausible")
     model, numbers = scores.model, [*scores.untested, *chain(*scores.exchanged)]
+    numbers += [*scores.operating_points, *scores.histograms]
+    tested = set(model.per_class if model else ())
     is_paired = model and scores.alone and scores.alone.model
     if (
         any(number >= len(classes) for number in numbers)
-        or not set(scores.histograms) <= {true for true, _, _ in scores.confusion}
+        or not {list(classes)[number] for number in scores.histograms} <= tested
         or not all(map(any, chain(*scores.histograms.values())))
-        or (model and not set(model.per_class) <= set(classes))
+        or not tested <= set(classes)
         or (model and model.test_images != scores.test_images)
         or (scores.gain and not is_paired)
     ):

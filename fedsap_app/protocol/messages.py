@@ -15,9 +15,11 @@ from fedsap_app.config.schema import Settings
 from fedsap_app.evaluation.scores import Scores
 from fedsap_app.privacy.cohort import Cohort
 from fedsap_app.runs.progress import Profile, SnapshotName
+from fedsap_app.tasks.kinds import TASKS
 
 PING = "ping"  # A query with no content, and none in its reply.
 OPEN = "open"  # A query for the key of a seal.
+SCORE_COUNTS = "score-counts"  # The array of them: a site's in its reply, and all at the closing.
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
@@ -43,11 +45,16 @@ class Task(Request):
     evaluate: bool = False
     train: bool = False
     closing: bool = False  # Evaluate in full, and write the model folder.
+    count_scores: bool = False  # Send counts of held-out scores, for an operating point.
     loss_weights: dict[str, float] = Field(default_factory=dict)
     cohort: Cohort | None = None
     removals: NonNegativeInt = 0  # The running total of secure sums starts anew with each.
     sites: list[str] = Field(default_factory=list)  # At the closing: those that it learned from,
     removed: list[str] = Field(default_factory=list)  # and those that have left the federation.
+
+    @property
+    def outputs(self) -> int:
+        return TASKS[self.settings.data.task].outputs(len(self.classes))
 
 
 class Opening(Request):

@@ -20,6 +20,7 @@ from fedsap_app.report.lettering import shown
 from fedsap_app.report.subject import Group, Subject
 from fedsap_app.runs.folder import ANSWERS
 from fedsap_app.runs.site_tables import gains
+from fedsap_app.tasks.kinds import TASKS
 
 MOST_LABELS = 40
 MOST_PANELS = 6
@@ -41,7 +42,8 @@ def _gains_of(subject: Subject, group: Group) -> dict[str, Gain]:
         if local and seed in local.runs and local.runs[seed] != group.first:
             paths = [run.client_state(number) / ANSWERS for run in (group.first, local.runs[seed])]
             answers = [read_stored(p, list[bool], RESTORE) for p in paths if p.exists()]
-            if len(answers) == 2 and len(answers[0]) == len(answers[1]) > 0:
+            is_by_image = not group.first.settings().has_special_task
+            if is_by_image and len(answers) == 2 and len(answers[0]) == len(answers[1]) > 0:
                 images = ClientImages.read(paths[0].with_name("share.json"))
                 groups = torch.tensor(images.groups)[torch.tensor(images.splits) == TEST]
                 found[name] = measure_gain(
@@ -72,6 +74,8 @@ def gains_chart(subject: Subject) -> Chart:
         for index, group in enumerate(subject.distinct)
         if (gained := _gains_of(subject, group))
     ]
+    if any(gain.is_balanced for *_, gained in found for gain in gained.values()):
+        chart.caption = chart.caption.replace("accuracy", "balanced accuracy")
     longest = max((len(shown(name)) for *_, gained in found for name in gained), default=0)
     panels = chart.panels(len(found), per_row=2, height=2.3 + longest / 15) if found else []
     for axes, (index, group, gained) in zip(panels, found, strict=True):
@@ -120,7 +124,8 @@ def _similarity(groups: list[Group]) -> Chart:
         with safe_open(group.first.checkpoint, "numpy") as file:
             if "present" in file.keys() and file.get_tensor("present").any():  # noqa: SIM118
                 present = file.get_tensor("present")
-                names = np.array(group.first.read_summary()["classes"])[present].tolist()
+                task, summary = TASKS[group.first.settings().data.task], group.first.read_summary()
+                names = np.array(task.output_names(summary["classes"]))[present].tolist()
                 banks[group.label] = names, file.get_tensor("prototypes")[present]
     first = list(banks.items())[:MOST_PANELS]
     panels = chart.panels(len(first), per_row=2, height=3.6) if first else []

@@ -10,7 +10,7 @@ from fedsap_app.evaluation.counts import calibration_error
 from fedsap_app.report.chart import Chart, colour
 from fedsap_app.report.lettering import shown
 from fedsap_app.report.results import Results
-from fedsap_app.runs.site_tables import class_rows, gain_rows, gains, score_rows
+from fedsap_app.runs.site_tables import class_rows, gain_rows, gains, legend, score_rows, threshold_rows
 
 VERDICTS = {
     "gains": "clearly better",
@@ -27,7 +27,7 @@ def scores_table(summary: Mapping[str, Any], by_site: bool) -> Results:
     notes = [
         "The classifier that predict uses, on each site's own test images. In brackets are 95% "
         "intervals, in which a patient's images or the copies of a picture count as one.",
-        "Commonest class is the accuracy of always giving that answer.",
+        *legend(summary),
         "Balanced accuracy counts every class equally, and an AUROC of 0.5 is chance.",
     ]
     notes += ["A measure is undefined if one class was tested."] * any(
@@ -58,6 +58,16 @@ def classes_table(summary: Mapping[str, Any]) -> list[Results]:
         "so, and specificity the share of the other images that were not."
     ]
     return [Results(header, rows, notes, title="Each class")] if rows else []
+
+
+def thresholds_table(summary: Mapping[str, Any]) -> list[Results]:
+    notes = [
+        "A class is named once its probability reaches the threshold. That was set from held-out "
+        "cases: the site's own, or those of all sites, pooled as counts. Sensitivity and "
+        "specificity are on the site's test images, and undefined where it has none of the class."
+    ]
+    rows = threshold_rows(summary)
+    return [Results(rows[0], rows[1:], notes, title="Operating points")] if rows else []
 
 
 def roc_chart(summary: Mapping[str, Any]) -> Chart:

@@ -24,6 +24,7 @@ from fedsap_app.report.decision import (
     gains_table,
     roc_chart,
     scores_table,
+    thresholds_table,
 )
 from fedsap_app.report.embedding import embedding_chart
 from fedsap_app.report.lettering import drawing
@@ -44,7 +45,7 @@ from fedsap_app.runs.folder import RunFolder
 
 SIMULATION_ONLY = ("engine", "device", "workers", "together", "ray-address", "checkpoint-seconds")
 DATA_AT_REAL_SITES = {"classes", "aliases", "match-case", "test-share", "labelled", "share-minimum"}
-DATA_AT_REAL_SITES |= {"window", "crop", "image-size", "mean", "std"}
+DATA_AT_REAL_SITES |= {"window", "crop", "image-size", "mean", "std", "task", "unit"}
 
 # In a Python file, because a Flower bundle cannot carry HTML.
 TEMPLATE = """<!doctype html>
@@ -146,7 +147,7 @@ def _parts(subject: Subject, tables: list[Results], mistakes: bool) -> list[Resu
         return [*tables, scores_table(summary, by_site=False), *rest, gained, *model]
     by_rule = [replace(tables[0], title="By rule")] if progress.shows_rules(settings) else []
     sites = [scores_table(summary, by_site=True), *gains_table(summary)]
-    return [*sites, gained, *classes_table(summary), *model, *by_rule, *tables[1:], *rest]
+    return [*sites, gained, *classes_table(summary), *thresholds_table(summary), *model, *by_rule, *tables[1:], *rest]
 
 
 def _warnings(subject: Subject) -> list[str]:

@@ -11,13 +11,10 @@ from fedsap_app.config.schema import Settings
 from fedsap_app.evaluation.scores import REPRESENTATION, RULES
 from fedsap_app.privacy.exposure import privacy_notes
 from fedsap_app.runs.progress import Progress
-from fedsap_app.runs.site_tables import class_rows, gain_rows, gains, score_rows
+from fedsap_app.runs.site_tables import class_rows, gain_rows, gains, legend, score_rows, threshold_rows
 
 LONGEST_TABLE = 32
-LEGEND = (
-    "These are the classifiers that `fedsap predict` uses. In brackets are 95% intervals.",
-    "Commonest class is the accuracy of always giving that answer.",
-)
+LEGEND = "These are the classifiers that `fedsap predict` uses. In brackets are 95% intervals."
 
 
 def round_detail(row: Mapping[str, Any], evaluated: Mapping[str, Any], by_rule: bool) -> str:
@@ -51,7 +48,8 @@ def closing_table(summary: Mapping[str, Any], settings: Settings, progress: Prog
         lines += [*table(rows if len(rows) <= LONGEST_TABLE else [rows[0], rows[-1]]), ""]
         lines += _if_short(gain_rows(summary), "Each site's gains") if gains(summary) else []
         lines += _if_short(class_rows(summary), "Each class's results") if by_site else []
-        lines += LEGEND
+        lines += _if_short(rows, "The thresholds") if (rows := threshold_rows(summary)) else []
+        lines += [LEGEND, *legend(summary)]
     if is_scored(summary) and progress.shows_rules(settings):
         lines += ["", *table(_rule_rows(summary))]
     if sampled := summary.get("sampled"):

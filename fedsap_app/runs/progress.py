@@ -36,6 +36,7 @@ class Profile(BaseModel):
     feature_dim: PositiveInt
     model_bytes: NonNegativeInt = 0
     device: str
+    learns: bool = True  # A site without labels only receives a model.
     hides_counts: bool = False  # Under `privacy.*`: `counts` is empty, and `train_images` 0.
     is_shared: dict[Name, bool] = Field(default_factory=dict)  # In their place, unless noisy.
     mask_key: MaskKey | None = None
@@ -68,6 +69,11 @@ class Progress(BaseModel):
     removed: list[str] = Field(default_factory=list)  # Sites that the models have learned from.
     purged: int = 0  # How many of those are out of the banks, and of the running total.
     exposure: Exposure = Exposure()
+    score_counts: list[float] | None = None  # All sites' after `round`, for an operating point.
+
+    @property
+    def learners(self) -> list[str]:
+        return [name for name, member in self.members.items() if member.learns]
 
     @property
     def venue(self) -> Venue:

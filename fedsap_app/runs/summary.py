@@ -14,6 +14,7 @@ from fedsap_app.privacy.noise import noise_scale
 from fedsap_app.runs.progress import Progress
 
 SUMMED_UP = {"representation", "confusion", "histograms", "untested", "exchanged"}  # Not by client.
+SUMMED_UP |= {"operating_points"}
 
 
 def mean_scores(scores: Iterable[Scores]) -> dict[str, dict[str, float | None]]:
@@ -75,6 +76,8 @@ def summarise(
         "format": FORMAT,
         "method": settings.method,
         "experiment": progress.experiment,
+        "task": settings.data.task,
+        "target": settings.target.model_dump(by_alias=True) if settings.target.level else None,
         "rounds": progress.round,
         "clients": len(progress.members),
         "seconds_per_round": fmean(row["seconds"] for row in rows),
@@ -85,6 +88,7 @@ def summarise(
         "model": mean_model(scores.values()),
         **mean_scores(scores.values()),
         "alone": {"model": mean_model(alone), **mean_scores(alone)} if alone else None,
+        "unseen": mean_model(scores.values(), "unseen"),
         "representation": next(probed, None),
         "sampled": _sampled(settings, rows),
         "classes": classes,
@@ -98,11 +102,16 @@ def summarise(
                 "train_images": None if member.hides_counts else member.train_images,
                 "unlabelled_images": member.unlabelled_images,
                 "class_counts": {progress.classes[key]: n for key, n in member.counts.items()},
-                **(scores[name].model_dump(exclude=SUMMED_UP) if name in scores else {}),
+                **(_of_site(scores[name], classes) if name in scores else {}),
             }
             for name, member in progress.members.items()
         },
     }
+
+
+def _of_site(scores: Scores, classes: Sequence[str]) -> dict[str, Any]:
+    points = {classes[n]: point.model_dump() for n, point in scores.operating_points.items()}
+    return scores.model_dump(exclude=SUMMED_UP) | ({"thresholds": points} if points else {})
 
 
 def _warnings(
@@ -110,7 +119,7 @@ def _warnings(
 ) -> list[dict[str, Any]]:
     classes = list(progress.classes.values())
     found: list[Problem] = []
-    if progress.has_named_sites(settings):
+    if progress.has_named_sites(settings) and not settings.data.is_multi_label:
         holdings = {}
         for name, member in progress.members.items():
             holdings[name] = {progress.classes[key]: n for key, n in member.counts.items()}

@@ -4,20 +4,21 @@ from collections.abc import Iterable
 
 from fedsap_app.common.errors import InputError, listing
 from fedsap_app.common.names import natural_order
-from fedsap_app.config.registry import Traits
 from fedsap_app.data.partitioning.census import nothing_shared
 from fedsap_app.data.sources.catalogue import class_key, spelling
+from fedsap_app.evaluation.operating import aimed_classes
 from fedsap_app.protocol.messages import Request
 from fedsap_app.runs.progress import Profile, Progress
 
 
 def objection(
-    profile: Profile, peers: Iterable[Profile], progress: Progress, traits: Traits
+    profile: Profile, peers: Iterable[Profile], progress: Progress, request: Request
 ) -> str | None:
     """Why a client cannot join those that have, if it cannot. It is compared with `peers`."""
     name, members, classes = profile.name, progress.members, progress.classes
+    traits, counts = request.traits, [0, *profile.counts.values()]
     if not {*profile.counts, *profile.is_shared} <= set(profile.classes) or (
-        sum(profile.counts.values()) > profile.train_images
+        (max if request.settings.data.is_multi_label else sum)(counts) > profile.train_images
     ):
         return f"{name} reports class counts that do not add up."
     if name in members and members[name].counts != profile.counts:
@@ -51,11 +52,17 @@ def label_map(progress: Progress, request: Request) -> dict[str, str]:
     for name in data.classes:
         if name not in classes:
             classes[class_key(name, data)] = spelling(name, data)
-    if len(classes) < 2 and not request.traits.label_free:
+    if not progress.learners:
+        raise InputError(
+            "No site has labelled training images. Check their folders, or wait for more with "
+            "clients=N."
+        )
+    if len(classes) < 2 and not (request.traits.label_free or (classes and data.is_multi_label)):
         raise InputError(
             f"The sites hold one class, {listing(classes.values())}, and a classifier needs "
             "two. Check their folders, wait for more with clients=N, or set data.classes."
         )
+    aimed_classes(request.settings, classes)
     return {key: classes[key] for key in sorted(classes, key=natural_order)}
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from fedsap_app.common.errors import listing
 from fedsap_app.common.hardware import Workers, count_gpus
 from fedsap_app.common.names import printable
-from fedsap_app.config.registry import METHODS
+from fedsap_app.config.registry import METHODS, methods_with
 from fedsap_app.config.schema import Settings
 from fedsap_app.evaluation.warnings import in_short
 from fedsap_app.protocol.events import FolderNamed, RoundDone, RoundScored, Waiting, emit, say, warn
@@ -50,7 +50,14 @@ def joined(profile: Profile, enrolment: Enrolment, request: Request, enrolled: i
     name, few, traits = profile.name, (enrolment.clients or 0) <= FEW, request.traits
     for note in enrolment.notes:
         warn(note[:5000])
-    if profile.hides_counts:
+    if not profile.learns and traits.serves_unlabelled:
+        say(f"{name} joined without labels. It sends nothing, and receives a model.")
+    elif not profile.learns:
+        warn(
+            f"{name} has no labels, so method={request.settings.method} goes on without it. These "
+            f"would give it a model: {methods_with('serves_unlabelled')}."
+        )
+    elif profile.hides_counts:
         if few:
             held = f" with {len(profile.sharing)} classes" * bool(profile.sharing)
             say(f"{name} joined{held}, on {profile.device}.")
@@ -88,7 +95,9 @@ def unused_images(request: Request, progress: Progress) -> None:
     method, traits = request.settings.method, request.traits
     unlabelled = sum(member.unlabelled_images for member in progress.members.values())
     # A user's method may use them without declaring it.
-    if unlabelled and method in METHODS and not (traits.pseudo_labels or traits.label_free):
+    if unlabelled and request.settings.data.is_multi_label:
+        say(f"data.task=multi-label does not use the {unlabelled} unlabelled images.")
+    elif unlabelled and method in METHODS and not (traits.pseudo_labels or traits.label_free):
         say(f"{method} does not use the {unlabelled} unlabelled images; fedsap would.")
 
 

@@ -15,7 +15,7 @@ from flwr.serverapp.strategy import Result
 from fedsap_app.common.errors import InputError, RunError, listing
 from fedsap_app.common.files import write_atomically
 from fedsap_app.common.tensors import Tensors, load_tensors
-from fedsap_app.config.registry import METHODS, load_method
+from fedsap_app.config.registry import METHODS, load_method, methods_with
 from fedsap_app.protocol.checks import Rejected
 from fedsap_app.protocol.events import say, warn
 from fedsap_app.protocol.messages import also_evaluate, payload_bytes, to_record
@@ -27,6 +27,7 @@ from fedsap_app.server.exchange import Exchange, Traffic
 from fedsap_app.server.names import admitted_keys, removed_names, server_folder
 from fedsap_app.server.removal import warn_of_traces, without
 from fedsap_app.server.roster import Roster
+from fedsap_app.server.score_counts import ScoreCounts
 from fedsap_app.server.secure_round import SecureRound
 from fedsap_app.server.speed import OwnWorkers, Speed
 from fedsap_app.server.strategy import BaseStrategy
@@ -78,6 +79,7 @@ class Driver:
                 pace = (time.monotonic() - started) / (server_round - first + 1)
                 announce.round_done(server_round, rounds, pace * (rounds - server_round), detail)
             roster.refresh()
+            self._count_scores()
             self._close()
         except _SitesChanged:
             return False
@@ -129,7 +131,7 @@ class Driver:
         if strategy.masks_uploads and cohort and not training:
             text = f"Round {server_round} has under two sites to send, and a secure sum needs two."
             if not (strategy.closed_form and strategy.progress.snapshots):
-                is_lone = len(strategy.progress.members) == 1
+                is_lone = len(strategy.progress.learners) == 1
                 raise RunError(f"{text}\n{LONE_SITE if is_lone else self._how_to_resume()}")
             warn(f"{text} Left out: {listing(cohort)}.")
             cohort = []
@@ -143,6 +145,33 @@ class Driver:
             self.checkpoints.wait()  # A resume must not go back past a total that has been read.
         secure = SecureRound(self.strategy, self.grid, server_round, self._how_to_resume())
         return secure.run(lambda: self._attempt(server_round), self._stop_if_sites_changed)
+
+    def _count_scores(self) -> None:
+        """For an operating point. With fewer than two sites to ask, each goes by its own."""
+        strategy, progress = self.strategy, self.strategy.progress
+        names, counts = [n for n in progress.learners if n in progress.snapshots], ScoreCounts(strategy)
+        is_masked = bool(strategy.settings.privacy.secure_sum)
+        is_due = strategy.settings.pools_score_counts(strategy) and progress.score_counts is None
+        if not is_due or len(names) < 1 + is_masked:
+            return
+
+        def attempt() -> Traffic:
+            asked = sorted(strategy.bound or names)
+            messages = strategy.configure_counting(asked, self.result.arrays)
+            if is_masked and len(messages) < 2:
+                text = "The counts of scores are a secure sum, which needs two sites."
+                raise RunError(f"{text}\n{self._how_to_resume()}")
+            by_node = {message.metadata.dst_node_id: message for message in messages}
+            needed, stage = len(strategy.bound or ()), "the counting of scores"
+            return self._exchange(stage, by_node, asked, needed=needed, read=counts.check_reply)
+
+        self.checkpoints.wait()
+        secure = SecureRound(strategy, self.grid, progress.round, self._how_to_resume(), names)
+        traffic = secure.run(attempt, self._stop_if_sites_changed) if is_masked else attempt()
+        progress.score_counts = counts.total(traffic.replies)
+        sent = self._sent_so_far
+        progress.pending["bytes_so_far"] = {way: n + traffic.sent[way] for way, n in sent.items()}
+        self.checkpoints.save(progress, strategy.state)
 
     def _evaluation_messages(self, done: int) -> dict[int, Message]:
         self.strategy.durable = self.checkpoints.durable
@@ -161,6 +190,7 @@ class Driver:
         required: list[str],
         grace: float = 0,
         needed: int = 0,
+        read: Callable[[int, Message], Message] | None = None,
     ) -> Traffic:
         """Send the messages, and stop the run unless a quorum of `required` answers.
 
@@ -184,7 +214,7 @@ class Driver:
             return venue.fixed_clients or len(answered & voters) >= least
 
         self._stop_if_sites_changed()
-        exchange = Exchange(self.grid, messages, strategy.check_reply, tell_waiting)
+        exchange = Exchange(self.grid, messages, read or strategy.check_reply, tell_waiting)
         exchange.run(settings.deadline or venue.deadline, is_enough, venue.poll_seconds)
         self._stop_if_sites_changed()
         failures = {n: Rejected("it is offline") for n in required if nodes.get(n) not in messages}
@@ -257,7 +287,7 @@ class Driver:
         self.speed = Speed(checkpoint_seconds=settings.checkpoint_seconds or 0)
         if not (strategy.progress.venue.clients_in_run_folder and isinstance(grid, OwnWorkers)):
             return
-        self.speed = Speed.choose(settings, list(members.values()), strategy.stackable)
+        self.speed = Speed.choose(settings, list(members.values()), strategy.stackable and strategy.task.is_exclusive)
         grid.together = self.speed.together
         if self.speed.together > 1:
             say(f"Up to {self.speed.together} clients train together, as one network.")
@@ -322,13 +352,14 @@ class Driver:
         write_atomically(folder.summary, json.dumps(summary, indent=1) + "\n")
         if undelivered := summary["not_evaluated"]:
             warn(f"No model was written at {listing(undelivered)}. {self._how_to_resume()}")
-        if unheard := [name for name in progress.members if name not in progress.snapshots]:
+        if unheard := [name for name in progress.learners if name not in progress.snapshots]:
             is_lone = strategy.closed_form and strategy.masks_uploads and len(unheard) == 1
             remedy = "A new run takes it in." if is_lone else "Resuming with more rounds lets them."
             warn(f"Took part in no round: {listing(unheard)}. {remedy}")
         bare = [name for name, scores in strategy.scores.items() if scores.model is None]
         if bare and not (strategy.label_free or settings.privacy.epsilon):
-            warn(f"No model was written at {listing(bare)}, for lack of labelled training images.")
+            warn(f"No model was written at {listing(bare)}, for lack of labelled training images. "
+ f"These methods serve such a site: {methods_with('serves_unlabelled')}.")
         say("\n".join(["", *closing_table(summary, settings, progress)]))
         announce.problems(summary)
         warn_of_traces(progress)

@@ -20,11 +20,11 @@ def without(
     """
     progress = strategy.progress
     members = {name: member for name, member in progress.members.items() if name not in names}
-    if not members:
+    if not any(member.learns for member in members.values()):
         raise RunError(f"Every site of this run was removed: {listing(names)}. Start a new run.")
     settings = strategy.settings
     is_masked = settings.privacy.secure_sum and not strategy.sends_nothing
-    if is_masked and len(members) < 2:
+    if is_masked and sum(member.learns for member in members.values()) < 2:
         raise RunError(
             f"Without {listing(names)}, one site is left, and a secure sum needs two. Start a new "
             "run."
@@ -50,7 +50,7 @@ def without(
             exposure=progress.exposure,
         )
         return None
-    progress.members = members
+    progress.members, progress.score_counts = members, None
     progress.removed += [name for name in names if name not in progress.removed]
     progress.purged = len(progress.removed)
     for name in names:

@@ -121,7 +121,7 @@ class Roster:
         if taken and (self.nodes[taken] in self._online or taken != profile.name):
             text = f"two nodes claim the name {profile.name}. Give each site its own name."
             raise Rejected(text, bad_input=True)
-        if reason := objection(profile, self._peers.values(), self.progress, self.request.traits):
+        if reason := objection(profile, self._peers.values(), self.progress, self.request):
             raise Rejected(reason, bad_input=True)
         is_new = profile.name not in members
         members[profile.name], self.nodes[profile.name] = profile, node

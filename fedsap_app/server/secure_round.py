@@ -34,6 +34,7 @@ class OpenSum(BaseModel):
     experiment: str
     round: int
     sites: list[str]
+    counts_scores: bool = False
 
 
 @dataclass(frozen=True)
@@ -42,13 +43,14 @@ class SecureRound:
     grid: Grid
     server_round: int
     how_to_resume: str
+    counting: list[str] | None = None  # The sites to ask, if the sum is of their counts of scores.
 
     def run(self, attempt: Callable[[], Traffic], while_waiting: Callable[[], None]) -> Traffic:
         """When a site drops out of an `attempt`, the rest are asked again, with fresh masks."""
         strategy, bound = self.strategy, self._bound_sites()
         if gone := sorted((bound or set()) - strategy.nodes.keys()):
             raise self._cannot_leave_out(dict.fromkeys(gone, "it is offline"))
-        cohort = bound or set(strategy.cohort(self.server_round))
+        cohort = bound or set(self.counting or strategy.cohort(self.server_round))
         strategy.seal_keys, strategy.bound = [], bound
         strategy.absent = set() if bound else self._absent_from(cohort)
         sent: Counter[str] = Counter()
@@ -87,12 +89,13 @@ class SecureRound:
         if not (path := self.strategy.folder.open_sum).exists():
             return None
         stored = read_stored(path, OpenSum, RESTORE)
-        here = self.strategy.progress.experiment, self.server_round
-        return set(stored.sites) if (stored.experiment, stored.round) == here else None
+        here = self.strategy.progress.experiment, self.server_round, bool(self.counting)
+        is_here = (stored.experiment, stored.round, stored.counts_scores) == here
+        return set(stored.sites) if is_here else None
 
     def _bind(self, sites: set[str]) -> None:
         experiment = self.strategy.progress.experiment
-        stored = OpenSum(experiment=experiment, round=self.server_round, sites=sorted(sites))
+        stored = OpenSum(experiment=experiment, round=self.server_round, sites=sorted(sites), counts_scores=bool(self.counting))
         write_atomically(self.strategy.folder.open_sum, stored.model_dump_json())
 
     def _silent(self, sites: set[str]) -> set[str]:

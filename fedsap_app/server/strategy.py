@@ -34,11 +34,14 @@ from fedsap_app.protocol.checks import (
     read_upload,
 )
 from fedsap_app.protocol.events import say, warn
-from fedsap_app.protocol.messages import Outcome, Request, Task, pack, to_record, to_tensors
+from fedsap_app.protocol.messages import SCORE_COUNTS, Outcome, Request, Task, pack, to_record, to_tensors
 from fedsap_app.runs.folder import RunFolder, new_run_name
 from fedsap_app.runs.progress import Profile, Progress
 from fedsap_app.runs.summary import mean_scores
 from fedsap_app.server.names import removed_names
+from fedsap_app.tasks.kinds import TASKS
+from fedsap_app.tasks.thresholds import BINS
+from fedsap_app.tasks.task import LearningTask
 from fedsap_app.training.learner import Learner
 
 EVERYONE = "all sites"  # The client that a total stands as.
@@ -105,7 +108,7 @@ class BaseStrategy(Configured, Traits, Strategy):
 
     def cohort(self, server_round: int) -> list[str]:
         """The clients that train in a round. Seed and round decide, so a resume draws the same."""
-        names = list(self.progress.members)
+        names = self.progress.learners
         random = np.random.default_rng(derive(self.settings.seed, "cohort", server_round))
         chosen = random.permutation(len(names))[: self.settings.cohort_size(len(names))]
         return [names[index] for index in sorted(chosen)]
@@ -117,8 +120,13 @@ class BaseStrategy(Configured, Traits, Strategy):
     # What the hooks can build on.
 
     @property
+    def task(self) -> LearningTask:
+        return TASKS[self.settings.data.task]
+
+    @property
     def num_classes(self) -> int:
-        return len(self.progress.classes)
+        """The outputs of a network: with several labels, two for each."""
+        return self.task.outputs(len(self.progress.classes))
 
     @property
     def feature_dim(self) -> int:
@@ -141,7 +149,7 @@ class BaseStrategy(Configured, Traits, Strategy):
     def summary(self) -> None:
         members, models = self.progress.members.values(), ", ".join(self.settings.model.name)
         devices = " and ".join(sorted({member.device for member in members}))
-        held = f"{len(members)} clients, {self.num_classes} classes, {models} on {devices}"
+        held = f"{len(members)} clients, {len(self.progress.classes)} classes, {models} on {devices}"
         say(f"{self.settings.method}: {held if members else models}.")
 
     def configure_train(
@@ -152,7 +160,7 @@ class BaseStrategy(Configured, Traits, Strategy):
             self._reachable(self.bound or self.cohort(server_round)),
             None,
         )
-        task = self._task(server_round, train=True, loss_weights=self.loss_weights(server_round))
+        task = self._new_task(server_round, train=True, loss_weights=self.loss_weights(server_round))
         if self.masks_uploads:
             task.cohort = self._secure_cohort(list(self._training.values()))
             # Nothing would mask a lone upload.
@@ -171,7 +179,7 @@ class BaseStrategy(Configured, Traits, Strategy):
         if trained:
             torch.default_generator.manual_seed(derive(self.settings.seed, "server", server_round))
             self.state = self._aggregated([update for _, update in trained])
-        self.progress.round = server_round
+        self.progress.round, self.progress.score_counts = server_round, None
         self.progress.snapshots |= {u.client.name: o.snapshot for o, u in trained if o.snapshot}
         metrics, combined = [outcome.metrics for outcome, _ in trained], MetricRecord()
         for name in sorted({name for each in metrics for name in each}):
@@ -184,14 +192,18 @@ class BaseStrategy(Configured, Traits, Strategy):
     ) -> list[Message]:
         """Ask for the round's result to be scored, if that is due. The last one writes models."""
         settings = self.settings
-        everyone = settings.evaluates(server_round)
-        names = self.progress.members if everyone else self._sampled_after(server_round)
-        self._evaluating = self._reachable(names)
         closing = server_round >= settings.num_rounds
-        task = self._task(server_round + 1, evaluate=True, closing=closing)
+        everyone = self.progress.members if closing else self.progress.learners
+        is_due = settings.evaluates(server_round)
+        self._evaluating = self._reachable(everyone if is_due else self._sampled_after(server_round))
+        task = self._new_task(server_round + 1, evaluate=True, closing=closing)
         if closing and not self.progress.venue.fixed_clients:
-            task.sites = [*self.progress.members, *self.progress.removed] * (not self.sends_nothing)
+            task.sites = [*self.progress.learners, *self.progress.removed] * (not self.sends_nothing)
             task.removed = sorted(removed_names())
+        if closing and (counts := self.progress.score_counts):
+            pooled = torch.tensor(counts, dtype=torch.float64).view(2, -1, 2, BINS)
+            arrays = arrays or to_record(self.broadcast(self.state))
+            arrays = ArrayRecord({**arrays, **to_record({SCORE_COUNTS: pooled})})
         return self._messages(self._evaluating, task, arrays, config)
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord:
@@ -237,6 +249,14 @@ class BaseStrategy(Configured, Traits, Strategy):
         torch.default_generator.manual_seed(derive(settings.seed, "server", 0))
         self.state = self.initial_state() | to_tensors(arrays) if saved is None else saved
 
+    def configure_counting(self, names: Iterable[str], arrays: ArrayRecord) -> list[Message]:
+        """After the last round, ask for counts of held-out scores."""
+        asked = self._reachable(names)
+        task = self._new_task(self.progress.round + 1, count_scores=True)
+        if self.settings.privacy.secure_sum:
+            task.cohort = self._secure_cohort(list(asked.values()))
+        return self._messages(asked, task, arrays, ConfigRecord())
+
     def check_reply(self, node: int, reply: Message) -> Message:
         """Raise `Rejected` unless the reply is a sound answer to what its node was asked."""
         trained, evaluated = node in self._training, node in self._evaluating
@@ -263,7 +283,7 @@ class BaseStrategy(Configured, Traits, Strategy):
     def seals_uploads(self) -> bool:
         """Of two real sites neither can drop out, so their sum needs no second exchange."""
         is_real = not self.progress.venue.fixed_clients
-        return is_real and len(self.progress.members) > 2 and self.seal_keys is not None
+        return is_real and len(self.progress.learners) > 2 and self.seal_keys is not None
 
     def without_site(self, state: Tensors, client: str) -> Tensors:
         """A total cannot be taken apart, so it goes as a whole."""
@@ -333,7 +353,7 @@ class BaseStrategy(Configured, Traits, Strategy):
         wanted = set(names) & set(self.nodes) - self.absent
         return {self.nodes[name]: name for name in self.progress.members if name in wanted}
 
-    def _task(self, server_round: int, **what: Any) -> Task:
+    def _new_task(self, server_round: int, **what: Any) -> Task:
         return Task(
             **dict(self.request()),
             round=server_round,

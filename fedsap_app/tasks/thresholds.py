@@ -1,15 +1,14 @@
 """The threshold that gives a wanted sensitivity or specificity, from counts of held-out scores."""
 
 import math
-from typing import Literal
 
 import numpy as np
 import torch
-from pydantic import BaseModel, Field
 from torch import Tensor
 
 from fedsap_app.config.target import TargetSettings
 from fedsap_app.geometry.groups import effective_groups, even_weights
+from fedsap_app.tasks.operating_point import OperatingPoint
 
 BINS = 256
 # Log odds from −18 to 18, in steps that are finest where the classes meet.
@@ -17,13 +16,6 @@ CENTRES = 0.25 * torch.linspace(-5, 5, BINS, dtype=torch.float64).sinh()
 FURTHEST = 15.0  # Past these log odds, a probability in single precision is 1.
 MISSES_NEEDED = 3  # A threshold is supported once this many cases should lie on its far side.
 SIGNIFICANCE = 0.01
-
-
-class OperatingPoint(BaseModel):
-    threshold: float | None = Field(ge=0, le=1)  # None without any case to set it from.
-    source: Literal["own", "pooled"]
-    cases: float = Field(ge=0, le=1e9)  # The held-out groups that it rests on.
-    needed: int = Field(ge=0, le=10**12)
 
 
 def score_counts(odds: Tensor, marks: Tensor, groups: Tensor) -> Tensor:

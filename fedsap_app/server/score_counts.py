@@ -1,0 +1,48 @@
+"""Adding up the sites' counts of held-out scores, from which each sets its thresholds."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from flwr.app import Message
+
+from fedsap_app.common.errors import RunError, listing
+from fedsap_app.common.tensors import Tensors
+from fedsap_app.evaluation.operating import aimed_classes, no_counts
+from fedsap_app.geometry.pooled import Pooled
+from fedsap_app.privacy.totals import Totals
+from fedsap_app.protocol.checks import LARGEST_VALUE, Rejected, read_body, read_upload
+from fedsap_app.protocol.messages import SCORE_COUNTS, Outcome
+from fedsap_app.server.strategy import BaseStrategy
+
+
+@dataclass
+class ScoreCounts:
+    strategy: BaseStrategy
+    uploads: dict[int, Tensors] = field(default_factory=dict)
+
+    @property
+    def totals(self) -> Totals:
+        settings, classes = self.strategy.settings, self.strategy.progress.classes
+        upload = {SCORE_COUNTS: no_counts(len(aimed_classes(settings, classes)))}
+        return Totals(settings, upload, lambda _: Pooled.SUM, list(classes), 0)
+
+    def check_reply(self, node: int, reply: Message) -> Message:
+        is_masked = bool(self.strategy.settings.privacy.secure_sum)
+        if bool(read_body(reply, Outcome).seal) != (is_masked and self.strategy.seals_uploads):
+            raise Rejected("its seal is not what was asked for")
+        self.uploads[node] = read_upload(reply, self.totals.template())
+        if not is_masked and (self.uploads[node][SCORE_COUNTS] < 0).any():
+            raise Rejected("its counts of scores are negative")
+        return reply
+
+    def total(self, replies: Iterable[Message]) -> list[float]:
+        nodes = {reply.metadata.src_node_id for reply in replies}
+        uploads = {n: self.uploads[node] for n, node in self.strategy.nodes.items() if node in nodes}
+        uploads = dict(sorted(uploads.items()))
+        counts = self.totals.combine({}, uploads, self.strategy.seal_keys or ())[0][SCORE_COUNTS]
+        if (counts < 0).any() or counts.sum() > LARGEST_VALUE:
+            raise RunError(
+                f"The counts of scores from {listing(uploads)} are implausible. Look at each "
+                "site's log, then resume."
+            )
+        return counts.flatten().round(decimals=6).tolist()
