@@ -23,7 +23,7 @@ def predict(
         bool, typer.Option("--probabilities", help="Add a column p_CLASS for each class.")
     ] = False,
 ) -> None:
-    """Name images. Writes CSV to standard output: path,label,confidence."""
+    """Name images, or their groups. Writes CSV to standard output: path,label,confidence."""
     from fedsap_app.data.partitioning.census import skipped_note
     from fedsap_app.inference.classifier import Classifier
 
@@ -35,6 +35,7 @@ def predict(
         raise InputError(notes[0])
     writer = csv.writer(sys.stdout, lineterminator="\n")
     further = [f"{name}_{n}" for n in range(2, top + 1) for name in ("label", "confidence")]
+    further += ["group", "images"] * classifier.answers_groups
     further += [f"p_{escaped(name)}" for name in classifier.classes if probabilities]
     writer.writerow(["path", "label", "confidence", *further])
     for each in read:
@@ -43,6 +44,7 @@ def predict(
         row = [path if csv_text(path) == path else f"./{path}"]
         for label, confidence in each.ranking:
             row += ["" if each.label is None else csv_text(escaped(label)), f"{confidence:.4f}"]
+        row += [csv_text(escaped(each.group)), str(each.images)] if each.group else []
         writer.writerow(row + [f"{share:.8g}" for share in each.probabilities if probabilities])
     if not reject and (unknown := sum(each.unknown for each in read)):
         notes.append(

@@ -17,7 +17,6 @@ from fedsap_app.geometry.metrics import confusion
 from fedsap_app.inference.folder import ModelCard, save_encoder, write_model_folder
 from fedsap_app.inference.training_images import write_image_list
 from fedsap_app.models.embedding import settled
-from fedsap_app.models.network import Network
 from fedsap_app.protocol.messages import Task
 from fedsap_app.training.alone import AloneLearner
 from fedsap_app.training.examples import ClientData
@@ -144,4 +143,4 @@ def _save_model(
     tensors = prefixed("network/", network.state_dict()) | prefixed("rules/", model.rules.tensors())
     tensors["centres"] = centres
     write_model_folder(site.model_folder, card, tensors, site.weights(blueprint))
-    write_image_list(site.image_list, images)
+    write_image_list(site.image_list, images, by_unit=bool(model.readout.pooling))

@@ -38,14 +38,16 @@ class Finals:
     @cached_property
     def unseen(self) -> Delivered | None:
         common = common_classifier(self.learner)
-        return common and Delivered.as_given(common.network, common.rules, self.settings)
+        return Delivered.as_given(common.network, common.rules, self.settings) if common else None
 
     def delivered(self, network: Network, rules: Rules) -> Delivered:
         with settled(network):
-            return Delivered.of(network, rules, self.data, self.settings, self.client.blueprint.frozen)
+            return Delivered.of(
+                network, rules, self.data, self.settings, self.client.blueprint.frozen
+            )
 
     def score_counts(self) -> Tensor:
-        unseen = self.unseen and self.unseen.predict(self.data.train, self.data.validation)
+        unseen = self.unseen.predict(self.data.train, self.data.validation) if self.unseen else None
         return self.aim.counts(self.own.held_out(self.data), unseen)
 
     def aimed(self, model: Delivered, is_alone: bool = False) -> tuple[Delivered, Points]:

@@ -61,8 +61,10 @@ def checked_settings(
     settings = settings.with_secure_sum(is_due)
     settings.check_fits(request.traits)
     is_asked = isinstance(request, Task) and (request.train or request.count_scores)
-    if isinstance(request, Task) and request.count_scores and (
-        request.train or request.evaluate or not settings.pools_score_counts(request.traits)
+    if (
+        isinstance(request, Task)
+        and request.count_scores
+        and (request.train or request.evaluate or not settings.pools_score_counts(request.traits))
     ):
         raise PublicError("it was asked for counts of scores, for which this run has no use.")
     try:

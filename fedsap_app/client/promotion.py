@@ -4,13 +4,16 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from fedsap_app.client.site import IMAGES, Site
 from fedsap_app.common.errors import listing
 from fedsap_app.common.names import fold
+from fedsap_app.common.tables import percent
+from fedsap_app.config.target import TargetSettings
 from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.dataset import TEST, TRAIN, UNLABELLED, VALIDATION
+from fedsap_app.evaluation.operating import aimed_classes
+from fedsap_app.evaluation.predictions import Predictions
 from fedsap_app.geometry.groups import clearly_better
 from fedsap_app.inference import folder as model_files
 from fedsap_app.inference.classifier import Classifier
@@ -18,6 +21,8 @@ from fedsap_app.inference.shelf import LATEST, Shelf, Shelved
 from fedsap_app.inference.training_images import TrainingImages
 from fedsap_app.protocol.events import say, warn
 from fedsap_app.protocol.messages import Task
+
+OTHER = "\n"  # The key of no class.
 
 
 def offer(site: Site, shelf: Shelf, task: Task) -> bool:
@@ -58,18 +63,41 @@ def _compare(
     try:
         if lost := _lost_classes(old, new):
             return f"It cannot name {listing(lost)}, and model {present.number} can.", True
+        if _purpose(old) != _purpose(new):
+            return f"Model {present.number} has another task or target.", False
+        if not site.images().has_labels:
+            return f"Without labels it cannot be compared with model {present.number}.", False
         images = _unseen(site.images(), old, shelf.state / present.experiment / IMAGES)
         if not images.refs:
             return f"Model {present.number} trained on all of its held-out images.", False
-        ours, theirs = (_right(site, folder, images, classes) for folder in (new, old))
+        ours, theirs = (_predictions(site, folder, images, classes) for folder in (new, old))
     except Exception as error:  # An earlier model, whatever its state, must not hold up the new.
         return f"It could not be compared with model {present.number}: {error}", False
+    what = "groups" if ours.images else "images"
+    what = what if ours.task.is_exclusive else f"labels of {what}"
     text = (
-        f"Of {len(ours)} held-out images it names {int(ours.sum())} rightly, and model "
-        f"{present.number} names {int(theirs.sum())}."
+        f"Of {len(ours.right)} held-out {what} it names {int(ours.right.sum())} rightly, and model "
+        f"{present.number} names {int(theirs.right.sum())}."
     )
-    labels = torch.tensor([*map(list(images.classes).index, images.labels)])
-    return text, clearly_better(theirs, ours, labels, torch.tensor(images.groups))
+    is_worse = clearly_better(theirs.right, ours.right, ours.truth, ours.decision_groups)
+    if not (target := site.settings.target).level:
+        return text, is_worse
+    aimed = aimed_classes(site.settings, classes)
+    reached = [_reached(each, aimed, target) for each in (ours, theirs)]
+    text += " Their {} is {} and {}.".format(target.measure, *map(percent, reached))
+    # Whichever misses the target names more cases rightly, so that must not count for it.
+    return text, is_worse and reached[1] >= min(reached[0], target.level)
+
+
+def _purpose(folder: Path) -> tuple[object, ...]:
+    readout = model_files.read_card(folder).readout
+    return readout.task, readout.pooling is None, readout.target
+
+
+def _reached(predictions: Predictions, aimed: list[int], target: TargetSettings) -> float:
+    mark = int(bool(target.sensitivity))
+    cases = predictions.marks[:, aimed] == mark
+    return int((predictions.calls[:, aimed][cases] == mark).sum()) / max(int(cases.sum()), 1)
 
 
 def _lost_classes(old: Path, new: Path) -> list[str]:
@@ -97,14 +125,22 @@ def _unseen(images: ClientImages, model: Path, its_list: Path) -> ClientImages:
     )
 
 
-def _right(site: Site, folder: Path, images: ClientImages, classes: dict[str, str]) -> Tensor:
+def _predictions(
+    site: Site, folder: Path, images: ClientImages, classes: dict[str, str]
+) -> Predictions:
+    """The model's answers as probabilities of 0 and 1, for this run's classes and one further."""
     trust = site.model_name if site.model_name in site.settings.plugins else None
     classifier, card = Classifier(folder, None, site.device, trust), model_files.read_card(folder)
     as_it_knows = replace(images, rendering=card.rendering, white_level=card.white_level)
-    spell = str if card.match_case else fold
-    return torch.tensor(
-        [
-            spell(named) in (spell(classes[key]), spell(images.classes[key]))
-            for named, key in zip(classifier._name(as_it_knows), images.labels, strict=True)
-        ]
+    facts = images.targets([*classes, OTHER]), images.groups, images.units
+    found = Predictions.of(
+        card.readout, classifier._scores_of(as_it_knows), *map(torch.tensor, facts)
     )
+    spell = str if card.match_case else fold
+    place = {
+        spell(n): i for i, k in enumerate(classes) for n in (classes[k], images.classes.get(k, k))
+    }
+    columns = torch.tensor([place.get(spell(name), len(classes)) for name in card.classes])
+    calls = card.readout.calls(found.probabilities).float()
+    ours = torch.zeros(len(found), len(classes) + 1).index_add_(1, columns, calls)
+    return replace(found, probabilities=ours, thresholds={})

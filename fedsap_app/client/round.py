@@ -54,7 +54,9 @@ class ClientRound(RestoredClient):
         if task.evaluate:
             self.outcome.scores = Scores()
             with self._timed("evaluation_seconds"), self.site.keeping_failures():
-                self.outcome.scores = close(self, pooled_counts) if task.closing else self._evaluate()
+                self.outcome.scores = (
+                    close(self, pooled_counts) if task.closing else self._evaluate()
+                )
         if task.train or task.closing:
             with self._timed("snapshot_seconds"):
                 self.snapshots.prune((task.snapshot, task.durable), task.round)

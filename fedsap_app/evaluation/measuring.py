@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from statistics import fmean
 
-import torch
 from torch import Tensor
 
 from fedsap_app.evaluation.gain import Gain
@@ -20,11 +19,18 @@ def measure(predictions: Predictions, classes: Sequence[str]) -> Measures:
     named, truth, groups = predictions.named, predictions.truth, predictions.decision_groups
     if (plain := accuracy(named, truth)) is None:
         return Measures()
-    task, per_class = predictions.task, {n: _against_rest(predictions, n) for n in predictions.classes}
+    task, per_class = (
+        predictions.task,
+        {n: _against_rest(predictions, n) for n in predictions.classes},
+    )
     estimates = {"accuracy": Estimate(plain, effective_groups(even_weights(truth), groups))}
     if each := [c for c in per_class.values() if c.auroc is not None]:
         size, is_binary = effective_groups(balanced_weights(truth), groups), len(each) == 2
-        ranked = [min(reversed(each), key=lambda c: c.images)] if is_binary and task.is_exclusive else each
+        ranked = (
+            [min(reversed(each), key=lambda c: c.images)]
+            if is_binary and task.is_exclusive
+            else each
+        )
         estimates["balanced_accuracy"] = Estimate(balanced_accuracy(named, truth) or 0, size)
         estimates["auroc"] = Estimate(fmean(c.auroc or 0 for c in each), RANKING_EFFICIENCY * size)
         precision = Estimate.mean([e for c in ranked if (e := c.estimate("average_precision"))])

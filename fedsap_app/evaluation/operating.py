@@ -29,7 +29,9 @@ def aimed_classes(settings: Settings, classes: Mapping[str, str]) -> list[int]:
     keys, found = list(classes), set()
     for name in settings.target.classes:
         if (key := name if name in classes else class_key(name, settings.data)) not in classes:
-            raise InputError(f"target.class={name} is no class here. {suggest(name, classes.values())}")
+            raise InputError(
+                f"target.class={name} is no class here. {suggest(name, classes.values())}"
+            )
         found.add(keys.index(key))
     return sorted(found) or list(range(len(keys)))
 

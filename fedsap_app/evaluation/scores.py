@@ -102,6 +102,8 @@ class Scores(BaseModel):
         told.operating_points = {n: p for n, p in told.operating_points.items() if n not in labels}
         for result in told.rules.values():
             result.confusion = rows(result.confusion)
-        for model in filter(None, (told.model, told.unseen, told.alone.model if told.alone else None)):
+        for model in filter(
+            None, (told.model, told.unseen, told.alone.model if told.alone else None)
+        ):
             model.per_class = {n: each for n, each in model.per_class.items() if n not in hidden}
         return told

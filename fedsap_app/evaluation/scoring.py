@@ -40,7 +40,9 @@ def evaluate(
 
     task = data.train.task
 
-    def predict(features: Tensor, logits: Tensor, labels: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
+    def predict(
+        features: Tensor, logits: Tensor, labels: Tensor
+    ) -> dict[str, tuple[Tensor, Tensor]]:
         return {r: task.best(rules.scores(r, features, logits), labels) for r in rules.names}
 
     def on_all_classes(examples: Examples) -> float | None:

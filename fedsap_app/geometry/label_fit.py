@@ -113,7 +113,7 @@ def fit_labels(
     judge, best = _Judge(whole.labels, whole.groups), []
     for fitted, tested in zip(matrices, held_out, strict=True):
         heats = [judge.temperatures(each) for each in tested]
-        n = min(range(len(heats)), key=lambda n: judge.mean_error(tested[n] / heats[n]))  # noqa: B023
+        n = min(range(len(heats)), key=lambda n: judge.mean_error(tested[n] / heats[n]))
         best.append((fitted[n] / heats[n][:, None], tested[n] / heats[n], shrinkages[n]))
     (alone, alone_tested, _), (ratios, tested, gamma) = best[0], best[-1]
     keeps_own = judge.leads(alone_tested, tested, CLEAR_LEAD) & (trust is None)

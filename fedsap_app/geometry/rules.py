@@ -42,7 +42,9 @@ class Rules:
     pooled: Tensor | None = None  # [classes, dim + 1]: weights, then the bias.
     styles: Tensor | None = None  # [2, classes, dim]: own class means, then the others'.
     reach: Reach | None = None
-    blend: Tensor | None = None  # [classes, dim + classes + 1]: of features and logits, then a bias.
+    blend: Tensor | None = (
+        None  # [classes, dim + classes + 1]: of features and logits, then a bias.
+    )
     # The rest is for the closing, and is not stored.
     centres: Tensor | None = None  # Means [any, dim] of the others' classes that it can name.
     default: str | None = None  # The rule for `predict`, if the method has settled that.
@@ -120,7 +122,11 @@ class Rules:
     def to(self, device: torch.device) -> "Rules":
         stored = Rules.from_tensors(moved(self.tensors(), device))
         return replace(
-            stored, centres=self.centres, default=self.default, is_calibrated=self.is_calibrated, held_out=self.held_out
+            stored,
+            centres=self.centres,
+            default=self.default,
+            is_calibrated=self.is_calibrated,
+            held_out=self.held_out,
         )
 
     def tensors(self) -> dict[str, Tensor]:

@@ -23,7 +23,7 @@ class Assessment(Measures):
     recall: dict[str, float]
     confusion: dict[str, dict[str, int]]  # [true class][predicted class]
     calibration_error: float  # The mean gap between confidence and accuracy, in ten bins.
-    unknown_classes: list[str]  # Not among the model's; their images count as wrong.
+    unknown_classes: list[str]  # Not among the model's; with one label, they count as wrong.
     training_images_left_out: int = 0
     skipped: list[str]
     outside_window: tuple[Path, ...] = ()
@@ -34,21 +34,22 @@ class Assessment(Measures):
         cls, predictions: Predictions, classes: Sequence[str], **facts: object
     ) -> "Assessment":
         measures = measure(predictions, classes)
-        rows: dict[str, dict[str, int]] = {
-            n: {} for n in sorted(measures.per_class, key=natural_order)
-        }
-        for true, named, count in confusion(predictions.named, predictions.targets, len(classes)):
+        names = sorted(measures.per_class, key=natural_order)
+        rows: dict[str, dict[str, int]] = {n: {} for n in names if predictions.task.is_exclusive}
+        cells = confusion(predictions.named, predictions.truth, len(classes)) if rows else []
+        for true, named, count in cells:
             rows[classes[true]][classes[named]] = count
         figures = {
-            "images": len(predictions),
-            "recall": {name: measures.per_class[name].sensitivity for name in rows},
+            "images": measures.test_images,
+            "recall": {name: measures.per_class[name].sensitivity for name in names},
             "confusion": rows,
             "calibration_error": calibration_error(reliability(predictions)),
         }
         return cls.model_validate(dict(measures) | figures | facts)
 
     def __str__(self) -> str:
-        groups = f" in {self.test_groups} groups" if self.test_groups < self.images else ""
+        cases = self.test_cases or self.test_groups
+        groups = f" in {cases} groups" if cases < self.images else ""
         lines = table(
             [
                 ["Images", f"{self.images}{groups}"],
@@ -61,13 +62,15 @@ class Assessment(Measures):
             ]
         )
         rows = [["Class", "correct", "sensitivity", "specificity"]]
-        for name, row in self.confusion.items():
+        for name in self.recall:
             each = self.per_class[name]
-            hits = f"{row.get(name, 0)}/{each.images}"
+            hits = f"{round(self.recall[name] * each.images)}/{each.images}"
             rows.append([name, hits, each.text("sensitivity"), each.text("specificity")])
-        lines += ["", *table(rows), "", "In brackets are 95% intervals.", "", *self._matrix()]
+        lines += ["", *table(rows), "", "In brackets are 95% intervals."]
+        lines += ["", *self._matrix()] if self.confusion else []
         if self.unknown_classes:
-            lines.append(f"Unknown to the model, so all wrong: {listing(self.unknown_classes)}.")
+            fate = "all wrong" if self.confusion else "not scored"
+            lines.append(f"Unknown to the model, so {fate}: {listing(self.unknown_classes)}.")
         return "\n".join(lines)
 
     def _matrix(self) -> list[str]:

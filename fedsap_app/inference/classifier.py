@@ -1,36 +1,39 @@
 """Naming images with a client's saved model."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import compress, islice
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+import torch.nn.functional as F
+from torch import Tensor
 
 from fedsap_app.common.errors import InputError, listing, suggest
-from fedsap_app.common.names import natural_order, printable
+from fedsap_app.common.names import printable
 from fedsap_app.common.tensors import moved, under
 from fedsap_app.config.loading import Overrides
 from fedsap_app.config.plugins import is_import_path, look_in_working_directory
 from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.dataset import Pixels
-from fedsap_app.data.image_files import FORMAT_NAMES, UnreadableImage
+from fedsap_app.data.image_files import UnreadableImage
 from fedsap_app.data.pixels import conform, decode_and_check
-from fedsap_app.data.sources.walk import Tree, walk
+from fedsap_app.data.sources.tables import SEVERAL
 from fedsap_app.data.window import spelt
 from fedsap_app.evaluation.predictions import Predictions
-from fedsap_app.geometry.novelty import distance
 from fedsap_app.geometry.rules import Rules
 from fedsap_app.inference.assessment import Assessment
 from fedsap_app.inference.export import export_onnx
+from fedsap_app.inference.finding import find_images
 from fedsap_app.inference.folder import COPY_AGAIN, ENCODER, TENSORS, read_card, read_tensors
 from fedsap_app.inference.labelled import read_labelled
+from fedsap_app.inference.pipeline import Answering, Pipeline
 from fedsap_app.inference.prediction import Prediction
 from fedsap_app.inference.training_images import IMAGES, TrainingImages
 from fedsap_app.models.embedding import embed
 from fedsap_app.models.front import Front
-from fedsap_app.models.network import Network, as_input, build_network
+from fedsap_app.models.network import as_input, build_network
 from fedsap_app.models.weights import locate_weights
 from fedsap_app.training.devices import choose_device
 from fedsap_app.training.inputs import load_inputs
@@ -38,22 +41,15 @@ from fedsap_app.training.inputs import load_inputs
 BATCH = 32
 
 
-class _Pipeline(nn.Module):
-    """Images in 0–1 to calibrated class probabilities and, given `centres`, their distances."""
+@dataclass(frozen=True)
+class _Scored:
+    """Of some files. The first four have an entry for each that could be read."""
 
-    centres: Tensor | None = None
-
-    def __init__(
-        self, frozen: nn.Module, network: Network, rules: Rules, rule: str, temperature: float
-    ) -> None:
-        super().__init__()
-        self.frozen, self.network, self.rules = frozen, network, rules
-        self.rule, self.temperature = rule, temperature
-
-    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        features, logits = self.network(self.frozen(images))
-        shares = (self.rules.scores(self.rule, features, logits) / self.temperature).softmax(1)
-        return (shares,) if self.centres is None else (shares, distance(features, self.centres))
+    rows: list[int]
+    outside_window: list[bool]
+    scores: Tensor
+    distances: Tensor | None
+    problems: dict[int, str]
 
 
 class Classifier:
@@ -79,6 +75,15 @@ class Classifier:
             known = [name.replace("_", "-") for name in card.temperatures]
             raise InputError(f"A {card.method} model has no rule {rule!r}. {suggest(key, known)}")
         self.calibrated = card.temperatures[key] is not None
+        self._readout, self._task = card.readout, card.readout.learning_task
+        if key != card.default_rule and (card.readout.thresholds or card.readout.pooling):
+            raise InputError(
+                "This model's thresholds, or its answers for groups, hold for its own rule only. "
+                "Leave out --rule."
+            )
+        # The probability from which a class is named, where a target has set one.
+        self.class_thresholds = {self.classes[n]: p for n, p in card.readout.thresholds.items()}
+        self.answers_groups = card.readout.pooling is not None
         self._device = choose_device(device)
         tensors = moved(read_tensors(folder, card), self._device)
         blueprint = card.blueprint
@@ -95,14 +100,14 @@ class Classifier:
             )
         if trust:
             look_in_working_directory(trust)
-        network = build_network(blueprint, len(card.classes), weights)
+        network = build_network(blueprint, self._task.outputs(len(card.classes)), weights)
         try:
             network.load_state_dict(under("network/", tensors))
             rules = Rules.from_tensors(under("rules/", tensors))
         except (RuntimeError, KeyError):
             raise InputError(f"{folder / TENSORS} is another run's. {COPY_AGAIN}") from None
         frozen = Front(blueprint, weights, self._device)
-        pipeline = _Pipeline(frozen, network, rules, key, card.temperatures[key] or 1.0)
+        pipeline = Pipeline(frozen, network, rules, key, card.temperatures[key] or 1.0)
         pipeline.centres = tensors.get("centres")
         self.threshold = card.unknown_beyond  # None if the model cannot tell unknown images.
         self._pipeline = pipeline.to(self._device).eval()
@@ -110,26 +115,57 @@ class Classifier:
     def predict(self, *paths: str | Path, reject: bool = False, top: int = 1) -> list[Prediction]:
         """One prediction for each image file, and for each image anywhere below a folder.
 
-        With `reject`, an image of no known class has the label None.
+        With `reject`, an image of no known class has the label None. A model that
+        `answers_groups` gives one for each group, and also takes a table that names the groups.
         """
         if reject:
             self._check_can_reject()
+        if top > 1 and not self._task.is_exclusive:
+            raise InputError("A model with several labels has no top few. Use --probabilities.")
         if not 1 <= top <= len(self.classes):
             raise InputError(f"Cannot list the top {top}. Give 1 to {len(self.classes)} classes.")
-        files, others = _expand(paths)
-        found = self._predict_files(files, top)
-        named = [replace(p, label=None) if reject and p.unknown else p for p in found]
-        return named + [Prediction(path, None, None, reason) for path, reason in others.items()]
+        found = find_images(paths, self.answers_groups, self._readout.group_column)
+        scored, names = self._score_files(found.files), found.groups or [None] * len(found.files)
+        numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
+        groups = torch.tensor([numbers[names[row]] for row in scored.rows])
+        shares, deciding, places = self._readout.answers(scored.scores, groups)
+        named = {
+            n: Prediction(found.files[n], None, None, why) for n, why in scored.problems.items()
+        }
+        each = shares, self._readout.calls(shares), deciding.tolist(), places.bincount().tolist()
+        for probabilities, calls, image, size in zip(*each, strict=True):
+            row, ranking = scored.rows[image], self._ranking(probabilities, calls)[:top]
+            far = None if scored.distances is None else float(scored.distances[image])
+            unknown = far is not None and self.threshold is not None and far > self.threshold
+            is_rejected = reject and unknown
+            named[row] = Prediction(
+                found.files[row],
+                label=None if is_rejected else ranking[0][0],
+                confidence=ranking[0][1],
+                distance=far,
+                unknown=unknown,
+                ranking=ranking,
+                outside_window=scored.outside_window[image],
+                probabilities=tuple(probabilities.tolist()),
+                labels=() if is_rejected else tuple(compress(self.classes, calls)),
+                group=names[row],
+                images=size,
+            )
+        others = [Prediction(path, None, None, reason) for path, reason in found.others.items()]
+        return [named[row] for row in sorted(named)] + others
 
     def probabilities(self, images: Iterable[np.ndarray]) -> np.ndarray:
-        """Class probabilities [images, classes] for 8-bit arrays, H×W or H×W×3, of any size."""
-        parts = [outputs[0] for outputs in self._run_arrays(images)]
-        return np.concatenate([np.zeros((0, len(self.classes)), np.float32), *parts])
+        """Class probabilities [images, classes] for 8-bit arrays, H×W or H×W×3, of any size.
+
+        A model that `answers_groups` takes them as one group, and gives one row.
+        """
+        scores = self._run_arrays(images)[0]
+        return self._readout.answers(scores, torch.zeros(len(scores))).probabilities.numpy()
 
     def distances(self, images: Iterable[np.ndarray]) -> np.ndarray:
         """Each such array's distance to the nearest known class, to compare with `threshold`."""
         self._check_can_reject()
-        return np.concatenate([np.zeros(0, np.float32), *(o[1] for o in self._run_arrays(images))])
+        return self._run_arrays(images)[1].numpy()
 
     def evaluate(
         self,
@@ -146,32 +182,34 @@ class Classifier:
         """
         seen = TrainingImages.of(self._folder, self._card)
         found = read_labelled(self._card, Path(source), split, overrides, seen)
-        rows = [n for n, trained in enumerate(found.trained_on) if include_training or not trained]
-        if not rows:
+        rows = np.flatnonzero(include_training | ~found.trained_on)
+        if not len(rows):
             raise InputError(
                 f"The model trained on every image in {Path(source).absolute()}, on a copy or on "
                 "its group. Give other images, or add --include-training to score them anyway."
             )
-        named = list(self._predict_files([found.paths[row] for row in rows]))
-        skipped = [f"{each.path}: {each.problem}" for each in named if each.problem]
-        rows = [row for row, each in zip(rows, named, strict=True) if not each.problem]
-        unknown = sorted({found.labels[row] for row in rows} - {*self.classes}, key=natural_order)
-        classes = [*self.classes, *unknown]
-        shares = torch.tensor([each.probabilities for each in named if not each.problem])
-        predictions = Predictions(
-            nn.functional.pad(shares, (0, len(unknown))),
-            torch.tensor([classes.index(found.labels[row]) for row in rows]),
-            torch.tensor([found.groups[row] for row in rows]),
+        scored = self._score_files([found.paths[row] for row in rows])
+        skipped = [f"{found.paths[rows[n]]}: {why}" for n, why in scored.problems.items()]
+        rows, trained = rows[scored.rows], int(found.trained_on.sum())
+        targets, groups, units = (
+            torch.from_numpy(each[rows]).long()
+            for each in (found.targets, found.groups, found.units)
         )
-        trained = sum(found.trained_on)
+        classes, known = found.classes, len(self.classes)
+        is_there = (self._task.marks(targets, len(classes)) == 1).any(0)
+        unknown = list(compress(classes[known:], is_there[known:]))
+        if not self._task.is_exclusive:
+            classes, targets = self.classes, targets[:, :known]
+        predictions = Predictions.of(self._readout, scored.scores, targets, groups, units)
+        shares = F.pad(predictions.probabilities, (0, len(classes) - known))
         return Assessment.of_predictions(
-            predictions,
+            replace(predictions, probabilities=shares),
             classes,
             rule=self.rule,
             unknown_classes=unknown,
             training_images_left_out=0 if include_training else trained,
             skipped=found.skipped + skipped,
-            outside_window=[each.path for each in named if each.outside_window],
+            outside_window=[found.paths[row] for row in compress(rows, scored.outside_window)],
             notes=(*found.notes, *self._about_training(seen, trained, include_training)),
         )
 
@@ -200,16 +238,25 @@ class Classifier:
 
     def export_onnx(self, path: str | Path) -> None:
         """Write one ONNX file with the class names and the preprocessing in its metadata."""
-        export_onnx(self._pipeline, self._card, self.rule, Path(path), self._device)
-
-    def _name(self, images: ClientImages) -> list[str]:
-        """A site's own images, whose features are probably in the cache."""
-        inputs, _ = load_inputs(images, self._card.blueprint, self._weights, self._device)
-        pipeline = self._pipeline
-        scores = pipeline.rules.scores(
-            pipeline.rule, *embed(pipeline.network, inputs.to(self._device))
+        export_onnx(
+            Answering(self._pipeline, self._readout).eval(),
+            self._card,
+            self.rule,
+            Path(path),
+            self._device,
         )
-        return [self.classes[index] for index in scores.argmax(1).tolist()]
+
+    def _scores_of(self, images: ClientImages) -> Tensor:
+        """For a site's own images, whose features are probably in the cache."""
+        inputs, _ = load_inputs(images, self._card.blueprint, self._weights, self._device)
+        return self._pipeline.scores(*embed(self._pipeline.network, inputs.to(self._device))).cpu()
+
+    def _ranking(self, shares: Tensor, calls: Tensor) -> tuple[tuple[str, float], ...]:
+        if not self._task.is_exclusive:
+            sure = float(torch.where(calls, shares, 1 - shares).min())
+            return ((SEVERAL.join(compress(self.classes, calls)), sure),)
+        order = shares.masked_fill(calls, 2).argsort(descending=True, stable=True).tolist()
+        return tuple(zip((self.classes[n] for n in order), shares[order].tolist(), strict=True))
 
     def _check_can_reject(self) -> None:
         if self.threshold is None:
@@ -218,54 +265,34 @@ class Classifier:
                 "site had too few images to set a threshold. `fedsap resume RUN` writes it anew."
             )
 
-    def _predict_files(self, files: list[Path], top: int = 1) -> Iterator[Prediction]:
+    def _score_files(self, files: list[Path]) -> _Scored:
         shape, rendering = self._card.blueprint.shape, self._card.any_rendering
-        for start in range(0, len(files), BATCH):
-            chunk = files[start : start + BATCH]
-            pixels, outside, found = {}, {}, {}
-            for path in chunk:
-                try:
-                    pixels[path], outside[path] = decode_and_check(path, shape, rendering)
-                except UnreadableImage as error:
-                    found[path] = Prediction(path, None, None, error.reason)
-            outputs = self._run([*pixels.values()]) if pixels else []
-            for path, shares, *distances in zip(pixels, *outputs, strict=True):
-                order = np.argsort(-shares, kind="stable")[:top]
-                ranking = tuple((self.classes[index], float(shares[index])) for index in order)
-                far = float(distances[0]) if distances else None
-                unknown = far is not None and self.threshold is not None and far > self.threshold
-                found[path] = Prediction(
-                    path,
-                    *ranking[0],
-                    None,
-                    far,
-                    unknown,
-                    ranking,
-                    outside[path],
-                    tuple(shares.tolist()),
-                )
-            yield from (found[path] for path in chunk)
+        rows, outside, problems = [], [], {}
 
-    def _run_arrays(self, images: Iterable[np.ndarray]) -> list[list[np.ndarray]]:
+        def pixels() -> Iterable[Pixels]:
+            for row, path in enumerate(files):
+                try:
+                    image, is_outside = decode_and_check(path, shape, rendering)
+                except UnreadableImage as error:
+                    problems[row] = error.reason
+                    continue
+                rows.append(row)
+                outside.append(is_outside)
+                yield image
+
+        scores, *distances = self._run(pixels())
+        return _Scored(rows, outside, scores, next(iter(distances), None), problems)
+
+    def _run_arrays(self, images: Iterable[np.ndarray]) -> list[Tensor]:
         shape, rendering = self._card.blueprint.shape, self._card.any_rendering
-        pixels = [conform(np.asarray(image), shape, rendering) for image in images]
-        return [self._run(pixels[start : start + BATCH]) for start in range(0, len(pixels), BATCH)]
+        return self._run(conform(np.asarray(image), shape, rendering) for image in images)
 
     @torch.no_grad()
-    def _run(self, pixels: list[Pixels]) -> list[np.ndarray]:
-        images = as_input(torch.from_numpy(np.stack(pixels)).to(self._device))
-        return [output.cpu().numpy() for output in self._pipeline(images)]
-
-
-def _expand(paths: Iterable[str | Path]) -> tuple[list[Path], dict[Path, str]]:
-    files: list[Path] = []
-    others: dict[Path, str] = {}
-    for path in map(Path, paths):
-        if not (path.is_symlink() or path.exists()):
-            raise InputError(f"There is no {path.absolute()}. Give image files or folders.")
-        tree = walk(path) if path.is_dir() else Tree(path, [path])
-        if not tree.images:
-            raise InputError(f"{path.absolute()} holds no {FORMAT_NAMES} image.")
-        files += tree.images
-        others |= tree.others
-    return files, others
+    def _run(self, images: Iterable[Pixels]) -> list[Tensor]:
+        """The pipeline's outputs, on the CPU."""
+        parts, remaining = [], iter(images)
+        while batch := list(islice(remaining, BATCH)):
+            outputs = self._pipeline(as_input(torch.from_numpy(np.stack(batch)).to(self._device)))
+            parts.append([output.cpu() for output in outputs])
+        nothing = [torch.zeros(0, self._task.outputs(len(self.classes))), torch.zeros(0)]
+        return [torch.cat(column) for column in zip(*parts, strict=True)] or nothing

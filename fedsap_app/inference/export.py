@@ -7,16 +7,16 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import torch
-from torch import nn
 
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.files import replacing
 from fedsap_app.data.window import Rendering, spelt
 from fedsap_app.inference.folder import ModelCard
+from fedsap_app.inference.pipeline import Answering
 
 
 def export_onnx(
-    pipeline: nn.Module, card: ModelCard, rule: str, path: Path, device: torch.device
+    pipeline: Answering, card: ModelCard, rule: str, path: Path, device: torch.device
 ) -> None:
     if find_spec("onnxscript") is None:
         raise InputError("ONNX export needs the onnx extra: pip install '.[onnx]'.")
@@ -30,7 +30,7 @@ def export_onnx(
             pipeline,
             (example,),
             input_names=["images"],
-            output_names=["probabilities", "distance"][: len(pipeline(example))],
+            output_names=list(pipeline.outputs(example)),
             dynamic_shapes=({0: torch.export.Dim("batch")},),
             dynamo=True,
             verbose=False,
@@ -53,6 +53,13 @@ def export_onnx(
             "[batch, channel, row, column]."
         ),
     )
+    readout = pipeline.readout
+    program.model.metadata_props.update(
+        task=readout.task, unit="group" if readout.pooling else "image"
+    )
+    if readout.thresholds:
+        by_name = {card.classes[label]: least for label, least in readout.thresholds.items()}
+        program.model.metadata_props["class_thresholds"] = json.dumps(by_name)
     if card.unknown_beyond is not None:
         program.model.metadata_props["threshold"] = repr(card.unknown_beyond)
     with replacing(path) as scratch:

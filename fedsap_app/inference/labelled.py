@@ -6,12 +6,19 @@ from pathlib import Path
 import numpy as np
 
 from fedsap_app.common.errors import InputError, listing, suggest
-from fedsap_app.common.names import csv_text
+from fedsap_app.common.names import csv_text, natural_order
 from fedsap_app.config.loading import Overrides, load_settings, override
 from fedsap_app.data.dataset import SPLIT_WORDS, Indices
 from fedsap_app.data.groups import join_groups
 from fedsap_app.data.image_files import UnreadableImage
-from fedsap_app.data.sources.catalogue import Entry, class_key, copies_among, group_names, spelling
+from fedsap_app.data.sources.catalogue import (
+    Entry,
+    class_key,
+    copies_among,
+    group_names,
+    marks_of,
+    spelling,
+)
 from fedsap_app.data.sources.checking import check_files
 from fedsap_app.data.sources.folders import read_tree
 from fedsap_app.data.sources.listings import list_files, with_table_groups
@@ -23,9 +30,11 @@ from fedsap_app.inference.training_images import TrainingImages
 @dataclass(frozen=True)
 class Labelled:
     paths: list[Path]
-    labels: list[str]  # As the model spells them, where it has the class.
-    groups: list[int]
-    trained_on: list[bool]  # The image itself, a copy of it, or another image of its group.
+    classes: list[str]  # The model's, and then any others.
+    targets: np.ndarray
+    groups: Indices
+    units: Indices  # The groups as the source names them, which copies do not join.
+    trained_on: np.ndarray  # The image itself, a copy of it, or another image of its group.
     skipped: list[str]
     notes: tuple[str, ...]  # On how the source was read.
 
@@ -42,50 +51,78 @@ def read_labelled(
         raise InputError(f"There is no {source}. Give a class/image folder or a CSV manifest.")
     if split is not None and split not in SPLIT_WORDS:
         raise InputError(f"Unknown split {split!r}. {suggest(split, SPLIT_WORDS)}")
-    stored = {"data.aliases": card.aliases, "data.match-case": card.match_case}
+    stored: dict[str, object] = {"data.aliases": card.aliases, "data.match-case": card.match_case}
+    stored |= {"data.task": card.readout.task, "data.source": str(source)}
+    stored |= {"data.unit": "group"} if card.readout.pooling else {}
     naming = override(load_settings(None, stored | {"data.classes": card.classes}), overrides).data
     known = {
         class_key(written, naming): name
         for name in card.classes
         for written in (csv_text(name), name)  # The first is how images.csv spells it.
     }
-    found = list_files(source, naming)
+    found, by_group = list_files(source, naming), bool(card.readout.pooling)
     if found.is_of_folders and naming.layout == "auto":
         locator = Locator(source, naming.exclude)
         found = max(  # The model's class names settle which level of folders holds them.
-            (read_tree(locator.tree, layout) for layout in ("class", "site-class")),
+            (
+                read_tree(locator.tree, layout, by_group=by_group)
+                for layout in ("class", "site-class")
+            ),
             key=lambda each: sum(class_key(e.label, naming) in known for e in each.entries),
         )
         found = with_table_groups(found, locator, naming)
     entries, skipped = [entry for entry in found.entries if entry.is_labelled], list(found.skipped)
     wanted = {e for e in entries if split is None or e.split == SPLIT_WORDS[split]}
-    if wanted and not any(class_key(entry.label, naming) in known for entry in wanted):
+    written = {name for entry in wanted for name in entry.class_names}
+    if wanted and not any(class_key(name, naming) in known for name in written):
         raise InputError(
             f"No class in {source} is one of the model's: {listing(card.classes)}. "
             "Name each folder after its class."
         )
-    readable, groups, trained_on, unreadable = _grouped(entries, seen)
+    readable, groups, units, trained_on, unreadable = _grouped(entries, seen)
     skipped += [f"{entry.path}: {why}" for entry, why in unreadable.items() if entry in wanted]
     if not (rows := [row for row, entry in enumerate(readable) if entry in wanted]):
         raise InputError(
             f"{source} holds no readable, labelled {split + ' ' if split else ''}image. Arrange "
             f"them as class/image. {listing(skipped, most=3)}"
         )
-    labels = [readable[row].label for row in rows]
+    scored = [readable[row] for row in rows]
+    spelt = {
+        name: known.get(class_key(name, naming), spelling(name, naming))
+        for name in {name for entry in scored for name in entry.class_names}
+    }
+    classes = [*card.classes, *sorted(set(spelt.values()) - {*card.classes}, key=natural_order)]
+    position = {name: classes.index(ours) for name, ours in spelt.items()}
+    if naming.is_multi_label:
+        targets = marks_of(scored, position, len(classes)).astype(np.int64)
+    else:
+        targets = np.array([position[entry.label] for entry in scored])
+    if by_group:
+        _check_groups(source, units[rows], targets)
+    paths = [entry.path for entry in scored]
     return Labelled(
-        [readable[row].path for row in rows],
-        [known.get(class_key(label, naming), spelling(label, naming)) for label in labels],
-        groups[rows].tolist(),
-        trained_on[rows].tolist(),
-        skipped,
-        found.notes,
+        paths, classes, targets, groups[rows], units[rows], trained_on[rows], skipped, found.notes
     )
+
+
+def _check_groups(source: Path, units: Indices, targets: np.ndarray) -> None:
+    if len(units) == len(np.unique(units)) > 1:
+        raise InputError(
+            f"This model answers groups, and {source} names none with two images. Give a table "
+            "with a group column, or a folder for each group inside its class's."
+        )
+    pairs = np.unique(np.column_stack([units, targets]), axis=0)
+    if targets.ndim == 1 and len(pairs) > len(np.unique(units)):
+        raise InputError(
+            f"This model answers groups, and some in {source} have several labels. Give every "
+            "image its group's label, or choose a finer column with data.columns.group."
+        )
 
 
 def _grouped(
     entries: list[Entry], seen: TrainingImages | None
-) -> tuple[list[Entry], Indices, np.ndarray, dict[Entry, str]]:
-    """The readable entries, their groups, which of them were trained on, and the rest's faults.
+) -> tuple[list[Entry], Indices, Indices, np.ndarray, dict[Entry, str]]:
+    """The readable entries, their groups and units, which were trained on, and the rest's faults.
 
     Training images that are still in their place join the search for copies.
     """
@@ -95,11 +132,12 @@ def _grouped(
     unreadable = {e: result.reason for e, result in checked if isinstance(result, UnreadableImage)}
     rows = [(e, *result) for e, result in checked if not isinstance(result, UnreadableImage)]
     if not rows:
-        return [], np.zeros(0, np.intp), np.zeros(0, bool), unreadable
+        return [], np.zeros(0, np.intp), np.zeros(0, np.intp), np.zeros(0, bool), unreadable
     readable, digests, probes = zip(*rows, strict=True)
     names, sites = group_names(readable, probes)[0], np.array([entry.site for entry in readable])
     groups = join_groups(names, sites, copies_among(digests, probes))
     is_trained = np.array(
         [bool(seen and seen.has(entry.path, digest)) for entry, digest, _ in rows]
     )
-    return list(readable), groups, np.isin(groups, groups[is_trained]), unreadable
+    units = join_groups(names, sites, np.arange(len(names)))
+    return list(readable), groups, units, np.isin(groups, groups[is_trained]), unreadable

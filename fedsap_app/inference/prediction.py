@@ -1,4 +1,4 @@
-"""What a model says of one image file."""
+"""What a model says of one image file, or of one group of them."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +11,10 @@ class Prediction:
     `distance` is to the nearest known class, and `unknown` says that it is past the model's
     threshold. `ranking` holds the `top` likeliest classes, each with its confidence.
     `outside_window` marks an image of over 8 bits on another scale than the training images.
+
+    With several labels, `labels` are those that are present, `label` joins them with `|`, and
+    `confidence` is that of the least certain label. For a `group`, `path` is the one of its
+    `images` that decided.
     """
 
     path: Path
@@ -22,3 +26,6 @@ class Prediction:
     ranking: tuple[tuple[str, float], ...] = ()
     outside_window: bool = False
     probabilities: tuple[float, ...] = ()  # In the order of the classifier's `classes`.
+    labels: tuple[str, ...] = ()
+    group: str | None = None
+    images: int = 1

@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,25 +11,39 @@ from fedsap_app.common.names import csv_text, escaped, unescaped
 from fedsap_app.config.registry import METHODS, traits_of
 from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.dataset import SPLITS, TRAIN, UNLABELLED
+from fedsap_app.data.marks import COLUMN_PREFIX, NOT_KNOWN
 from fedsap_app.inference.folder import ModelCard
 
 IMAGES = "images.csv"
 
 
-def write_image_list(path: Path, images: ClientImages) -> None:
-    """A table of labels that FedSAP reads, with each file's SHA-256."""
+def write_image_list(path: Path, images: ClientImages, by_unit: bool = False) -> None:
+    """A table of labels that FedSAP reads, with each file's SHA-256.
+
+    A site without labels lists nothing, since its model has seen nothing.
+    """
     numbers: dict[int, int] = {}
+    groups = images.units if by_unit else images.groups
+    is_bare = [split == UNLABELLED for split in images.splits]
+    columns: dict[str, Sequence[object]] = {
+        "row" if images.store else "path": list(map(escaped, images.origins))
+    }
+    if images.marks is None:
+        columns["label"] = [
+            SPLITS[UNLABELLED] if bare else csv_text(images.classes[key])
+            for key, bare in zip(images.labels, is_bare, strict=True)
+        ]
+    for key, marks in (images.marks or {}).items():
+        columns[COLUMN_PREFIX + images.classes[key]] = [
+            "" if bare or mark == NOT_KNOWN else mark
+            for mark, bare in zip(marks, is_bare, strict=True)
+        ]
+    columns["split"] = [SPLITS[TRAIN if split == UNLABELLED else split] for split in images.splits]
+    columns["group"] = [numbers.setdefault(group, len(numbers) + 1) for group in groups]
+    columns |= {} if images.store else {"sha256": images.refs}
     with io.StringIO(newline="") as file:
-        writer = csv.writer(file, lineterminator="\n")
-        first, *last = ["row"] if images.store else ["path", "sha256"]
-        writer.writerow([first, "label", "split", "group", *last])
-        columns = images.origins, images.labels, images.splits, images.groups, images.refs
-        for origin, key, split, group, ref in zip(*columns, strict=True):
-            is_bare = split == UNLABELLED
-            label = SPLITS[UNLABELLED] if is_bare else csv_text(images.classes[key])
-            number = numbers.setdefault(group, len(numbers) + 1)
-            row = [escaped(origin), label, SPLITS[TRAIN if is_bare else split], number]
-            writer.writerow(row if images.store else [*row, ref])
+        rows = zip(*columns.values(), strict=True) if images.has_labels else ()
+        csv.writer(file, lineterminator="\n").writerows([columns, *rows])
         write_secret(path, file.getvalue().encode())
 
 

@@ -88,7 +88,7 @@ class FedLDA(Method):
         ]
 
     def broadcast(self, state: Tensors) -> Tensors:
-        """The pooled moments: for each site to weigh against its own, or with one classifier for all."""
+        """The pooled moments, for each site to weigh against its own; or one classifier as well."""
         total = self.task.moments.read(state)
         if not total.counts.any():
             return {}

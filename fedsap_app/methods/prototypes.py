@@ -156,5 +156,7 @@ class PrototypeMethod(Method):
             say(f"semi.weight=0 leaves the {images} unlabelled images unused.")
 
     def _images_to_label(self) -> int:
-        members = self.progress.members.values() if self.pseudo_labels and self.task.is_exclusive else ()
+        members = (
+            self.progress.members.values() if self.pseudo_labels and self.task.is_exclusive else ()
+        )
         return sum(member.unlabelled_images for member in members)

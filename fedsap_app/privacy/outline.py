@@ -42,4 +42,6 @@ def shared_moments(learner: Learner, network: Network) -> Moments:
     features, labels = features[learner.shared_rows], labels[learner.shared_rows]
     exact = kind.of(features, labels, learner.num_classes)
     groups = len(train.groups[learner.shared_rows.cpu()].unique())
-    return exact if privacy.whole_matrix else outline(exact, groups, kind.explained(features, labels))
+    return (
+        exact if privacy.whole_matrix else outline(exact, groups, kind.explained(features, labels))
+    )

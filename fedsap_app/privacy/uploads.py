@@ -130,7 +130,11 @@ class Uploads:
         # The server numbers the rounds. What makes an upload the same is where it starts from.
         is_noisy = order.settings.privacy.epsilon is not None
         start = "" if order.traits.closed_form or is_noisy else order.snapshot or ""
-        attempts.note(context, order.counted_from or start, {n: cohort.divisor(n) * is_noisy for n in cohort.keys})
+        attempts.note(
+            context,
+            order.counted_from or start,
+            {n: cohort.divisor(n) * is_noisy for n in cohort.keys},
+        )
         if self.sender.policy and not cohort.is_sealed:
             attempts.open(context)
 

@@ -10,7 +10,14 @@ from fedsap_app.evaluation.counts import calibration_error
 from fedsap_app.report.chart import Chart, colour
 from fedsap_app.report.lettering import shown
 from fedsap_app.report.results import Results
-from fedsap_app.runs.site_tables import class_rows, gain_rows, gains, legend, score_rows, threshold_rows
+from fedsap_app.runs.site_tables import (
+    class_rows,
+    gain_rows,
+    gains,
+    legend,
+    score_rows,
+    threshold_rows,
+)
 
 VERDICTS = {
     "gains": "clearly better",

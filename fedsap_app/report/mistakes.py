@@ -1,15 +1,18 @@
 """The test images that a simulation's models got wrong with most confidence."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.names import folder_name
 from fedsap_app.config.plugins import is_import_path
 from fedsap_app.data.client_images import ClientImages
-from fedsap_app.data.dataset import TEST
+from fedsap_app.data.dataset import TEST, Pixels
 from fedsap_app.data.sources.opening import restore_arrays
+from fedsap_app.evaluation.predictions import Predictions
 from fedsap_app.inference.classifier import Classifier
 from fedsap_app.inference.folder import read_card
 from fedsap_app.report.chart import Chart
@@ -19,6 +22,24 @@ from fedsap_app.runs.folder import RunFolder
 SHOWN, PER_ROW = 24, 6
 
 
+def _mistakes(
+    site: str, images: ClientImages, pixels: Pixels, model: Classifier, classes: dict[str, str]
+) -> Iterator[tuple[float, dict[str, str], Pixels]]:
+    """A group is shown by the image that decided."""
+    scores, names = model._run_arrays(pixels)[0], list(classes.values())
+    targets, units = torch.from_numpy(images.targets(list(classes))), torch.tensor(images.units)
+    table = Predictions.of(model._readout, scores, targets, units, units)
+    deciding, outputs = (
+        model._readout.answers(scores, units).deciding,
+        table.task.output_names(names),
+    )
+    for wrong in (~table.right).nonzero().flatten():
+        row = deciding[table.decisions.rows[wrong]]
+        said = {"label": outputs[table.truth[wrong]], "said": outputs[table.named[wrong]]}
+        named = {"site": site, "image": images.origins[row]} | said
+        yield float(table.confidence[wrong]), named, pixels[int(row)].copy()
+
+
 def mistakes_chart(run: RunFolder) -> Chart:
     chart = Chart(
         "mistakes",
@@ -26,7 +47,8 @@ def mistakes_chart(run: RunFolder) -> Chart:
         "Test images, with the site, their label and what its model said. Many turn out to be "
         "wrong labels. This page now holds images: treat it like them.",
     )
-    progress, found = run.progress(), []
+    progress = run.progress()
+    found: list[tuple[float, dict[str, str], Pixels]] = []
     if not (progress and progress.venue.clients_in_run_folder):
         raise InputError("--mistakes needs a simulation: real sites' images never leave them.")
     if any(is_import_path(member.blueprint.name) for member in progress.members.values()):
@@ -41,11 +63,8 @@ def mistakes_chart(run: RunFolder) -> Chart:
             Classifier(model),
             images.decode(rows, read_card(model).blueprint.shape),
         )
-        for row, image, shares in zip(rows, pixels, classifier.probabilities(pixels), strict=True):
-            truth, said = progress.classes[images.labels[row]], classifier.classes[shares.argmax()]
-            if said != truth:
-                named = {"site": site, "image": images.origins[row], "label": truth, "said": said}
-                found.append((float(shares.max()), named, image.copy()))
+        tested = images.subset(rows)
+        found += _mistakes(site, tested, pixels, classifier, progress.classes)
     found = sorted(found, key=lambda mistake: -mistake[0])[:SHOWN]
     panels = chart.panels(max(len(found), PER_ROW), PER_ROW, height=2.0) if found else []
     for axes in panels:

@@ -147,7 +147,16 @@ def _parts(subject: Subject, tables: list[Results], mistakes: bool) -> list[Resu
         return [*tables, scores_table(summary, by_site=False), *rest, gained, *model]
     by_rule = [replace(tables[0], title="By rule")] if progress.shows_rules(settings) else []
     sites = [scores_table(summary, by_site=True), *gains_table(summary)]
-    return [*sites, gained, *classes_table(summary), *thresholds_table(summary), *model, *by_rule, *tables[1:], *rest]
+    return [
+        *sites,
+        gained,
+        *classes_table(summary),
+        *thresholds_table(summary),
+        *model,
+        *by_rule,
+        *tables[1:],
+        *rest,
+    ]
 
 
 def _warnings(subject: Subject) -> list[str]:

@@ -11,7 +11,14 @@ from fedsap_app.config.schema import Settings
 from fedsap_app.evaluation.scores import REPRESENTATION, RULES
 from fedsap_app.privacy.exposure import privacy_notes
 from fedsap_app.runs.progress import Progress
-from fedsap_app.runs.site_tables import class_rows, gain_rows, gains, legend, score_rows, threshold_rows
+from fedsap_app.runs.site_tables import (
+    class_rows,
+    gain_rows,
+    gains,
+    legend,
+    score_rows,
+    threshold_rows,
+)
 
 LONGEST_TABLE = 32
 LEGEND = "These are the classifiers that `fedsap predict` uses. In brackets are 95% intervals."

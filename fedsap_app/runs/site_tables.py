@@ -19,7 +19,9 @@ def gains(summary: Mapping[str, Any]) -> dict[str, Gain]:
 
 def score_rows(summary: Mapping[str, Any], by_site: bool = True, in_full: bool = False) -> Rows:
     """A row for each site that has test images, and one for their mean."""
-    sites = [(n, site.get("model"), site.get("unseen")) for n, site in summary["per_client"].items()]
+    sites = [
+        (n, site.get("model"), site.get("unseen")) for n, site in summary["per_client"].items()
+    ]
     tested = [site for site in sites if site[1] and site[1]["test_images"]]
     mean = MEAN, summary["model"], summary.get("unseen")
     shown = [*tested * by_site, *[mean] * (len(tested) > 1 or not by_site)]
@@ -35,7 +37,11 @@ def score_rows(summary: Mapping[str, Any], by_site: bool = True, in_full: bool =
             f"{images} in {groups} group{'s' * (groups > 1)}" if groups < images else str(images)
         )
         # Thresholds move accuracy, so there it is the ranking that compares two classifiers.
-        beside = ["-", _area(unseen.auroc)] if has_thresholds(summary) else [percent(unseen.accuracy), "-"]
+        beside = (
+            ["-", _area(unseen.auroc)]
+            if has_thresholds(summary)
+            else [percent(unseen.accuracy), "-"]
+        )
         first = [name, tests, model.text("accuracy"), beside[0], percent(model.baseline)]
         rest = [model.text(measure) for measure in measures.values()]
         rows.append([*first, *rest, beside[1]])

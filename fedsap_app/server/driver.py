@@ -149,7 +149,10 @@ class Driver:
     def _count_scores(self) -> None:
         """For an operating point. With fewer than two sites to ask, each goes by its own."""
         strategy, progress = self.strategy, self.strategy.progress
-        names, counts = [n for n in progress.learners if n in progress.snapshots], ScoreCounts(strategy)
+        names, counts = (
+            [n for n in progress.learners if n in progress.snapshots],
+            ScoreCounts(strategy),
+        )
         is_masked = bool(strategy.settings.privacy.secure_sum)
         is_due = strategy.settings.pools_score_counts(strategy) and progress.score_counts is None
         if not is_due or len(names) < 1 + is_masked:
@@ -287,7 +290,9 @@ class Driver:
         self.speed = Speed(checkpoint_seconds=settings.checkpoint_seconds or 0)
         if not (strategy.progress.venue.clients_in_run_folder and isinstance(grid, OwnWorkers)):
             return
-        self.speed = Speed.choose(settings, list(members.values()), strategy.stackable and strategy.task.is_exclusive)
+        self.speed = Speed.choose(
+            settings, list(members.values()), strategy.stackable and strategy.task.is_exclusive
+        )
         grid.together = self.speed.together
         if self.speed.together > 1:
             say(f"Up to {self.speed.together} clients train together, as one network.")
@@ -358,8 +363,10 @@ class Driver:
             warn(f"Took part in no round: {listing(unheard)}. {remedy}")
         bare = [name for name, scores in strategy.scores.items() if scores.model is None]
         if bare and not (strategy.label_free or settings.privacy.epsilon):
-            warn(f"No model was written at {listing(bare)}, for lack of labelled training images. "
- f"These methods serve such a site: {methods_with('serves_unlabelled')}.")
+            warn(
+                f"No model was written at {listing(bare)}, for lack of labelled training images. "
+                f"These methods serve such a site: {methods_with('serves_unlabelled')}."
+            )
         say("\n".join(["", *closing_table(summary, settings, progress)]))
         announce.problems(summary)
         warn_of_traces(progress)

@@ -37,7 +37,9 @@ class ScoreCounts:
 
     def total(self, replies: Iterable[Message]) -> list[float]:
         nodes = {reply.metadata.src_node_id for reply in replies}
-        uploads = {n: self.uploads[node] for n, node in self.strategy.nodes.items() if node in nodes}
+        uploads = {
+            n: self.uploads[node] for n, node in self.strategy.nodes.items() if node in nodes
+        }
         uploads = dict(sorted(uploads.items()))
         counts = self.totals.combine({}, uploads, self.strategy.seal_keys or ())[0][SCORE_COUNTS]
         if (counts < 0).any() or counts.sum() > LARGEST_VALUE:

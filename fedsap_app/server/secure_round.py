@@ -95,7 +95,12 @@ class SecureRound:
 
     def _bind(self, sites: set[str]) -> None:
         experiment = self.strategy.progress.experiment
-        stored = OpenSum(experiment=experiment, round=self.server_round, sites=sorted(sites), counts_scores=bool(self.counting))
+        stored = OpenSum(
+            experiment=experiment,
+            round=self.server_round,
+            sites=sorted(sites),
+            counts_scores=bool(self.counting),
+        )
         write_atomically(self.strategy.folder.open_sum, stored.model_dump_json())
 
     def _silent(self, sites: set[str]) -> set[str]:

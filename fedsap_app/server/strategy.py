@@ -34,14 +34,22 @@ from fedsap_app.protocol.checks import (
     read_upload,
 )
 from fedsap_app.protocol.events import say, warn
-from fedsap_app.protocol.messages import SCORE_COUNTS, Outcome, Request, Task, pack, to_record, to_tensors
+from fedsap_app.protocol.messages import (
+    SCORE_COUNTS,
+    Outcome,
+    Request,
+    Task,
+    pack,
+    to_record,
+    to_tensors,
+)
 from fedsap_app.runs.folder import RunFolder, new_run_name
 from fedsap_app.runs.progress import Profile, Progress
 from fedsap_app.runs.summary import mean_scores
 from fedsap_app.server.names import removed_names
 from fedsap_app.tasks.kinds import TASKS
-from fedsap_app.tasks.thresholds import BINS
 from fedsap_app.tasks.task import LearningTask
+from fedsap_app.tasks.thresholds import BINS
 from fedsap_app.training.learner import Learner
 
 EVERYONE = "all sites"  # The client that a total stands as.
@@ -149,7 +157,9 @@ class BaseStrategy(Configured, Traits, Strategy):
     def summary(self) -> None:
         members, models = self.progress.members.values(), ", ".join(self.settings.model.name)
         devices = " and ".join(sorted({member.device for member in members}))
-        held = f"{len(members)} clients, {len(self.progress.classes)} classes, {models} on {devices}"
+        held = (
+            f"{len(members)} clients, {len(self.progress.classes)} classes, {models} on {devices}"
+        )
         say(f"{self.settings.method}: {held if members else models}.")
 
     def configure_train(
@@ -160,7 +170,9 @@ class BaseStrategy(Configured, Traits, Strategy):
             self._reachable(self.bound or self.cohort(server_round)),
             None,
         )
-        task = self._new_task(server_round, train=True, loss_weights=self.loss_weights(server_round))
+        task = self._new_task(
+            server_round, train=True, loss_weights=self.loss_weights(server_round)
+        )
         if self.masks_uploads:
             task.cohort = self._secure_cohort(list(self._training.values()))
             # Nothing would mask a lone upload.
@@ -195,10 +207,14 @@ class BaseStrategy(Configured, Traits, Strategy):
         closing = server_round >= settings.num_rounds
         everyone = self.progress.members if closing else self.progress.learners
         is_due = settings.evaluates(server_round)
-        self._evaluating = self._reachable(everyone if is_due else self._sampled_after(server_round))
+        self._evaluating = self._reachable(
+            everyone if is_due else self._sampled_after(server_round)
+        )
         task = self._new_task(server_round + 1, evaluate=True, closing=closing)
         if closing and not self.progress.venue.fixed_clients:
-            task.sites = [*self.progress.learners, *self.progress.removed] * (not self.sends_nothing)
+            task.sites = [*self.progress.learners, *self.progress.removed] * (
+                not self.sends_nothing
+            )
             task.removed = sorted(removed_names())
         if closing and (counts := self.progress.score_counts):
             pooled = torch.tensor(counts, dtype=torch.float64).view(2, -1, 2, BINS)

@@ -47,8 +47,8 @@ class GroupPooling(BaseModel):
             fits = []
             for way in MEAN, *(option for option in common if counts[option] > 1):
                 evidence = _pooled(logs[:, question], places, way)[known]
-                loss, *parts = _calibration(evidence, column[known], counts > 0)
-                fits.append((loss + HEAD_START * (way != MEAN), way, *parts))
+                loss, slope, offsets = _calibration(evidence, column[known], counts > 0)
+                fits.append((loss + HEAD_START * (way != MEAN), way, slope, offsets))
             best = min(fits)[1:]
             found.backgrounds[question], found.slopes[question], found.offsets[question] = best
         return found

@@ -10,14 +10,14 @@ from torch import Tensor
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.seeds import derive
 from fedsap_app.data.client_images import ClientImages
-from fedsap_app.data.dataset import TRAIN, UNLABELLED
-from fedsap_app.geometry.trust import Samples
-from fedsap_app.tasks.kinds import task_of
-from fedsap_app.tasks.task import LearningTask
+from fedsap_app.data.dataset import UNLABELLED
 from fedsap_app.geometry.stand_ins import StandIns
+from fedsap_app.geometry.trust import Samples
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.embedding import embed
 from fedsap_app.models.network import Network
+from fedsap_app.tasks.kinds import task_of
+from fedsap_app.tasks.task import LearningTask
 
 
 @dataclass(frozen=True)

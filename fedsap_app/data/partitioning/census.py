@@ -119,11 +119,14 @@ def take_census(partition: Partition, settings: Settings, label_free: bool = Fal
         ),
         (classes[held & (totals[:, TEST] == 0)], "Too rare to test"),
         (classes[held & (totals[:, TRAIN] == 0)], "Classes without training images"),
-        (clients[(images[:, TEST] == 0) & ~only_uses], "Clients without test images, so not scored"),
+        (
+            clients[(images[:, TEST] == 0) & ~only_uses],
+            "Clients without test images, so not scored",
+        ),
         (sorted(idle - bare), "Sites without training images"),
         (
             sorted(bare),
-            f"Sites without labels, which get a model from {methods_with('serves_unlabelled')} only",
+            f"Sites without labels, which only {methods_with('serves_unlabelled')} serve",
         ),
     ):
         if len(names):
@@ -140,7 +143,7 @@ def take_census(partition: Partition, settings: Settings, label_free: bool = Fal
         unlabelled={name: row[UNLABELLED] for name, row in held_by.items() if row[UNLABELLED]},
         layout=dataset.description,
         copies=[dataset.origins[rows].tolist() for rows in sets],
-        totals={name: tuple(row[:UNLABELLED]) for name, row in held_by.items()},
+        totals={name: (row[TRAIN], row[VALIDATION], row[TEST]) for name, row in held_by.items()},
         unmarked=_unmarked(partition),
     )
 
@@ -149,7 +152,9 @@ def _unmarked(partition: Partition) -> dict[str, list[str]]:
     marks, names = partition.dataset.marks, np.array(list(partition.dataset.classes.values()))
     if marks is None:
         return {}
-    known = {n: (marks[partition.rows(i)] != NOT_KNOWN).any(0) for i, n in enumerate(partition.names)}
+    known = {
+        n: (marks[partition.rows(i)] != NOT_KNOWN).any(0) for i, n in enumerate(partition.names)
+    }
     return {n: names[~each].tolist() for n, each in known.items() if each.any() and not each.all()}
 
 

@@ -77,7 +77,9 @@ class Partition:
         if dataset.marks is not None:
             places, labels = np.nonzero(dataset.marks[rows] == PRESENT)
             rows = rows[places]
-        cells = np.column_stack([self.owners[rows], labels, self.splits[rows], dataset.groups[rows]])
+        cells = np.column_stack(
+            [self.owners[rows], labels, self.splits[rows], dataset.groups[rows]]
+        )
         cells = np.unique(cells, axis=0) if by_group else cells
         counts = np.zeros((len(self.names), len(dataset.classes), 3), np.intp)
         np.add.at(counts, tuple(cells.T[:3]), 1)

@@ -70,7 +70,9 @@ def read_labels(
             "list it in data.classes."
         )
     if names:
-        labels = [_named(table, row[0], n, names) for row, n in zip(table.rows, labels, strict=True)]
+        labels = [
+            _named(table, row[0], n, names) for row, n in zip(table.rows, labels, strict=True)
+        ]
     return list(map(Labels, labels))
 
 

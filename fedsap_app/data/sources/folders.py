@@ -51,7 +51,10 @@ def read_tree(
             skipped.append(f"{path}: not inside a class folder")
         else:
             split, names = place
-            site, group = names[0] * (depth == 2), "/".join(parts) * (by_group and len(names) > depth)
+            site, group = (
+                names[0] * (depth == 2),
+                "/".join(parts) * (by_group and len(names) > depth),
+            )
             entries.append(Entry(path, names[depth - 1], split, site, group))
     how = f"Read {tree.root} as {'site/' * (depth - 1)}class/image"
     if not any(entry.is_labelled for entry in entries):

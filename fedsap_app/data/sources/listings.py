@@ -53,7 +53,7 @@ def list_files(source: Path, data: DataSettings) -> Listing:
 
 
 def with_table_groups(found: Listing, locator: Locator, data: DataSettings) -> Listing:
-    return with_groups(found, _tables_beside(locator), locator, data.columns.group)
+    return with_groups(found, tables_beside(locator), locator, data.columns.group)
 
 
 def label_files(labels: str, source: Path) -> list[Path]:
@@ -117,7 +117,7 @@ def _from_tables(tables: list[Table], data: DataSettings, locator: Locator) -> L
     return found
 
 
-def _tables_beside(locator: Locator) -> Iterator[Table]:
+def tables_beside(locator: Locator) -> Iterator[Table]:
     paths = [path for path in locator.tree.others if path.suffix.lower() in TABLE_SUFFIXES]
     paths.sort(
         key=lambda path: (
@@ -134,7 +134,7 @@ def _tables_beside(locator: Locator) -> Iterator[Table]:
 def _check_unused_tables(found: Listing, locator: Locator) -> Listing:
     """Stop if a table labels the images otherwise than their folders do."""
     by_folder = {entry.path: entry.label for entry in found.entries}
-    for table in _tables_beside(locator):
+    for table in tables_beside(locator):
         path = table.path
         image = image_column(table, locator)
         roles = guess_columns(table, image)

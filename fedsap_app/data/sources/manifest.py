@@ -88,7 +88,9 @@ class Manifest:
         bare = {row["site"] for row in rows} if is_alone else set()
         bare -= {row["site"] for row, x in zip(rows, labels, strict=True) if x.text}
         labels = [
-            x if row["split"] in labelled and row["site"] not in bare else Labels(UNLABELLED_WORDS[0])
+            x
+            if row["split"] in labelled and row["site"] not in bare
+            else Labels(UNLABELLED_WORDS[0])
             for row, x in zip(rows, labels, strict=True)
         ]
         named = None if is_alone else split_of([table.path.stem])
@@ -137,7 +139,9 @@ class Manifest:
         found = Listing(list(entries.values()), skipped, self._describe(label_columns, roles))
         if sites := sorted(bare & {entry.site for entry in found.entries}):
             where = f" for {listing(sites)}" if any(sites) else ""
-            return found.noting(f"{table.path} has no label{where}, so those images are unlabelled.")
+            return found.noting(
+                f"{table.path} has no label{where}, so those images are unlabelled."
+            )
         return found
 
     def _describe(self, labels: list[int], roles: dict[str, int | None]) -> str:

@@ -132,9 +132,9 @@ def _from_arrays(
         raise SeveralLabels(f"{origin} has a column for each label. Add data.task=multi-label.")
     marks = None
     if data.is_multi_label:
-        given = dataset.labels[:, None] == np.arange(len(labels))
-        given = given if dataset.marks is None else dataset.marks
-        columns = [given[:, labels == number].max(1) for number in range(len(names))]
+        one_hot = dataset.labels[:, None] == np.arange(len(labels))
+        marked = one_hot if dataset.marks is None else dataset.marks
+        columns = [marked[:, labels == number].max(1) for number in range(len(names))]
         marks = np.column_stack(columns).astype(np.int8)
     return replace(
         dataset,

@@ -1,0 +1,90 @@
+"""Finding the images that `predict` is given, and the groups that they form."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from fedsap_app.common.errors import InputError
+from fedsap_app.config.schema import Columns
+from fedsap_app.data.image_files import FORMAT_NAMES, UnreadableImage
+from fedsap_app.data.sources.catalogue import Entry, Listing, group_names
+from fedsap_app.data.sources.checking import check_files
+from fedsap_app.data.sources.group_column import with_groups
+from fedsap_app.data.sources.listings import tables_beside
+from fedsap_app.data.sources.locating import Locator
+from fedsap_app.data.sources.manifest import open_table
+from fedsap_app.data.sources.tables import TABLE_SUFFIXES, Table
+from fedsap_app.data.sources.walk import Tree, walk
+
+
+@dataclass
+class Found:
+    files: list[Path] = field(default_factory=list)
+    groups: list[str] = field(default_factory=list)  # Each file's, if groups were asked for.
+    others: dict[Path, str] = field(default_factory=dict)  # Why each is no image.
+
+
+def find_images(paths: Iterable[str | Path], by_group: bool, column: str | None) -> Found:
+    """A group is what a table says, or else the DICOM patient, or else the image's folder.
+
+    `column` is the one that named the groups in training.
+    """
+    found, entries = Found(), []
+    for path in map(Path, paths):
+        if not (path.is_symlink() or path.exists()):
+            raise InputError(f"There is no {path.absolute()}. Give image files or folders.")
+        if by_group and path.is_file() and path.suffix.lower() in TABLE_SUFFIXES:
+            entries += _listed_in(open_table(path, Columns()), column)
+            continue
+        tree = walk(path) if path.is_dir() else Tree(path, [path])
+        if not tree.images:
+            raise InputError(f"{path.absolute()} holds no {FORMAT_NAMES} image.")
+        locator = Locator(path, tree=tree)
+        tables = list(tables_beside(locator)) if by_group else []
+        grouped = _from_tables(tree.images, tables, locator, column)
+        used = {table.path for table in tables if any(entry.group for entry in grouped)}
+        entries += grouped
+        found.others |= {other: why for other, why in tree.others.items() if other not in used}
+    found.files = [entry.path for entry in entries]
+    found.groups = _named(entries) if by_group else []
+    return found
+
+
+def _listed_in(table: Table, column: str | None) -> list[Entry]:
+    locator = Locator(table.path.parent)
+    entries = _from_tables(locator.images, [table], locator, column)
+    if not (listed := [entry for entry in entries if entry.group]):
+        raise InputError(
+            f"{table.path} gives no image in {locator.root.absolute()} a group. It needs a column "
+            f"of file names, and one named {column or 'group'}."
+        )
+    return listed
+
+
+def _from_tables(
+    files: list[Path], tables: list[Table], locator: Locator, column: str | None
+) -> list[Entry]:
+    def has(name: str | None) -> bool:
+        return bool(name and any(table.column(name) is not None for table in tables))
+
+    bare = Listing([Entry(path, "") for path in files], [], "")
+    entries = with_groups(bare, tables, locator, column if has(column) else None).entries
+    if not (has("site") and any(entry.group for entry in entries)):
+        return entries
+    sites = [entry.group for entry in with_groups(bare, tables, locator, "site").entries]
+    return [  # A name holds within its site.
+        replace(entry, group=f"{site}/{entry.group}")
+        if entry.group and len(set(sites)) > 1
+        else entry
+        for entry, site in zip(entries, sites, strict=True)
+    ]
+
+
+def _named(entries: list[Entry]) -> list[str]:
+    unnamed = [entry for entry in entries if not entry.group]
+    checked = zip(unnamed, check_files([entry.path for entry in unnamed]), strict=True)
+    probes = {entry: each[1] for entry, each in checked if not isinstance(each, UnreadableImage)}
+    patients = dict(
+        zip(probes, group_names([*probes], [*probes.values()])[0].tolist(), strict=True)
+    )
+    return [entry.group or patients.get(entry) or str(entry.path.parent) for entry in entries]
