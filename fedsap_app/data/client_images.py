@@ -51,7 +51,7 @@ class ClientImages:
         for numbers in self.groups, self.units:
             numbers.extend(() if numbers else range(len(self.refs)))
         lists = self.labels, self.splits, self.origins, self.refs, self.groups, self.units
-        lengths = {*map(len, lists), *map(len, (self.marks or {}).values())}
+        lengths = {len(each) for each in lists} | {len(m) for m in (self.marks or {}).values()}
         if len(lengths) > 1 or not set(self.labels) <= {"", *self.classes}:
             raise ValueError("its lists do not fit together")
 

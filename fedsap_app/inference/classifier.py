@@ -125,7 +125,7 @@ class Classifier:
         if not 1 <= top <= len(self.classes):
             raise InputError(f"Cannot list the top {top}. Give 1 to {len(self.classes)} classes.")
         found = find_images(paths, self.answers_groups, self._readout.group_column)
-        scored, names = self._score_files(found.files), found.groups or [None] * len(found.files)
+        scored, names = self._score_files(found.files), found.groups or [""] * len(found.files)
         numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
         groups = torch.tensor([numbers[names[row]] for row in scored.rows])
         shares, deciding, places = self._readout.answers(scored.scores, groups)
@@ -148,7 +148,7 @@ class Classifier:
                 outside_window=scored.outside_window[image],
                 probabilities=tuple(probabilities.tolist()),
                 labels=() if is_rejected else tuple(compress(self.classes, calls)),
-                group=names[row],
+                group=names[row] or None,
                 images=size,
             )
         others = [Prediction(path, None, None, reason) for path, reason in found.others.items()]

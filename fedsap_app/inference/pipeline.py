@@ -42,7 +42,7 @@ class Answering(nn.Module):
     def outputs(self, images: Tensor) -> dict[str, Tensor]:
         readout, (scores, *distances) = self.readout, self.pipeline(images)
         found = {"probabilities": readout.learning_task.probabilities(scores)}
-        found |= {"distance": each for each in distances}
+        found |= {"distance": distances[0]} if distances else {}
         if readout.pooling:
             found["probabilities"], found["deciding"] = readout.of_group(scores)
         if readout.thresholds or not readout.learning_task.is_exclusive:
