@@ -12,7 +12,7 @@ from fedsap_app.common.tables import percent
 from fedsap_app.config.target import TargetSettings
 from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.dataset import TEST, TRAIN, UNLABELLED, VALIDATION
-from fedsap_app.evaluation.operating import aimed_classes
+from fedsap_app.data.sources.catalogue import aimed_classes
 from fedsap_app.evaluation.predictions import Predictions
 from fedsap_app.geometry.groups import clearly_better
 from fedsap_app.inference import folder as model_files

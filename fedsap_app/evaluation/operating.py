@@ -10,9 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fedsap_app.common.errors import InputError, suggest
 from fedsap_app.config.schema import Settings
-from fedsap_app.data.sources.catalogue import class_key
+from fedsap_app.data.sources.catalogue import aimed_classes
 from fedsap_app.evaluation.predictions import Predictions
 from fedsap_app.tasks.operating_point import OperatingPoint
 from fedsap_app.tasks.task import group_targets
@@ -20,20 +19,6 @@ from fedsap_app.tasks.thresholds import BINS, operating_point, score_counts
 from fedsap_app.training.examples import Examples
 
 OWN, UNSEEN = range(2)
-
-
-def aimed_classes(settings: Settings, classes: Mapping[str, str]) -> list[int]:
-    """The numbers of the classes that the target is for. `classes` are from key to spelling."""
-    if not settings.target.level:
-        return []
-    keys, found = list(classes), set()
-    for name in settings.target.classes:
-        if (key := name if name in classes else class_key(name, settings.data)) not in classes:
-            raise InputError(
-                f"target.class={name} is no class here. {suggest(name, classes.values())}"
-            )
-        found.add(keys.index(key))
-    return sorted(found) or list(range(len(keys)))
 
 
 def no_counts(aimed: int) -> Tensor:

@@ -86,7 +86,7 @@ class TunedLearner(PrototypeLearner):
             return shared_moments(self, self.network).tensors()
         validation = self.data.validation
         right = [self._common(kind).right(validation, "all_classes").sum() for kind in CLASSIFIERS]
-        if self.settings.has_special_task:  # These need scores that were calibrated by folds.
+        if self.has_special_task:  # These need scores that were calibrated by folds.
             right[CLASSIFIERS.index(PROTOTYPE)] *= 0
         return {"right": torch.stack(right)}
 
@@ -113,7 +113,7 @@ class TunedLearner(PrototypeLearner):
         """The tuned encoder has seen the images of every site that has labels."""
         if not len(self.server.right):
             return None
-        is_new = not (len(self.data.train) or self.settings.target.level)
+        is_new = not (len(self.data.train) or self.has_target)
         return self._others(TUNED if is_new and self.server.right.argmax() > 0 else FROZEN)
 
     def _others(self, kind: str) -> OtherSites:

@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from fedsap_app.common.errors import InputError, listing
 from fedsap_app.common.names import natural_order
 from fedsap_app.data.partitioning.census import nothing_shared
-from fedsap_app.data.sources.catalogue import class_key, spelling
-from fedsap_app.evaluation.operating import aimed_classes
+from fedsap_app.data.sources.catalogue import aimed_classes, class_key, spelling
 from fedsap_app.protocol.messages import Request
 from fedsap_app.runs.progress import Profile, Progress
 

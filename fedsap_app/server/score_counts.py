@@ -7,7 +7,8 @@ from flwr.app import Message
 
 from fedsap_app.common.errors import RunError, listing
 from fedsap_app.common.tensors import Tensors
-from fedsap_app.evaluation.operating import aimed_classes, no_counts
+from fedsap_app.data.sources.catalogue import aimed_classes
+from fedsap_app.evaluation.operating import no_counts
 from fedsap_app.geometry.pooled import Pooled
 from fedsap_app.privacy.totals import Totals
 from fedsap_app.protocol.checks import LARGEST_VALUE, Rejected, read_body, read_upload

@@ -134,6 +134,14 @@ class Learner(Configured):
         groups = self.data.group_counts
         return (self.class_counts if groups is None else groups) >= self.share_minimum
 
+    @property
+    def has_special_task(self) -> bool:
+        return self.settings.has_special_task
+
+    @property
+    def has_target(self) -> bool:
+        return self.settings.target.level is not None
+
     @cached_property
     def shared_rows(self) -> Tensor:
         """The training images [images] that may be in such statistics."""

@@ -16,7 +16,10 @@ from tests.support import cli, wait_for
 
 
 def init(root, sites, host="127.0.0.1"):
-    folders.init(host, sites, root, free_port(), free_port(), [])
+    ports = set()
+    while len(ports) < 2:
+        ports.add(free_port())
+    folders.init(host, sites, root, *ports, [])
     settings = root / "server/server.yaml"
     settings.write_text(settings.read_text().replace("0.0.0.0", "127.0.0.1"))
     return root / "server"

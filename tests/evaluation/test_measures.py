@@ -63,9 +63,13 @@ def test_with_one_class_tested_only_accuracy_and_sensitivity_are_defined():
     assert (ours.text("auroc"), ours.text("accuracy")) == ("undefined", "100.0% (43 to 100)")
 
 
+def columns_of(table):
+    return table.probabilities, table.targets, table.groups
+
+
 def test_repeating_each_image_within_its_group_narrows_no_interval():
     once = drawn(0, 3)
-    repeated = Predictions(*(column.repeat_interleave(20, 0) for column in vars(once).values()))
+    repeated = Predictions(*(column.repeat_interleave(20, 0) for column in columns_of(once)))
     ours, theirs = measure(repeated, NAMES), measure(once, NAMES)
     assert (ours.test_images, ours.test_groups) == (1800, 90)
     for first, second in (ours, theirs), (ours.per_class["a"], theirs.per_class["a"]):
@@ -130,7 +134,7 @@ def test_the_mean_of_sites_counts_their_groups_once():
 def test_the_sites_counts_add_up_to_those_of_all_images():
     whole, sites = drawn(0, 3), []
     for rows in whole.targets == 2, whole.targets != 2:  # Each site lacks a class.
-        part = Predictions(*(column[rows] for column in vars(whole).values()))
+        part = Predictions(*(column[rows] for column in columns_of(whole)))
         cells = confusion(part.named, part.targets, 3)
         sites.append(Scores(model=measure(part, NAMES), confusion=cells, test_images=len(part)))
     pooled = per_class(NAMES, sites)["model"]

@@ -119,7 +119,7 @@ def test_one_class_tested(tmp_path, capsys):
         assert scores["model"]["balanced_accuracy"] is scores["model"]["auroc"] is None
         assert scores["balanced_accuracy"]["head"] is None
         assert scores["model"]["baseline"] == 1
-    assert re.search(r"Mean .*\(\d+ to 100\) +100.0% +undefined", capsys.readouterr().out)
+    assert re.search(r"Mean .*\(\d+ to 100\) +[\d.]+% +100.0% +undefined", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize("is_real", [False, True])

@@ -51,7 +51,7 @@ def write_parts(folder, count=40, seed=0, size=5):
     for part in range(count):
         group = folder / ("cracked" if part % 2 else "good") / f"part-{seed}-{part}"
         group.mkdir(parents=True)
-        crack = random.integers(size) if part % 2 else None
+        crack = int(random.integers(size)) if part % 2 else None
         for photo in range(size):
             picture = some_digit(random, 0) if photo == crack else some_digit(random, 1)
             picture = picture // 2 + random.integers(0, 30, picture.shape, np.uint8)

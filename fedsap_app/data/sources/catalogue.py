@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from fedsap_app.common.errors import InputError, listing
+from fedsap_app.common.errors import InputError, listing, suggest
 from fedsap_app.common.names import fold, tidy
-from fedsap_app.config.schema import DataSettings
+from fedsap_app.config.schema import DataSettings, Settings
 from fedsap_app.data.copies import SIDE
 from fedsap_app.data.dataset import (
     NO_LABEL,
@@ -92,6 +92,20 @@ def spelling(name: str, data: DataSettings) -> str:
         seen.add(match(name))
         name = aliases[match(name)]
     return tidy(name)
+
+
+def aimed_classes(settings: Settings, classes: Mapping[str, str]) -> list[int]:
+    """The numbers of the classes that the target is for. `classes` are from key to spelling."""
+    if not settings.target.level:
+        return []
+    keys, found = list(classes), set()
+    for name in settings.target.classes:
+        if (key := name if name in classes else class_key(name, settings.data)) not in classes:
+            raise InputError(
+                f"target.class={name} is no class here. {suggest(name, classes.values())}"
+            )
+        found.add(keys.index(key))
+    return sorted(found) or list(range(len(keys)))
 
 
 def catalogue(source: Path, found: Listing, data: DataSettings) -> Dataset:
