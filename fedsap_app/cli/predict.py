@@ -36,6 +36,8 @@ def predict(
     writer = csv.writer(sys.stdout, lineterminator="\n")
     further = [f"{name}_{n}" for n in range(2, top + 1) for name in ("label", "confidence")]
     further += ["group", "images"] * classifier.answers_groups
+    has_frames = any(each.frame for each in read)
+    further += ["frame"] * has_frames
     further += [f"p_{escaped(name)}" for name in classifier.classes if probabilities]
     writer.writerow(["path", "label", "confidence", *further])
     for each in read:
@@ -45,6 +47,7 @@ def predict(
         for label, confidence in each.ranking:
             row += ["" if each.label is None else csv_text(escaped(label)), f"{confidence:.4f}"]
         row += [csv_text(escaped(each.group)), str(each.images)] if each.group else []
+        row += [str(each.frame or "")] * has_frames
         writer.writerow(row + [f"{share:.8g}" for share in each.probabilities if probabilities])
     if not reject and (unknown := sum(each.unknown for each in read)):
         notes.append(

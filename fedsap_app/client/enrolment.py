@@ -1,5 +1,6 @@
 """Fixing a client's images and model, and doing the slow preparation before any deadline runs."""
 
+import math
 from itertools import compress
 
 import torch
@@ -10,6 +11,7 @@ from fedsap_app.client.site import BLUEPRINT, Site, pin, reading_images
 from fedsap_app.client.sites import kind_of
 from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.dataset import TRAIN, UNLABELLED
+from fedsap_app.data.window import FULL_SCALES
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.planning import plan_model
 from fedsap_app.models.tuning import blocks_for
@@ -64,6 +66,8 @@ def prepare(node: NodeConfig, request: Request) -> Enrolment:
         train_images=site.images_to_declare(images.splits.count(TRAIN), shared_images),
         unlabelled_images=images.splits.count(UNLABELLED) * learns,
         learns=learns,
+        window=_rounded_window(images) if is_real and not settings.privacy.epsilon else None,
+        window_is_set=bool(images.rendering and images.rendering.is_set),
         blueprint=site.blueprint(),
         feature_dim=feature_dim,
         model_bytes=model_bytes,
@@ -94,6 +98,17 @@ def _shared_counts(images: ClientImages, minimum: int) -> tuple[dict[str, int], 
         for each in (targets, targets[is_shared])
     )
     return dict(compress(zip(keys, shared, strict=True), held)), int(is_shared.sum())
+
+
+def _rounded_window(images: ClientImages) -> tuple[float, float] | None:
+    """One that was found from the images must not give a single pixel's value away."""
+    if not (images.rendering and images.rendering.window and images.deep):
+        return None
+    low, high = window = images.rendering.window
+    if images.rendering.is_set or (low == 0 and high in FULL_SCALES):
+        return window
+    digits = 1 - math.floor(math.log10(high - low))
+    return round(low, digits), round(high, digits)
 
 
 def _size_of(site: Site, blueprint: Blueprint) -> tuple[int, int]:

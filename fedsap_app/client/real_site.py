@@ -33,7 +33,7 @@ from fedsap_app.config.schema import PRETRAINED_PREFIXES
 from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.partitioning.census import take_census
 from fedsap_app.data.partitioning.partitions import Partition, whole
-from fedsap_app.data.sources.listings import list_files
+from fedsap_app.data.sources.listings import Reading
 from fedsap_app.data.sources.opening import open_source
 from fedsap_app.evaluation.scores import Scores
 from fedsap_app.evaluation.warnings import site_warnings
@@ -149,11 +149,6 @@ class RealSite(Site):
             notes.append(
                 f"{self.name} left out {skipped} unreadable files; its own log names them."
             )
-        if images.rendering and images.rendering.window and not images.rendering.is_set:
-            notes.append(
-                f"{self.name} chose its own window for images of over 8 bits. Set data.window if "
-                "brightness must be comparable between sites."
-            )
         if noisy:  # The notes so far depend on the images.
             notes.clear()
         if ignored := ignored_settings(request.settings):
@@ -252,6 +247,6 @@ def _has_labels(node: NodeConfig, request: Request, source: Path, state: Path) -
     with suppress(InputError, OSError):
         if (pinned := state / request.experiment / IMAGES).exists():
             return ClientImages.read(pinned).has_labels
-        found = list_files(source, own_data(node, request.settings))
+        found = Reading.of(source, own_data(node, request.settings)).listing()
         return not found.entries or any(entry.is_labelled for entry in found.entries)
     return True

@@ -142,7 +142,7 @@ def _parse_overrides(overrides: Overrides) -> Mapping[str, Any]:
         if not equals:
             raise InputError(f"Cannot read {item!r}. Write settings as key=value, like rounds=20.")
         structured = value == "null" or (value[:1] + value[-1:] in ("[]", "{}"))
-        is_template = key.strip() == "data.columns.path" and value != "null"
+        is_template = key.strip() in ("data.columns.path", "data.layout") and value != "null"
         parsed[key] = parse_yaml(value, key) if structured and not is_template else value
     return parsed
 

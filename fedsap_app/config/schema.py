@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Literal, Self, TypeVar, cast
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     NonNegativeFloat,
@@ -18,11 +19,12 @@ from pydantic import (
 )
 
 from fedsap_app.common.errors import InputError, suggest
+from fedsap_app.config.layout import check_layout
 from fedsap_app.config.mistakes import explain
 from fedsap_app.config.plugins import is_import_path, only_in_this_process
 from fedsap_app.config.privacy import PrivacySettings
 from fedsap_app.config.registry import DEFAULT, METHODS, Traits, methods_with, traits_of
-from fedsap_app.config.section import GROUPS, MethodOptions, Names, Section, Window, spelt
+from fedsap_app.config.section import GROUPS, Channels, MethodOptions, Names, Section, Window, spelt
 from fedsap_app.config.target import TargetSettings
 
 ARCHITECTURES = ("cnn-bn", "cnn", "cnn-wide", "lenet", "resnet18")
@@ -41,7 +43,7 @@ Blocks = Annotated[
     spelt("model.tuned-blocks", "all|[1-9][0-9]{0,2}", "a number, or all"),
 ]
 TaskName = Literal["single-label", "multi-label"]
-Layout = Literal["auto", "class", "site-class"]
+Layout = Annotated[str, AfterValidator(check_layout)]
 Custom = str | bool | float | None
 Kind = TypeVar("Kind", bound=MethodOptions)
 
@@ -63,12 +65,14 @@ class Description(Section):
     columns: Columns = Columns()
     class_names: Names = ()
     exclude: Names = ()
+    several_labels: Literal["stop", "skip"] = "stop"
 
 
 class OwnData(Description):
-    """What `site.yaml` says of the site's images. The layout and window replace the run's."""
+    """What `site.yaml` says of the site's images. These three replace the run's settings."""
 
     layout: Layout | None = None
+    channels: Channels | None = None
     window: Window | None = None
 
 
@@ -88,6 +92,7 @@ class DataSettings(Description):
     match_case: bool = False
     layout: Layout = "auto"
     window: Window | None = None
+    channels: Channels = ()
     crop: bool = False
     white_level: PositiveInt | None = None
     share_minimum: PositiveInt = 3

@@ -9,6 +9,8 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    Field,
+    PositiveInt,
     ValidationInfo,
     field_validator,
 )
@@ -81,5 +83,10 @@ def _low_then_high(value: Any) -> Any:
     raise ValueError(f"data.window={value} is not valid. Write LOW,HIGH, such as 0,4095.")
 
 
+def _numbers(value: Any) -> Any:
+    return _split_commas(str(value) if isinstance(value, int) else value)
+
+
+Channels = Annotated[tuple[PositiveInt, ...], Field(max_length=3), BeforeValidator(_numbers)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_split_commas)]
 Window = Annotated[tuple[float, float], BeforeValidator(_low_then_high)]

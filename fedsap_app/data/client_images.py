@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
-from itertools import accumulate
+from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +16,11 @@ from fedsap_app.common.errors import InputError
 from fedsap_app.common.files import file_digest
 from fedsap_app.common.stored import RESTORE, read_stored
 from fedsap_app.data.cache import BlobCache, cache_root
-from fedsap_app.data.dataset import NO_LABEL, UNLABELLED, Indices, Pixels
+from fedsap_app.data.dataset import NO_LABEL, UNLABELLED, Indices, Pixels, file_and_frame
 from fedsap_app.data.marks import NOT_KNOWN
 from fedsap_app.data.partitioning.partitions import Partition
-from fedsap_app.data.pixels import AnyRendering, Shape, WhiteLevel, conform, decode
-from fedsap_app.data.window import Rendering
+from fedsap_app.data.pixels import AnyRendering, Shape, WhiteLevel, conform, decode_frames
+from fedsap_app.data.window import StoredRendering
 
 CHUNK = 32
 
@@ -33,13 +33,13 @@ class ClientImages:
     labels: list[str]  # Keys of `classes`; empty where there is none.
     splits: list[int]
     origins: list[str]
-    refs: list[str]  # A file's digest, or a row of `store`.
+    refs: list[str]  # A `frame_ref`, or a row of `store`.
     store: str | None
     native_shape: list[int] | None  # Arrays have one; files come in any size.
     skipped: list[str]
     deep: list[int]  # Positions of the files with over 8 bits.
     white_level: int | None = None  # Runs that were stored without a `rendering` have this.
-    rendering: Rendering | None = None
+    rendering: StoredRendering | None = None
     groups: list[int] = field(default_factory=list)  # If none are given, each image is its own.
     # What `privacy.epsilon` protects. Unlike `groups`, no image can join two of them.
     units: list[int] = field(default_factory=list)
@@ -118,7 +118,10 @@ class ClientImages:
 
     def decode(self, positions: Sequence[int], shape: Shape) -> Pixels:
         if self.store_path is None:
-            return np.stack([self._decode_file(position, shape) for position in positions])
+            files = groupby(positions, self.origins.__getitem__)
+            return np.stack(
+                [image for _, run in files for image in self._decode_file([*run], shape)]
+            )
         pixels = np.load(self.store_path, mmap_mode="r")[[int(self.refs[p]) for p in positions]]
         if pixels.shape[1:] == shape and not self._is_cropped:
             return np.asarray(pixels)
@@ -180,6 +183,8 @@ class ClientImages:
             rendering, deep = self.rendering, set(self.deep)
             scale = (rendering.window, rendering.is_set) if rendering else self.white_level
             keys = [f"{d} {scale}" if i in deep else d for i, d in enumerate(self.refs)]
+            if rendering and rendering.generation > 1:
+                keys = [f"{key} {rendering.generation} {rendering.channels}" for key in keys]
         else:
             pixels = np.load(self.store_path, mmap_mode="r")
             prefix = repr(self.native_shape).encode()
@@ -188,10 +193,15 @@ class ClientImages:
             ]
         return [f"{key} cropped" for key in keys] if self._is_cropped else keys
 
-    def _decode_file(self, position: int, shape: Shape) -> Pixels:
-        path = Path(self.origins[position])
-        if not path.is_file() or file_digest(path) != self.refs[position]:
+    def _decode_file(self, positions: list[int], shape: Shape) -> list[Pixels]:
+        """`positions` are frames of one file."""
+        path, refs = (
+            Path(self.origins[positions[0]]),
+            [file_and_frame(self.refs[p]) for p in positions],
+        )
+        if not path.is_file() or file_digest(path) != refs[0][0]:
             raise InputError(
                 f"{path} has changed or gone since the run began. Restore it, or start a new run."
             )
-        return decode(path, shape, self._rendering)
+        frames = decode_frames(path, shape, self._rendering, [frame or 0 for _, frame in refs])
+        return [pixels for pixels, _ in frames]

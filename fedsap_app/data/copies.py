@@ -18,6 +18,7 @@ WAVES = 10  # The most that a signature counts across a thumbnail.
 NEIGHBOURS = 40  # The similar images that each one is compared with.
 SCREENED = 3  # An image that matches none of this many is compared with no more.
 LARGEST_SET = 30  # More images than this show a scene that recurs, and are not a burst.
+LARGEST_SHARE = 0.2  # So do more than this share of all: that is how a class looks.
 MISMATCH_LIMIT = 0.2
 MISMATCH_FLOOR = 0.005  # What compression alone can cause.
 GAP = 5.0  # How many times worse than its copies any other image must match.
@@ -59,12 +60,13 @@ def _isolated_sets(count: int, pairs: Indices, mismatches: Floats) -> Indices:
 
     links = minimum_spanning_tree(coo_array((mismatches, pairs.T), (count, count))).tocoo()
     numbers, sets = np.arange(count), DisjointSet(np.unique(pairs).tolist())
+    largest = min(count / 2, max(count * LARGEST_SHARE, SCREENED + 2))
     loosest: dict[int, float] = {}  # By each set's root: the worst match that holds it together.
     for mismatch, *ends in sorted(zip(links.data, links.row, links.col, strict=True)):
         for root in (sets[end] for end in ends):
             is_set = loosest.get(root, np.inf) < MISMATCH_LIMIT
             is_isolated = is_set and mismatch > GAP * (loosest[root] + MISMATCH_FLOOR)
-            if is_isolated and sets.subset_size(root) <= min(LARGEST_SET, count / 2):
+            if is_isolated and sets.subset_size(root) <= min(LARGEST_SET, largest):
                 numbers[list(sets.subset(root))] = root
         sets.merge(*ends)
         loosest[sets[ends[0]]] = mismatch

@@ -25,6 +25,16 @@ SPLIT_WORDS = {
 }
 
 
+def frame_ref(digest: str, frame: int | None) -> str:
+    """What names an image by its content. `frame` is None in a file with only one."""
+    return digest if frame is None else f"{digest}:{frame}"
+
+
+def file_and_frame(ref: str) -> tuple[str, int | None]:
+    digest, _, frame = ref.partition(":")
+    return digest, int(frame) if frame else None
+
+
 @dataclass(frozen=True)
 class Dataset:
     """One row per image. A source without an official split puts every row in TRAIN."""
@@ -38,7 +48,7 @@ class Dataset:
     groups: Indices  # Rows with one number count as one: a patient's images, or copies.
     marks: Marks | None = None  # With several labels, of which `labels` then holds the rarest.
     store: Path | None = None  # Array sources: the decoded pixels, row for row.
-    digests: Texts | None = None  # File sources: each file's SHA-256.
+    digests: Texts | None = None  # File sources: each file's SHA-256, as `frame_ref` writes it.
     group_names: Texts | None = None  # File sources: as the source has them, or empty.
     deep: NDArray[np.bool_] | None = None  # File sources: which have over 8 bits.
     rendering: Rendering = field(default_factory=Rendering)

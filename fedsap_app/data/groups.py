@@ -17,7 +17,7 @@ MOST_GROUPS_JOINED = 3
 def copy_sets(digests: Sequence[str] | Texts, thumbnails: Callable[[Indices], Pixels]) -> Indices:
     """For each image, a number that its copies share. `thumbnails` gives those of some rows."""
     contents, firsts, places = np.unique(digests, return_index=True, return_inverse=True)
-    cache, key = BlobCache("checked-copies"), hashlib.sha256(contents.tobytes()).hexdigest()
+    cache, key = BlobCache("checked-copy-sets"), hashlib.sha256(contents.tobytes()).hexdigest()
     for _, value in cache.find([key]):
         return np.frombuffer(value, np.intp)[places]
     sets = find_copies(thumbnails(firsts))

@@ -1,18 +1,21 @@
 """From an image to the upright 8-bit pixels that a model takes."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageStat
 
 from fedsap_app.data.copies import SIDE, thumbnail
 from fedsap_app.data.dataset import Pixels
-from fedsap_app.data.image_files import Picture, opened
+from fedsap_app.data.formats.files import opened
+from fedsap_app.data.formats.picture import Picture, Request
 from fedsap_app.data.window import Range, Rendering, to_8_bits, value_range, window_for
 
+NEARLY_WHITE = 235
 Shape = tuple[int, int, int]  # Height, width, channels.
 UPRIGHT: dict[object, Image.Transpose] = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -30,6 +33,8 @@ class WhiteLevel:
     """The rendering of runs and models that were stored without a window."""
 
     white: int | None
+    channels = ()
+    generation = 0
 
     def window_for(self, values: np.ndarray) -> Range:
         brightest = float(np.nan_to_num(values).max())
@@ -48,7 +53,7 @@ AS_IT_COMES = Rendering()
 
 
 class Probe(NamedTuple):
-    """What a file holds, whatever the settings."""
+    """What a frame holds, whatever the settings."""
 
     values: Range
     is_deep: bool
@@ -58,42 +63,54 @@ class Probe(NamedTuple):
     thumbnail: bytes  # For finding copies.
 
 
-def probe(path: Path) -> Probe:
-    """Also checks that the file decodes."""
-    with opened(path, 2 * SIDE) as picture:
-        content = picture.content
-        patient = picture.patient and hashlib.sha256(picture.patient.encode()).hexdigest()[:16]
-        size = content.shape[:2] if isinstance(content, np.ndarray) else content.size[::-1]
-        small = _render(picture, (min(size[0], SIDE), min(size[1], SIDE), 3), AS_IT_COMES)
-        grey = thumbnail(Image.fromarray(small)).tobytes()
-        if isinstance(content, np.ndarray):
-            peak = float(np.nan_to_num(np.fmax.reduce(content, None), posinf=0))
-            return Probe(value_range(content), True, picture.own_window, patient, peak, grey)
-        return Probe((float(small.min()), float(small.max())), False, None, patient, 0.0, grey)
+def probe(path: Path, channels: tuple[int, ...] = ()) -> list[Probe]:
+    """One for each frame. Also checks that the file decodes."""
+    with opened(path, Request(2 * SIDE, channels)) as frames:
+        return [_probe(frames.read(number)) for number in range(frames.length)]
+
+
+def _probe(picture: Picture) -> Probe:
+    content = picture.content
+    patient = picture.patient and hashlib.sha256(picture.patient.encode()).hexdigest()[:16]
+    size = content.shape[:2] if isinstance(content, np.ndarray) else content.size[::-1]
+    small = _render(picture, (min(size[0], SIDE), min(size[1], SIDE), 3), AS_IT_COMES)
+    grey = thumbnail(Image.fromarray(small)).tobytes()
+    if isinstance(content, np.ndarray):
+        peak = float(np.nan_to_num(np.fmax.reduce(content, None), posinf=0))
+        return Probe(value_range(content), True, picture.own_window, patient, peak, grey)
+    return Probe((float(small.min()), float(small.max())), False, None, patient, 0.0, grey)
 
 
 def decode(path: Path, shape: Shape, rendering: AnyRendering = AS_IT_COMES) -> Pixels:
-    return decode_and_check(path, shape, rendering)[0]
+    """The first frame."""
+    ((pixels, _),) = decode_frames(path, shape, rendering, [0])
+    return pixels
 
 
-def decode_and_check(path: Path, shape: Shape, rendering: AnyRendering) -> tuple[Pixels, bool]:
-    """One file's pixels, and whether its values miss the window."""
-    with opened(path, 2 * max(shape), isinstance(rendering, WhiteLevel)) as picture:
-        values = picture.content
-        missed = (
-            isinstance(values, np.ndarray)
-            and not _own_window(picture, rendering)
-            and rendering.misses(value_range(values))
-        )
-        return _render(picture, shape, rendering), missed
+def decode_frames(
+    path: Path, shape: Shape, rendering: AnyRendering, numbers: Iterable[int] | None = None
+) -> list[tuple[Pixels, bool]]:
+    """Some or all frames' pixels, and whether their values miss the window."""
+    with opened(path, Request(2 * max(shape), rendering.channels, rendering.generation)) as frames:
+        pictures = map(frames.read, range(frames.length) if numbers is None else numbers)
+        return [(_render(each, shape, rendering), _misses(each, rendering)) for each in pictures]
+
+
+def _misses(picture: Picture, rendering: AnyRendering) -> bool:
+    values = picture.content
+    is_windowed = isinstance(values, np.ndarray) and not _own_window(picture, rendering)
+    return is_windowed and rendering.misses(value_range(np.asarray(values)))
 
 
 def conform(
     image: Image.Image | np.ndarray, shape: Shape, rendering: AnyRendering = AS_IT_COMES
 ) -> Pixels:
     """The same as `decode`, for an image in memory."""
+    request = Request(0, rendering.channels, rendering.generation)
     if isinstance(image, Image.Image):
-        return _render(Picture.of(image), shape, rendering)
+        return _render(Picture.of(image, request), shape, rendering)
+    if rendering.channels:
+        return _render(Picture.of_channels(image, request), shape, rendering)
     return _render(Picture(image if image.itemsize > 1 else _as_image(image)), shape, rendering)
 
 
@@ -105,6 +122,15 @@ def _own_window(picture: Picture, rendering: AnyRendering) -> Range | None:
     return None if isinstance(rendering, Rendering) and rendering.is_set else picture.own_window
 
 
+def _flattened(image: Image.Image, rendering: AnyRendering) -> Image.Image:
+    """Over white, unless all that it shows is white."""
+    seen = ImageStat.Stat(image.convert("L"), image.getchannel("A"))
+    is_white = rendering.generation >= 2 and seen.count[0] and seen.extrema[0][0] > NEARLY_WHITE
+    return Image.alpha_composite(
+        Image.new("RGBA", image.size, "black" if is_white else "white"), image
+    )
+
+
 def _render(picture: Picture, shape: Shape, rendering: AnyRendering) -> Pixels:
     height, width, channels = shape
     image = picture.content
@@ -114,14 +140,15 @@ def _render(picture: Picture, shape: Shape, rendering: AnyRendering) -> Pixels:
             if isinstance(rendering, WhiteLevel)
             else rendering.window or window_for(value_range(image))
         )
-        pixels = to_8_bits(image, window)
+        has_table = picture.own_values is not None and _own_window(picture, rendering)
+        pixels = to_8_bits(np.asarray(picture.own_values) if has_table else image, window)
         image = _as_image(255 - pixels if picture.inverted else pixels)
         if picture.alpha is not None:
             image.putalpha(Image.fromarray(picture.alpha))
     if picture.orientation in UPRIGHT:
         image = image.transpose(UPRIGHT[picture.orientation])
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        image = _flattened(image.convert("RGBA"), rendering)
     if isinstance(rendering, Rendering) and rendering.crop:
         side = min(image.size)
         left, top = (image.width - side) // 2, (image.height - side) // 2

@@ -2,10 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
+from pydantic import BeforeValidator
 
 Range = tuple[float, float]
+# A model goes on decoding files as it was trained to. Generation 0 reads PNG and TIFF through
+# Pillow alone, and 1 takes a TIFF's first page and only the top level of DICOM's tags.
+GENERATION = 2
 FULL_SCALES = (1, 255, 1023, 4095, 16383, 65535)  # Floats, and sensors of 8 to 16 bits.
 OVERSHOOT = 0.02  # Of a full scale, which resampling and noise may pass.
 STRAY_SPANS = 3  # How far beyond the others a file must reach to be left out of the window.
@@ -75,11 +80,21 @@ class Rendering:
     usual: Range | None = None  # What the source's deep images span.
     is_set: bool = False  # By the user, so that it also replaces a DICOM file's own window.
     crop: bool = False
+    channels: tuple[int, ...] = ()  # As `data.channels`.
+    generation: int = GENERATION
 
     @classmethod
-    def of(cls, ranges: Sequence[Range], window: Range | None, crop: bool) -> "Rendering":
+    def of(
+        cls,
+        ranges: Sequence[Range],
+        window: Range | None,
+        crop: bool,
+        channels: tuple[int, ...] = (),
+    ) -> "Rendering":
         usual = common_range(ranges) if len(ranges) else None
-        return cls(window or (usual and window_for(usual)), usual, window is not None, crop)
+        return cls(
+            window or (usual and window_for(usual)), usual, window is not None, crop, channels
+        )
 
     def misses(self, values: Range) -> bool:
         """Whether a deep image with this range is on another scale than the source's."""
@@ -90,3 +105,8 @@ class Rendering:
         usually = levels(self.usual or self.window, self.window)
         is_faint = levels(values, self.window) < min(FLAT, usually / 12)
         return values[0] < low - margin or values[1] > high + margin or is_faint
+
+
+StoredRendering = Annotated[
+    Rendering, BeforeValidator(lambda v: {"generation": 1} | v if isinstance(v, dict) else v)
+]

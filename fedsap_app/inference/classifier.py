@@ -17,8 +17,8 @@ from fedsap_app.config.loading import Overrides
 from fedsap_app.config.plugins import is_import_path, look_in_working_directory
 from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.dataset import Pixels
-from fedsap_app.data.image_files import UnreadableImage
-from fedsap_app.data.pixels import conform, decode_and_check
+from fedsap_app.data.formats.files import UnreadableImage
+from fedsap_app.data.pixels import conform, decode_frames
 from fedsap_app.data.sources.tables import SEVERAL
 from fedsap_app.data.window import spelt
 from fedsap_app.evaluation.predictions import Predictions
@@ -43,9 +43,10 @@ BATCH = 32
 
 @dataclass(frozen=True)
 class _Scored:
-    """Of some files. The first four have an entry for each that could be read."""
+    """Of some files. All but the last have an entry for each frame that could be read."""
 
-    rows: list[int]
+    rows: list[int]  # The files' numbers.
+    frames: list[int | None]
     outside_window: list[bool]
     scores: Tensor
     distances: Tensor | None
@@ -124,13 +125,15 @@ class Classifier:
             raise InputError("A model with several labels has no top few. Use --probabilities.")
         if not 1 <= top <= len(self.classes):
             raise InputError(f"Cannot list the top {top}. Give 1 to {len(self.classes)} classes.")
-        found = find_images(paths, self.answers_groups, self._readout.group_column)
+        column, channels = self._readout.group_column, self._card.any_rendering.channels
+        found = find_images(paths, self.answers_groups, column, channels)
         scored, names = self._score_files(found.files), found.groups or [""] * len(found.files)
         numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
         groups = torch.tensor([numbers[names[row]] for row in scored.rows])
         shares, deciding, places = self._readout.answers(scored.scores, groups)
         named = {
-            n: Prediction(found.files[n], None, None, why) for n, why in scored.problems.items()
+            (n, 0): Prediction(found.files[n], None, None, why)
+            for n, why in scored.problems.items()
         }
         each = shares, self._readout.calls(shares), deciding.tolist(), places.bincount().tolist()
         for probabilities, calls, image, size in zip(*each, strict=True):
@@ -138,7 +141,7 @@ class Classifier:
             far = None if scored.distances is None else float(scored.distances[image])
             unknown = far is not None and self.threshold is not None and far > self.threshold
             is_rejected = reject and unknown
-            named[row] = Prediction(
+            named[row, image] = Prediction(
                 found.files[row],
                 label=None if is_rejected else ranking[0][0],
                 confidence=ranking[0][1],
@@ -150,6 +153,7 @@ class Classifier:
                 labels=() if is_rejected else tuple(compress(self.classes, calls)),
                 group=names[row] or None,
                 images=size,
+                frame=scored.frames[image],
             )
         others = [Prediction(path, None, None, reason) for path, reason in found.others.items()]
         return [named[row] for row in sorted(named)] + others
@@ -268,20 +272,23 @@ class Classifier:
     def _score_files(self, files: list[Path]) -> _Scored:
         shape, rendering = self._card.blueprint.shape, self._card.any_rendering
         rows, outside, problems = [], [], {}
+        frames: list[int | None] = []
 
         def pixels() -> Iterable[Pixels]:
             for row, path in enumerate(files):
                 try:
-                    image, is_outside = decode_and_check(path, shape, rendering)
+                    decoded = decode_frames(path, shape, rendering)
                 except UnreadableImage as error:
                     problems[row] = error.reason
                     continue
-                rows.append(row)
-                outside.append(is_outside)
-                yield image
+                # A volume's empty first slices say nothing about its scale.
+                outside.extend([all(misses for _, misses in decoded)] * len(decoded))
+                rows.extend([row] * len(decoded))
+                frames.extend(range(1, len(decoded) + 1) if len(decoded) > 1 else [None])
+                yield from (image for image, _ in decoded)
 
         scores, *distances = self._run(pixels())
-        return _Scored(rows, outside, scores, next(iter(distances), None), problems)
+        return _Scored(rows, frames, outside, scores, next(iter(distances), None), problems)
 
     def _run_arrays(self, images: Iterable[np.ndarray]) -> list[Tensor]:
         shape, rendering = self._card.blueprint.shape, self._card.any_rendering

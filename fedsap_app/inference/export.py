@@ -3,6 +3,7 @@
 import json
 import logging
 import warnings
+from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import torch
 
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.files import replacing
+from fedsap_app.data.pixels import NEARLY_WHITE
 from fedsap_app.data.window import Rendering, spelt
 from fedsap_app.inference.folder import ModelCard
 from fedsap_app.inference.pipeline import Answering
@@ -39,19 +41,12 @@ def export_onnx(
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # Stack traces, with this machine's paths in them.
     rendering = card.rendering or Rendering()
-    first = "Crop the central square. " if rendering.crop else ""
     if rendering.window:
         program.model.metadata_props["window"] = json.dumps(rendering.window)
-        first += f"If deeper than 8 bits, clip to {spelt(rendering.window)} and scale to 0-255. "
     program.model.metadata_props.update(
         classes=json.dumps(card.classes),
         rule=rule,
-        preprocessing=(
-            f"{first}Convert to {'RGB' if channels == 3 else 'greyscale'}, "
-            f"resize to {width}x{height} "
-            f"(bicubic{'' if rendering.crop else ', no crop'}), divide by 255, and order as "
-            "[batch, channel, row, column]."
-        ),
+        preprocessing="\n".join(f"{n}. {step}" for n, step in enumerate(_steps(card), 1)),
     )
     readout = pipeline.readout
     program.model.metadata_props.update(
@@ -64,3 +59,32 @@ def export_onnx(
         program.model.metadata_props["threshold"] = repr(card.unknown_beyond)
     with replacing(path) as scratch:
         program.save(scratch, external_data=False)
+
+
+def _steps(card: ModelCard) -> Iterator[str]:
+    """What `data/pixels.py` does to a file, for someone who has only the ONNX file."""
+    (height, width, channels), rendering = card.blueprint.shape, card.rendering or Rendering()
+    side, mode = 2 * max(height, width), "RGB" if channels == 3 else "L"
+    yield (
+        f"Decode at full depth. Open a JPEG with Pillow and call draft(None, ({side}, {side})), "
+        "which decodes a large one at a fraction of its size. Each frame of a file is an image."
+    )
+    if chosen := ", ".join(map(str, rendering.channels)):
+        yield f"Of a file with several channels, take {chosen}, counting from 1."
+    yield "Of two channels, make the third their mean."
+    yield "DICOM: apply the palette, or the rescale or modality lookup table, as pydicom does."
+    window = (
+        f"the window {spelt(rendering.window)}" if rendering.window else "the image's own range"
+    )
+    own = "" if rendering.is_set else " A DICOM file's own window or VOI lookup table comes first."
+    yield f"Grey DICOM, and anything over 8 bits: clip to {window}, scale to 0-255 and round.{own}"
+    yield "DICOM: take 255 minus the value if it is MONOCHROME1, or its presentation is INVERSE."
+    yield "Turn it upright by its EXIF orientation, as Pillow's ImageOps.exif_transpose does."
+    yield f"Lay a transparent image over white, or over black if all of it is above {NEARLY_WHITE}."
+    if rendering.crop:
+        yield "Crop the central square, rounding its offsets down."
+    yield (
+        f"Convert to Pillow's mode {mode}, and resize to {width}x{height} with Pillow's BICUBIC, "
+        "which antialiases and rounds to 8 bits. The aspect ratio is not kept."
+    )
+    yield "Divide by 255 as float32, and order as [batch, channel, row, column]. Do not normalise."

@@ -4,13 +4,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from fedsap_app.common.errors import InputError
+from fedsap_app.common.errors import InputError, listing
 from fedsap_app.config.schema import Columns
-from fedsap_app.data.image_files import FORMAT_NAMES, UnreadableImage
-from fedsap_app.data.sources.catalogue import Entry, Listing, group_names
-from fedsap_app.data.sources.checking import check_files
+from fedsap_app.data.sources.checking import Images
+from fedsap_app.data.sources.entries import Entry, Listing
+from fedsap_app.data.sources.evidence import Evidence
 from fedsap_app.data.sources.group_column import with_groups
-from fedsap_app.data.sources.listings import tables_beside
 from fedsap_app.data.sources.locating import Locator
 from fedsap_app.data.sources.manifest import open_table
 from fedsap_app.data.sources.tables import TABLE_SUFFIXES, Table
@@ -24,8 +23,10 @@ class Found:
     others: dict[Path, str] = field(default_factory=dict)  # Why each is no image.
 
 
-def find_images(paths: Iterable[str | Path], by_group: bool, column: str | None) -> Found:
-    """A group is what a table says, or else the DICOM patient, or else the image's folder.
+def find_images(
+    paths: Iterable[str | Path], by_group: bool, column: str | None, channels: tuple[int, ...]
+) -> Found:
+    """A group is what a table says, or else a DICOM patient or a file of frames, or else a folder.
 
     `column` is the one that named the groups in training.
     """
@@ -38,15 +39,17 @@ def find_images(paths: Iterable[str | Path], by_group: bool, column: str | None)
             continue
         tree = walk(path) if path.is_dir() else Tree(path, [path])
         if not tree.images:
-            raise InputError(f"{path.absolute()} holds no {FORMAT_NAMES} image.")
+            raise InputError(
+                f"{path.absolute()} holds no image. {listing(tree.skipped, 1)}".strip()
+            )
         locator = Locator(path, tree=tree)
-        tables = list(tables_beside(locator)) if by_group else []
+        tables = [mention.table for mention in Evidence(locator).mentions()] if by_group else []
         grouped = _from_tables(tree.images, tables, locator, column)
         used = {table.path for table in tables if any(entry.group for entry in grouped)}
         entries += grouped
         found.others |= {other: why for other, why in tree.others.items() if other not in used}
     found.files = [entry.path for entry in entries]
-    found.groups = _named(entries) if by_group else []
+    found.groups = _named(entries, channels) if by_group else []
     return found
 
 
@@ -80,11 +83,14 @@ def _from_tables(
     ]
 
 
-def _named(entries: list[Entry]) -> list[str]:
-    unnamed = [entry for entry in entries if not entry.group]
-    checked = zip(unnamed, check_files([entry.path for entry in unnamed]), strict=True)
-    probes = {entry: each[1] for entry, each in checked if not isinstance(each, UnreadableImage)}
-    patients = dict(
-        zip(probes, group_names([*probes], [*probes.values()])[0].tolist(), strict=True)
-    )
-    return [entry.group or patients.get(entry) or str(entry.path.parent) for entry in entries]
+def _named(entries: list[Entry], channels: tuple[int, ...]) -> list[str]:
+    """A patient is named after one of their files, so that no id is printed."""
+    images = Images.of([entry for entry in entries if not entry.group], channels)
+    names: dict[str | None, str] = {}
+    found = dict(zip(images.entries, images.group_names()[0].tolist(), strict=True))
+    for entry in entries:
+        names.setdefault(found.get(entry), str(entry.path))
+    return [
+        entry.group or (names[found[entry]] if found.get(entry) else str(entry.path.parent))
+        for entry in entries
+    ]

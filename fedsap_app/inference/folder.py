@@ -15,7 +15,7 @@ from fedsap_app.common.stored import damaged, read_stored
 from fedsap_app.common.tensors import Tensors, load_tensors, save_tensors, under
 from fedsap_app.config.registry import METHODS, traits_of
 from fedsap_app.data.pixels import AnyRendering, WhiteLevel
-from fedsap_app.data.window import Rendering
+from fedsap_app.data.window import StoredRendering
 from fedsap_app.evaluation.scores import Scores
 from fedsap_app.geometry.rules import Rules
 from fedsap_app.migrations.checksums import model_predates_checksums
@@ -40,7 +40,7 @@ class ModelCard(BaseModel):
     match_case: bool
     blueprint: Blueprint
     white_level: int | None  # Models that were stored without a `rendering` have this.
-    rendering: Rendering | None = None
+    rendering: StoredRendering | None = None
     checksums: dict[str, str] = Field(default_factory=dict)  # SHA-256, by file.
     default_rule: str
     temperatures: dict[str, float | None]  # By rule; None without validation images.

@@ -10,19 +10,12 @@ from fedsap_app.common.names import csv_text, natural_order
 from fedsap_app.config.loading import Overrides, load_settings, override
 from fedsap_app.data.dataset import SPLIT_WORDS, Indices
 from fedsap_app.data.groups import join_groups
-from fedsap_app.data.image_files import UnreadableImage
-from fedsap_app.data.sources.catalogue import (
-    Entry,
-    class_key,
-    copies_among,
-    group_names,
-    marks_of,
-    spelling,
-)
-from fedsap_app.data.sources.checking import check_files
+from fedsap_app.data.sources.advice import list_files
+from fedsap_app.data.sources.catalogue import class_key, marks_of, spelling
+from fedsap_app.data.sources.checking import Images
+from fedsap_app.data.sources.entries import Entry
 from fedsap_app.data.sources.folders import read_tree
-from fedsap_app.data.sources.listings import list_files, with_table_groups
-from fedsap_app.data.sources.locating import Locator
+from fedsap_app.data.sources.listings import Reading
 from fedsap_app.inference.folder import ModelCard
 from fedsap_app.inference.training_images import TrainingImages
 
@@ -53,6 +46,7 @@ def read_labelled(
         raise InputError(f"Unknown split {split!r}. {suggest(split, SPLIT_WORDS)}")
     stored: dict[str, object] = {"data.aliases": card.aliases, "data.match-case": card.match_case}
     stored |= {"data.task": card.readout.task, "data.source": str(source)}
+    stored |= {"data.channels": card.any_rendering.channels}
     stored |= {"data.unit": "group"} if card.readout.pooling else {}
     naming = override(load_settings(None, stored | {"data.classes": card.classes}), overrides).data
     known = {
@@ -60,17 +54,17 @@ def read_labelled(
         for name in card.classes
         for written in (csv_text(name), name)  # The first is how images.csv spells it.
     }
-    found, by_group = list_files(source, naming), bool(card.readout.pooling)
+    reading = Reading.of(source, naming)
+    found, by_group = list_files(reading), bool(card.readout.pooling)
     if found.is_of_folders and naming.layout == "auto":
-        locator = Locator(source, naming.exclude)
         found = max(  # The model's class names settle which level of folders holds them.
             (
-                read_tree(locator.tree, layout, by_group=by_group)
+                read_tree(reading.locator.tree, layout, by_group=by_group)
                 for layout in ("class", "site-class")
             ),
             key=lambda each: sum(class_key(e.label, naming) in known for e in each.entries),
         )
-        found = with_table_groups(found, locator, naming)
+        found = reading.with_groups(reading.with_splits(found, []))
     entries, skipped = [entry for entry in found.entries if entry.is_labelled], list(found.skipped)
     wanted = {e for e in entries if split is None or e.split == SPLIT_WORDS[split]}
     written = {name for entry in wanted for name in entry.class_names}
@@ -79,9 +73,11 @@ def read_labelled(
             f"No class in {source} is one of the model's: {listing(card.classes)}. "
             "Name each folder after its class."
         )
-    readable, groups, units, trained_on, unreadable = _grouped(entries, seen)
+    readable, groups, units, trained_on, unreadable = _grouped(entries, seen, naming.channels)
     skipped += [f"{entry.path}: {why}" for entry, why in unreadable.items() if entry in wanted]
-    if not (rows := [row for row, entry in enumerate(readable) if entry in wanted]):
+    # The first frame stands for its file. Files come in the order in which they were listed.
+    firsts = {entry: row for row, entry in reversed(list(enumerate(readable)))}
+    if not (rows := [firsts[entry] for entry in entries if entry in wanted and entry in firsts]):
         raise InputError(
             f"{source} holds no readable, labelled {split + ' ' if split else ''}image. Arrange "
             f"them as class/image. {listing(skipped, most=3)}"
@@ -98,15 +94,15 @@ def read_labelled(
     else:
         targets = np.array([position[entry.label] for entry in scored])
     if by_group:
-        _check_groups(source, units[rows], targets)
+        _check_groups(source, units[rows], targets, len(firsts) < len(readable))
     paths = [entry.path for entry in scored]
     return Labelled(
         paths, classes, targets, groups[rows], units[rows], trained_on[rows], skipped, found.notes
     )
 
 
-def _check_groups(source: Path, units: Indices, targets: np.ndarray) -> None:
-    if len(units) == len(np.unique(units)) > 1:
+def _check_groups(source: Path, units: Indices, targets: np.ndarray, has_frames: bool) -> None:
+    if len(units) == len(np.unique(units)) > 1 and not has_frames:
         raise InputError(
             f"This model answers groups, and {source} names none with two images. Give a table "
             "with a group column, or a folder for each group inside its class's."
@@ -120,24 +116,18 @@ def _check_groups(source: Path, units: Indices, targets: np.ndarray) -> None:
 
 
 def _grouped(
-    entries: list[Entry], seen: TrainingImages | None
+    entries: list[Entry], seen: TrainingImages | None, channels: tuple[int, ...]
 ) -> tuple[list[Entry], Indices, Indices, np.ndarray, dict[Entry, str]]:
     """The readable entries, their groups and units, which were trained on, and the rest's faults.
 
     Training images that are still in their place join the search for copies.
     """
     trained = [Entry(path, "") for path in seen.paths if path.is_file()] if seen else []
-    everything = [*entries, *trained]
-    checked = list(zip(everything, check_files([e.path for e in everything]), strict=True))
-    unreadable = {e: result.reason for e, result in checked if isinstance(result, UnreadableImage)}
-    rows = [(e, *result) for e, result in checked if not isinstance(result, UnreadableImage)]
-    if not rows:
-        return [], np.zeros(0, np.intp), np.zeros(0, np.intp), np.zeros(0, bool), unreadable
-    readable, digests, probes = zip(*rows, strict=True)
-    names, sites = group_names(readable, probes)[0], np.array([entry.site for entry in readable])
-    groups = join_groups(names, sites, copies_among(digests, probes))
-    is_trained = np.array(
-        [bool(seen and seen.has(entry.path, digest)) for entry, digest, _ in rows]
-    )
-    units = join_groups(names, sites, np.arange(len(names)))
-    return list(readable), groups, units, np.isin(groups, groups[is_trained]), unreadable
+    images = Images.of([*entries, *trained], channels)
+    if not (readable := images.entries):
+        return [], np.zeros(0, np.intp), np.zeros(0, np.intp), np.zeros(0, bool), images.unreadable
+    names, sites = images.group_names()[0], np.array([entry.site for entry in readable])
+    groups, units = (join_groups(names, sites, n) for n in (images.copies(), np.arange(len(names))))
+    pairs = zip(readable, images.refs, strict=True)
+    is_trained = np.array([bool(seen and seen.has(entry.path, ref)) for entry, ref in pairs])
+    return readable, groups, units, np.isin(groups, groups[is_trained]), images.unreadable

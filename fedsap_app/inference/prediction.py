@@ -29,3 +29,4 @@ class Prediction:
     labels: tuple[str, ...] = ()
     group: str | None = None
     images: int = 1
+    frame: int | None = None  # From 1, in a file with several.

@@ -10,7 +10,7 @@ from fedsap_app.common.files import write_secret
 from fedsap_app.common.names import csv_text, escaped, unescaped
 from fedsap_app.config.registry import METHODS, traits_of
 from fedsap_app.data.client_images import ClientImages
-from fedsap_app.data.dataset import SPLITS, TRAIN, UNLABELLED
+from fedsap_app.data.dataset import SPLITS, TRAIN, UNLABELLED, file_and_frame
 from fedsap_app.data.marks import COLUMN_PREFIX, NOT_KNOWN
 from fedsap_app.inference.folder import ModelCard
 
@@ -40,9 +40,9 @@ def write_image_list(path: Path, images: ClientImages, by_unit: bool = False) ->
         ]
     columns["split"] = [SPLITS[TRAIN if split == UNLABELLED else split] for split in images.splits]
     columns["group"] = [numbers.setdefault(group, len(numbers) + 1) for group in groups]
-    columns |= {} if images.store else {"sha256": images.refs}
+    columns |= {} if images.store else {"sha256": [file_and_frame(ref)[0] for ref in images.refs]}
     with io.StringIO(newline="") as file:
-        rows = zip(*columns.values(), strict=True) if images.has_labels else ()
+        rows = dict.fromkeys(zip(*columns.values(), strict=True)) if images.has_labels else ()
         csv.writer(file, lineterminator="\n").writerows([columns, *rows])
         write_secret(path, file.getvalue().encode())
 
@@ -74,8 +74,10 @@ class TrainingImages:
             {path.resolve() for path, digest in rows if not digest},
         )
 
-    def has(self, path: Path, digest: str) -> bool:
-        return digest in self.digests or bool(self.undigested and path.resolve() in self.undigested)
+    def has(self, path: Path, ref: str) -> bool:
+        return file_and_frame(ref)[0] in self.digests or bool(
+            self.undigested and path.resolve() in self.undigested
+        )
 
 
 def _training_rows(lists: Iterable[Path]) -> Iterable[tuple[Path, str | None]]:

@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from fedsap_app.common.errors import InputError, listing
+from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.dinov2 import dinov2
 from fedsap_app.models.weights import Weights
 
@@ -20,12 +21,17 @@ class Backbone:
     size: int
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    means_tokens: bool = False
 
 
-def load_backbone(name: str, weights: Weights, size: int | None) -> Backbone:
-    load = _from_timm if name.startswith("timm/") else _from_hf
+def load_backbone(
+    name: str, weights: Weights, size: int | None, planned: Blueprint | None = None
+) -> Backbone:
+    """What was `planned` holds, so that a stored model keeps the features that it learned from."""
     try:
-        return load(name.split("/", 1)[1], weights, size)
+        if name.startswith("timm/"):
+            return _from_timm(name.removeprefix("timm/"), weights, size)
+        return _from_hf(name.removeprefix("hf/"), weights, size, planned)
     except (RuntimeError, ValueError, KeyError) as error:
         reason = " ".join(str(error).split())[:200]
         raise InputError(
@@ -60,20 +66,31 @@ def _from_timm(name: str, weights: Weights, size: int | None) -> Backbone:
     return Backbone(module, size, tuple(config.mean), tuple(config.std))
 
 
-def _from_hf(name: str, weights: Weights, size: int | None) -> Backbone:
+def _from_hf(name: str, weights: Weights, size: int | None, planned: Blueprint | None) -> Backbone:
     config, processor = weights.read("config.json"), weights.read("preprocessor_config.json")
-    native = processor.get("crop_size") or processor.get("size") or config.get("image_size", 224)
-    size = size or (min(filter(None, native.values())) if isinstance(native, dict) else native)
     stored = load_file(weights.tensors)
     if weights.needs_transformers:
-        from fedsap_app.models.transformers_encoders import from_transformers
+        from fedsap_app.models.transformers_encoders import (
+            PooledEncoder,
+            follow_processor,
+            load_model,
+        )
 
-        module = from_transformers(name, config, processor, stored, size)
-    else:
-        module = dinov2(config, stored, size)
+        model = load_model(name, config, stored)
+        if planned:
+            native, mean, std = planned.shape[0], planned.mean, planned.std
+        else:
+            native, mean, std = follow_processor(name, weights)
+        pooled = PooledEncoder(
+            model, processor, size or native, planned.means_tokens if planned else None
+        )
+        return Backbone(pooled, size or native, mean, std, pooled.means_tokens)
+    sides = processor.get("crop_size") or processor.get("size") or config.get("image_size", 224)
+    size = size or (min(filter(None, sides.values())) if isinstance(sides, dict) else sides)
     scaled = processor.get("do_normalize", True) and processor.get("image_mean")
-    mean, std = (processor["image_mean"], processor["image_std"]) if scaled else ([0.0], [1.0])
-    return Backbone(module, size, *(tuple(np.broadcast_to(v, 3).tolist()) for v in (mean, std)))
+    each = (processor["image_mean"], processor["image_std"]) if scaled else ([0.0], [1.0])
+    mean, std = (tuple(np.broadcast_to(values, 3).tolist()) for values in each)
+    return Backbone(dinov2(config, stored, size), size, mean, std)
 
 
 @torch.no_grad()

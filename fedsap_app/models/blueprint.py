@@ -30,6 +30,7 @@ class Blueprint(BaseModel):
     cosine_head: bool = False
     backbone_dim: int | None = None  # Set for encoders from the Hub, and for frozen ones.
     weights_digest: str | None = None  # Set unless the encoder starts afresh.
+    means_tokens: bool = False  # Whether the feature is the mean over tokens, and not the first.
     tuning: Tuning | None = None
     precision: str = "float32"  # `model.precision`, for the part that never changes.
 

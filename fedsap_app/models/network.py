@@ -167,7 +167,7 @@ def build_encoder(blueprint: Blueprint, weights: Weights | None) -> nn.Module:
     from_hub = blueprint.name.startswith(PRETRAINED_PREFIXES)
     if from_hub:
         assert weights is not None
-        body = load_backbone(blueprint.name, weights, blueprint.shape[0]).module
+        body = load_backbone(blueprint.name, weights, blueprint.shape[0], blueprint).module
     else:
         build = ENCODERS.get(blueprint.name) or plugins.load(blueprint.name)
         body = build(blueprint.shape, blueprint.features)

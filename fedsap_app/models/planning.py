@@ -94,7 +94,9 @@ def _describe_trained(name: str, weights: Weights, settings: Settings) -> Bluepr
 def _describe_pretrained(name: str, weights: Weights, size: int | None) -> Blueprint:
     """Cached, so that a run whose features are cached too never loads the encoder."""
     cache = BlobCache("encoders")
-    key = repr(("checked", name, size, [file_digest(path) for path in weights.files.values()]))
+    key = repr(
+        ("by its processor", name, size, [file_digest(path) for path in weights.files.values()])
+    )
     if found := dict(cache.find([key])):
         return Blueprint.model_validate_json(found[key])
     backbone = load_backbone(name, weights, size)
@@ -104,6 +106,7 @@ def _describe_pretrained(name: str, weights: Weights, size: int | None) -> Bluep
         shape=shape,
         mean=backbone.mean,
         std=backbone.std,
+        means_tokens=backbone.means_tokens,
         backbone_dim=feature_width(name, backbone),
         weights_digest=weights.digest,
     )

@@ -84,4 +84,6 @@ def scaled_one_by_one(own: Partition, data: DataSettings) -> Partition | None:
             "Under privacy.epsilon, no image may change how another is scaled. Set window: "
             "LOW,HIGH in site.yaml, or have the run set data.window."
         )
-    return replace(own, dataset=replace(dataset, rendering=Rendering(crop=data.crop)))
+    return replace(
+        own, dataset=replace(dataset, rendering=Rendering(crop=data.crop, channels=data.channels))
+    )

@@ -45,7 +45,7 @@ from fedsap_app.runs.folder import RunFolder
 
 SIMULATION_ONLY = ("engine", "device", "workers", "together", "ray-address", "checkpoint-seconds")
 DATA_AT_REAL_SITES = {"classes", "aliases", "match-case", "test-share", "labelled", "share-minimum"}
-DATA_AT_REAL_SITES |= {"window", "crop", "image-size", "mean", "std", "task", "unit"}
+DATA_AT_REAL_SITES |= {"window", "channels", "crop", "image-size", "mean", "std", "task", "unit"}
 
 # In a Python file, because a Flower bundle cannot carry HTML.
 TEMPLATE = """<!doctype html>

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
+from pydantic import BaseModel, Field, FiniteFloat, NonNegativeInt, PositiveInt
 from safetensors import SafetensorError, safe_open
 
 from fedsap_app.common.errors import InputError
@@ -36,6 +36,8 @@ class Profile(BaseModel):
     feature_dim: PositiveInt
     model_bytes: NonNegativeInt = 0
     device: str
+    window: tuple[FiniteFloat, FiniteFloat] | None = None  # A real site's, to two digits.
+    window_is_set: bool = False  # By its owner or the run, and not from its images.
     learns: bool = True  # A site without labels only receives a model.
     hides_counts: bool = False  # Under `privacy.*`: `counts` is empty, and `train_images` 0.
     is_shared: dict[Name, bool] = Field(default_factory=dict)  # In their place, unless noisy.

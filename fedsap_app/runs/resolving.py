@@ -5,7 +5,7 @@ from pathlib import Path
 from fedsap_app.config.loading import override
 from fedsap_app.config.schema import Settings
 from fedsap_app.data.sources.classes import beside
-from fedsap_app.data.sources.listings import label_files
+from fedsap_app.data.sources.listings import SIDECAR, label_files
 from fedsap_app.data.sources.opening import absolute_source
 
 
@@ -14,7 +14,7 @@ def resolve(settings: Settings) -> Settings:
     source = absolute_source(data.source)
     paths: dict[str, object] = {"data.source": source}
     root = Path(source).parent if Path(source).is_file() else Path(source)
-    if data.labels:
+    if data.labels and not SIDECAR.fullmatch(data.labels):
         files = label_files(data.labels, root)
         inside = (path.relative_to(root) if path.is_relative_to(root) else path for path in files)
         paths["data.labels"] = ",".join(map(str, inside))

@@ -4,10 +4,14 @@ from collections.abc import Iterable
 
 from fedsap_app.common.errors import InputError, listing
 from fedsap_app.common.names import natural_order
+from fedsap_app.config.registry import Traits
 from fedsap_app.data.partitioning.census import nothing_shared
 from fedsap_app.data.sources.catalogue import aimed_classes, class_key, spelling
+from fedsap_app.data.window import spelt
 from fedsap_app.protocol.messages import Request
 from fedsap_app.runs.progress import Profile, Progress
+
+SAME_WINDOW = 0.05  # Of its width.
 
 
 def objection(
@@ -29,6 +33,15 @@ def objection(
             f"{name} brings classes that this run does not have: {listing(unknown)}. Start a "
             "new run, with data.classes or data.aliases if need be."
         )
+    for other in other_windows(profile, progress, traits):
+        if not (profile.window_is_set and other.window_is_set) and profile.window and other.window:
+            both = min(profile.window + other.window), max(profile.window + other.window)
+            return (
+                f"{name} scales its deep images by the window {spelt(profile.window)}, and "
+                f"{other.name} by {spelt(other.window)}, so one value would look different at the "
+                f"two. Set data.window={spelt(both)}. If their scales really differ, have "
+                "each owner set `window` in site.yaml."
+            )
     for other in peers:
         mine, theirs = profile.blueprint, other.blueprint
         if profile.venue != other.venue:
@@ -40,6 +53,19 @@ def objection(
         if traits.needs_one_model and mine != theirs:
             return f"{name} and {other.name} differ in image shape. Set data.image-size."
     return None
+
+
+def other_windows(profile: Profile, progress: Progress, traits: Traits) -> list[Profile]:
+    """The members whose window is not this one's."""
+    if profile.window is None or traits.sends_nothing:
+        return []
+    (low, high), others = profile.window, progress.members.values()
+    return [
+        other
+        for other in others
+        if other.window and other.name != profile.name
+        if max(abs(other.window[0] - low), abs(other.window[1] - high)) > SAME_WINDOW * (high - low)
+    ]
 
 
 def label_map(progress: Progress, request: Request) -> dict[str, str]:

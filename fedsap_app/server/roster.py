@@ -14,7 +14,12 @@ from fedsap_app.protocol.messages import Enrolment, Request, pack
 from fedsap_app.runs.progress import Progress
 from fedsap_app.runs.venue import DEPLOYMENT
 from fedsap_app.server import announce
-from fedsap_app.server.admission import check_something_is_shared, label_map, objection
+from fedsap_app.server.admission import (
+    check_something_is_shared,
+    label_map,
+    objection,
+    other_windows,
+)
 from fedsap_app.server.names import admitted_names, check_name
 from fedsap_app.server.post import Lost, Post
 
@@ -129,6 +134,11 @@ class Roster:
         self._peers.setdefault(profile.blueprint.name, profile)
         if is_new:
             announce.joined(profile, enrolment, self.request, len(self.nodes))
+            if others := other_windows(profile, self.progress, self.request.traits):
+                warn(
+                    f"{profile.name} has another window than {listing(o.name for o in others)}. "
+                    "That is right only if their images are on different scales."
+                )
 
     def _go_on_without(self, missing: list[str], present: int, wanted: int, waited: float) -> None:
         text = f"After {waited:.0f} seconds, {present} of {wanted} clients are here"

@@ -57,6 +57,7 @@ def load_inputs(
     recipe += f"{blueprint.tuning.blocks} blocks early" if blueprint.tuning else ""
     # Caches from before ViT-MAE's masking was switched off hold random features.
     recipe += "unmasked" if weights.family == "vit_mae" else ""
+    recipe += "mean of tokens" * blueprint.means_tokens
     recipe += precision_on(blueprint, device).replace("float32", "")
     cache = f"features-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}"
     shape, turn = blueprint.input_shape, _whole_machine(device)

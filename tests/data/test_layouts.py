@@ -1,6 +1,5 @@
 """Folders and label tables as data sets are published. Each must give the truth, or say why not."""
 
-import csv
 import json
 import random
 import shlex
@@ -8,60 +7,13 @@ from pathlib import Path
 
 import pyarrow
 import pytest
-from PIL import Image
 from pyarrow.parquet import write_table
 
 import fedsap_app
 from fedsap_app import InputError, load_settings
-from fedsap_app.data.dataset import SPLITS
 from fedsap_app.data.sources.opening import open_source
-from tests.support import NAMES, FaultyGrid, digits, site_node
-
-IMAGES, LABELS = digits()
-ROWS = [
-    {"n": n, "label": NAMES[LABELS[n]], "digit": int(LABELS[n])}
-    | {"site": ("north", "south")[place // 3 % 2], "split": "test" if place >= 24 else "train"}
-    for place, n in enumerate([n for n in range(130) if LABELS[n] < 3][:36])
-]
-
-
-def write(root, template, rows=ROWS):
-    """The images at `template`, and what is true of each file."""
-    truth = {}
-    for row in rows:
-        path = root / template.format(**row, part=row["n"] % 2 + 1)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(IMAGES[row["n"]]).save(path)
-        truth[str(path)] = row
-    return truth
-
-
-def table(path, header, cells, rows=ROWS, **dialect):
-    with path.open("w", newline="") as file:
-        lines = [[cell.format(**row) for cell in cells] for row in rows]
-        csv.writer(file, **dialect).writerows([header, *lines] if header else lines)
-
-
-def opened(source, *words):
-    return open_source(load_settings(None, [f"data.source={source}", *words]).data)
-
-
-def check(dataset, truth, sites=False, splits=False, label="label"):
-    names = list(dataset.classes.values())
-    found = {
-        path: (names[dataset.labels[n]], dataset.sites[n], SPLITS[dataset.splits[n]])
-        for n, path in enumerate(dataset.origins.tolist())
-    }
-    assert found == {
-        path: (str(row[label]), row["site"] * sites, row["split"] if splits else "train")
-        for path, row in truth.items()
-    }
-
-
-def refusal(source, *words):
-    with pytest.raises(InputError) as caught:
-        opened(source, *words)
-    return str(caught.value)
+from tests.data.layouts import ROWS, check, opened, refusal, table, write
+from tests.support import NAMES, FaultyGrid, site_node
 
 
 @pytest.mark.parametrize("seed", range(60))

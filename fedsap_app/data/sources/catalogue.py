@@ -1,8 +1,7 @@
 """Turning a list of labelled image files into a data set."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -10,19 +9,15 @@ import numpy as np
 from fedsap_app.common.errors import InputError, listing, suggest
 from fedsap_app.common.names import fold, tidy
 from fedsap_app.config.schema import DataSettings, Settings
-from fedsap_app.data.copies import SIDE
 from fedsap_app.data.dataset import (
     NO_LABEL,
     TRAIN,
     UNLABELLED,
-    UNLABELLED_WORDS,
     Dataset,
-    Indices,
-    Pixels,
-    Texts,
+    file_and_frame,
 )
-from fedsap_app.data.groups import copy_sets, join_groups
-from fedsap_app.data.image_files import UnreadableImage
+from fedsap_app.data.formats.files import NO_IMAGE
+from fedsap_app.data.groups import join_groups
 from fedsap_app.data.marks import (
     ABSENT,
     NOT_KNOWN,
@@ -32,50 +27,9 @@ from fedsap_app.data.marks import (
     with_the_rest_absent,
 )
 from fedsap_app.data.pixels import Probe
-from fedsap_app.data.sources.checking import check_files
+from fedsap_app.data.sources.checking import Images
+from fedsap_app.data.sources.entries import Entry, Listing
 from fedsap_app.data.window import FLAT, Rendering, levels, spelt
-
-
-@dataclass(frozen=True)
-class Entry:
-    path: Path
-    label: str
-    split: int = TRAIN
-    site: str = ""
-    group: str = ""
-    # With several labels. If `absent` is None, it is every other label of the image's site.
-    present: tuple[str, ...] | None = None
-    absent: tuple[str, ...] | None = None
-
-    @property
-    def class_names(self) -> tuple[str, ...]:
-        """Those that it says anything about."""
-        if self.present is None:
-            return (self.label,) if self.is_labelled else ()
-        return (*self.present, *(self.absent or ()))
-
-    @property
-    def is_labelled(self) -> bool:
-        return fold(self.label) not in UNLABELLED_WORDS
-
-
-@dataclass(frozen=True)
-class Listing:
-    """What a folder tree or a manifest says, before any image is opened."""
-
-    entries: list[Entry]
-    skipped: list[str]
-    layout: str  # One sentence on how it was read.
-    notes: tuple[str, ...] = ()
-    doubt: str | None = None  # Why that may be the wrong reading, and which setting decides.
-    is_of_folders: bool = False
-
-    @property
-    def guesses_sites(self) -> bool:
-        return self.is_of_folders and len({entry.site for entry in self.entries}) > 1
-
-    def noting(self, note: str) -> "Listing":
-        return replace(self, notes=(*self.notes, note))
 
 
 def class_key(name: str, data: DataSettings) -> str:
@@ -110,24 +64,17 @@ def aimed_classes(settings: Settings, classes: Mapping[str, str]) -> list[int]:
 
 def catalogue(source: Path, found: Listing, data: DataSettings) -> Dataset:
     """Check each file, leave out and name the unreadable ones, and match the classes by name."""
-    readable, skipped = [], list(found.skipped)
-    for entry, result in zip(
-        found.entries, check_files([e.path for e in found.entries]), strict=True
-    ):
-        if isinstance(result, UnreadableImage):
-            skipped.append(f"{entry.path}: {result.reason}")
-        elif not entry.is_labelled and entry.split != TRAIN:
-            skipped.append(f"{entry.path}: held out, but without a label")
-        else:
-            readable.append((*result, entry))
-    if not readable:
-        raise InputError(
-            f"{source} holds no readable, labelled image. Arrange them as class/image or "
-            f"site/class/image, or give a table with data.labels=FILE. {listing(skipped, most=3)}"
-        )
-    # Ordered by content, so that names and locations have no effect on training.
-    readable.sort(key=lambda each: (each[0], each[2].path))
-    digests, probes, entries = zip(*readable, strict=True)
+    held_out = {
+        e: "held out, but without a label"
+        for e in found.entries
+        if not e.is_labelled and e.split != TRAIN
+    }
+    images = Images.of([entry for entry in found.entries if entry not in held_out], data.channels)
+    entries, probes, faults = images.entries, images.probes, images.unreadable
+    skipped = [*found.skipped, *(f"{e.path}: {why}" for e, why in (faults | held_out).items())]
+    _check_most_are_used(
+        source, found, len(found.entries) - len(faults) - len(held_out), len(faults), skipped
+    )
     keys = {name: class_key(name, data) for name in {n for e in entries for n in e.class_names}}
     written = defaultdict(set)
     for label, key in keys.items():
@@ -136,8 +83,8 @@ def catalogue(source: Path, found: Listing, data: DataSettings) -> Dataset:
     numbers = {key: index for index, key in enumerate(classes)}
     position = {name: numbers[key] for name, key in keys.items()}
     ranges = [p.values for p in probes if p.is_deep and (data.chosen_window or not p.own_window)]
-    rendering = Rendering.of(ranges, data.chosen_window, data.crop)
-    names, notes = group_names(entries, probes)
+    rendering = Rendering.of(ranges, data.chosen_window, data.crop, data.channels)
+    names, notes = images.group_names()
     notes += [*found.notes, *_lost(found.entries, entries), *idle_aliases(keys, data)]
     notes += _about_pixels(entries, probes, rendering)
     notes += [
@@ -146,7 +93,7 @@ def catalogue(source: Path, found: Listing, data: DataSettings) -> Dataset:
         if len(spellings) > 1
     ]
     sites = {fold(site): site for site in sorted({tidy(entry.site) for entry in entries})}
-    places, copies = np.array([sites[fold(e.site)] for e in entries]), copies_among(digests, probes)
+    places, copies = np.array([sites[fold(e.site)] for e in entries]), images.copies()
     is_labelled = np.array([entry.is_labelled for entry in entries])
     marks = marks_of(entries, position, len(classes)) if data.is_multi_label else None
     if marks is None:
@@ -161,10 +108,10 @@ def catalogue(source: Path, found: Listing, data: DataSettings) -> Dataset:
         splits=np.where(is_labelled, [entry.split for entry in entries], UNLABELLED),
         sites=places,
         origins=np.array([str(entry.path) for entry in entries]),
-        digests=np.array(digests),
+        digests=np.array(images.refs),
         deep=np.array([each.is_deep for each in probes]),
         rendering=rendering,
-        layout=found.layout,
+        layout=found.layout + _about_frames(images.refs),
         copies=copies,
         groups=join_groups(names, places, copies),
         group_names=names,
@@ -184,12 +131,31 @@ def marks_of(entries: Sequence[Entry], position: Mapping[str, int], labels: int)
     return with_the_rest_absent(marks, np.array([fold(e.site) for e in entries]), lists_only)
 
 
-def copies_among(digests: Sequence[str], probes: Sequence[Probe]) -> Indices:
-    def thumbnails(rows: Indices) -> Pixels:
-        joined = b"".join(probes[row].thumbnail for row in rows)
-        return np.frombuffer(joined, np.uint8).reshape(-1, SIDE, SIDE)
+def _check_most_are_used(
+    source: Path, found: Listing, used: int, unreadable: int, skipped: list[str]
+) -> None:
+    lost, by_reason = unreadable + found.left_out, defaultdict(list)
+    if used and used >= lost:
+        return
+    for line in skipped:
+        by_reason[line.partition(": ")[2]].append(line)
+    ranked = sorted(by_reason, key=lambda why: (why == NO_IMAGE, -len(by_reason[why])))
+    why = "".join(f"\n  {len(by_reason[each])} like {by_reason[each][0]}" for each in ranked[:3])
+    if used:
+        raise InputError(
+            f"Of the image files in {source}, {lost} would be left out and only {used} used. Mend "
+            f"that, or leave them out with data.exclude.{why}"
+        )
+    arrange = (
+        " Arrange them as class/image or site/class/image, or give a table with data.labels=FILE."
+    )
+    raise InputError(f"{source} holds no readable, labelled image.{arrange * (not lost)}{why}")
 
-    return copy_sets(digests, thumbnails)
+
+def _about_frames(refs: Sequence[str]) -> str:
+    files = Counter(digest for digest, frame in map(file_and_frame, refs) if frame is not None)
+    text = f" {len(files)} files hold {files.total()} frames, each an image of its file's group."
+    return text * bool(files)
 
 
 def idle_aliases(labels: Iterable[str], data: DataSettings) -> list[str]:
@@ -197,22 +163,6 @@ def idle_aliases(labels: Iterable[str], data: DataSettings) -> list[str]:
     names = {match(name) for name in (*labels, *data.aliases.values())}
     idle = [alias for alias in data.aliases if match(alias) not in names]
     return [f"data.aliases names no class that is here: {listing(idle)}."] if idle else []
-
-
-def group_names(entries: Sequence[Entry], probes: Sequence[Probe]) -> tuple[Texts, list[str]]:
-    """A DICOM file's patient is its group, unless anonymising gave a whole site one id."""
-    patients = defaultdict(set)
-    for entry, each in zip(entries, probes, strict=True):
-        if each.patient and not entry.group:
-            patients[entry.site].add(each.patient)
-    same = {site for site, ids in patients.items() if len(ids) == 1}
-    groups = [
-        fold(entry.group) or ("" if entry.site in same else each.patient)
-        for entry, each in zip(entries, probes, strict=True)
-    ]
-    where = f" at {listing(sorted(same))}" if any(same) else ""
-    note = f"All DICOM files{where} have one patient id, so no patient is kept to one split."
-    return np.array(groups), [note] if same else []
 
 
 def _lost(listed: Sequence[Entry], read: Sequence[Entry]) -> Iterator[str]:

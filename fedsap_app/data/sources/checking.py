@@ -2,42 +2,119 @@
 
 import json
 import os
+from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
+from fedsap_app.common.errors import listing
 from fedsap_app.common.files import file_digest
 from fedsap_app.common.hardware import count_cores
+from fedsap_app.common.names import fold
 from fedsap_app.data.cache import BlobCache
-from fedsap_app.data.image_files import UnreadableImage
+from fedsap_app.data.copies import SIDE
+from fedsap_app.data.dataset import Indices, Pixels, Texts, file_and_frame, frame_ref
+from fedsap_app.data.formats.files import UnreadableImage
+from fedsap_app.data.groups import copy_sets
 from fedsap_app.data.pixels import Probe, probe
+from fedsap_app.data.sources.entries import Entry
 
-Checked = tuple[str, Probe] | UnreadableImage  # The first is the file's digest.
+Checked = tuple[str, list[Probe]] | str  # The file's digest and its frames, or else its fault.
 
 
-def check_files(paths: Sequence[Path]) -> list[Checked]:
+@dataclass(frozen=True)
+class Images:
+    """A row for each frame of each readable file."""
+
+    entries: list[Entry]
+    refs: list[str]
+    probes: list[Probe]
+    unreadable: dict[Entry, str]
+
+    @classmethod
+    def of(cls, entries: Sequence[Entry], channels: tuple[int, ...]) -> "Images":
+        """Ordered by content, so that names and locations have no effect on training."""
+        checked = list(zip(entries, _check_files([e.path for e in entries], channels), strict=True))
+        files = [(*result, entry) for entry, result in checked if not isinstance(result, str)]
+        found = cls([], [], [], {e: fault for e, fault in checked if isinstance(fault, str)})
+        for digest, probes, entry in sorted(files, key=lambda file: (file[0], file[2].path)):
+            frames = range(len(probes)) if len(probes) > 1 else [None]
+            found.refs.extend(frame_ref(digest, frame) for frame in frames)
+            found.entries.extend([entry] * len(probes))
+            found.probes.extend(probes)
+        return found
+
+    def copies(self) -> Indices:
+        def thumbnails(rows: Indices) -> Pixels:
+            joined = b"".join(self.probes[row].thumbnail for row in rows)
+            return np.frombuffer(joined, np.uint8).reshape(-1, SIDE, SIDE)
+
+        return copy_sets(self.refs, thumbnails)
+
+    def group_names(self) -> tuple[Texts, list[str]]:
+        """With notes. A DICOM file's patient is its group, unless anonymising gave a whole site
+        one id. Failing that, the frames of one file are a group."""
+        patients = defaultdict(set)
+        for entry, each in zip(self.entries, self.probes, strict=True):
+            if each.patient and not entry.group:
+                patients[entry.site].add(each.patient)
+        same, names = {site for site, ids in patients.items() if len(ids) == 1}, []
+        for entry, each, ref in zip(self.entries, self.probes, self.refs, strict=True):
+            digest, frame = file_and_frame(ref)
+            patient = "" if entry.site in same else each.patient
+            names.append(fold(entry.group) or patient or ("" if frame is None else digest[:16]))
+        where = f" at {listing(sorted(same))}" if any(same) else ""
+        note = f"All DICOM files{where} have one patient id, so no patient is kept to one split."
+        return np.array(names), [note] if same else []
+
+
+def _check_files(paths: Sequence[Path], channels: tuple[int, ...]) -> list[Checked]:
     """A file that passed and is unchanged is not opened again."""
-    cache = BlobCache("checked-files")
-    stamps = [_stamp(path) for path in paths]
+
+    def check(path: Path) -> Checked:
+        try:
+            found = probe(path, channels)
+        except UnreadableImage as error:
+            return error.reason
+        return file_digest(path), found
+
+    cache = BlobCache("checked-frames")
+    stamps = [f"{_stamp(path)} {channels}" for path in paths]
     known: dict[str, Checked] = {stamp: _read(value) for stamp, value in cache.find(stamps)}
     new = [(stamp, path) for stamp, path in zip(stamps, paths, strict=True) if stamp not in known]
     with ThreadPoolExecutor(min(count_cores(), 8)) as threads:
         for start in range(0, len(new), 512):
             chunk = dict(new[start : start + 512])
-            checked = dict(zip(chunk, threads.map(_check, chunk.values()), strict=True))
+            checked = dict(zip(chunk, threads.map(check, chunk.values()), strict=True))
             cache.store({k: _written(*v) for k, v in checked.items() if isinstance(v, tuple)})
             known |= checked
     return [known[stamp] for stamp in stamps]
 
 
-def _written(digest: str, found: Probe) -> bytes:
-    return json.dumps([digest, *found[:-1]]).encode() + b"\n" + found.thumbnail
+def _written(digest: str, frames: list[Probe]) -> bytes:
+    facts = json.dumps([digest, *(frame[:-1] for frame in frames)]).encode()
+    return facts + b"\n" + b"".join(frame.thumbnail for frame in frames)
 
 
 def _read(value: bytes) -> Checked:
-    text, _, thumbnail = value.partition(b"\n")
-    digest, values, is_deep, window, patient, peak = json.loads(text)
-    return digest, Probe(tuple(values), is_deep, window and tuple(window), patient, peak, thumbnail)
+    text, _, thumbnails = value.partition(b"\n")
+    digest, *frames = json.loads(text)
+    return digest, [
+        Probe(
+            tuple(values),
+            is_deep,
+            window and tuple(window),
+            patient,
+            peak,
+            thumbnails[at : at + SIDE**2],
+        )
+        for (values, is_deep, window, patient, peak), at in zip(
+            frames, range(0, len(thumbnails), SIDE**2), strict=True
+        )
+    ]
 
 
 def _stamp(path: Path) -> str:
@@ -46,11 +123,3 @@ def _stamp(path: Path) -> str:
     except OSError:
         return repr(os.fsencode(path))
     return f"{os.fsencode(path)!r} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-
-
-def _check(path: Path) -> Checked:
-    try:
-        found = probe(path)
-    except UnreadableImage as error:
-        return UnreadableImage(path, error.reason)  # Without the traceback, which holds the pixels.
-    return file_digest(path), found

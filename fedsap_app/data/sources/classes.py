@@ -16,7 +16,21 @@ from fedsap_app.data.sources.guessing import ONE_HOT, UNCERTAIN
 from fedsap_app.data.sources.tables import EMPTY_LIST, SEVERAL, Table, read_text
 
 HEADER = re.compile(r"((class|label|category|name|id|index|number)s?[\W_]*)+", re.IGNORECASE)
-MISSING = {"nan", "n/a", "#n/a", "null", "<na>", "#ref!", "#value!"}
+MISSING = {
+    "nan",
+    "n/a",
+    "#n/a",
+    "null",
+    "<na>",
+    "#ref!",
+    "#value!",
+    "?",
+    "??",
+    "-",
+    "--",
+    "\u2013",
+    "\u2014",
+}
 NONE_OF_THEM = {"no finding", "no findings", "no_finding", "none", EMPTY_LIST}
 WORD = r"[^\s,;+/\[\]'\"]+"
 
@@ -35,7 +49,7 @@ class Labels(NamedTuple):
 
 
 class SeveralLabels(InputError):
-    """The table needs `data.task=multi-label`."""
+    """The source needs `data.task=multi-label`."""
 
 
 def read_names(table: Table, column: int | None, role: str, kept: Sequence[str] = ()) -> list[str]:
@@ -44,6 +58,7 @@ def read_names(table: Table, column: int | None, role: str, kept: Sequence[str] 
         return [""] * len(table.rows)
     given = {row[column] for _, row in table.rows}
     gaps = {cell for cell in given if fold(cell) in MISSING or (cell == "NA" and role != "site")}
+    gaps -= {"-"} if "+" in given else set()
     same = {cell: cell[:-2] for cell in given if cell.endswith(".0") and cell[:-2] in given}
     same |= dict.fromkeys(gaps - set(kept), "")
     return [same.get(row[column], row[column]) for _, row in table.rows]
@@ -52,28 +67,22 @@ def read_names(table: Table, column: int | None, role: str, kept: Sequence[str] 
 def read_labels(
     table: Table, columns: Sequence[int], data: DataSettings, root: Path
 ) -> list[Labels]:
-    """One for each row."""
+    """One for each row. Under `data.task=single-label`, `present` marks those with several."""
     names = _class_names(data.class_names, root)
     if data.is_multi_label:
         cells = {fold(cell) for cell in read_names(table, columns[0], "label")}
         is_marks = len(columns) > 1 or (cells <= {*ONE_HOT, *UNCERTAIN} and not names)
         return _marks(table, columns) if is_marks else _lists(table, columns[0], data, names)
     if len(columns) > 1:
-        return [Labels(_marked(table, line, cells, columns)) for line, cells in table.rows]
+        return [_marked(table, line, cells, columns) for line, cells in table.rows]
     labels = [x * (x != EMPTY_LIST) for x in read_names(table, columns[0], "label", data.classes)]
-    if compound := _compounds(set(map(fold, labels)) - {""}) - _listed(data):
-        line, label = next(
-            (r[0], x) for r, x in zip(table.rows, labels, strict=True) if fold(x) in compound
-        )
-        raise SeveralLabels(
-            f"{table.path}, line {line} has several labels ({label}). If that is one class's name, "
-            "list it in data.classes."
-        )
-    if names:
-        labels = [
-            _named(table, row[0], n, names) for row, n in zip(table.rows, labels, strict=True)
-        ]
-    return list(map(Labels, labels))
+    compound = _compounds(set(map(fold, labels)) - {""}) - _listed(data)
+    return [
+        Labels(label, (label,))
+        if fold(label) in compound
+        else Labels(_named(table, line, label, names) if names else label)
+        for (line, _), label in zip(table.rows, labels, strict=True)
+    ]
 
 
 def _listed(data: DataSettings) -> set[str]:
@@ -81,14 +90,11 @@ def _listed(data: DataSettings) -> set[str]:
     return names | {f"'{name}" for name in names}
 
 
-def _marked(table: Table, line: int, cells: list[str], columns: Sequence[int]) -> str:
-    marks = {table.header[n]: _mark(table, line, n, cells[n]) for n in columns}
-    if unsure := [table.header[n] for n in columns if fold(cells[n]) in UNCERTAIN]:
-        raise SeveralLabels(f"{table.path}, line {line} marks {unsure[0]} as not known.")
-    marked = [name for name, mark in marks.items() if mark]
-    if len(marked) > 1:
-        raise SeveralLabels(f"{table.path}, line {line} has several labels ({', '.join(marked)}).")
-    return "".join(marked)
+def _marked(table: Table, line: int, cells: list[str], columns: Sequence[int]) -> Labels:
+    marked = [table.header[n] for n in columns if _mark(table, line, n, cells[n])]
+    marked += [f"{table.header[n]}: not known" for n in columns if fold(cells[n]) in UNCERTAIN]
+    is_one = len(marked) < 2 and not any(fold(cells[n]) in UNCERTAIN for n in columns)
+    return Labels(", ".join(marked).removeprefix(COLUMN_PREFIX), None if is_one else tuple(marked))
 
 
 def _mark(table: Table, line: int, column: int, cell: str) -> bool | None:

@@ -1,25 +1,33 @@
 """Reading labels, splits and sites from where images lie in a folder tree."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 
 from fedsap_app.common.errors import listing
 from fedsap_app.common.names import fold
 from fedsap_app.data.dataset import SPLIT_WORDS, TRAIN, UNLABELLED_WORDS
-from fedsap_app.data.sources.catalogue import Entry, Listing
+from fedsap_app.data.sources.entries import Entry, Listing
 from fedsap_app.data.sources.masks import find_masks
-from fedsap_app.data.sources.structure import Folders, children_of, named_split, without_structure
+from fedsap_app.data.sources.structure import (
+    Folders,
+    children_of,
+    look_like_ids,
+    named_split,
+    without_structure,
+)
 from fedsap_app.data.sources.walk import Tree
 
 Place = tuple[int, Folders] | None  # The split and the other folders; None beside the splits.
+MANY = 5  # Folders inside a class, from which they are taken for groups.
 DEPTHS = {"class": 1, "site-class": 2}
 
 
 def read_tree(
     tree: Tree, layout: str = "auto", expects_sites: bool = False, by_group: bool = False
 ) -> Listing:
-    """Read `[site/][split/]class/image`; folders below a class belong to that class, and
-    `by_group` they are its groups.
+    """Read `[site/][split/]class/image`. Folders below a class are its groups if they are many
+    or look like ids, and `by_group` always.
 
     Under the layout `auto`, most images decide whether there is a level of sites, and `doubt`
     says if another reading is as likely. Images without labels lie in `[site/]unlabelled/`; in a
@@ -38,7 +46,9 @@ def read_tree(
         depths[min(len(place[1]), 3) if place else 0] += sizes[parts]
     has_sites = depths[2] + depths[3] > depths[1] if places else any(p for _, p in bare.values())
     depth = DEPTHS.get(layout, 1 + has_sites)
-    entries, skipped = [], [f"{path}: {reason}" for path, reason in tree.others.items()]
+    entries, skipped = [], tree.skipped
+    below = {parts: place[1] for parts, place in places.items() if place and len(place[1]) > depth}
+    groups = {parts: "/".join(parts) for parts in below} if by_group else _groups(below, depth)
     for path, parts in written.items():
         if parts in bare:
             split, above = bare[parts]
@@ -51,12 +61,9 @@ def read_tree(
             skipped.append(f"{path}: not inside a class folder")
         else:
             split, names = place
-            site, group = (
-                names[0] * (depth == 2),
-                "/".join(parts) * (by_group and len(names) > depth),
-            )
-            entries.append(Entry(path, names[depth - 1], split, site, group))
-    how = f"Read {tree.root} as {'site/' * (depth - 1)}class/image"
+            site = names[0] * (depth == 2)
+            entries.append(Entry(path, names[depth - 1], split, site, groups.get(parts, "")))
+    how = f"Read {tree.root} as {'site/' * (depth - 1)}class/{'group/' * bool(groups)}image"
     if not any(entry.is_labelled for entry in entries):
         how = f"Read {tree.root} as images without labels"
     how += ", with its own splits" if any(entry.split != TRAIN for entry in entries) else ""
@@ -67,7 +74,29 @@ def read_tree(
         doubt = _doubt_about_names(tree, entries, maybe_masks, plain) or _doubt_about_sites(
             tree.root, entries, depths, expects_sites
         )
-    return Listing(entries, skipped, f"{how}.", tuple(empty), doubt, is_of_folders=True)
+        doubt = doubt or _doubt_about_ids(
+            tree.root, entries, [] if by_group else below.values(), depth
+        )
+    return Listing(
+        entries,
+        skipped,
+        f"{how}.",
+        tuple(empty),
+        doubt,
+        True,
+        len(written) - len(entries) + tree.unread,
+    )
+
+
+def _groups(below: dict[Folders, Folders], depth: int) -> dict[Folders, str]:
+    """An id means the same in every class, and any other name only in its own."""
+    for level in range(depth, max(map(len, below.values()), default=0)):
+        deep = {parts: names[: level + 1] for parts, names in below.items() if len(names) > level}
+        if look_like_ids({names[-1] for names in deep.values()}):
+            return {parts: names[-1] for parts, names in deep.items()}
+        if len(set(deep.values())) >= MANY * len({names[:depth] for names in deep.values()}):
+            return {parts: "/".join(names) for parts, names in deep.items()}
+    return {}
 
 
 def _plain(folders: set[Folders], levels: int) -> dict[Folders, Folders]:
@@ -159,10 +188,37 @@ def _doubt_about_sites(
             f"({listing(classes, 4)}), so they may be classes or sites. {either}"
         )
     if len(sites) == 1 and sites[0] and depths[3] > depths[2]:
-        return (
-            f"All images in {root} lie deep in {sites[0]}. Point data.source at that folder, or "
-            f"set data.layout=site-class if the classes are {listing(classes, 4)}."
-        )
+        remedy = f"If the classes are {listing(classes, 4)}, set data.layout=site-class."
+        return f"All images in {root} lie deep in {sites[0]}. {remedy * (len(classes) > 1)}".strip()
     if sites and sites[0] and 4 * depths[1] > depths[2] + depths[3]:
         return f"The images in {root} lie partly one folder deep, and partly more. {either}"
+    return None
+
+
+def _doubt_about_ids(
+    root: Path, entries: list[Entry], below: Iterable[Folders], depth: int
+) -> str | None:
+    layout, labelled = (
+        f"data.layout={'site-' * (depth - 1)}class",
+        [e for e in entries if e.is_labelled],
+    )
+    classes, sites = sorted({e.label for e in labelled}), sorted({e.site for e in labelled})
+    for what, names, is_id in (
+        ("classes", classes, look_like_ids(classes)),
+        ("sites", sites, look_like_ids(sites, ())),
+    ):
+        if is_id:
+            return (
+                f"In {root}, the {what} would be {listing(names, 3)}, which look like ids. If they "
+                f"are the {what}, set {layout}."
+            )
+    inside = defaultdict(set)
+    for parts in below:
+        inside[parts[:depth]].add("/".join(parts[depth:]))
+    if several := [sorted(names) for names in inside.values() if len(names) > 1]:
+        return (
+            f"In {root}, the classes hold further folders, such as {listing(several[0], 3)}. If "
+            "each is a patient or the like, its images must not be both trained and tested on. If "
+            f"those folders mean nothing, set {layout}."
+        )
     return None

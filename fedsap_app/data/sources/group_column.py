@@ -5,10 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from fedsap_app.common.errors import InputError, listing
-from fedsap_app.data.sources.catalogue import Listing
 from fedsap_app.data.sources.classes import read_names
-from fedsap_app.data.sources.guessing import PEOPLE, group_subject, image_column
+from fedsap_app.data.sources.entries import Listing
+from fedsap_app.data.sources.guessing import group_subject, image_column
 from fedsap_app.data.sources.locating import Locator
+from fedsap_app.data.sources.structure import PEOPLE
 from fedsap_app.data.sources.tables import Table
 
 FEWEST_VALUES = 6  # With fewer, a `sequence` is as likely to be T1 or T2.
@@ -56,11 +57,8 @@ def with_groups(
         if column is None:
             continue
         for (_, row), group in zip(table.rows, read_names(table, column, "group"), strict=True):
-            exact = locator.exact(row[image], table.path.parent)
-            files = [exact] if exact else locator.search(row[image], table.path.parent)
-            groups |= dict.fromkeys(files, group)
-        how = f"{found.layout} Groups are from {table.header[column]} in {table.path}."
-        found = replace(found, layout=how, skipped=_without(found.skipped, table.path))
+            groups |= dict.fromkeys(locator.find(row[image], table.path.parent), group)
+        found = found.using(f"Groups are from {table.header[column]} in {table.path}.", table.path)
     if name and not groups:
         raise InputError(
             f"No table in {locator.root} names the images and has the column {name!r}, which "
@@ -68,7 +66,3 @@ def with_groups(
         )
     entries = [replace(e, group=groups[e.path]) if e.path in groups else e for e in found.entries]
     return replace(found, entries=entries)
-
-
-def _without(skipped: list[str], used: Path) -> list[str]:
-    return [line for line in skipped if not line.startswith(f"{used}: ")]

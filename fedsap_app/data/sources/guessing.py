@@ -1,27 +1,23 @@
-"""Guessing what a table's columns hold, to say which settings would probably read it."""
+"""Guessing what a table's columns hold. Only a title, or a one-hot form, marks the labels."""
 
 import re
-import shlex
 from collections.abc import Iterable
 
-from fedsap_app.common.errors import listing
 from fedsap_app.common.names import fold
 from fedsap_app.data.dataset import SPLIT_WORDS
 from fedsap_app.data.sources.locating import Locator
-from fedsap_app.data.sources.structure import words_of
-from fedsap_app.data.sources.tables import SEVERAL, Table
+from fedsap_app.data.sources.structure import OCCASIONS, PEOPLE, words_of
+from fedsap_app.data.sources.tables import Table
 
 SAMPLED_ROWS = 200
 ONE_HOT = {"1": True, "1.0": True, "1,0": True, "true": True, "yes": True, "x": True}
 ONE_HOT |= {"0": False, "0.0": False, "0,0": False, "false": False, "no": False, "": False}
 UNCERTAIN = {"-1", "-1.0", "-1,0", "\u22121"}
 HINTS = {  # In order of preference.
-    "label": "label labels class classid target dx diagnosis category breed species finding kind",
-    "site": "site center centre hospital institution clinic domain client lab",
+    "label": "label labels class classes classid target dx diagnosis category breed species"
+    " finding",
+    "site": "site center centre hospital institution clinic domain client lab location",
 }
-PEOPLE = {"patient", "pat", "pt", "subject", "subj", "participant", "person", "donor", "mrn"}
-OCCASIONS = {"case", "study", "exam", "accession", "visit", "lesion", "specimen", "biopsy", "eye"}
-OCCASIONS |= {"slide", "wsi", "series", "scan", "volume", "sequence", "seq", "video", "burst"}
 IDENTIFIERS = {"id", "ids", "uid", "no", "nr", "num", "number", "name", "code", "key", "barcode"}
 FILLERS = {"instance", "anon", "anonymous", "anonymised", "anonymized", "unique", "index", "idx"}
 # By themselves these can name a measurement or a kind, so they count only with an identifier.
@@ -34,7 +30,7 @@ def image_column(table: Table, locator: Locator) -> int | None:
 
     def merit(column: int) -> tuple[bool, bool, int]:
         cells = {row[column] for _, row in rows} - {""}
-        hits = sum(bool(locator.exact(c, folder) or locator.search(c, folder)) for c in cells)
+        hits = sum(bool(locator.find(c, folder)) for c in cells)
         enough = 2 * hits > min(len(rows), len(rows) * len(locator.images) / len(table.rows))
         return enough, any(not cell.isdecimal() for cell in cells), hits
 
@@ -59,13 +55,17 @@ def guess_template(table: Table, locator: Locator) -> str | None:
 
 
 def guess_columns(table: Table, image: int | None) -> dict[str, list[int]]:
-    """By role, given the column of `image` names."""
+    """By role, given the column of `image` names.
+
+    Any of the `candidates` could be the label, and the `flags` could be several labels.
+    """
     values = {
         n: {fold(row[n]) for _, row in table.rows[:: len(table.rows) // 5000 + 1]} - {""}
         for n, title in enumerate(table.header)
         if n != image and title
     }
     roles = {"path": [] if image is None else [image]}
+    titles = table.header if table.has_titles or image else table.header[:2]
 
     def take(role: str, columns: Iterable[int]) -> None:
         roles[role] = list(columns)
@@ -74,21 +74,27 @@ def guess_columns(table: Table, image: int | None) -> dict[str, list[int]]:
 
     take("split", [n for n, seen in values.items() if seen and seen <= set(SPLIT_WORDS)][:1])
     for role, hints in HINTS.items():
-        named = [n for h in hints.split() for n in values if h in _words(table.header[n])]
-        named = [n for n in named if len(values[n]) > 1 and "anatom" not in fold(table.header[n])]
-        take(role, named[:1])
+        named = [
+            n for h in hints.split() for n in values if n < len(titles) and _names(titles[n], h)
+        ]
+        take(role, [n for n in named if len(values[n]) > 1 and "anatom" not in fold(titles[n])][:1])
     subjects = {n: group_subject(table.header[n]) for n in values if len(values[n]) > 1}
     plain = [n for n, subject in subjects.items() if subject or fold(table.header[n]) == "group"]
     take("group", sorted(plain, key=lambda n: (subjects[n] not in PEOPLE, len(values[n])))[:1])
-    if not roles["label"]:
-        flags = [n for n, seen in values.items() if seen <= {*ONE_HOT, *UNCERTAIN}]
-        few = [n for n, seen in values.items() if 1 < len(seen) <= len(table.rows) / 2]
-        take("label", flags if len(flags) > 1 else sorted(few, key=lambda n: len(values[n]))[:1])
-    return roles
+    flags = [n for n, seen in values.items() if seen and seen <= {*ONE_HOT, *UNCERTAIN}]
+    marks = [
+        sum(ONE_HOT.get(fold(row[n]), 2) for n in flags) for _, row in table.rows[:SAMPLED_ROWS]
+    ]
+    if not roles["label"] and len(flags) > 1 and set(marks) == {1}:
+        roles["label"] = flags
+    few = [n for n, seen in values.items() if 1 < len(seen) <= len(table.rows) / 2]
+    return roles | {"candidates": few, "flags": flags if len(flags) > 1 else []}
 
 
-def _words(title: str) -> set[str]:
-    return {*words_of(title), "".join(words_of(title))}
+def _names(title: str, hint: str) -> bool:
+    """`Finding Labels` and `class_id` name the label, but `label_source` does not."""
+    words = [word for word in words_of(title) if word not in IDENTIFIERS | FILLERS]
+    return hint in (*words[-1:], "".join(words_of(title)))
 
 
 def group_subject(title: str) -> str | None:
@@ -105,29 +111,3 @@ def group_subject(title: str) -> str | None:
     ends_plainly = subjects and set(words[words.index(subjects[-1]) + 1 :]) <= IDENTIFIERS | FILLERS
     is_plain = ends_plainly and (is_identified or is_bare)
     return subjects[-1] if is_plain and (subjects != ["group"] or len(words) == 2) else None
-
-
-def _has_several(table: Table, columns: list[int]) -> bool:
-    rows = [[fold(row[n]) for n in columns] for _, row in table.rows]
-    if len(columns) == 1:
-        return any(SEVERAL in cell for (cell,) in rows)
-    return any(sum(ONE_HOT.get(cell, 2) for cell in row) > 1 for row in rows)
-
-
-def advice(table: Table, locator: Locator) -> str:
-    """Its columns, and a command that would probably read it."""
-    roles = guess_columns(table, image_column(table, locator))
-    inside = table.path.is_relative_to(locator.root)
-    words = [f"data.source={locator.root}"]
-    words += [f"data.labels={table.path.relative_to(locator.root) if inside else table.path}"]
-    template = not roles["path"] and guess_template(table, locator)
-    blanks = {"path": template or "FOLDER/{COLUMN}.png", "label": "COLUMN"}
-    for role in "path", "label", "site", "group", "split":
-        names = ",".join(table.header[n] for n in roles[role]) or blanks.get(role, "")
-        if names or role in map(fold, table.header):
-            words.append(f"data.columns.{role}={names}")
-    words += ["data.task=multi-label"] * _has_several(table, roles["label"])
-    return (
-        f"Its columns are {listing(filter(None, table.header), 40)}. Try:\n"
-        f"  fedsap inspect own-images {shlex.join(words)}"
-    )

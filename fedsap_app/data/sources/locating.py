@@ -10,7 +10,7 @@ from pathlib import Path
 
 from fedsap_app.common.names import fold, unescaped
 from fedsap_app.data.dataset import SPLIT_WORDS, TRAIN
-from fedsap_app.data.image_files import SUFFIXES
+from fedsap_app.data.formats.files import split_name
 from fedsap_app.data.sources.masks import find_masks
 from fedsap_app.data.sources.structure import named_split, without_structure
 from fedsap_app.data.sources.walk import Tree, walk
@@ -59,9 +59,7 @@ class Locator:
         """
         names = whole_number(written).replace("\\", "/").split("/")
         parts = [name for name in names if name not in ("", ".", "..")] or [""]
-        stem, suffix = os.path.splitext(parts[-1])  # noqa: PTH122
-        suffix = suffix.lower() if suffix.lower() in SUFFIXES else ""
-        parts[-1] = stem if suffix else parts[-1]
+        parts[-1], suffix = split_name(parts[-1])
         # A path from its author's machine starts with folders that are not here.
         is_absolute = bool(re.match(r"/|\w+:[/\\]", written))
         endings = [parts[n:] for n in range(max(1, len(parts) - 1 + is_absolute))]
@@ -71,17 +69,23 @@ class Locator:
         found = next((paths for key, zeros in keys if (paths := self._index(zeros).get(key))), [])
         if len(found) > MOST_RIVALS:
             return found
-        found = [path for path in found if not suffix or _same_format(path.suffix, suffix)]
+        found = [
+            path for path in found if not suffix or _same_format(split_name(path.name)[1], suffix)
+        ]
         found = [path for path in found if path.is_relative_to(folder)] or found
         if split is None:
             return found
         return [path for path in found if split_of(self.tree.folders_of(path)) == split] or found
 
+    def find(self, written: str, folder: Path, split: int | None = None) -> list[Path]:
+        exact = self.exact(written, folder) if written else None
+        return [exact] if exact else self.search(written, folder, split)
+
     def _index(self, zeros: bool) -> dict[Key, list[Path]]:
         if zeros not in self._indexes:
             index = self._indexes[zeros] = defaultdict(list)
             for path in self.images:
-                stem = path.stem if path.suffix.lower() in SUFFIXES else path.name
+                stem = split_name(path.name)[0]
                 key = _key([self.root.name, *self.tree.folders_of(path), stem], zeros)
                 for start in range(len(key)):
                     index[key[start:]].append(path)

@@ -1,20 +1,18 @@
 """Reading the entries of a label table: a row for each image, with its class."""
 
 import re
-import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fedsap_app.common.errors import InputError, listing, suggest
 from fedsap_app.common.names import fold
-from fedsap_app.config.schema import Columns, DataSettings, Description
+from fedsap_app.config.schema import Columns, DataSettings
 from fedsap_app.data.dataset import SPLIT_WORDS, TEST, TRAIN, UNLABELLED_WORDS
 from fedsap_app.data.marks import COLUMN_PREFIX
-from fedsap_app.data.sources.catalogue import Entry, Listing
 from fedsap_app.data.sources.classes import Labels, SeveralLabels, read_labels, read_names
+from fedsap_app.data.sources.entries import Entry, Listing
 from fedsap_app.data.sources.group_column import plain_group_column
-from fedsap_app.data.sources.guessing import advice
 from fedsap_app.data.sources.locating import Locator, split_of, whole_number
 from fedsap_app.data.sources.tables import IMAGE_NAME, Table, mismatch, read_table
 from fedsap_app.data.sources.walk import matching
@@ -24,6 +22,14 @@ USUAL |= {role: (role,) for role in ("site", "group", "split")}
 ONE_HOT_TABLE = "_classes.csv"
 FIELD = re.compile(r"\{([^{}]+)\}")
 LONGEST_NAME = 1000
+
+
+class Unclear(InputError):
+    """Which settings read these tables is open. Its text needs advice added."""
+
+    def __init__(self, text: str, tables: Sequence[Table]) -> None:
+        super().__init__(text)
+        self.tables = tables
 
 
 def open_table(path: Path, columns: Columns) -> Table:
@@ -52,27 +58,9 @@ class Manifest:
 
     def read(self, is_alone: bool = True) -> Listing:
         """One of several tables may label nothing, and its name may give its split."""
-        try:
-            return self._read(is_alone)
-        except SeveralLabels as error:
-            raise SeveralLabels(
-                f"{error} To learn each label by itself, add data.task=multi-label:\n"
-                f"  fedsap inspect own-images {shlex.join(self._given())} data.task=multi-label"
-            ) from None
-
-    def _given(self) -> list[str]:
-        """The settings with which the table was read."""
-        values = self.data.model_dump(include={"source", *Description.model_fields})
-        values |= {f"columns.{role}": name for role, name in values.pop("columns").items()}
-        return [
-            f"data.{key}={','.join(value) if isinstance(value, tuple) else value}"
-            for key, value in values.items()
-            if value not in (None, ())
-        ]
-
-    def _read(self, is_alone: bool) -> Listing:
         table, columns, skipped = self.table, self.data.columns, []
         entries: dict[Path, Entry] = {}
+        several: dict[Path, str] = {}  # Where only one label is wanted.
         path_of, label_columns = self._path_reader(), self._label_columns()
         roles = {
             role: self._column(role, getattr(columns, role)) for role in ("site", "group", "split")
@@ -123,17 +111,27 @@ class Manifest:
                 split = self.locator.splits.get(image.parent) if named is None else named
             split = TRAIN if row["site"] in bare else split or TRAIN
             entry = Entry(image, label, split, row["site"], row["group"], *marks)
-            if (earlier := entries.setdefault(image, entry)) is entry:
+            earlier = entries.setdefault(image, entry)
+            if not self.data.is_multi_label and (entry.present or earlier.label != label):
+                what = ", ".join(dict.fromkeys([earlier.label, label]))
+                several.setdefault(image, f"{where} has several labels ({what})")
                 continue
-            if earlier.label != label and not self.data.is_multi_label:
-                what = f"{text} is listed twice, as {earlier.label} and {label}"
-                raise SeveralLabels(f"{where} has several labels ({what}).")
+            if earlier is entry:
+                continue
             if (both := _with_labels_of(earlier, entry)) != earlier:
                 entries[image] = both
                 continue
             if earlier != entry:
                 raise InputError(f"{where}: {text} is listed twice, differently. Keep one row.")
             skipped.append(f"{where}: repeats an earlier row")
+        if several and self.data.several_labels == "stop":
+            raise SeveralLabels(
+                f"{next(iter(several.values()))}; {len(several)} of the {len(entries)} images do. "
+                "To leave those out, add data.several-labels=skip. If that is one class's name, "
+                "list it in data.classes."
+            )
+        entries = {image: entry for image, entry in entries.items() if image not in several}
+        skipped += several.values()
         if is_alone and not entries:
             raise self._refusal(f" labels no image in {self.locator.root}. {listing(skipped, 1)}")
         found = Listing(list(entries.values()), skipped, self._describe(label_columns, roles))
@@ -152,7 +150,7 @@ class Manifest:
 
     def _refusal(self, problem: str) -> InputError:
         text = f"{self.table.path}{problem.rstrip('. ')}."
-        return InputError(f"{text} {advice(self.table, self.locator)}")
+        return Unclear(text, [self.table])
 
     def _column(self, role: str, name: str | None) -> int | None:
         if name is None:

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
+from fedsap_app.data.formats.files import split_name
 from fedsap_app.data.sources.structure import (
     IMAGES,
     Folders,
@@ -26,7 +27,7 @@ def find_masks(tree: Tree) -> tuple[set[Path], list[Path]]:
     """The masks, and the folders that may hold either masks or a class."""
     stems: dict[Folders, set[str]] = defaultdict(set)
     for path in tree.images:
-        stems[tree.folders_of(path)].add(path.stem)
+        stems[tree.folders_of(path)].add(_stem(path))
 
     def mirrors(folder: Folders, other: Folders) -> bool:
         own = set(map(_original, stems.get(folder, ())))
@@ -54,7 +55,7 @@ def find_masks(tree: Tree) -> tuple[set[Path], list[Path]]:
         path
         for path in tree.images
         if (parts := tree.folders_of(path)) in inside
-        or (_original(path.stem) != path.stem and _original(path.stem) in stems[parts])
+        or ((found := MASK_FILE.fullmatch(_stem(path))) and found[1] in stems[parts])
     }, doubtful
 
 
@@ -73,3 +74,7 @@ def _holds_originals(name: str) -> bool:
 
 def _original(stem: str) -> str:
     return found[1] if (found := MASK_FILE.fullmatch(stem)) else stem
+
+
+def _stem(path: Path) -> str:
+    return split_name(path.name)[0]

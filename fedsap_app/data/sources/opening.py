@@ -14,10 +14,12 @@ from fedsap_app.config.schema import DataSettings, Description
 from fedsap_app.data.cache import IN_USE_SECONDS, cache_limit_gb, prune_cache
 from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.dataset import NO_LABEL, Dataset
+from fedsap_app.data.formats.files import REMEDY_FOR
 from fedsap_app.data.sources import arrays, hub
+from fedsap_app.data.sources.advice import about_paths, list_files
 from fedsap_app.data.sources.catalogue import catalogue, idle_aliases, spelling
 from fedsap_app.data.sources.classes import SeveralLabels
-from fedsap_app.data.sources.listings import list_files
+from fedsap_app.data.sources.listings import Reading
 from fedsap_app.data.sources.store import is_whole, read_index, stored
 from fedsap_app.data.sources.tables import TABLE_SUFFIXES
 from fedsap_app.data.sources.walk import holds_images
@@ -57,19 +59,22 @@ def open_source(data: DataSettings, one_site: bool = False) -> Dataset:
         contents = [(f.relative_to(path).as_posix(), file_digest(f)) for f in files]
         return _from_arrays(_digest(repr(contents)), str(path), read, data)
     if not path.is_dir() and path.suffix.lower() not in TABLE_SUFFIXES:
+        if remedy := REMEDY_FOR.get(path.suffix.lower()):
+            raise InputError(f"data.source: {path} is {remedy}.")
         raise InputError(
             f"data.source: cannot use {path}. Give a folder of images or of idx files, a table "
             "such as a .csv file, a .npz file or LEAF's .json."
         )
-    listed = list_files(path, data)
+    reading = Reading.of(path, data)
+    listed = list_files(reading)
     if listed.doubt:
-        raise InputError(listed.doubt)
+        own = "\nA site gives such settings in its site.yaml, as in `layout: '{label}/{group}'`."
+        raise InputError(listed.doubt + about_paths(reading) + own * one_site)
     if one_site and data.layout == "auto" and listed.guesses_sites:
         # A wrong guess would send folder names, perhaps patients', to the server as classes.
         raise InputError(
             f"Most images in {path} lie two folders deep. In site.yaml, set `layout: class` if the "
-            "top folders are the classes, or `layout: site-class` if the second level is. Without "
-            "a policy, the run's data.layout=class does too."
+            "top folders are the classes, or `layout: site-class` if the second level is."
         )
     return catalogue(path, listed, data)
 
@@ -93,7 +98,11 @@ def _array_files(path: Path) -> tuple[Sequence[Path], Callable[[], arrays.Conten
     if path.is_file():
         if path.suffix.lower() == ".npz":
             return [path], lambda: arrays.read_npz(path)
-        return ([path], lambda: arrays.read_leaf([path])) if path.suffix == ".json" else None
+        return (
+            ([path], lambda: arrays.read_leaf([path]))
+            if path.suffix == ".json" and _is_leaf(path)
+            else None
+        )
     if idx := [f for f in sorted(path.iterdir()) if arrays.IDX_IMAGES.search(f.name)]:
         if len(sets := {arrays.IDX_IMAGES.split(file.name)[0] for file in idx}) > 1:
             raise InputError(
@@ -124,6 +133,8 @@ def _from_arrays(
             f"data.{given[0].replace('_', '-')} is for image files, and {origin} holds arrays. "
             "Remove that setting; data.aliases renames classes."
         )
+    if data.channels:
+        raise InputError(f"data.channels is for image files, and {origin} holds arrays. Remove it.")
     key = _digest(f"{key} {data.window}") if data.window else key
     dataset = stored(key, origin, read, data.window)
     exact = data.model_copy(update={"match_case": True})  # FEMNIST has both `A` and `a`.

@@ -10,6 +10,10 @@ from fedsap_app.data.dataset import SPLIT_WORDS
 Folders = tuple[str, ...]
 IMAGES = {"images", "image", "imgs", "img", "jpegimages", "data", "dataset", "dicom", "jpg", "png"}
 PARTS = {"part", "batch", "chunk", "shard", "fold", "subset"}
+PEOPLE = {"patient", "pat", "pt", "subject", "subj", "participant", "person", "donor", "mrn"}
+OCCASIONS = {"case", "study", "exam", "accession", "visit", "lesion", "specimen", "biopsy", "eye"}
+OCCASIONS |= {"slide", "wsi", "series", "scan", "volume", "sequence", "seq", "video", "burst"}
+SOURCES = {"cam", "camera", "plate", "run", "session", "lot", "line", "day", "sample", "well"}
 FILLERS = IMAGES | {"set", "split", "seg", "input", "files", "v"}  # Beside `train`, say.
 
 
@@ -35,6 +39,31 @@ def named_split(name: str) -> tuple[str, str] | None:
     if len(found) != 1:
         return None
     return found[0], "_".join(word for word in words if word != found[0])
+
+
+def look_like_ids(
+    names: Collection[str], subjects: Collection[str] = (*SOURCES, "sub", "id")
+) -> bool:
+    """`patient7`, `9001`, `shard-000002`, a date or a digest. Classes count from 0 or 1.
+
+    Besides people and occasions, a name may begin with one of the `subjects`.
+    """
+
+    def is_id(name: str) -> bool:
+        words = words_of(name)
+        numbers = [word for word in words if word.isdecimal()]
+        if len(words) > 1 and words[0] in (*PEOPLE, *OCCASIONS, *subjects):
+            return bool(numbers) or len(words[-1]) == 1
+        if re.fullmatch(r"n\d{8}.*|\d+\W?[^\W\d]{3}\D*", name):  # ImageNet's; `101.Pelican`.
+            return False
+        is_padded = len(words) > 1 and any(len(number) > 3 for number in numbers)
+        is_large = any(len(number.lstrip("0")) > 2 for number in numbers) and len(names) > 4
+        return (
+            is_padded or (is_large and not counts_up) or bool(re.fullmatch(r"[\da-f-]{12,}", name))
+        )
+
+    counts_up = any(re.fullmatch(r"\D*0*[01]\D*", name) for name in names)
+    return len(names) > 1 and sum(map(is_id, names)) > 0.8 * len(names)
 
 
 def children_of(folders: Iterable[Folders]) -> dict[Folders, set[str]]:

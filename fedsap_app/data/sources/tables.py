@@ -1,11 +1,12 @@
-"""Reading a table of text cells: CSV and its kin, `path label` lists, JSON Lines and Parquet."""
+"""Reading a table of text cells: CSV and its kin, lists, spreadsheets, JSON and Parquet."""
 
 import csv
 import io
 import json
 import re
+import zipfile
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -15,14 +16,15 @@ from typing import Any
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.names import fold
 from fedsap_app.data.dataset import SPLIT_WORDS
-from fedsap_app.data.image_files import SUFFIXES
+from fedsap_app.data.formats.files import SUFFIXES
+from fedsap_app.data.sources.records import records_in
 from fedsap_app.data.sources.walk import MAX_FILES
 
 MAX_BYTES = 500 * 10**6
 HEADER_WITHIN = 20
 LISTS, JSON_LINES = (".txt", ".lst", ".list"), (".jsonl", ".ndjson")
-TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", *LISTS, *JSON_LINES)
-SPREADSHEETS = (".xlsx", ".xls", ".ods")
+SPREADSHEETS = (".xlsx", ".xlsm", ".xls", ".ods")
+TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".json", *LISTS, *JSON_LINES, *SPREADSHEETS)
 SEVERAL = "|"  # Joins the items of a cell that holds a list.
 EMPTY_LIST = "[]"
 _ENDINGS = "|".join(re.escape(suffix) for suffix in SUFFIXES)
@@ -36,6 +38,7 @@ class Table:
     path: Path
     header: list[str]
     rows: list[Row]
+    has_titles: bool = True
 
     def column(self, name: str) -> int | None:
         found = [n for n, title in enumerate(self.header) if title == name]
@@ -51,20 +54,38 @@ def read_table(path: Path, expected: Collection[str]) -> Table:
     A table without a header gets the columns `path`, `label`, `3`, `4` and so on.
     """
     suffix = path.suffix.lower()
-    if suffix in (*SPREADSHEETS, ".json", ".mat"):
+    if suffix in (".mat", ".xml", ".yaml", ".yml"):
         raise InputError(f'{path} is no table that FedSAP reads. Save it as "CSV UTF-8".')
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is over {MAX_BYTES // 10**6} MB, the limit. Use a part of it.")
+    names = {fold(name) for name in expected}
     if suffix == ".parquet":
         header, rows = _parquet(path)
+    elif suffix in (".json", *JSON_LINES):
+        header, rows = _of_records(path, (_json if suffix == ".json" else _json_lines)(path))
     else:
-        text = read_text(path)
+        text = _sheet(path, names) if suffix in SPREADSHEETS else read_text(path)
         _check_rows(path, text.count("\n") - HEADER_WITHIN)
-        names = {fold(name) for name in expected}
-        header, rows = (
-            _json_lines(path, text) if suffix in JSON_LINES else _cells(path, text, names)
-        )
-    return Table(path, header, [(n, row + [""] * (len(header) - len(row))) for n, row in rows])
+        header, rows = _cells(path, text, names)
+    return _table(path, header, rows)
+
+
+def read_sidecars(root: Path, beside: Mapping[Path, Path]) -> Table:
+    """From the file `beside` each image: a JSON object, or else the label as its text."""
+    records = []
+    for number, (image, path) in enumerate(beside.items(), 1):
+        content = _loaded(path) if path.suffix.lower() == ".json" else read_text(path)
+        record = content if isinstance(content, dict) else {"label": content}
+        records.append((number, record | {"path": str(image.relative_to(root))}))
+    name = root / f"*{next(iter(beside.values())).suffix}"
+    return _table(name, *_of_records(name, records))
+
+
+def _table(path: Path, header: list[str] | None, rows: list[Row]) -> Table:
+    width = max((len(cells) for _, cells in rows), default=0)
+    titles = header or ["path", "label", *map(str, range(3, width + 1))][:width]
+    rows = [(number, cells + [""] * (len(titles) - len(cells))) for number, cells in rows]
+    return Table(path, titles, rows, header is not None)
 
 
 def read_text(path: Path) -> str:
@@ -87,7 +108,7 @@ def _text(value: Any) -> str:
     return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
 
 
-def _parquet(path: Path) -> tuple[list[str], list[Row]]:
+def _parquet(path: Path) -> tuple[list[str] | None, list[Row]]:
     import pyarrow
     from pyarrow.parquet import ParquetFile
 
@@ -108,19 +129,70 @@ def _parquet(path: Path) -> tuple[list[str], list[Row]]:
     return header, [(n, list(map(_text, row))) for n, row in enumerate(zip(*columns), 1)]  # noqa: B905
 
 
-def _json_lines(path: Path, text: str) -> tuple[list[str], list[Row]]:
+def _sheet(path: Path, expected: set[str]) -> str:
+    """As text with tabs: the sheet with the most `expected` titles, or else with the most rows."""
+    from python_calamine import CalamineError, CalamineWorkbook
+
+    try:
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as parts:
+                if sum(part.file_size for part in parts.infolist()) > MAX_BYTES:
+                    raise ValueError(f"it unpacks to over {MAX_BYTES // 10**6} MB, the limit")
+        book = CalamineWorkbook.from_path(path)
+        sheets = [book.get_sheet_by_name(name).to_python(False) for name in book.sheet_names]
+    except (CalamineError, zipfile.BadZipFile, ValueError) as error:
+        raise InputError(f'Cannot read {path}: {error}. Save it as "CSV UTF-8".') from None
+
+    def merit(rows: list[list[Any]]) -> tuple[int, int]:
+        return len(expected & {fold(_text(c)) for row in rows[:HEADER_WITHIN] for c in row}), len(
+            rows
+        )
+
+    text = io.StringIO()
+    csv.writer(text, "excel-tab").writerows(
+        map(_text, row) for row in max(sheets, key=merit, default=[])
+    )
+    return text.getvalue()
+
+
+def _loaded(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f"{path} is not valid JSON: {error}. Mend it, or write a CSV file."
+        ) from None
+
+
+def _json(path: Path) -> list[tuple[int, dict[str, Any]]]:
+    if not (records := records_in(_loaded(path), lambda text: bool(IMAGE_NAME.fullmatch(text)))):
+        raise InputError(
+            f"{path} is JSON of a form that is not read. Write a CSV file, or a list like "
+            '[{"file_name": "1.png", "label": "cat"}].'
+        )
+    return list(enumerate(records, 1))
+
+
+def _json_lines(path: Path) -> list[tuple[int, dict[str, Any]]]:
     records = []
-    for number, line in enumerate(io.StringIO(text, newline=None), 1):
+    for number, line in enumerate(io.StringIO(read_text(path), newline=None), 1):
         try:
             if line.strip():
-                records.append((number, {k: _text(v) for k, v in json.loads(line).items()}))
-        except (ValueError, AttributeError, RecursionError):
+                records.append((number, {**json.loads(line)}))
+        except (ValueError, TypeError, RecursionError):
             raise InputError(
                 f'{path}, line {number} is not a JSON object. Write one like {{"file_name": '
                 '"1.png", "label": "cat"} on each line.'
             ) from None
+    return records
+
+
+def _of_records(
+    path: Path, records: list[tuple[int, dict[str, Any]]]
+) -> tuple[list[str] | None, list[Row]]:
+    _check_rows(path, len(records))
     header = list(dict.fromkeys(key for _, record in records for key in record))
-    return header, [(n, [record.get(key, "") for key in header]) for n, record in records]
+    return header, [(n, [_text(record.get(key)) for key in header]) for n, record in records]
 
 
 def _split(text: str, delimiter: str, strict: bool, after: int = 0) -> Iterator[Row]:
@@ -165,7 +237,17 @@ def _find_header(path: Path, text: str, expected: set[str]) -> tuple[str, Row | 
     return delimiter, None if is_list or is_data else first
 
 
-def _cells(path: Path, text: str, expected: set[str]) -> tuple[list[str], list[Row]]:
+def _is_one_name(line: str) -> bool:
+    is_numbered = re.match(r"\d+ +\S*[/_]", line)  # `17 birds/17.jpg`
+    return not re.search("[,;\t|]", line) and (
+        " " not in line or bool(IMAGE_NAME.fullmatch(line) and not is_numbered)
+    )
+
+
+def _cells(path: Path, text: str, expected: set[str]) -> tuple[list[str] | None, list[Row]]:
+    lines = [(n, line.strip()) for n, line in enumerate(text.splitlines(), 1) if line.strip()]
+    if lines and all(_is_one_name(line) for _, line in lines):  # A list of images, and no more.
+        return None, [(number, [line]) for number, line in lines]
     delimiter, first = _find_header(path, text, expected)
     try:  # Strictly, so that a quote left open cannot swallow the rows below it.
         rows = list(_split(text, delimiter, strict=True, after=first[0] if first else 0))
@@ -181,8 +263,7 @@ def _cells(path: Path, text: str, expected: set[str]) -> tuple[list[str], list[R
             return ["path", "label", "split"], [
                 (n, [c[0], *w]) for (n, c), w in zip(rows, words, strict=True)
             ]
-        further = range(3, max(len(cells) for _, cells in rows) + 1)
-        return ["path", "label", *map(str, further)], rows
+        return None, rows
     header, titles = first[1], list(map(fold, first[1]))
     if rows and all(len(cells) == len(header) + 1 and cells[0].isdecimal() for _, cells in rows):
         header = ["", *header]  # R writes no title above its row numbers.

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.names import fold
-from fedsap_app.data.image_files import is_image
+from fedsap_app.data.formats.files import REMEDY_FOR, is_image, split_name, why_no_image
 
 MAX_FILES, MAX_DEPTH = 2_000_000, 100
 CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "icon\r", "dicomdir"}
@@ -21,6 +21,17 @@ class Tree:
     others: dict[Path, str] = field(default_factory=dict)  # Each with why it is of no use.
     empty: list[Path] = field(default_factory=list)  # The topmost folders without any image.
     used_patterns: set[str] = field(default_factory=set)
+
+    @property
+    def unread(self) -> int:
+        """The files that hold images in another form, and stand beside no image of their name."""
+        foreign = [path for path in self.others if path.suffix.lower() in REMEDY_FOR]
+        stems = {split_name(path.name)[0] for path in self.images} if foreign else set()
+        return sum(path.stem not in stems for path in foreign)
+
+    @property
+    def skipped(self) -> list[str]:
+        return [f"{path}: {reason}" for path, reason in self.others.items()]
 
     def folders_of(self, path: Path) -> tuple[str, ...]:
         return path.parts[len(self.root.parts) : -1]
@@ -66,7 +77,7 @@ def walk(root: Path, exclude: Sequence[str] = ()) -> Tree:
             elif is_image(path):
                 tree.images.append(path)
             else:
-                tree.others[path] = "not an image format that FedSAP reads"
+                tree.others[path] = why_no_image(path)
         if len(tree.images) == images and above and not is_cut:
             tree.empty[empty:] = [folder]
         if len(tree.images) + len(tree.others) > MAX_FILES:

@@ -1,0 +1,107 @@
+"""DICOM files: pydicom's steps from stored values to what a viewer shows."""
+
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedsap_app.data.formats.picture import Frames, Picture, Request
+
+
+def read_dicom(path: Path, request: Request) -> Frames:
+    from pydicom import dcmread
+    from pydicom.pixels import pixel_array
+    from pydicom.uid import ExplicitVRLittleEndian, ImplicitVRLittleEndian
+
+    _add_codecs()
+    file = dcmread(path, force=True)
+    if "Rows" not in file or not {"PixelData", "FloatPixelData", "DoubleFloatPixelData"} & {
+        *file.dir()
+    }:
+        raise ValueError("a DICOM file without an image")
+    if "TransferSyntaxUID" not in file.file_meta:
+        is_implicit = file.original_encoding[0]
+        file.file_meta.TransferSyntaxUID = (
+            ImplicitVRLittleEndian if is_implicit else ExplicitVRLittleEndian
+        )
+    request.admit(file.Rows * file.Columns)
+
+    def read(frame: int) -> Picture:
+        picture = _shown(pixel_array(file, index=frame), file, frame, request)
+        return replace(picture, patient=str(file.get("PatientID") or ""))
+
+    return Frames(int(file.get("NumberOfFrames") or 1), read)
+
+
+@cache
+def _add_codecs() -> None:
+    from pydicom.pixels import get_decoder
+
+    from fedsap_app.data.formats import dicom_codecs
+
+    for syntax in dicom_codecs.DECODERS:
+        decoder = get_decoder(syntax)
+        if "imagecodecs" not in decoder.available_plugins:
+            decoder.add_plugin("imagecodecs", (dicom_codecs.__name__, "decode_frame"))
+
+
+def _shown(values: np.ndarray, file: Any, frame: int, request: Request) -> Picture:
+    from pydicom.pixels import apply_color_lut, apply_modality_lut
+
+    kind = file.PhotometricInterpretation
+    if kind == "PALETTE COLOR":
+        values = apply_color_lut(values, file)[..., :3]
+        values = values if values.dtype == np.uint8 else (values >> 8).astype(np.uint8)
+    if values.ndim == 3:
+        return Picture.of_channels(values, request)
+    scale, view = (
+        _tags(file, frame, name) if request.is_whole else file
+        for name in ("PixelValueTransformationSequence", "FrameVOILUTSequence")
+    )
+    is_plain = values.dtype == np.uint8 and scale.get("RescaleSlope") in (None, 1)
+    is_plain &= not (scale.get("RescaleIntercept") or scale.get("ModalityLUTSequence"))
+    window = (0.0, 1.0 if file.get("BitsAllocated") == 1 else 255.0) if is_plain else None
+    if None in (scale.get("RescaleSlope"), scale.get("RescaleIntercept")):
+        scale.pop("RescaleSlope", None)
+    is_inverted = kind == "MONOCHROME1" or (
+        request.is_whole and file.get("PresentationLUTShape") == "INVERSE"
+    )
+    picture = Picture(apply_modality_lut(values, scale), own_window=window, inverted=is_inverted)
+    return _in_own_window(picture, view, file, request)
+
+
+def _tags(file: Any, frame: int, sequence: str) -> Any:
+    """Those of the frame, or those that all frames share, or else the file's own."""
+    own = (file.get("PerFrameFunctionalGroupsSequence") or [])[frame : frame + 1]
+    groups = [*own, *(file.get("SharedFunctionalGroupsSequence") or [])]
+    return next((group[sequence][0] for group in groups if group.get(sequence)), file)
+
+
+def _in_own_window(picture: Picture, view: Any, file: Any, request: Request) -> Picture:
+    from pydicom import Dataset
+    from pydicom.pixels import apply_voi, apply_windowing
+
+    values, tags = np.asarray(picture.content), Dataset()
+    if request.is_whole and (tables := view.get("VOILUTSequence")) and tables[0].get("LUTData"):
+        tags.VOILUTSequence, tags.file_meta = tables, file.file_meta
+        top = 2.0 ** tables[0].LUTDescriptor[2] - 1
+        return replace(
+            picture, own_values=apply_voi(values.round().astype(int), tags), own_window=(0, top)
+        )
+    if view.get("WindowCenter") is None or view.get("WindowWidth") is None:
+        return picture
+    centre, width = (float(np.ravel(view[f"Window{k}"].value)[0]) for k in ("Center", "Width"))
+    function = view.get("VOILUTFunction") if request.is_whole else None
+    if function in ("SIGMOID", "LINEAR_EXACT") and width > 0:
+        tags.WindowCenter, tags.WindowWidth, tags.VOILUTFunction = centre, width, function
+        tags.PhotometricInterpretation, tags.BitsStored, tags.PixelRepresentation = (
+            "MONOCHROME2",
+            8,
+            0,
+        )
+        return replace(picture, own_values=apply_windowing(values, tags), own_window=(0, 255))
+    # The linear function of the standard, part 3, C.11.2.1.2.
+    linear = centre - width / 2, centre + width / 2 - 1
+    return replace(picture, own_window=linear) if width > 1 else picture

@@ -1,0 +1,75 @@
+"""The formats that Pillow reads, and those in which it would lose the lower bits."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from fedsap_app.data.formats.picture import ORIENTATION, Frames, Picture, Request
+
+# These hold no picture to learn from, cannot be decoded, or would run another program.
+NOT_READ = {"EPS", "PDF", "WMF", "MPEG", "HDF5", "GRIB", "BUFR", "IPTC", "PALM", "IM"}
+NOT_READ |= {"ICO", "CUR", "ICNS"}
+FORMATS = {s: name for s, name in Image.registered_extensions().items() if name not in NOT_READ}
+SUFFIXES = {*FORMATS, ".heic", ".heif", ".jxl"}
+# A file is tried as each of these, whatever its ending says.
+USUAL = ["JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "AVIF", "JPEG2000"]
+WITH_FRAMES = ("GIF", "PNG", "WEBP", "AVIF", "TIFF")  # A phone's further JPEGs are depth maps.
+HEIF_BRANDS = (b"ftypheic", b"ftypheix", b"ftypmif1", b"ftypmsf1", b"ftyphevc")
+
+
+def read_photo(path: Path, start: bytes, suffix: str, request: Request) -> Frames:
+    if suffix == ".jxl":
+        return _jpeg_xl(path, request)
+    is_heif = start[4:12] in HEIF_BRANDS and b"avif" not in start[:32]
+    formats = [n for n in (*USUAL, FORMATS.get(suffix)) if n in Image.OPEN]
+    image = request.stack.enter_context(Image.open(path, formats=_heif() if is_heif else formats))
+    request.admit(image.width * image.height)
+    if request.generation and (deep := _deep_colour(path, start, image, request)):
+        return Frames(1, lambda _: deep)
+
+    def read(frame: int) -> Picture:
+        if frame != image.tell() and image.format in WITH_FRAMES:
+            image.seek(frame)
+            request.admit(image.width * image.height)
+        image.draft(None, (request.side, request.side))
+        return Picture.of(image, request)
+
+    return Frames(getattr(image, "n_frames", 1) if image.format in WITH_FRAMES else 1, read)
+
+
+def _deep_colour(path: Path, start: bytes, image: Image.Image, request: Request) -> Picture | None:
+    """Pillow keeps only the upper byte of 16-bit colour."""
+    if image.format == "PNG" and start[24] == 16 and start[25]:
+        from imagecodecs import png_decode
+
+        exif, values = Image.Exif(), png_decode(path.read_bytes())
+        with suppress(Exception):
+            exif.load(image.info["exif"])
+        has_alpha = values.shape[-1] in (2, 4)
+        return Picture.of_channels(values, request, has_alpha, orientation=exif.get(ORIENTATION))
+    if start[:2] == b"P6" and image.tile[0].args[-1] == 65535:  # type: ignore[attr-defined]
+        shape, offset = (image.height, image.width, 3), image.tile[0].offset  # type: ignore[attr-defined]
+        values = np.fromfile(path, ">u2", int(np.prod(shape)), offset=offset)
+        return Picture.of_channels(values.reshape(shape), request)
+    return None
+
+
+def _jpeg_xl(path: Path, request: Request) -> Frames:
+    from imagecodecs import jpegxl_decode
+
+    values = np.atleast_3d(jpegxl_decode(path.read_bytes()))
+    frames = values if values.ndim == 4 else values[None]
+    request.admit(frames[0, ..., 0].size)
+    has_alpha = values.shape[-1] in (2, 4)
+    return Frames(len(frames), lambda n: Picture.of_channels(frames[n], request, has_alpha))
+
+
+def _heif() -> list[str]:
+    try:
+        from pillow_heif import register_heif_opener
+    except ImportError:
+        raise ValueError("HEIC needs the heic extra: pip install '.[heic]'") from None
+    register_heif_opener()
+    return ["HEIF"]

@@ -1,0 +1,145 @@
+"""Listing a source's files, or else saying which settings would. Each suggestion is tried first."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+
+from fedsap_app.common.errors import InputError, listing
+from fedsap_app.common.names import natural_order
+from fedsap_app.config.loading import load_settings
+from fedsap_app.config.schema import DataSettings, Description
+from fedsap_app.data.sources.classes import SeveralLabels
+from fedsap_app.data.sources.entries import Listing
+from fedsap_app.data.sources.evidence import Mention
+from fedsap_app.data.sources.guessing import guess_template
+from fedsap_app.data.sources.listings import Reading
+from fedsap_app.data.sources.manifest import Unclear
+from fedsap_app.data.sources.patterns import proposed_patterns
+from fedsap_app.data.sources.split_lists import RivalLists
+from fedsap_app.data.sources.tables import Table
+
+TRIED_ROWS, MOST_PATTERNS, MOST_CANDIDATES = 5000, 4, 20
+ABOUT_READING = {*Description.model_fields, "layout", "channels", "task", "unit", "classes"}
+Changes = Mapping[str, str]
+
+
+def list_files(reading: Reading) -> Listing:
+    try:
+        return reading.listing()
+    except Unclear as error:
+        raise InputError(f"{error} {_about_tables(reading, error.tables)}") from None
+    except SeveralLabels as error:
+        advice = _offer(reading, {"task": "multi-label"}, "To learn each label by itself")
+        raise SeveralLabels(f"{error}{advice}") from None
+    except RivalLists as error:
+        given = [reading.data.labels] if reading.data.labels else []
+        names = ([*given, *(_named(reading, path) for path in each)] for each in error.choices)
+        offers = (_offer(reading, {"labels": ",".join(each)}) for each in names)
+        raise InputError(f"{error}{next(filter(None, offers), '')}") from None
+
+
+def about_paths(reading: Reading) -> str:
+    """The patterns that read the source, each with what it gives."""
+    if reading.source.is_file() or not reading.locator.images:
+        return ""
+    offers = (
+        _offer(reading, {"layout": each})
+        for each in dict.fromkeys(proposed_patterns(reading.locator))
+    )
+    return "".join(islice(filter(None, offers), MOST_PATTERNS))
+
+
+def _about_tables(reading: Reading, tables: Sequence[Table]) -> str:
+    table, locator = tables[0], reading.locator
+    roles, header = Mention(table, locator).roles, table.header
+    text = f"Its columns are {listing(filter(None, header), 40)}."
+    if not (path := header[roles["path"][0]] if roles["path"] else guess_template(table, locator)):
+        return (
+            f"{text} None names the images in {locator.root}. Set data.columns.path to a template "
+            "such as 'FOLDER/{COLUMN}.png'."
+        )
+    names = ",".join(_named(reading, each.path) for each in tables)
+    base = {"source": str(locator.root), "labels": names, "columns.path": path}
+    for role in "site", "group", "split":
+        if roles[role] or table.column(role) is not None:
+            base[f"columns.{role}"] = "".join(header[n] for n in roles[role])
+    reading = replace(reading, source=locator.root)
+
+    def labelled(columns: list[int]) -> Changes:
+        return base | {"columns.label": ",".join(header[n] for n in columns)}
+
+    if roles["label"] and (offer := _offer(reading, labelled(roles["label"]))):
+        return text + offer
+    trials = {n: _tried(reading, labelled([n])) for n in roles["candidates"][:MOST_CANDIDATES]}
+    if working := {n: found for n, found in trials.items() if isinstance(found, Listing)}:
+        text += f" Nothing marks the label. With\n  {shlex.join(_words(reading, base))}\n"
+        text += "add one of these:"
+        for n, found in working.items():
+            setting = shlex.quote(f"data.columns.label={header[n]}")
+            text += f"\n  {setting}  ({listing(_classes(found), 4)})"
+    elif roles["label"]:
+        return f"{text} {_tried(reading, labelled(roles['label']))}"
+    several = {**labelled(roles["flags"]), "task": "multi-label"}
+    return text + (
+        _offer(reading, several, "If each column of 0 and 1 is a label") if roles["flags"] else ""
+    )
+
+
+def _offer(reading: Reading, changes: Changes, lead: str = "Try") -> str:
+    """Two lines with the command and its result, or nothing if it fails."""
+    found = _tried(reading, changes)
+    if isinstance(found, SeveralLabels) and "task" not in changes:
+        return _offer(reading, {**changes, "task": "multi-label"}, lead)
+    if isinstance(found, InputError):
+        return ""
+    classes = _classes(found)
+    gives = [f"{len(classes)} classes ({listing(classes, 4)})"]
+    for what in "site", "group":
+        count = len(
+            {(entry.site, getattr(entry, what)) for entry in found.entries if getattr(entry, what)}
+        )
+        gives += [
+            f"{count} {what}s"
+            if len(found.entries) < TRIED_ROWS / 2 or what == "site"
+            else "groups"
+        ] * bool(count)
+    command = f"fedsap inspect own-images {shlex.join(_words(reading, changes))}"
+    return f"\n{lead}, for {', '.join(gives)}:\n  {command}"
+
+
+def _tried(reading: Reading, changes: Changes) -> Listing | InputError:
+    """Through the very words that would be printed."""
+    try:
+        data = load_settings(None, _words(reading, changes)).data
+        found = replace(reading, data=data, most_rows=TRIED_ROWS).listing()
+    except InputError as error:
+        return error
+    names = _classes(found)
+    is_plausible = found.has_classes or (data.is_multi_label and names)
+    if not is_plausible or len(found.entries) < max(found.left_out, len(names) + 1):
+        return InputError(found.doubt or f"That would give the classes {listing(names, 4)}.")
+    return found
+
+
+def _words(reading: Reading, changes: Changes) -> list[str]:
+    """The settings that were given for reading, and these `changes`."""
+    values, usual = (d.model_dump(include=ABOUT_READING) for d in (reading.data, DataSettings()))
+    given = {f"columns.{k}": v for k, v in values.pop("columns").items() if v not in (None, ())}
+    given = {k: v for k, v in values.items() if v != usual[k]} | given
+    texts = {k: ",".join(map(str, v)) if isinstance(v, tuple) else v for k, v in given.items()}
+    return [
+        f"data.{k}={v}" for k, v in ({"source": str(reading.source)} | texts | {**changes}).items()
+    ]
+
+
+def _classes(found: Listing) -> list[str]:
+    return sorted(
+        {name for entry in found.entries for name in entry.class_names}, key=natural_order
+    )
+
+
+def _named(reading: Reading, path: Path) -> str:
+    root = reading.locator.root
+    return str(path.relative_to(root) if path.is_relative_to(root) else path)
