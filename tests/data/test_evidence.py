@@ -53,8 +53,7 @@ def groups_are(dataset, truth, *keys):
 def test_a_tree_that_says_more_is_offered_its_pattern(tmp_path, template, pattern, has_splits):
     truth = write(tmp_path, template, PATIENTS)
     text = refusal(tmp_path)
-    assert shlex.quote(f"data.layout={pattern}") in text
-    found = suggested(text)[0]
+    (found,) = (each for each in suggested(text) if each.layout.endswith(f" as {pattern}."))
     check(found, truth, splits=has_splits)
     assert "group" not in pattern or groups_are(
         found, truth, "patient", *["label"] * ("SOB" in template)
@@ -95,7 +94,7 @@ def test_a_pattern_by_hand(tmp_path):
     check(found, truth, sites=True, splits=True)
     assert "does not fit data.layout" in found.skipped[0]
     table(tmp_path / "t.csv", ["path", "label"], ["big_{label}_{n}", "{label}"])
-    check(opened(tmp_path, "data.labels=t.csv", "data.layout=*/*/{site}_*"), truth, sites=True)
+    check(opened(tmp_path, "data.labels=t.csv", "data.layout=*/*/{site}_*"), truth, True, True)
     assert "37 like" in refusal(tmp_path, "data.layout=x/{label}")
     for wrong, why in (
         ("{labels}/*", "Did you mean label"),
@@ -145,7 +144,8 @@ def test_json_labels_win_over_folders_of_cameras(tmp_path, form):
     rows = [row | {"file": f"{row['site']}/{row['n']}.png"} for row in PATIENTS]
     truth = write(tmp_path, "images/{file}", rows)
     (tmp_path / "traps.json").write_text(json.dumps(form(rows)))
-    assert "traps.json" in (text := refusal(tmp_path))
+    text = refusal(tmp_path)
+    assert "traps.json" in text
     check(found := suggested(text)[0], truth)
     assert form is not coco or groups_are(found, truth, "patient")
 
@@ -180,7 +180,8 @@ def test_labels_beside_each_image_and_their_archives(tmp_path):
     truth = write(tmp_path / "set", "pets-00000{part}/{n}.png")
     for path, row in truth.items():
         (tmp_path / path).with_suffix(".cls").write_text(row["label"])
-    assert "*.cls" in (text := refusal(tmp_path / "set"))
+    text = refusal(tmp_path / "set")
+    assert "*.cls" in text
     check(suggested(text)[0], truth)
     (tmp_path / "packed").mkdir()
     with tarfile.open(tmp_path / "packed/pets.tar", "w") as archive:

@@ -77,7 +77,7 @@ def test_deep_images_share_one_white_level(tmp_path):
 
 def test_folders_below_a_class_are_asked_about(tmp_path):
     for digit in 0, 1:
-        write_class(tmp_path / str(digit) / f"patient{digit}", digit, 3)
+        write_class(tmp_path / str(digit) / f"kind{digit}", digit, 3)
     (tmp_path / "info.json").write_text('{"num_samples": 6}')
     with pytest.raises(InputError, match=r"data\.layout=class"):
         census(tmp_path)
@@ -232,7 +232,7 @@ def test_a_groups_images_stay_in_one_split(sites):
     [
         (b"file,class\nx.png,a\n", "no header row with path and label"),
         ("path,label\né.png,a\n".encode("cp1252"), "CSV UTF-8"),
-        (b"path,label\nx.png,a\nx.png,b\n", "line 3 has several labels .x.png is listed twice"),
+        (b"path,label\nx.png,a\nx.png,b\n", "line 3 has several labels .a, b."),
         (b"path,label\nx,y.png,a\n", "line 2: the cells do not match"),
         (b'path,label,note\nx.png,a,"blurry\ny.png,b,\n', "Check its quotes"),
         (b"path,label\nz.png,a\n", "No such file"),

@@ -96,7 +96,7 @@ def test_further_bands_need_a_choice(tmp_path, bands, options):
 def test_infrared_is_not_transparency(tmp_path, suffix):
     path, colour = tmp_path / f"a.{suffix}", np.moveaxis(BANDS[:3], 0, -1)
     Image.fromarray(np.dstack([colour, BANDS[3] // 2 + 60])).save(path)
-    with pytest.raises(UnreadableImage, match="data.channels"):
+    with pytest.raises(UnreadableImage, match=r"data\.channels"):
         decode(path, SHAPE)
     assert shows(decode(path, SHAPE, Rendering(channels=(1, 2, 3))), [0, 1, 2])
 

@@ -9,7 +9,7 @@ from fedsap_app.config.schema import ARCHITECTURES
 from fedsap_app.models import backbones
 from fedsap_app.models.network import build_network
 from fedsap_app.models.planning import plan_model
-from fedsap_app.models.transformers_encoders import from_transformers
+from fedsap_app.models.transformers_encoders import PooledEncoder, load_model
 from fedsap_app.models.weights import locate_weights
 from fedsap_app.protocol.messages import to_record, to_tensors
 from tests.support import RESNET, same
@@ -60,9 +60,8 @@ def test_incomplete_weights_are_an_error_never_a_random_start(tmp_path, name):
 def test_dinov2_in_timm_equals_dinov2_in_transformers(size):
     weights = locate_weights("hf/facebook/dinov2-small")
     ours = backbones.load_backbone("hf/facebook/dinov2-small", weights, size).module
-    theirs = from_transformers(
-        "", weights.read("config.json"), {}, load_file(weights.tensors), size
-    )
+    model = load_model("", weights.read("config.json"), load_file(weights.tensors))
+    theirs = PooledEncoder(model, {}, size, None)
     images = torch.randn(2, 3, size, size, generator=torch.Generator().manual_seed(0))
     torch.testing.assert_close(ours.eval()(images), theirs.eval()(images), atol=1e-3, rtol=1e-3)
 

@@ -78,7 +78,9 @@ class Picture:
             and count - 1 not in chosen
             and (not request.is_whole or _is_transparency(values[..., -1]))
         ):
-            values, alpha = values[..., :-1], _opacity(values[..., -1], request)
+            # Some writers leave the fourth byte empty.
+            is_unused = request.is_whole and not values[..., -1].any() and values.any()
+            values, alpha = values[..., :-1], None if is_unused else _opacity(values[..., -1])
         if len(chosen) and values.shape[2] > 1:
             if chosen.max() >= count:
                 raise ValueError(
@@ -113,9 +115,7 @@ def _is_transparency(band: np.ndarray) -> bool:
     return bool(((sample > 0.02 * top) & (sample < 0.98 * top)).mean() <= 0.5)
 
 
-def _opacity(band: np.ndarray, request: Request) -> np.ndarray | None:
-    if request.is_whole and not band.any():  # Some writers leave the fourth byte empty.
-        return None
+def _opacity(band: np.ndarray) -> np.ndarray:
     if band.dtype == np.uint8:
         return band
     alpha = np.nan_to_num(band)
