@@ -86,10 +86,10 @@ def mugs(source, work, seed, preset):
     return {"auroc": summary["model"]["auroc"], "auroc_alone": summary["alone"]["model"]["auroc"]}
 
 
-def cifar(source, work, seed, preset):
-    """Three sites, each with ten cases of every class."""
-    arrays, random, rows = np.load(source), np.random.default_rng(seed), []
-    images, labels, folder = arrays["x_train"], arrays["y_train"].flatten(), work.parent / "images"
+def cifar_files(source, folder, random):
+    """Rows for three sites, each with ten cases of every class."""
+    arrays, rows = np.load(source), []
+    images, labels = arrays["x_train"], arrays["y_train"].flatten()
     folder.mkdir(parents=True, exist_ok=True)
     for label in np.unique(labels):
         chosen = random.permutation(np.flatnonzero(labels == label)[: 30 * CASE])
@@ -97,7 +97,12 @@ def cifar(source, work, seed, preset):
             if not (path := folder / f"{index}.png").exists():
                 Image.fromarray(images[index]).save(path)
             case = {"site": place // CASE % 3, "group": f"{label}-{place // CASE}"}
-            rows.append({"path": str(path), "label": label, **case})
+            rows.append({"path": str(path), "label": str(label), **case})
+    return rows
+
+
+def cifar(source, work, seed, preset):
+    rows = cifar_files(source, work.parent / "images", np.random.default_rng(seed))
     settings = {"data.source": write_table(work / "cases.csv", rows), "seed": seed}
     summary = summary_of(work / "groups", preset, settings | {"data.unit": "group"})
     single, votes = summary_of(work / "images", preset, settings), []

@@ -75,7 +75,7 @@ def first_clients(summary):
 def among_own_classes(model, run):
     """The pooled model's accuracy at each of the run's clients, choosing among its classes."""
     classifier, each = Classifier(model), []
-    network = classifier._pipeline.network
+    network = classifier._model.pipeline.network
     weights = locate_weights(network.blueprint.name)
     for images in clients_of(run):
         test = np.equal(images.splits, TEST)

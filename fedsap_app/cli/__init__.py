@@ -1,6 +1,7 @@
 """The `fedsap` command. Each command imports what it needs only when it runs."""
 
 import io
+import signal
 import sys
 
 import typer
@@ -9,14 +10,18 @@ from fedsap_app.cli import (
     cache,
     compare,
     deploy,
+    drift,
     evaluate,
+    explain,
     export,
     inspect,
     predict,
     report,
     resume,
+    review,
     run,
 )
+from fedsap_app.cli.help import PlainHelp
 from fedsap_app.common.errors import FedSAPError
 from fedsap_app.common.names import printable
 
@@ -35,6 +40,9 @@ for command in (
     inspect.inspect,
     predict.predict,
     evaluate.evaluate,
+    review.review,
+    explain.explain,
+    drift.drift,
     export.export,
 ):
     app.command()(command)
@@ -42,14 +50,38 @@ app.add_typer(cache.app, name="cache")
 app.add_typer(deploy.app, name="deploy")
 
 
+for each in (
+    *app.registered_commands,
+    *cache.app.registered_commands,
+    *deploy.app.registered_commands,
+):
+    each.cls = PlainHelp
+
+
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # For names that the locale cannot spell.
         sys.stdout.reconfigure(errors="backslashreplace")
+    interruptions = []
+
+    def interrupt(*_: object) -> None:
+        interruptions.append(True)
+        raise KeyboardInterrupt
+
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, interrupt)
     try:
         app()
-    except FedSAPError as error:
+    except (Exception, KeyboardInterrupt) as error:
+        if interruptions:  # Libraries such as pydantic turn it into an error of their own.
+            sys.exit(128 + signal.SIGINT)
+        _exit_with(error)
+
+
+def _exit_with(error: BaseException) -> None:
+    if isinstance(error, FedSAPError):
         print("Error:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
         sys.exit(error.exit_status)
-    except OSError as error:
+    if isinstance(error, OSError):
         print(f"Error: {error}. Check the path, its permissions and free space.", file=sys.stderr)
         sys.exit(1)
+    raise error

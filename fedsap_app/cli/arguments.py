@@ -16,7 +16,7 @@ SuperLink = Annotated[
     str | None,
     typer.Option(metavar="CONNECTION", help="Run on real sites, through this Flower connection."),
 ]
-ModelFolder = Annotated[Path, typer.Argument(help="A client's folder: RUN/clients/ID.")]
+ModelFolder = Annotated[Path, typer.Argument(help="RUN/clients/ID, or a site's state/latest.")]
 Rule = Annotated[
     str | None, typer.Option(help="For papers: head, prototype or all-classes instead.")
 ]

@@ -1,6 +1,6 @@
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -139,14 +139,22 @@ def service(
 
 @app.command()
 def status(
-    folder: ServerFolder = None,
+    folder: Annotated[Path | None, typer.Argument(help="This machine's. Default: this.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="The same as JSON.")] = False,
+    state: State = None,
 ) -> None:
-    """On the server: the sites, the run, and whom it waits for."""
-    from fedsap_app.deploy.layout import server_folder
-    from fedsap_app.deploy.status import read_status
+    """On the server: the sites and the run. At a site: its connection, step and model."""
+    from fedsap_app.deploy import layout
 
-    found = read_status(server_folder(folder))
+    found: Any
+    if ((here := (folder or Path()).expanduser().resolve()) / layout.SITE_SETTINGS).is_file():
+        from fedsap_app.deploy.site_status import read_site_status
+
+        found = read_site_status(here, _changes(None, state, None))
+    else:
+        from fedsap_app.deploy.status import read_status
+
+        found = read_status(layout.server_folder(folder))
     print(found.model_dump_json(indent=1) if as_json else "\n".join(found.lines()))
 
 

@@ -26,6 +26,7 @@ def predict(
     """Name images, or their groups. Writes CSV to standard output: path,label,confidence."""
     from fedsap_app.data.partitioning.census import skipped_note
     from fedsap_app.inference.classifier import Classifier
+    from fedsap_app.inference.prediction import unknown_note
 
     classifier = Classifier(model, rule, trust=trust)
     predictions = classifier.predict(*images, reject=reject, top=top)
@@ -50,10 +51,7 @@ def predict(
         row += [str(each.frame or "")] * has_frames
         writer.writerow(row + [f"{share:.8g}" for share in each.probabilities if probabilities])
     if not reject and (unknown := sum(each.unknown for each in read)):
-        notes.append(
-            f"{unknown} of {len(read)} images are far from every known class, as about 1 in 20 "
-            "known images is. --reject leaves their labels empty."
-        )
+        notes.append(unknown_note(unknown, len(read)))
     notes += classifier.window_note([each.path for each in read if each.outside_window])
     if not classifier.calibrated:
         notes.append("This site had no validation images, so confidence is not calibrated.")

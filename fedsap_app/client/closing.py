@@ -5,7 +5,7 @@ from torch import Tensor
 from fedsap_app.client.finals import Finals
 from fedsap_app.client.restored import RestoredClient
 from fedsap_app.client.sites import AnySite
-from fedsap_app.common.tensors import prefixed
+from fedsap_app.common.tensors import prefixed, save_tensors
 from fedsap_app.evaluation.counts import histograms, reliability
 from fedsap_app.evaluation.delivery import Delivered
 from fedsap_app.evaluation.measures import Measures
@@ -18,6 +18,7 @@ from fedsap_app.inference.folder import ModelCard, save_encoder, write_model_fol
 from fedsap_app.inference.training_images import write_image_list
 from fedsap_app.models.embedding import settled
 from fedsap_app.protocol.messages import Task
+from fedsap_app.runs.folder import OTHERS_SCORES
 from fedsap_app.training.alone import AloneLearner
 from fedsap_app.training.examples import ClientData
 from fedsap_app.training.learner import Learner
@@ -74,6 +75,8 @@ def _deliver_own(finals: Finals) -> Scores:
         if finals.unseen:
             elsewhere = finals.aimed(finals.unseen)[0].predict(data.test)
             scores.unseen = measure(elsewhere, list(client.task.classes.values()))
+            theirs = finals.unseen.scores(data.train, data.validation, data.test)
+            save_tensors(site.state / OTHERS_SCORES, {"scores": theirs}, durable=False)
         if alone := _finished_alone(client):
             _compare_with_alone(finals, alone, tested, scores)
         _save_model(site, client.task, model, scores, data)

@@ -6,7 +6,6 @@ from itertools import compress
 import torch
 
 from fedsap_app.client.owner import NodeConfig
-from fedsap_app.client.pace import Pace
 from fedsap_app.client.site import BLUEPRINT, Site, pin, reading_images
 from fedsap_app.client.sites import kind_of
 from fedsap_app.data.client_images import ClientImages
@@ -17,6 +16,7 @@ from fedsap_app.models.planning import plan_model
 from fedsap_app.models.tuning import blocks_for
 from fedsap_app.privacy.noise import noise_scale
 from fedsap_app.protocol.messages import Enrolment, Request
+from fedsap_app.protocol.pace import Pace
 from fedsap_app.runs.progress import Profile
 from fedsap_app.runs.venue import SIMULATION
 from fedsap_app.tasks.kinds import task_of
@@ -53,7 +53,12 @@ def prepare(node: NodeConfig, request: Request) -> Enrolment:
     if blueprint.is_precomputed or not images.store:  # Arrays are decoded already.
         with reading_images():
             _, enrolment.encoded = load_inputs(
-                images, blueprint, weights, device, site.cores, Pace(site.name)
+                images,
+                blueprint,
+                weights,
+                device,
+                site.cores,
+                Pace("Encoding", "images", site.name),
             )
     shared, shared_images = _shared_counts(images, settings.data.share_minimum)
     learns = TRAIN in images.splits or site.traits.label_free or bool(settings.privacy.epsilon)

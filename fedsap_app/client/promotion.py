@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from fedsap_app.client.site import IMAGES, Site
+from fedsap_app.client.site import Site
 from fedsap_app.common.errors import listing
 from fedsap_app.common.names import fold
 from fedsap_app.common.tables import percent
@@ -16,11 +16,12 @@ from fedsap_app.data.sources.catalogue import aimed_classes
 from fedsap_app.evaluation.predictions import Predictions
 from fedsap_app.geometry.groups import clearly_better
 from fedsap_app.inference import folder as model_files
-from fedsap_app.inference.classifier import Classifier
 from fedsap_app.inference.shelf import LATEST, Shelf, Shelved
+from fedsap_app.inference.stored_model import StoredModel
 from fedsap_app.inference.training_images import TrainingImages
 from fedsap_app.protocol.events import say, warn
 from fedsap_app.protocol.messages import Task
+from fedsap_app.runs.folder import IMAGES
 
 OTHER = "\n"  # The key of no class.
 
@@ -130,11 +131,12 @@ def _predictions(
 ) -> Predictions:
     """The model's answers as probabilities of 0 and 1, for this run's classes and one further."""
     trust = site.model_name if site.model_name in site.settings.plugins else None
-    classifier, card = Classifier(folder, None, site.device, trust), model_files.read_card(folder)
+    model = StoredModel(folder, None, site.device, trust)
+    card = model.card
     as_it_knows = replace(images, rendering=card.rendering, white_level=card.white_level)
     facts = images.targets([*classes, OTHER]), images.groups, images.units
     found = Predictions.of(
-        card.readout, classifier._scores_of(as_it_knows), *map(torch.tensor, facts)
+        card.readout, model.of_listed(as_it_knows).scores, *map(torch.tensor, facts)
     )
     spell = str if card.match_case else fold
     place = {

@@ -1,6 +1,7 @@
 """A client at a real site, under its owner's policy."""
 
 import logging
+import shutil
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -23,9 +24,9 @@ from fedsap_app.client.owner import (
     records_of,
 )
 from fedsap_app.client.promotion import offer
-from fedsap_app.client.site import IMAGES, Site, UnusableImages, pin
+from fedsap_app.client.site import Site, UnusableImages, pin
 from fedsap_app.common.errors import FedSAPError, InputError, PublicError
-from fedsap_app.common.files import private_folder
+from fedsap_app.common.files import WRITING, private_folder
 from fedsap_app.common.names import folder_name, printable, tidy
 from fedsap_app.common.tables import percent
 from fedsap_app.config.registry import methods_with
@@ -45,6 +46,7 @@ from fedsap_app.privacy import classes as class_names
 from fedsap_app.privacy.policy import NO_CLASS, Refusal
 from fedsap_app.protocol.events import say, warn
 from fedsap_app.protocol.messages import Enrolment, Outcome, Problem, Request, Task
+from fedsap_app.runs.folder import IMAGES
 from fedsap_app.runs.venue import DEPLOYMENT
 from fedsap_app.training.learner import Learner
 
@@ -209,7 +211,8 @@ class RealSite(Site):
     def before_closing(self) -> None:
         """Models from before the shelf go on it, since this run's is about to be replaced."""
         with Shelf.opened(self.state.parent):
-            pass
+            for left_by_a_kill in self.state.parent.glob(f"*/.*{WRITING}"):
+                shutil.rmtree(left_by_a_kill, ignore_errors=True)
 
     def after_closing(self, learner: Learner, scores: Scores, task: Task) -> Scores:
         """Tell the owner, and return what the server is told."""

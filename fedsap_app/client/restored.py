@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from fedsap_app.client import resident
-from fedsap_app.client.site import IMAGES
 from fedsap_app.client.sites import AnySite
 from fedsap_app.client.snapshots import Snapshots
 from fedsap_app.common.hardware import keep_freed_memory
@@ -17,6 +16,7 @@ from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.network import Network
 from fedsap_app.models.planning import plan_alone
 from fedsap_app.protocol.messages import Task
+from fedsap_app.runs.folder import IMAGES
 from fedsap_app.training.alone import AloneLearner
 from fedsap_app.training.devices import choose_device, seed_torch
 from fedsap_app.training.examples import ClientData

@@ -12,7 +12,7 @@ from fedsap_app.client.features import keep_features
 from fedsap_app.client.owner import (
     NodeConfig,
 )
-from fedsap_app.client.site import IMAGES, Site, pin
+from fedsap_app.client.site import Site, pin
 from fedsap_app.common.files import write_atomically
 from fedsap_app.common.names import folder_name
 from fedsap_app.common.stored import RESTORE, read_stored
@@ -25,7 +25,7 @@ from fedsap_app.geometry.rules import Rules
 from fedsap_app.inference.training_images import IMAGES as IMAGE_LIST
 from fedsap_app.models.network import Network
 from fedsap_app.protocol.messages import Enrolment, Outcome, Problem, Request, Task
-from fedsap_app.runs.folder import ANSWERS, RunFolder
+from fedsap_app.runs.folder import ANSWERS, IMAGES, RunFolder
 from fedsap_app.runs.venue import SIMULATION
 from fedsap_app.training.learner import Learner
 

@@ -19,8 +19,9 @@ from fedsap_app.privacy.keys import Keys
 from fedsap_app.privacy.ledger import Ledger
 from fedsap_app.privacy.policy import Policy
 from fedsap_app.privacy.uploads import Sender
+from fedsap_app.runs.folder import IMAGES
 
-IMAGES, BLUEPRINT = "share.json", "blueprint.json"
+BLUEPRINT = "blueprint.json"
 
 
 class UnusableImages(InputError):

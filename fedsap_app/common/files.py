@@ -3,6 +3,7 @@
 import hashlib
 import os
 import secrets
+import shutil
 import stat
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -12,6 +13,7 @@ from pathlib import Path
 from fedsap_app.common.errors import InputError
 
 PACKAGE = Path(__file__).resolve().parent.parent
+WRITING = ".writing"
 FORMAT = 1  # Of everything that is stored: run folders, comparisons, tensors and models.
 
 
@@ -36,6 +38,18 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def scratch_folder(target: Path) -> Iterator[Path]:
+    """Beside `target`, for its only writer. One that a killed writer has left is cleared."""
+    scratch = target.with_name(f".{target.name[:200]}{WRITING}")
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir(0o700, parents=True)
+    try:
+        yield scratch
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def flush(path: Path) -> None:

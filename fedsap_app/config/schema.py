@@ -65,6 +65,7 @@ class Description(Section):
     columns: Columns = Columns()
     class_names: Names = ()
     exclude: Names = ()
+    corrections: Names = ()
     several_labels: Literal["stop", "skip"] = "stop"
 
 
@@ -203,6 +204,7 @@ class GeneralSettings(Section):
     checkpoint_seconds: NonNegativeFloat | None = None
     ray_address: Address | None = None
     report: bool = True
+    tensorboard: bool = False
     deadline: PositiveFloat | None = None
     quorum: int | float | None = None
     wait: PositiveFloat = 300.0

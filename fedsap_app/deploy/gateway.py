@@ -14,6 +14,8 @@ from fedsap_app.common.errors import InputError
 from fedsap_app.deploy.layout import (
     ARRIVALS,
     AUTHORITY,
+    ENCODING,
+    PROGRESS_HEADER,
     SERVER_CERTIFICATE,
     SERVER_KEY,
     SITE_HEADER,
@@ -42,6 +44,10 @@ def find_nginx(search_path: str) -> str:
     program = shutil.which(
         os.environ.get("FEDSAP_NGINX") or "nginx", path=os.pathsep.join([search_path, "/usr/sbin"])
     )
+    if program is None and (given := os.environ.get("FEDSAP_NGINX")):
+        raise InputError(
+            f"FEDSAP_NGINX={given} is no program that can be run. Correct or unset it."
+        )
     if program is None:
         raise InputError("The server needs nginx. On Debian or Ubuntu: sudo apt-get install nginx")
     return program
@@ -58,13 +64,14 @@ def nginx_config(server: ServerSettings) -> str:
     """Paths are relative to the server's folder, where this is saved and nginx is started."""
     # Each route names its own upstream path, so that nothing of the caller's path is passed on.
     extra = {"activate-node": f" access_log {ARRIVALS} arrival if=$accepted;"}
+    extra["send-node-heartbeat"] = f" access_log {ENCODING} encoding if=$is_encoding;"
     extra |= dict.fromkeys(LARGE_ROUTES, f" auth_request {ADMIT}; client_max_body_size 6m;")
     routes = "\n".join(
         f"        location = /v1/fleet/{name} {{ proxy_pass https://superlink/v1/fleet/{name};"
         f"{extra.get(name, '')} }}"
         for name in NODE_ROUTES
     )
-    site_header = SITE_HEADER.replace("-", "_")
+    site_header, progress_header = (h.replace("-", "_") for h in (SITE_HEADER, PROGRESS_HEADER))
     temporary = "\n".join(
         f"    {kind}_temp_path {WORK}/nginx-{kind};"
         for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
@@ -80,6 +87,8 @@ http {{
     access_log off;
     server_tokens off;
     log_format arrival '$http_flwr_public_key $http_{site_header}';
+    log_format encoding '$http_flwr_public_key $msec $http_{progress_header}';
+    map $status:$http_{progress_header} $is_encoding {{ "~^200:[0-9]{{1,3}}$" 1; default 0; }}
     limit_conn_zone $binary_remote_addr zone=addresses:1m;
     map $status $accepted {{ 200 1; default 0; }}
 {temporary}

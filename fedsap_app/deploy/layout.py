@@ -9,6 +9,7 @@ import yaml
 from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, field_validator
 
 from fedsap_app.common.errors import InputError, suggest
+from fedsap_app.common.stored import read_stored
 from fedsap_app.config.mistakes import explain
 from fedsap_app.config.schema import OwnData
 from fedsap_app.config.section import Section
@@ -24,12 +25,15 @@ PEERS, RECORDS = "peers", "audit"
 AUTHORITY_KEY = "ca.key"
 NEXT_KEY = "next.key"  # A site's renewed key, until the server knows it.
 ARRIVALS = f"{WORK}/sites.log"  # What each node said of itself when it connected.
+ENCODING = f"{WORK}/encoding.log"  # How far nodes have said that they are with their images.
+ACTIVITY = f"{WORK}/activity.json"  # What a site is doing, or did last.
+PLACES = f"{WORK}/places.json"  # The --state that a site was started with.
 ATTEMPTS = f"{WORK}/attempts.json"  # Flower's runs that the server still looks after.
 NODE_ID = f"{WORK}/node-id"  # That of the node which this start.sh ran last.
 WORKER_SECRET = f"{WORK}/worker.secret"  # Without it, the node's own port gives out no task.
 PULSE = f"{WORK}/pulse"  # Touched by the worker for as long as it is getting on.
 PROXY_VARIABLES = "proxy.env"
-SITE_HEADER = "fedsap-site"
+SITE_HEADER, PROGRESS_HEADER = "fedsap-site", "fedsap-progress"
 CONNECTION = "federation"
 
 
@@ -98,6 +102,12 @@ def read_machine(folder: Path, changes: dict[str, str]) -> ServerSettings | Site
         f"{folder} has no {SITE_SETTINGS} or {SERVER_SETTINGS}. Give the server/ or sites/NAME/ "
         "folder that `fedsap deploy init` wrote."
     )
+
+
+def started_with(folder: Path) -> dict[str, str]:
+    """The state folder that `start.sh` last used, which its options may have moved."""
+    path = folder / PLACES
+    return read_stored(path, dict[str, str], "Delete it.") if path.exists() else {}
 
 
 def read_site(folder: Path, changes: dict[str, str] | None = None) -> SiteSettings:

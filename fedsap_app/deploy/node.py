@@ -1,10 +1,11 @@
 """Usage: node.py SITE_FOLDER DEVICE FLOWER_OPTIONS...
 
-Flower's SuperNode, with four changes through its private names: it says what it runs on, it
-returns at once after a crash, it waits less while a run is under way, and it passes on only whole
+Flower's SuperNode, with four changes through its private names: it says what it runs on and how far
+it is with its images, it returns at once after a crash, it waits less while a run is under way, and it passes on only whole
 messages.
 """
 
+import logging
 import sys
 import time
 from contextlib import suppress
@@ -22,6 +23,7 @@ from flwr.supernode.fleet_http_client import FleetHttpClient
 from fedsap_app.common.code import version
 from fedsap_app.common.files import write_atomically
 from fedsap_app.deploy import layout
+from fedsap_app.deploy.activity import Activity, log_line
 from fedsap_app.deploy.receiving import store_whole_message
 
 FLOWERS_IDLE_SECONDS = 3
@@ -41,6 +43,28 @@ class _Pace:
             time.sleep(min(max((now - self.busy_at) / 10, 0.15), seconds))
 
 
+class _Link(logging.Filter):
+    """One line when the server is lost and one when it is back, for Flower's line at each try."""
+
+    was_up: bool | None = None
+
+    @classmethod
+    def is_up(cls, now: bool) -> None:
+        if cls.was_up != now:
+            cls.was_up = now
+            log_line(
+                "Connected to the server." if now else "The server does not answer. Trying on."
+            )
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if (text := str(record.msg)).startswith(
+            ("Connection attempt failed", "Connection success")
+        ):
+            self.is_up(text.startswith("Connection success"))
+            return False
+        return True
+
+
 class _Client(FleetHttpClient):
     folder: Path
     device: str
@@ -54,6 +78,14 @@ class _Client(FleetHttpClient):
         response = super().ActivateNode(request)
         with suppress(OSError):
             write_atomically(self.folder / layout.NODE_ID, str(response.node_id), durable=False)
+        _Link.is_up(True)
+        return response
+
+    def SendNodeHeartbeat(self, request: Any) -> Any:
+        encoded = Activity.read(self.folder).encoded
+        self._client.headers[layout.PROGRESS_HEADER] = "-" if encoded is None else str(encoded)
+        response = super().SendNodeHeartbeat(request)
+        _Link.is_up(True)
         return response
 
 
@@ -63,6 +95,7 @@ def main() -> None:
     loop.time = SimpleNamespace(sleep=_Pace().sleep)
     loop._pull_and_store_message = partial(store_whole_message, loop._pull_and_store_message)
     vars(fleet_http_connection)["FleetHttpClient"] = _Client
+    logging.getLogger("flwr").addFilter(_Link())
     flower_supernode()
 
 

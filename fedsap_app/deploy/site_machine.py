@@ -28,6 +28,7 @@ def run_site(folder: Path, site: SiteSettings, stopping: threading.Event) -> Non
     for private in state, folder / layout.RECORDS, folder / layout.WORK:
         private_folder(private)
     write_secret(folder / layout.WORKER_SECRET, secrets.token_hex(32).encode())
+    write_secret(folder / layout.PLACES, json.dumps({"state": str(state)}).encode())
     watch = Watch(folder / layout.PULSE)
     print(f"Site {site.site} serves {data}. Its model will be in {state / 'latest'}", flush=True)
     node, worker = site_programs(folder, site, device)
@@ -56,10 +57,12 @@ def run_site(folder: Path, site: SiteSettings, stopping: threading.Event) -> Non
     finally:
         worker.stop(1)
         node.stop()
+        (folder / layout.PULSE).unlink(missing_ok=True)
 
 
 def site_programs(folder: Path, site: SiteSettings, device: str) -> tuple[Program, Program]:
     environment = site_environment(site) | {"FLWR_HOME": str(folder / layout.WORK / "flwr")}
+    environment.setdefault("FLWR_LOG_LEVEL", "WARNING")
     environment.setdefault("FEDSAP_CACHE", str(site.paths(folder)[1] / "cache"))
     python, port = [sys.executable, "-P", "-m"], str(free_port())
     node = [

@@ -21,12 +21,15 @@ from fedsap_app.engines.control import Attempt, Control, Declined, Unanswered
 from fedsap_app.runs.folder import RunFolder
 from fedsap_app.runs.whereabouts import Whereabouts
 
+HEARTBEAT_SECONDS = 40.0  # Flower's are about 30 apart.
+
 
 class SiteStatus(BaseModel):
     name: str
     online: bool
     device: str | None  # Both as of its last connection.
     version: str | None
+    encoded: int | None = None  # In percent, while it prepares its images and may say so.
 
 
 class RunStatus(BaseModel):
@@ -55,6 +58,8 @@ class Status(BaseModel):
             for site in self.sites
         ]
         yield from table([["Site", "state", "device", "version"], *rows])
+        for site in (site for site in self.sites if site.encoded is not None):
+            yield printable(f"{site.name} has encoded {site.encoded}% of its images.")
         if other := [site.name for site in self.sites if site.version not in (None, self.version)]:
             yield f"The server has version {self.version}. Install it at {listing(other)}."
         yield ""
@@ -69,9 +74,7 @@ class Status(BaseModel):
 def read_status(folder: Path) -> Status:
     control = _control(folder)
     online = {node.public_key for node in control.nodes() if node.status == "online"}
-    log = folder / layout.ARRIVALS
-    lines = log.read_text("ascii", "replace").splitlines() if log.exists() else []
-    said = {words[0]: words[1:] for words in map(str.split, lines) if words}
+    said, encoding = (_last_words(folder / name) for name in (layout.ARRIVALS, layout.ENCODING))
     sites = []
     for path in sorted(
         folder.glob(f"{layout.PUBLIC_KEYS}/{KEY_FILES}"), key=lambda p: natural_order(p.stem)
@@ -79,12 +82,26 @@ def read_status(folder: Path) -> Status:
         key = as_flower_has_it(path) or b""
         words = [printable(word[:20]) for word in said.get(b64encode(key).decode(), [])]
         device, code = words if len(words) == 2 else (None, None)
+        when, percent = encoding.get(b64encode(key).decode(), ["0", "0"])
+        encoded = int(percent) if time.time() - float(when) < HEARTBEAT_SECONDS else None
         sites.append(
-            SiteStatus(name=tidy(path.stem), online=key in online, device=device, version=code)
+            SiteStatus(
+                name=tidy(path.stem),
+                online=key in online,
+                device=device,
+                version=code,
+                encoded=encoded,
+            )
         )
     attempts = [attempt for attempt in control.attempts(100) if not attempt.config.get("fetch")]
     shown = {a.first: a for a in reversed(attempts) if not a.is_over}.values() or attempts[:1]
     return Status(version=version(), sites=sites, runs=[_describe(folder, a) for a in shown])
+
+
+def _last_words(log: Path) -> dict[str, list[str]]:
+    """By the key with which each line of the gateway's begins."""
+    lines = log.read_text("ascii", "replace").split("\n")[:-1] if log.exists() else []
+    return {words[0]: words[1:] for words in map(str.split, lines) if words}
 
 
 def stop_runs(folder: Path) -> Iterator[str]:

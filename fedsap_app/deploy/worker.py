@@ -34,6 +34,7 @@ from fedsap_app.common.network import is_listening
 from fedsap_app.deploy import layout
 from fedsap_app.deploy.bundles import Bundle
 from fedsap_app.deploy.pulse import Pulse
+from fedsap_app.deploy.recorder import Recorder
 from fedsap_app.engines.grids import poll_sooner
 from fedsap_app.privacy import audit
 from fedsap_app.protocol.messages import Problem, header
@@ -84,18 +85,20 @@ class Gate:
         audit.append(self.records, entry)
 
 
-def answer(client: RuntimeHttpClient, gate: Gate, pulse: Pulse) -> bool:
+def answer(client: RuntimeHttpClient, gate: Gate, pulse: Pulse, recorder: Recorder) -> bool:
     """Returns whether this process is fit for another message: after a failure, CUDA may not be."""
     heartbeat = HeartbeatSender(make_task_heartbeat_fn_http(client))
     heartbeat.start()
     message, context, run, fab = pull_task_input(client)
     pulse.allow(message.metadata.ttl + HANDOVER_SECONDS)
-    try:
-        reply = gate.choose(fab, run)(message, context)
-    except Exception as error:
-        logging.getLogger("flwr").exception("The ClientApp failed")
-        reason = f"it raised {type(error).__name__}. Its own log says more."
-        reply = Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
+    with recorder.answering(message) as replies:
+        try:
+            reply = gate.choose(fab, run)(message, context)
+        except Exception as error:
+            logging.getLogger("flwr").exception("The ClientApp failed")
+            reason = f"it raised {type(error).__name__}. Its own log says more."
+            reply = Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
+        replies.append(reply)
     pulse.allow(HANDOVER_SECONDS)
     push_message(client, reply, context)
     heartbeat.stop()
@@ -107,6 +110,7 @@ def main(port: str, site: str, folder: str, approved: str) -> None:
     code_hash()  # That of the code in memory, whatever is installed later.
     pulse = Pulse(Path(folder) / layout.PULSE)
     gate = Gate(site, Path(folder) / layout.RECORDS, approved.split(","))
+    recorder = Recorder(Path(folder), layout.read_site(Path(folder)).policy.progress)
     poll_sooner(sys.modules[pull_task_input.__module__], "pull_and_inflate_object_from_tree")
     while not is_listening(int(port)):
         time.sleep(0.1)
@@ -128,7 +132,7 @@ def main(port: str, site: str, folder: str, approved: str) -> None:
             )
             continue
         with closing(connect(RuntimeTokenHttpInterceptor(task.token))) as client:
-            if not answer(client, gate, pulse):
+            if not answer(client, gate, pulse, recorder):
                 return
         worked_at = time.monotonic()
 

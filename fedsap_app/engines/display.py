@@ -8,7 +8,7 @@ from rich.table import Column
 
 from fedsap_app.common.errors import RunError
 from fedsap_app.common.names import printable
-from fedsap_app.protocol.events import Encoding, Event, FolderNamed, OnRound, RoundDone, RoundScored
+from fedsap_app.protocol.events import Event, FolderNamed, OnRound, RoundDone, RoundScored, Working
 
 
 class Display:
@@ -50,9 +50,9 @@ class Display:
     def take(self, event: Event) -> None:
         if isinstance(event, RoundScored):
             self._call_back(event)
-        elif isinstance(event, Encoding) and self.live:
+        elif isinstance(event, Working) and self.live:
             total = event.total if event.done < event.total else None
-            self.status("Encoding" if total else "Preparing the clients")
+            self.status(event.step if total else "Working")
             detail = printable(event.detail) * bool(total)
             self.bar.reset(self.task, completed=event.done, total=total or None, detail=detail)
         elif isinstance(event, RoundDone) and self.live:

@@ -80,6 +80,12 @@ def start(run_config: Mapping[str, str], connection: str, name: str = "fedsap") 
         answer = {"error-message": done.stdout + done.stderr}
     if not answer.get("success"):
         reason = " ".join(str(answer.get("error-message")).split())
+        if re.search(
+            "unavailable|connection refused|could not connect|unable to connect", reason.lower()
+        ):
+            raise RunError(
+                f"The SuperLink {connection!r} does not answer. Start the server, or its tunnel."
+            )
         raise (InputError if "not found" in reason.lower() else RunError)(
             f"Cannot use the SuperLink {connection!r}: {reason} Check that it is running, and that "
             "`flwr config list` shows this connection."

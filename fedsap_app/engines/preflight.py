@@ -51,6 +51,10 @@ def check_machine(settings: Settings, progress: Progress | None = None) -> None:
     if progress and not progress.venue.clients_in_run_folder:
         raise InputError("That run belongs to real sites. Add --superlink CONNECTION.")
     check_plugins(settings)
+    if settings.tensorboard:
+        from fedsap_app.report.board import check_installed
+
+        check_installed()
     if settings.ray_address and settings.engine == "ray":
         _check_cluster(settings.ray_address)
     elif settings.device == "cuda" and not count_gpus():

@@ -78,6 +78,9 @@ class Delivered:
     def predict(self, *parts: Examples) -> Predictions:
         return Predictions.of(self.readout, *self._scored(*parts))
 
+    def scores(self, *parts: Examples) -> Tensor:
+        return self._scored(*parts)[0]
+
     def held_out(self, data: ClientData) -> Predictions:
         """For the validation images, and for the training images where folds held those out."""
         return Predictions.of(self.readout, *self._held_out(data))

@@ -1,8 +1,8 @@
 """Naming images with a client's saved model."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from itertools import compress, islice
+from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -10,47 +10,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fedsap_app.common.errors import InputError, listing, suggest
+from fedsap_app.common.errors import InputError, listing
 from fedsap_app.common.names import printable
-from fedsap_app.common.tensors import moved, under
 from fedsap_app.config.loading import Overrides
-from fedsap_app.config.plugins import is_import_path, look_in_working_directory
-from fedsap_app.data.client_images import ClientImages
-from fedsap_app.data.dataset import Pixels
-from fedsap_app.data.formats.files import UnreadableImage
-from fedsap_app.data.pixels import conform, decode_frames
 from fedsap_app.data.sources.tables import SEVERAL
 from fedsap_app.data.window import spelt
 from fedsap_app.evaluation.predictions import Predictions
-from fedsap_app.geometry.rules import Rules
 from fedsap_app.inference.assessment import Assessment
 from fedsap_app.inference.export import export_onnx
 from fedsap_app.inference.finding import find_images
-from fedsap_app.inference.folder import COPY_AGAIN, ENCODER, TENSORS, read_card, read_tensors
 from fedsap_app.inference.labelled import read_labelled
-from fedsap_app.inference.pipeline import Answering, Pipeline
+from fedsap_app.inference.pipeline import Answering
 from fedsap_app.inference.prediction import Prediction
+from fedsap_app.inference.stored_model import StoredModel
 from fedsap_app.inference.training_images import IMAGES, TrainingImages
-from fedsap_app.models.embedding import embed
-from fedsap_app.models.front import Front
-from fedsap_app.models.network import as_input, build_network
-from fedsap_app.models.weights import locate_weights
-from fedsap_app.training.devices import choose_device
-from fedsap_app.training.inputs import load_inputs
-
-BATCH = 32
-
-
-@dataclass(frozen=True)
-class _Scored:
-    """Of some files. All but the last have an entry for each frame that could be read."""
-
-    rows: list[int]  # The files' numbers.
-    frames: list[int | None]
-    outside_window: list[bool]
-    scores: Tensor
-    distances: Tensor | None
-    problems: dict[int, str]
 
 
 class Classifier:
@@ -67,51 +40,15 @@ class Classifier:
         device: str = "auto",
         trust: str | None = None,
     ) -> None:
-        self._folder = folder = Path(folder).expanduser().absolute()
-        self._card = card = read_card(folder)
-        self.classes = list(card.classes)
-        self.rule = (rule or card.default_rule).replace("_", "-")
-        key = self.rule.replace("-", "_")
-        if key not in card.temperatures:
-            known = [name.replace("_", "-") for name in card.temperatures]
-            raise InputError(f"A {card.method} model has no rule {rule!r}. {suggest(key, known)}")
-        self.calibrated = card.temperatures[key] is not None
-        self._readout, self._task = card.readout, card.readout.learning_task
-        if key != card.default_rule and (card.readout.thresholds or card.readout.pooling):
-            raise InputError(
-                "This model's thresholds, or its answers for groups, hold for its own rule only. "
-                "Leave out --rule."
-            )
+        self._model = model = StoredModel(folder, rule, device, trust)
+        self._card, self._readout, self._task = model.card, model.readout, model.task
+        self.classes = list(model.card.classes)
+        self.rule = model.pipeline.rule.replace("_", "-")
+        self.calibrated = model.card.temperatures[model.pipeline.rule] is not None
+        self.threshold = model.card.unknown_beyond  # None if the model cannot tell unknown images.
         # The probability from which a class is named, where a target has set one.
-        self.class_thresholds = {self.classes[n]: p for n, p in card.readout.thresholds.items()}
-        self.answers_groups = card.readout.pooling is not None
-        self._device = choose_device(device)
-        tensors = moved(read_tensors(folder, card), self._device)
-        blueprint = card.blueprint
-        self._weights = weights = locate_weights(
-            blueprint.name, folder / ENCODER if blueprint.weights_digest else None
-        )
-        if weights and weights.digest != blueprint.weights_digest:
-            raise InputError(f"{weights.tensors} has changed. Copy the model folder again.")
-        if is_import_path(blueprint.name) and blueprint.name != trust:
-            # Otherwise a model folder from elsewhere could name any function to be called.
-            raise InputError(
-                f"This model is built by calling {blueprint.name}. If you trust that, add "
-                f"--trust {blueprint.name} (in Python, trust=...)."
-            )
-        if trust:
-            look_in_working_directory(trust)
-        network = build_network(blueprint, self._task.outputs(len(card.classes)), weights)
-        try:
-            network.load_state_dict(under("network/", tensors))
-            rules = Rules.from_tensors(under("rules/", tensors))
-        except (RuntimeError, KeyError):
-            raise InputError(f"{folder / TENSORS} is another run's. {COPY_AGAIN}") from None
-        frozen = Front(blueprint, weights, self._device)
-        pipeline = Pipeline(frozen, network, rules, key, card.temperatures[key] or 1.0)
-        pipeline.centres = tensors.get("centres")
-        self.threshold = card.unknown_beyond  # None if the model cannot tell unknown images.
-        self._pipeline = pipeline.to(self._device).eval()
+        self.class_thresholds = {self.classes[n]: p for n, p in model.readout.thresholds.items()}
+        self.answers_groups = model.readout.pooling is not None
 
     def predict(self, *paths: str | Path, reject: bool = False, top: int = 1) -> list[Prediction]:
         """One prediction for each image file, and for each image anywhere below a folder.
@@ -127,10 +64,10 @@ class Classifier:
             raise InputError(f"Cannot list the top {top}. Give 1 to {len(self.classes)} classes.")
         column, channels = self._readout.group_column, self._card.any_rendering.channels
         found = find_images(paths, self.answers_groups, column, channels)
-        scored, names = self._score_files(found.files), found.groups or [""] * len(found.files)
+        scored, names = self._model.of_files(found.files), found.groups or [""] * len(found.files)
         numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
         groups = torch.tensor([numbers[names[row]] for row in scored.rows])
-        shares, deciding, places = self._readout.answers(scored.scores, groups)
+        shares, deciding, places = self._readout.answers(scored.outputs.scores, groups)
         named = {
             (n, 0): Prediction(found.files[n], None, None, why)
             for n, why in scored.problems.items()
@@ -138,7 +75,11 @@ class Classifier:
         each = shares, self._readout.calls(shares), deciding.tolist(), places.bincount().tolist()
         for probabilities, calls, image, size in zip(*each, strict=True):
             row, ranking = scored.rows[image], self._ranking(probabilities, calls)[:top]
-            far = None if scored.distances is None else float(scored.distances[image])
+            far = (
+                None
+                if self._model.pipeline.centres is None
+                else float(scored.outputs.distances[image])
+            )
             unknown = far is not None and self.threshold is not None and far > self.threshold
             is_rejected = reject and unknown
             named[row, image] = Prediction(
@@ -163,13 +104,13 @@ class Classifier:
 
         A model that `answers_groups` takes them as one group, and gives one row.
         """
-        scores = self._run_arrays(images)[0]
+        scores = self._model.of_arrays(images).scores
         return self._readout.answers(scores, torch.zeros(len(scores))).probabilities.numpy()
 
     def distances(self, images: Iterable[np.ndarray]) -> np.ndarray:
         """Each such array's distance to the nearest known class, to compare with `threshold`."""
         self._check_can_reject()
-        return self._run_arrays(images)[1].numpy()
+        return self._model.of_arrays(images).distances.numpy()
 
     def evaluate(
         self,
@@ -184,7 +125,7 @@ class Classifier:
         The images that the model trained on, their copies and the rest of their groups are left
         out unless `include_training` is set. Raises `InputError` if no image is left.
         """
-        seen = TrainingImages.of(self._folder, self._card)
+        seen = TrainingImages.of(self._model.folder, self._card)
         found = read_labelled(self._card, Path(source), split, overrides, seen)
         rows = np.flatnonzero(include_training | ~found.trained_on)
         if not len(rows):
@@ -192,7 +133,7 @@ class Classifier:
                 f"The model trained on every image in {Path(source).absolute()}, on a copy or on "
                 "its group. Give other images, or add --include-training to score them anyway."
             )
-        scored = self._score_files([found.paths[row] for row in rows])
+        scored = self._model.of_files([found.paths[row] for row in rows])
         skipped = [f"{found.paths[rows[n]]}: {why}" for n, why in scored.problems.items()]
         rows, trained = rows[scored.rows], int(found.trained_on.sum())
         targets, groups, units = (
@@ -204,7 +145,7 @@ class Classifier:
         unknown = list(compress(classes[known:], is_there[known:]))
         if not self._task.is_exclusive:
             classes, targets = self.classes, targets[:, :known]
-        predictions = Predictions.of(self._readout, scored.scores, targets, groups, units)
+        predictions = Predictions.of(self._readout, scored.outputs.scores, targets, groups, units)
         shares = F.pad(predictions.probabilities, (0, len(classes) - known))
         return Assessment.of_predictions(
             replace(predictions, probabilities=shares),
@@ -243,17 +184,12 @@ class Classifier:
     def export_onnx(self, path: str | Path) -> None:
         """Write one ONNX file with the class names and the preprocessing in its metadata."""
         export_onnx(
-            Answering(self._pipeline, self._readout).eval(),
+            Answering(self._model.pipeline, self._readout).eval(),
             self._card,
             self.rule,
             Path(path),
-            self._device,
+            self._model.device,
         )
-
-    def _scores_of(self, images: ClientImages) -> Tensor:
-        """For a site's own images, whose features are probably in the cache."""
-        inputs, _ = load_inputs(images, self._card.blueprint, self._weights, self._device)
-        return self._pipeline.scores(*embed(self._pipeline.network, inputs.to(self._device))).cpu()
 
     def _ranking(self, shares: Tensor, calls: Tensor) -> tuple[tuple[str, float], ...]:
         if not self._task.is_exclusive:
@@ -268,38 +204,3 @@ class Classifier:
                 "This model cannot reject unknown images: an earlier version stored it, or its "
                 "site had too few images to set a threshold. `fedsap resume RUN` writes it anew."
             )
-
-    def _score_files(self, files: list[Path]) -> _Scored:
-        shape, rendering = self._card.blueprint.shape, self._card.any_rendering
-        rows, outside, problems = [], [], {}
-        frames: list[int | None] = []
-
-        def pixels() -> Iterable[Pixels]:
-            for row, path in enumerate(files):
-                try:
-                    decoded = decode_frames(path, shape, rendering)
-                except UnreadableImage as error:
-                    problems[row] = error.reason
-                    continue
-                # A volume's empty first slices say nothing about its scale.
-                outside.extend([all(misses for _, misses in decoded)] * len(decoded))
-                rows.extend([row] * len(decoded))
-                frames.extend(range(1, len(decoded) + 1) if len(decoded) > 1 else [None])
-                yield from (image for image, _ in decoded)
-
-        scores, *distances = self._run(pixels())
-        return _Scored(rows, frames, outside, scores, next(iter(distances), None), problems)
-
-    def _run_arrays(self, images: Iterable[np.ndarray]) -> list[Tensor]:
-        shape, rendering = self._card.blueprint.shape, self._card.any_rendering
-        return self._run(conform(np.asarray(image), shape, rendering) for image in images)
-
-    @torch.no_grad()
-    def _run(self, images: Iterable[Pixels]) -> list[Tensor]:
-        """The pipeline's outputs, on the CPU."""
-        parts, remaining = [], iter(images)
-        while batch := list(islice(remaining, BATCH)):
-            outputs = self._pipeline(as_input(torch.from_numpy(np.stack(batch)).to(self._device)))
-            parts.append([output.cpu() for output in outputs])
-        nothing = [torch.zeros(0, self._task.outputs(len(self.classes))), torch.zeros(0)]
-        return [torch.cat(column) for column in zip(*parts, strict=True)] or nothing

@@ -1,7 +1,7 @@
 """Finding the images that `predict` is given, and the groups that they form."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fedsap_app.common.errors import InputError, listing
@@ -18,9 +18,9 @@ from fedsap_app.data.sources.walk import Tree, walk
 
 @dataclass
 class Found:
-    files: list[Path] = field(default_factory=list)
-    groups: list[str] = field(default_factory=list)  # Each file's, if groups were asked for.
-    others: dict[Path, str] = field(default_factory=dict)  # Why each is no image.
+    files: list[Path]
+    groups: list[str]  # Each file's, if groups were asked for.
+    others: dict[Path, str]  # Why each is no image.
 
 
 def find_images(
@@ -30,7 +30,18 @@ def find_images(
 
     `column` is the one that named the groups in training.
     """
-    found, entries = Found(), []
+    entries, others = find_entries(paths, by_group, column)
+    return Found(
+        [entry.path for entry in entries], _named(entries, channels) if by_group else [], others
+    )
+
+
+def find_entries(
+    paths: Iterable[str | Path], by_group: bool, column: str | None
+) -> tuple[list[Entry], dict[Path, str]]:
+    """With the groups that tables give, and the files that are no images."""
+    entries: list[Entry] = []
+    others: dict[Path, str] = {}
     for path in map(Path, paths):
         if not (path.is_symlink() or path.exists()):
             raise InputError(f"There is no {path.absolute()}. Give image files or folders.")
@@ -47,10 +58,8 @@ def find_images(
         grouped = _from_tables(tree.images, tables, locator, column)
         used = {table.path for table in tables if any(entry.group for entry in grouped)}
         entries += grouped
-        found.others |= {other: why for other, why in tree.others.items() if other not in used}
-    found.files = [entry.path for entry in entries]
-    found.groups = _named(entries, channels) if by_group else []
-    return found
+        others |= {other: why for other, why in tree.others.items() if other not in used}
+    return entries, others
 
 
 def _listed_in(table: Table, column: str | None) -> list[Entry]:

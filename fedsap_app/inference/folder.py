@@ -3,14 +3,21 @@
 import hashlib
 import json
 import shutil
-import tempfile
+from collections.abc import Mapping
 from itertools import compress
 from pathlib import Path
 
 from pydantic import BaseModel, Field
 
 from fedsap_app.common.errors import InputError, listing
-from fedsap_app.common.files import FORMAT, file_digest, private_folder, write_secret
+from fedsap_app.common.files import (
+    FORMAT,
+    file_digest,
+    private_folder,
+    scratch_folder,
+    write_secret,
+)
+from fedsap_app.common.names import fold, tidy
 from fedsap_app.common.stored import damaged, read_stored
 from fedsap_app.common.tensors import Tensors, load_tensors, save_tensors, under
 from fedsap_app.config.registry import METHODS, traits_of
@@ -48,6 +55,12 @@ class ModelCard(BaseModel):
     readout: Readout = Readout()
     scores: Scores
 
+    def keys_of(self, own: Mapping[str, str]) -> list[str]:
+        """For each class, its key among a site's `own`, or else one that the site does not have."""
+        spell = tidy if self.match_case else fold
+        keys = {spell(name): key for key, spelling in own.items() for name in (key, spelling)}
+        return [keys.get(spell(name), f"\n{name}") for name in self.classes]
+
     @property
     def any_rendering(self) -> AnyRendering:
         return self.rendering or WhiteLevel(self.white_level)
@@ -58,7 +71,7 @@ def write_model_folder(
 ) -> None:
     """An earlier model at `folder` is removed only once the new one is whole."""
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as scratch:
+    with scratch_folder(folder) as scratch:
         private_folder(new := Path(scratch) / "new")
         save_tensors(new / TENSORS, tensors, seal=False)
         checksums = {TENSORS: file_digest(new / TENSORS)}

@@ -13,6 +13,7 @@ from fedsap_app.data.groups import join_groups
 from fedsap_app.data.sources.advice import list_files
 from fedsap_app.data.sources.catalogue import class_key, marks_of, spelling
 from fedsap_app.data.sources.checking import Images
+from fedsap_app.data.sources.corrections import corrected
 from fedsap_app.data.sources.entries import Entry
 from fedsap_app.data.sources.folders import read_tree
 from fedsap_app.data.sources.listings import Reading
@@ -65,6 +66,7 @@ def read_labelled(
             key=lambda each: sum(class_key(e.label, naming) in known for e in each.entries),
         )
         found = reading.with_groups(reading.with_splits(found, []))
+    found = corrected(found, naming, reading.locator.root)
     entries, skipped = [entry for entry in found.entries if entry.is_labelled], list(found.skipped)
     wanted = {e for e in entries if split is None or e.split == SPLIT_WORDS[split]}
     written = {name for entry in wanted for name in entry.class_names}

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from fedsap_app.geometry.novelty import KEPT
+
 
 @dataclass(frozen=True)
 class Prediction:
@@ -30,3 +32,16 @@ class Prediction:
     group: str | None = None
     images: int = 1
     frame: int | None = None  # From 1, in a file with several.
+
+
+def unknown_note(unknown: int, total: int) -> str:
+    """The threshold is itself an estimate, so a share must be clearly above what it allows."""
+    from scipy.stats import binom
+
+    text, usual = f"{unknown} of {total} images are far from every known class", 1 - KEPT
+    if unknown > 1.5 * usual * total and binom.sf(unknown - 1, total, usual) < 0.01:
+        return (
+            f"{text}. That is {unknown / total:.0%}, where about {usual:.0%} is usual, so the "
+            "images may have changed. `fedsap drift` says how, and --reject leaves those labels empty."
+        )
+    return f"{text}, as about 1 in 20 known images is. --reject leaves their labels empty."

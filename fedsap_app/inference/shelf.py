@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import tempfile
 import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -13,7 +12,7 @@ from filelock import FileLock
 from pydantic import BaseModel
 
 from fedsap_app.common.errors import InputError, listing
-from fedsap_app.common.files import FORMAT, file_digest, write_atomically
+from fedsap_app.common.files import FORMAT, file_digest, scratch_folder, write_atomically
 from fedsap_app.common.stored import read_stored
 
 MODELS, LATEST = "models", "latest"
@@ -89,7 +88,7 @@ class Shelf:
         )
         while self.folder(model.number).exists():  # From a process that died before `_save`.
             model.number += 1
-        with tempfile.TemporaryDirectory(prefix=".", dir=self.path.parent) as scratch:
+        with scratch_folder(self.path.parent / "next") as scratch:
             copy = shutil.copytree(source, Path(scratch) / "new", copy_function=_link_or_copy)
             copy.rename(self.folder(model.number))
         self.index.models.append(model)

@@ -37,6 +37,7 @@ class Policy(Section):
     feature_maps: bool = False
     single_uploads: bool = False
     whole_matrix: bool = False
+    progress: bool = True  # Whether the operator sees what share of the images is encoded.
     share_minimum: PositiveInt = 3
     smallest_cohort: int = Field(2, ge=2)
     epsilon: PositiveFloat | None = None

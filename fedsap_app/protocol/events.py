@@ -4,9 +4,10 @@ import json
 import logging
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -39,10 +40,20 @@ class RoundScored(Event):
     round: int
     metrics: dict[str, float]
 
+    @classmethod
+    def of(cls, row: Mapping[str, Any]) -> "RoundScored":
+        flat: dict[str, Any] = {}
+        for group, values in row.items():
+            is_group = isinstance(values, dict)
+            flat |= {f"{group}/{k}": v for k, v in values.items()} if is_group else {group: values}
+        metrics = {name: value for name, value in flat.items() if isinstance(value, int | float)}
+        return cls(round=row["round"], metrics=metrics)
 
-class Encoding(Event):
-    """How far a client is with its images. Only some have a text, so that a log stays short."""
 
+class Working(Event):
+    """How far a long step is. Only some have a text, so that a log stays short."""
+
+    step: str
     detail: str
     done: int
     total: int

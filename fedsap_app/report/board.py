@@ -1,26 +1,49 @@
 """Per-round metrics as TensorBoard event files."""
 
 import shutil
+from collections.abc import Iterable, Mapping
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from fedsap_app.common.errors import InputError
 from fedsap_app.report.subject import Subject
 
+BOARD = "tensorboard"
+
+
+def check_installed() -> None:
+    if find_spec("tensorboard") is None:
+        raise InputError("TensorBoard needs that extra: pip install '.[tensorboard]'.")
+
+
+class Board:
+    """One run's. It starts from the lines of `metrics.jsonl` so far, in place of earlier files."""
+
+    def __init__(self, folder: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+        check_installed()
+        from torch.utils.tensorboard import SummaryWriter
+
+        shutil.rmtree(folder, ignore_errors=True)
+        self.writer = SummaryWriter(folder, purge_step=0)
+        for row in rows:
+            self.add(row)
+
+    def add(self, row: Mapping[str, Any]) -> None:
+        for section in "accuracy", "validation", "train", "loss_weights", "bytes":
+            for name, value in row.get(section, {}).items():
+                if value is not None:
+                    self.writer.add_scalar(f"{section}/{name}", value, row["round"])
+        self.writer.flush()
+
+    def close(self) -> None:
+        self.writer.close()
+
 
 def write_tensorboard(folder: Path) -> Path:
-    if find_spec("tensorboard") is None:
-        raise InputError("--tensorboard needs that extra: pip install '.[tensorboard]'.")
-    from torch.utils.tensorboard import SummaryWriter
-
+    check_installed()
     subject = Subject.open(folder.expanduser().resolve())
-    root = subject.folder / "tensorboard"
-    shutil.rmtree(root, ignore_errors=True)
+    shutil.rmtree(root := subject.folder / BOARD, ignore_errors=True)
     for run in (run for group in subject.distinct for run in group.runs.values()):
-        with SummaryWriter(root / run.path.name) as writer:
-            for row in run.read_metrics():
-                for section in "accuracy", "validation", "train", "loss_weights", "bytes":
-                    for name, value in row.get(section, {}).items():
-                        if value is not None:
-                            writer.add_scalar(f"{section}/{name}", value, row["round"])
+        Board(root / run.path.name, run.read_metrics()).close()
     return root

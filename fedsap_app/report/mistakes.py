@@ -13,24 +13,24 @@ from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.dataset import TEST, Pixels
 from fedsap_app.data.sources.opening import restore_arrays
 from fedsap_app.evaluation.predictions import Predictions
-from fedsap_app.inference.classifier import Classifier
 from fedsap_app.inference.folder import read_card
+from fedsap_app.inference.stored_model import StoredModel
 from fedsap_app.report.chart import Chart
 from fedsap_app.report.lettering import shown
-from fedsap_app.runs.folder import RunFolder
+from fedsap_app.runs.folder import IMAGES, RunFolder
 
 SHOWN, PER_ROW = 24, 6
 
 
 def _mistakes(
-    site: str, images: ClientImages, pixels: Pixels, model: Classifier, classes: dict[str, str]
+    site: str, images: ClientImages, pixels: Pixels, model: StoredModel, classes: dict[str, str]
 ) -> Iterator[tuple[float, dict[str, str], Pixels]]:
     """A group is shown by the image that decided."""
-    scores, names = model._run_arrays(pixels)[0], list(classes.values())
+    scores, names = model.of_pixels(pixels).scores, list(classes.values())
     targets, units = torch.from_numpy(images.targets(list(classes))), torch.tensor(images.units)
-    table = Predictions.of(model._readout, scores, targets, units, units)
+    table = Predictions.of(model.readout, scores, targets, units, units)
     deciding, outputs = (
-        model._readout.answers(scores, units).deciding,
+        model.readout.answers(scores, units).deciding,
         table.task.output_names(names),
     )
     for wrong in (~table.right).nonzero().flatten():
@@ -55,12 +55,12 @@ def mistakes_chart(run: RunFolder) -> Chart:
         raise InputError("--mistakes runs built-in models only. Use `fedsap predict --trust`.")
     for number, site in enumerate(progress.members):
         model = run.path / "clients" / folder_name(site)
-        images = ClientImages.read(run.client_state(number) / "share.json")
+        images = ClientImages.read(run.client_state(number) / IMAGES)
         if not (rows := [row for row, split in enumerate(images.splits) if split == TEST]):
             continue
         restore_arrays(images, run.settings().data)
         classifier, pixels = (
-            Classifier(model),
+            StoredModel(model),
             images.decode(rows, read_card(model).blueprint.shape),
         )
         tested = images.subset(rows)

@@ -23,7 +23,7 @@ INCHES, MARK = 0.8, "FedSAP preview"
 
 
 def draw_preview(partition: Partition, settings: Settings, path: Path) -> None:
-    _check_target(path)
+    check_picture_name(path)
     dataset, clients, name = (
         partition.dataset,
         partition.names[:MOST_CLIENTS],
@@ -61,11 +61,13 @@ def draw_preview(partition: Partition, settings: Settings, path: Path) -> None:
         )
 
 
-def _check_target(path: Path) -> None:
+def check_picture_name(path: Path) -> None:
     if path.suffix.lower() != ".png":
-        raise InputError(f"--preview {path} must end in .png.")
+        raise InputError(f"{path} must end in .png.")
     with suppress(OSError), Image.open(path, formats=["PNG"]) as earlier:
         if earlier.info.get("Software") == MARK:
             return
     if path.exists():
-        raise InputError(f"{path} exists, and is no earlier preview. Choose another name.")
+        raise InputError(
+            f"{path} exists, and is no earlier preview or explanation. Choose another name."
+        )

@@ -28,11 +28,13 @@ from fedsap_app.migrations.settings import stored_settings
 from fedsap_app.runs.progress import Progress, read_progress
 
 ADJUSTABLE = (
-    *("rounds", "eval_every", "eval_sampled", "report", "deadline", "quorum", "wait"),
+    *("rounds", "eval_every", "eval_sampled", "deadline", "quorum", "wait"),
+    *("report", "tensorboard"),
     *("engine", "device", "workers", "together", "ray_address", "checkpoint_seconds"),
 )
 LOCK_SECONDS = 10
-ANSWERS = "answers.json"
+# In a client's folder: its images, which test images it named rightly, and the others' view of all.
+IMAGES, ANSWERS, OTHERS_SCORES = "share.json", "answers.json", "others.safetensors"
 SCORES_HEADER = "round,client,measure,rule,value\n"
 
 

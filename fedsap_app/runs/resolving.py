@@ -18,6 +18,7 @@ def resolve(settings: Settings) -> Settings:
         files = label_files(data.labels, root)
         inside = (path.relative_to(root) if path.is_relative_to(root) else path for path in files)
         paths["data.labels"] = ",".join(map(str, inside))
+    paths["data.corrections"] = [beside(n, root, "data.corrections") for n in data.corrections]
     if len(data.class_names) == 1:
         paths["data.class-names"] = [beside(data.class_names[0], root, "data.class-names")]
     if settings.model.weights:

@@ -11,7 +11,7 @@ from fedsap_app.common.names import printable
 from fedsap_app.config.registry import METHODS, methods_with
 from fedsap_app.config.schema import Settings
 from fedsap_app.evaluation.warnings import in_short
-from fedsap_app.protocol.events import FolderNamed, RoundDone, RoundScored, Waiting, emit, say, warn
+from fedsap_app.protocol.events import FolderNamed, RoundDone, Waiting, emit, say, warn
 from fedsap_app.protocol.messages import Enrolment, Request
 from fedsap_app.runs.progress import Profile, Progress
 from fedsap_app.server.names import server_folder
@@ -34,16 +34,6 @@ def waiting(stage: str, sites: list[str]) -> None:
     """For `deploy status`."""
     if server_folder():
         emit(Waiting(stage=stage, sites=sites))
-
-
-def round_scored(row: Mapping[str, Any]) -> None:
-    metrics: dict[str, float] = {}
-    for group, values in row.items():
-        named = {f"{group}/{k}": v for k, v in values.items()} if isinstance(values, dict) else {}
-        metrics |= {
-            k: v for k, v in (named or {group: values}).items() if isinstance(v, int | float)
-        }
-    emit(RoundScored(round=row["round"], metrics=metrics))
 
 
 def joined(profile: Profile, enrolment: Enrolment, request: Request, enrolled: int) -> None:

@@ -4,8 +4,9 @@ import json
 import shlex
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
+from itertools import count
 from statistics import fmean
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
@@ -17,8 +18,9 @@ from fedsap_app.common.files import write_atomically
 from fedsap_app.common.tensors import Tensors, load_tensors
 from fedsap_app.config.registry import METHODS, load_method, methods_with
 from fedsap_app.protocol.checks import Rejected
-from fedsap_app.protocol.events import say, warn
+from fedsap_app.protocol.events import RoundScored, emit, say, warn
 from fedsap_app.protocol.messages import also_evaluate, payload_bytes, to_record
+from fedsap_app.protocol.pace import Pace
 from fedsap_app.runs.checkpoints import Checkpoints
 from fedsap_app.runs.closing import closing_table, round_detail
 from fedsap_app.runs.summary import mean_scores, pooled_accuracy, summarise
@@ -60,7 +62,7 @@ class Driver:
         folder = self.strategy.folder
         announce.folder(folder.path)
         self.checkpoints = Checkpoints(folder)
-        with folder.locked(), closing(self.checkpoints):
+        with folder.locked(), closing(self.checkpoints), ExitStack() as self.boards:
             while not self._run_from_checkpoint(initial_arrays):
                 self.checkpoints.wait()
         announce.folder(folder.path)
@@ -258,7 +260,8 @@ class Driver:
                 row["sampled"] = pooled_accuracy(strategy.sampled_scores)
             strategy.folder.append_scores(done, strategy.scores)
             strategy.folder.append_metrics(row)
-            announce.round_scored(row)
+            self.show_on_board(row)
+            emit(RoundScored.of(row))
         return metrics
 
     def _open(self, initial_arrays: ArrayRecord) -> Roster:
@@ -280,9 +283,21 @@ class Driver:
             self._account_for_metrics()
         if strategy.progress.round < strategy.settings.num_rounds:
             folder.summary.unlink(missing_ok=True)  # It would describe a shorter run.
+            if not strategy.settings.report and (page := folder.path / "report.html").exists():
+                page.replace(page.with_stem(f"report-after-{strategy.progress.round}-rounds"))
+        self._open_board()
         self.result.arrays = to_record(strategy.broadcast(strategy.state))
         strategy.summary()
         return roster
+
+    def _open_board(self) -> None:
+        folder, self.show_on_board = self.strategy.folder, lambda row: None
+        self.boards.close()
+        if self.strategy.settings.tensorboard:
+            from fedsap_app.report.board import BOARD, Board
+
+            board = Board(folder.path / BOARD / folder.path.name, folder.read_metrics())
+            self.show_on_board = self.boards.enter_context(closing(board)).add
 
     def _choose_speed(self) -> None:
         strategy, grid = self.strategy, self.grid
@@ -349,7 +364,15 @@ class Driver:
         self.checkpoints.wait()
         messages = self._evaluation_messages(progress.round)
         grace = RESTART_SECONDS if server_folder() else 0  # A site that is left out gets no model.
-        traffic = self._exchange("the evaluation", messages, list(progress.members), grace)
+        pace, done = Pace("Writing the models", "sites"), count(1)
+
+        def read(node: int, reply: Message) -> Message:
+            pace(min(next(done), len(messages)), len(messages))
+            return strategy.check_reply(node, reply)
+
+        traffic = self._exchange(
+            "the evaluation", messages, list(progress.members), grace, read=read
+        )
         self._record_evaluation(progress.round, traffic.replies)
         rows, closing_bytes = folder.read_metrics(), traffic.sent["down"]
         summary = summarise(settings, progress, strategy.scores, rows, closing_bytes)
@@ -374,8 +397,6 @@ class Driver:
             from fedsap_app.report.page import write_report
 
             say(f"Report             {write_report(folder.path)}")
-        else:
-            (folder.path / "report.html").unlink(missing_ok=True)  # It would show a shorter run.
 
     def _how_to_resume(self) -> str:
         progress, path = self.strategy.progress, self.strategy.folder.path

@@ -14,6 +14,7 @@ from fedsap_app.config.schema import Settings
 from fedsap_app.engines.display import Display
 from fedsap_app.engines.preflight import check_run
 from fedsap_app.evaluation.scores import RULES
+from fedsap_app.protocol.events import OnRound
 from fedsap_app.report.subject import COMPARISON, PROBE, Comparison, Entry, figure, rule_for
 from fedsap_app.runs.folder import RunFolder, new_run_name
 from fedsap_app.runs.resolving import resolve
@@ -32,11 +33,13 @@ def compare(
     rule: str | None = None,
     out: str | Path | None = None,
     quiet: bool = False,
+    on_round: OnRound | None = None,
 ) -> Path:
     """Write the comparison's tables and report, and return its folder.
 
     What is not given comes from the `compare` section of `config`, or is 3 seeds and the head. If
-    runs fail, the rest are still reported, and then `RunError` is raised.
+    runs fail, the rest are still reported, and then `RunError` is raised. `on_round` is called as
+    by `run`, with the name of a run's folder before each figure's.
     """
     study = load_study(config)
     methods, seeds, rule = methods or study.methods, seeds or study.seeds, rule or study.rule
@@ -59,7 +62,7 @@ def compare(
         and (root.is_file() or any(root.iterdir()))
     ):
         raise InputError(f"{root} exists and is not a comparison. Choose another --out.")
-    with Display(quiet) as display, ExitStack() as held:
+    with Display(quiet, on_round) as display, ExitStack() as held:
         cells = _checked(plan(base, names, seeds, vary, tune, study.trials))
         trials = [trial.runs[0] for cell in cells for trial in cell.trials]
         planned = [*trials, *(run for cell in cells for run in cell.trials[0].runs)]

@@ -50,6 +50,7 @@ def run_name(settings: Settings) -> str:
     train = settings.pinned().train
     plain = {
         "report": False,
+        "tensorboard": False,
         "together": settings.together or 1,
         "checkpoint_seconds": settings.checkpoint_seconds or 0.0,
         "train": train.model_copy(update={"graphs": bool(train.graphs)}),

@@ -17,6 +17,7 @@ from fedsap_app.config.plugins import search_path
 from fedsap_app.config.schema import Settings
 from fedsap_app.engines.api import resume
 from fedsap_app.engines.display import Display
+from fedsap_app.protocol.events import RoundScored
 from fedsap_app.runs.folder import RunFolder
 from fedsap_app.study.plan import run_name
 
@@ -34,6 +35,7 @@ class Pool:
     rounds_planned: int
     failures: dict[str, str] = field(default_factory=dict)
     _settled: dict[str, int] = field(default_factory=dict)
+    _told: dict[str, int] = field(default_factory=dict)  # By run: the rounds passed to `on_round`.
     _rounds_run: int = 0
     _has_told_duration: bool = False
     _started: float = field(default_factory=time.monotonic)
@@ -77,7 +79,9 @@ class Pool:
                         active[slot] = settings, self._start(settings, slot, gpus), before
                 time.sleep(0.5)
                 for slot, (settings, process, before) in list(active.items()):
-                    if process.poll() is not None:
+                    has_ended = process.poll() is not None
+                    self._tell_rounds(settings, before)
+                    if has_ended:
                         del active[slot]
                         verdict = self._settle(settings, process.returncode, before)
                         self.display.show(f"{verdict} {self._time_left(active)}")
@@ -102,6 +106,7 @@ class Pool:
             resume(self._created(settings).path, quiet=True)
         except FedSAPError as error:
             self.failures[name] = str(error).partition("\n")[0]
+        self._tell_rounds(settings, 0)
         return f"Failed: {name}." if name in self.failures else f"Finished {name}."
 
     def _start(self, settings: Settings, slot: int, gpus: int) -> subprocess.Popen[bytes]:
@@ -124,6 +129,15 @@ class Pool:
         reason = next((line for line in reversed(lines) if "Error" in line), f"status {status}")
         self.failures[name] = reason.removeprefix("Error: ")
         return f"Failed: {name}; see {folder.path / LOG}."
+
+    def _tell_rounds(self, settings: Settings, before: int) -> None:
+        """Each figure is named after its run, so that one callback can take all runs."""
+        folder = self.folder(settings)
+        name, rows = folder.path.name, folder.read_metrics() if self.display.on_round else []
+        for event in map(RoundScored.of, rows[self._told.get(name, before) :]):
+            event.metrics = {f"{name}/{key}": value for key, value in event.metrics.items()}
+            self._told[name] = event.round
+            self.display.take(event)
 
     def _tell_duration(self, active: Active) -> None:
         """Once, from the first rounds, since a run may take hours to finish."""

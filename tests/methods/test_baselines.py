@@ -155,7 +155,7 @@ def test_fedpacs_prototypes_are_weighted_by_count_and_taken_after_training(tmp_p
     train = next(
         data.train for key, (data, *_) in resident.data.items() if run.folder in key[1].parents
     )
-    network = fedsap_app.Classifier(run.folder / "clients/0")._pipeline.network
+    network = fedsap_app.Classifier(run.folder / "clients/0")._model.pipeline.network
     classes, means = fedsap_app.class_prototypes(embed(network, train.inputs)[0], train.labels)
     torch.testing.assert_close(checkpoint(run.folder)["prototypes"][classes], means)
 

@@ -18,7 +18,9 @@ from tests.support import NAMES, small_run, write_class
 
 def features_of(model, path):
     classifier, seen = Classifier(model), []
-    head = next(m for name, m in classifier._pipeline.named_modules() if name.endswith("head"))
+    head = next(
+        m for name, m in classifier._model.pipeline.named_modules() if name.endswith("head")
+    )
     head.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0]))
     classifier.predict(path)
     return seen[0][0]

@@ -79,7 +79,9 @@ class Evidence:
             if path not in self._mentions:
                 self._mentions[path] = None
                 try:
-                    self._mentions[path] = Mention(open_table(path, Columns()), self.locator)
+                    table = open_table(path, Columns())
+                    is_corrections = table.header == ["path", "sha256", "label"]
+                    self._mentions[path] = None if is_corrections else Mention(table, self.locator)
                 except (InputError, OSError) as error:
                     self.faults[path] = str(error)
         return [mention for path in paths if (mention := self._mentions[path])]

@@ -19,6 +19,7 @@ from fedsap_app.data.sources import arrays, hub
 from fedsap_app.data.sources.advice import about_paths, list_files
 from fedsap_app.data.sources.catalogue import catalogue, idle_aliases, spelling
 from fedsap_app.data.sources.classes import SeveralLabels
+from fedsap_app.data.sources.corrections import corrected
 from fedsap_app.data.sources.listings import Reading
 from fedsap_app.data.sources.store import is_whole, read_index, stored
 from fedsap_app.data.sources.tables import TABLE_SUFFIXES
@@ -76,7 +77,7 @@ def open_source(data: DataSettings, one_site: bool = False) -> Dataset:
             f"Most images in {path} lie two folders deep. In site.yaml, set `layout: class` if the "
             "top folders are the classes, or `layout: site-class` if the second level is."
         )
-    return catalogue(path, listed, data)
+    return catalogue(path, corrected(listed, data, reading.locator.root), data)
 
 
 def restore_arrays(images: ClientImages, data: DataSettings) -> None:

@@ -1,0 +1,111 @@
+"""What a site is doing, and which model it uses, for its owner."""
+
+import time
+from collections.abc import Iterator
+from datetime import datetime
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from fedsap_app.common.names import printable
+from fedsap_app.common.tables import percent
+from fedsap_app.deploy import layout
+from fedsap_app.deploy.activity import Activity
+from fedsap_app.deploy.pulse import SILENT_SECONDS
+from fedsap_app.deploy.site_checks import check_link
+from fedsap_app.evaluation.scores import Scores
+from fedsap_app.evaluation.warnings import site_warnings
+from fedsap_app.inference.folder import CARD, read_card
+from fedsap_app.inference.shelf import LATEST, Shelf
+
+
+class ModelInUse(BaseModel):
+    number: int
+    path: str
+    run: str
+    finished: datetime
+    scores: Scores | None = None  # None for an encoder without a classifier.
+    warnings: list[str] = []
+
+
+class SiteStatus(BaseModel):
+    site: str
+    is_running: bool
+    server: str
+    faults: list[str]  # Of the connection, each with its remedy.
+    activity: Activity | None
+    model: ModelInUse | None
+
+    def lines(self) -> Iterator[str]:
+        rows = [
+            (
+                "Site",
+                f"{self.site} is running"
+                if self.is_running
+                else f"{self.site} is stopped. Run its start.sh.",
+            )
+        ]
+        rows += [
+            ("Server", fault)
+            for fault in self.faults or [f"{self.server} answers, and knows this site"]
+        ]
+        if now := self.activity:
+            rows.append(("Run", f"{now.run} ({now.method})"))
+            rows.append(
+                ("Step", f"{now} (as of {datetime.fromtimestamp(now.time).astimezone():%F %T})")
+            )
+        else:
+            rows.append(("Run", "none yet"))
+        rows += _about(self.model) if self.model else [("Model", "none yet")]
+        return (printable(f"{title:13}{text}") for title, text in rows)
+
+
+def _about(model: ModelInUse) -> Iterator[tuple[str, str]]:
+    yield "Model", f"number {model.number}, of {model.finished:%F}, in {model.path}"
+    if (scores := model.scores) and (tested := scores.model) and tested.test_images:
+        commonest = f"; the commonest class gives {percent(tested.baseline)}"
+        yield (
+            "Accuracy",
+            f"{tested.text('accuracy')} on {tested.test_images} test images{commonest}",
+        )
+        for title, measure in (
+            ("Sensitivity", "sensitivity"),
+            ("Specificity", "specificity"),
+            ("AUROC", "auroc"),
+        ):
+            yield from [(title, tested.text(measure))] * (getattr(tested, measure) is not None)
+        yield from [("Gain", f"{scores.gain} points over training alone")] * bool(scores.gain)
+    yield from (("Warning", text) for text in model.warnings)
+
+
+def read_site_status(folder: Path, changes: dict[str, str]) -> SiteStatus:
+    site = layout.read_site(folder, layout.started_with(folder) | changes)
+    pulse, activity = folder / layout.PULSE, Activity.read(folder)
+    is_running = pulse.exists() and time.time() - pulse.stat().st_mtime < SILENT_SECONDS
+    activity.is_working &= is_running
+    return SiteStatus(
+        site=site.site,
+        is_running=is_running,
+        server=site.server,
+        faults=[f"{f.text} {f.remedy}" for f in check_link(folder, site, False) if f.remedy],
+        activity=activity if activity.run else None,
+        model=_in_use(site.paths(folder)[1], site.site),
+    )
+
+
+def _in_use(state: Path, site: str) -> ModelInUse | None:
+    if not (state / LATEST).exists():
+        return None
+    with Shelf.opened(state) as shelf:
+        if not (used := shelf.in_use):
+            return None
+    model = ModelInUse(
+        number=used.number, path=str(state / LATEST), run=used.experiment, finished=used.time
+    )
+    if (state / LATEST / CARD).exists():
+        card = read_card(state / LATEST)
+        model.scores = card.scores
+        model.warnings = [
+            problem.text for problem in site_warnings(site, card.scores, card.classes)
+        ]
+    return model

@@ -1,0 +1,144 @@
+"""A model folder, loaded: from files, arrays or a site's list of images to features and scores."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedsap_app.common.errors import InputError, suggest
+from fedsap_app.common.tensors import moved, under
+from fedsap_app.config.plugins import is_import_path, look_in_working_directory
+from fedsap_app.data.client_images import ClientImages
+from fedsap_app.data.dataset import Pixels
+from fedsap_app.data.formats.files import UnreadableImage
+from fedsap_app.data.pixels import conform, decode_frames
+from fedsap_app.geometry.novelty import distance
+from fedsap_app.geometry.rules import Rules
+from fedsap_app.inference.folder import COPY_AGAIN, ENCODER, TENSORS, read_card, read_tensors
+from fedsap_app.inference.pipeline import Pipeline
+from fedsap_app.models.embedding import embed
+from fedsap_app.models.front import Front
+from fedsap_app.models.network import as_input, build_network
+from fedsap_app.models.weights import locate_weights
+from fedsap_app.training.devices import choose_device
+from fedsap_app.training.inputs import load_inputs
+
+BATCH = 32
+
+
+class Outputs(NamedTuple):
+    """A row for each image, on the CPU."""
+
+    features: Tensor
+    scores: Tensor  # Calibrated.
+    distances: Tensor  # To the nearest known class. Zero if the model does not know them.
+
+
+@dataclass(frozen=True)
+class Scored:
+    """Of some files. All but the last have an entry for each frame that could be read."""
+
+    rows: list[int]  # The files' numbers.
+    frames: list[int | None]
+    outside_window: list[bool]
+    outputs: Outputs
+    problems: dict[int, str]
+
+
+class StoredModel:
+    def __init__(
+        self,
+        folder: str | Path,
+        rule: str | None = None,
+        device: str = "auto",
+        trust: str | None = None,
+    ) -> None:
+        self.folder = folder = Path(folder).expanduser().absolute()
+        self.card = card = read_card(folder)
+        self.readout, self.task, blueprint = (
+            card.readout,
+            card.readout.learning_task,
+            card.blueprint,
+        )
+        if (key := (rule or card.default_rule).replace("-", "_")) not in card.temperatures:
+            known = [name.replace("_", "-") for name in card.temperatures]
+            raise InputError(f"A {card.method} model has no rule {rule!r}. {suggest(key, known)}")
+        if key != card.default_rule and (card.readout.thresholds or card.readout.pooling):
+            raise InputError(
+                "This model's thresholds, or its answers for groups, hold for its own rule only. "
+                "Leave out --rule."
+            )
+        self.device = choose_device(device)
+        tensors = moved(read_tensors(folder, card), self.device)
+        self.weights = weights = locate_weights(
+            blueprint.name, folder / ENCODER if blueprint.weights_digest else None
+        )
+        if weights and weights.digest != blueprint.weights_digest:
+            raise InputError(f"{weights.tensors} has changed. Copy the model folder again.")
+        if is_import_path(blueprint.name) and blueprint.name != trust:
+            # Otherwise a model folder from elsewhere could name any function to be called.
+            raise InputError(
+                f"This model is built by calling {blueprint.name}. If you trust that, add "
+                f"--trust {blueprint.name} (in Python, trust=...)."
+            )
+        if trust:
+            look_in_working_directory(trust)
+        network = build_network(blueprint, self.task.outputs(len(card.classes)), weights)
+        try:
+            network.load_state_dict(under("network/", tensors))
+            rules = Rules.from_tensors(under("rules/", tensors))
+        except (RuntimeError, KeyError):
+            raise InputError(f"{folder / TENSORS} is another run's. {COPY_AGAIN}") from None
+        frozen = Front(blueprint, weights, self.device)
+        pipeline = Pipeline(frozen, network, rules, key, card.temperatures[key] or 1.0)
+        pipeline.centres = tensors.get("centres")
+        self.pipeline = pipeline.to(self.device).eval()
+
+    def of_files(self, files: Sequence[Path]) -> Scored:
+        shape, rendering = self.card.blueprint.shape, self.card.any_rendering
+        rows, outside, problems = [], [], {}
+        frames: list[int | None] = []
+
+        def pixels() -> Iterable[Pixels]:
+            for row, path in enumerate(files):
+                try:
+                    decoded = decode_frames(path, shape, rendering)
+                except UnreadableImage as error:
+                    problems[row] = error.reason
+                    continue
+                # A volume's empty first slices say nothing about its scale.
+                outside.extend([all(misses for _, misses in decoded)] * len(decoded))
+                rows.extend([row] * len(decoded))
+                frames.extend(range(1, len(decoded) + 1) if len(decoded) > 1 else [None])
+                yield from (image for image, _ in decoded)
+
+        return Scored(rows, frames, outside, self.of_pixels(pixels()), problems)
+
+    def of_arrays(self, images: Iterable[np.ndarray]) -> Outputs:
+        shape, rendering = self.card.blueprint.shape, self.card.any_rendering
+        return self.of_pixels(conform(np.asarray(image), shape, rendering) for image in images)
+
+    @torch.no_grad()
+    def of_pixels(self, images: Iterable[Pixels]) -> Outputs:
+        """They have the model's shape."""
+        network, remaining = self.pipeline.network, iter(images)
+        parts = [self._outputs(*embed(network, torch.zeros(0)))]
+        while batch := list(islice(remaining, BATCH)):
+            inputs = as_input(torch.from_numpy(np.stack(batch)).to(self.device))
+            parts.append(self._outputs(*network(self.pipeline.frozen(inputs))))
+        return Outputs(*map(torch.cat, zip(*parts, strict=True)))
+
+    def of_listed(self, images: ClientImages) -> Outputs:
+        """For a site's own images, whose features are probably in the cache."""
+        inputs, _ = load_inputs(images, self.card.blueprint, self.weights, self.device)
+        return self._outputs(*embed(self.pipeline.network, inputs.to(self.device)))
+
+    def _outputs(self, features: Tensor, logits: Tensor) -> Outputs:
+        centres, scores = self.pipeline.centres, self.pipeline.scores(features, logits)
+        far = torch.zeros(len(scores)) if centres is None else distance(features, centres)
+        return Outputs(features.cpu(), scores.cpu(), far.cpu())

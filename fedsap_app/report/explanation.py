@@ -1,0 +1,43 @@
+"""Drawing an explanation: the image, what spoke for the answer, and similar training images."""
+
+from pathlib import Path
+from typing import Any
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib.figure import Figure
+
+from fedsap_app.common.files import replacing
+from fedsap_app.report.lettering import drawing, shown
+from fedsap_app.report.preview import MARK
+from fedsap_app.upkeep.explain import NEIGHBOURS, Explanation
+
+
+def draw_explanation(found: Explanation, path: Path) -> None:
+    with drawing(), replacing(path) as scratch:
+        figure = Figure(figsize=(9, 7.4 if found.neighbours else 4.9), layout="constrained")
+        parts: Any = figure.subfigures(2, height_ratios=(2, 1.1)) if found.neighbours else [figure]
+        top, *below = parts
+        plain, marked = top.subplots(1, 2)
+        frame = f", frame {found.frame}" if found.frame else ""
+        plain.imshow(found.pixels)
+        plain.set_title(shown(found.path.name, 40) + frame)
+        side, strongest = len(found.pixels), max(float(np.abs(found.evidence).max()), 1e-6)
+        colours = mpl.colormaps["bwr"](np.where(found.evidence > 0, 1.0, 0.0))
+        colours[..., 3] = 0.65 * np.abs(found.evidence) / strongest
+        marked.imshow(found.pixels.mean(2), cmap="gray", vmin=0, vmax=255)
+        marked.imshow(colours, extent=(-0.5, side - 0.5, side - 0.5, -0.5))
+        marked.set_title(
+            f"{shown(found.label, 30)}, {found.confidence:.0%}: red speaks for it, blue against"
+        )
+        for part in below:
+            part.suptitle("The most similar training images")
+            for axes, each in zip(part.subplots(1, NEIGHBOURS), found.neighbours, strict=False):
+                axes.imshow(np.broadcast_to(each.pixels, (*each.pixels.shape[:2], 3)))
+                axes.set_title(
+                    f"{shown(each.label, 24)}\n{shown(Path(each.path).name, 24)}", size=8
+                )
+        for axes in figure.get_axes():
+            axes.set_axis_off()
+        scratch.touch(0o600)
+        figure.savefig(scratch, format="png", dpi=120, metadata={"Software": MARK})

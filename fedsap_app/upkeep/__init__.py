@@ -1,0 +1,1 @@
+"""Living with a model at its site: wrong labels, explanations and changed images."""

@@ -1,0 +1,114 @@
+"""Which parts of an image spoke for a model's answer, found by covering each part in turn."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedsap_app.common.errors import InputError, suggest
+from fedsap_app.data.dataset import TRAIN, Pixels
+from fedsap_app.data.pixels import decode_frames
+from fedsap_app.inference.stored_model import BATCH, StoredModel
+from fedsap_app.models.network import as_input
+from fedsap_app.upkeep.site_images import SiteImages, labels_text, nearest
+
+STEPS, COVER = 12, 3  # The cover moves in twelfths of the image, and is three of them wide.
+NEIGHBOURS, SHOWN_SIDE = 4, 336
+
+
+@dataclass(frozen=True)
+class Neighbour:
+    path: str
+    label: str
+    pixels: Pixels
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """`evidence` [height, width] is how far the log odds of `label` fall with that part covered."""
+
+    path: Path
+    frame: int | None  # From 1, in a file with several: the one that speaks most for the label.
+    label: str
+    confidence: float
+    pixels: Pixels
+    evidence: np.ndarray
+    neighbours: list[Neighbour]  # The most similar training images, if they are at hand.
+
+
+def explain(
+    folder: str | Path,
+    image: str | Path,
+    label: str | None = None,
+    device: str = "auto",
+    trust: str | None = None,
+) -> Explanation:
+    """Why the model in `folder` gives `image` its answer, or the class `label`.
+
+    Raises `InputError` if the image cannot be read, or the model has no such class.
+    """
+    model, path = StoredModel(folder, None, device, trust), Path(image).expanduser()
+    card = model.card
+    if label is not None and label not in card.classes:
+        raise InputError(f"This model has no class {label!r}. {suggest(label, card.classes)}")
+    frames = [pixels for pixels, _ in decode_frames(path, card.blueprint.shape, card.any_rendering)]
+    outputs = model.of_pixels(frames)
+    shares = model.task.probabilities(outputs.scores)
+    leading = (shares + model.readout.calls(shares)).amax(0).argmax()
+    number = int(leading) if label is None else card.classes.index(label)
+    frame = int(shares[:, number].argmax())
+    ((shown, _),) = decode_frames(path, (SHOWN_SIDE, SHOWN_SIDE, 3), card.any_rendering, [frame])
+    return Explanation(
+        path=path,
+        frame=frame + 1 if len(frames) > 1 else None,
+        label=card.classes[number],
+        confidence=float(shares[frame, number]),
+        pixels=shown,
+        evidence=evidence_for(model, frames[frame], number),
+        neighbours=_neighbours(model, outputs.features[frame]),
+    )
+
+
+def log_odds(model: StoredModel, scores: Tensor, number: int) -> Tensor:
+    """Of one class [images]. Unlike a probability near 1, they still show what an image loses."""
+    task = model.task
+    output = int(task.of_classes(torch.arange(scores.shape[1]))[number])
+    question, option = divmod(output, task.options(scores).shape[2])
+    options = task.options(scores)[:, question].clamp(min=-1e4)
+    rest = options.index_fill(1, torch.tensor(option, device=scores.device), -torch.inf)
+    return options[:, option] - rest.logsumexp(1)
+
+
+@torch.no_grad()
+def evidence_for(model: StoredModel, pixels: Pixels, number: int) -> np.ndarray:
+    """It only runs the model forwards, so it holds for any architecture."""
+    from captum.attr import Occlusion
+
+    image = as_input(torch.from_numpy(pixels[None].copy()).to(model.device))
+    steps = [max(1, side // STEPS) for side in image.shape[2:]]
+    found: Tensor = Occlusion(lambda x: log_odds(model, model.pipeline(x)[0], number)).attribute(
+        image,
+        sliding_window_shapes=(image.shape[1], *(COVER * step for step in steps)),
+        strides=(image.shape[1], *steps),
+        baselines=image.mean((2, 3), keepdim=True).expand_as(image),
+        perturbations_per_eval=BATCH,
+    )
+    return found[0, 0].cpu().numpy()
+
+
+def _neighbours(model: StoredModel, features: Tensor) -> list[Neighbour]:
+    if not (site := SiteImages.of(model)):
+        return []
+    rows = [row for row, split in enumerate(site.images.splits) if split == TRAIN]
+    try:
+        places = nearest(features[None], site.outputs(rows).features, NEIGHBOURS)[0]
+    except InputError:  # Neither the files nor their features are left.
+        return []
+    marks = model.task.marks(site.targets(), len(model.card.classes))
+    return [
+        Neighbour(site.name(row), labels_text(model, marks[row]), pixels)
+        for row in (rows[place] for place in places)
+        if (pixels := site.pixels(row, (SHOWN_SIDE // 2, SHOWN_SIDE // 2, 3))) is not None
+    ]

@@ -1,0 +1,91 @@
+"""The images that a stored model's site had, with the features that its run left in the cache."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fedsap_app.common.errors import InputError
+from fedsap_app.data.client_images import ClientImages
+from fedsap_app.data.dataset import Pixels, file_and_frame
+from fedsap_app.data.pixels import Shape
+from fedsap_app.data.sources.opening import restore_arrays
+from fedsap_app.inference.stored_model import Outputs, StoredModel
+from fedsap_app.runs.folder import IMAGES, RunFolder
+
+
+@dataclass(frozen=True)
+class SiteImages:
+    model: StoredModel
+    state: Path  # The site's folder for that run.
+    images: ClientImages
+
+    @classmethod
+    def of(cls, model: StoredModel) -> "SiteImages | None":
+        """None for a model that was copied away from its run."""
+        above, card = model.folder.resolve().parent.parent, model.card
+        state, run = above / (card.experiment or ""), RunFolder(above)
+        if not card.experiment:
+            progress = run.progress() if run.config.exists() else None
+            if not (progress and card.site in progress.members):
+                return None
+            state = run.client_state(list(progress.members).index(card.site))
+        if not (state / IMAGES).is_file():
+            return None
+        images = ClientImages.read(state / IMAGES)
+        if images.store and not card.experiment:
+            restore_arrays(images, run.settings().data)
+        return cls(model, state, images)
+
+    def outputs(self, rows: Sequence[int]) -> Outputs:
+        with self._own_cache():
+            return self.model.of_listed(self.images.subset(rows))
+
+    def pixels(self, row: int, shape: Shape) -> Pixels | None:
+        """None if the file has changed or gone."""
+        with suppress(InputError):
+            pixels: Pixels = self.images.decode([row], shape)[0]
+            return pixels
+        return None
+
+    def targets(self) -> Tensor:
+        """By the model's classes."""
+        keys = self.model.card.keys_of(self.images.classes)
+        return torch.from_numpy(self.images.targets(keys))
+
+    def name(self, row: int) -> str:
+        frame = file_and_frame(self.images.refs[row])[1]
+        return self.images.origins[row] + ("" if frame is None else f", frame {frame + 1}")
+
+    @contextmanager
+    def _own_cache(self) -> Iterator[None]:
+        """`start.sh` keeps a site's cache in its state folder."""
+        cache, given = self.state.parent / "cache", os.environ.get("FEDSAP_CACHE")
+        if given or not cache.is_dir():
+            yield
+            return
+        os.environ["FEDSAP_CACHE"] = str(cache)
+        try:
+            yield
+        finally:
+            del os.environ["FEDSAP_CACHE"]
+
+
+def labels_text(model: StoredModel, marks: Tensor) -> str:
+    """One image's or group's `marks` [classes] as a table would have them."""
+    return (
+        "|".join(n for n, mark in zip(model.card.classes, marks, strict=True) if mark == 1)
+        or "none"
+    )
+
+
+def nearest(queries: Tensor, features: Tensor, count: int, barred: Tensor | None = None) -> Tensor:
+    """[queries, up to count]: rows of `features`, without those `barred` [queries, features]."""
+    cosines = F.normalize(queries, dim=1) @ F.normalize(features, dim=1).T
+    cosines = cosines if barred is None else cosines.masked_fill(barred, -2)
+    return cosines.topk(min(count, len(features))).indices
