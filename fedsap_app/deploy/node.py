@@ -1,8 +1,8 @@
 """Usage: node.py SITE_FOLDER DEVICE FLOWER_OPTIONS...
 
-Flower's SuperNode, with four changes through its private names: it says what it runs on and how far
-it is with its images, it returns at once after a crash, it waits less while a run is under way, and it passes on only whole
-messages.
+Flower's SuperNode, with changes through its private names. It says what it runs on, and how far it
+is with its images. It returns at once after a crash, waits less while a run is under way, and
+passes on only whole messages.
 """
 
 import logging

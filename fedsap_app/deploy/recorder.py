@@ -34,8 +34,9 @@ class Recorder:
             self._end(task, replies[0])
 
     def _begin(self, message: Message) -> Request | None:
+        kinds: dict[str, type[Request]] = {"Request": Request, "Task": Task}
         try:
-            task = unpack(message, {"Request": Request, "Task": Task}[header(message, "kind")])
+            task = unpack(message, kinds[header(message, "kind")])
         except (KeyError, ValueError):
             return None
         if self.now.run != task.experiment:

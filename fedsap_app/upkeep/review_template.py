@@ -19,7 +19,8 @@ article { display: flex; flex-wrap: wrap; gap: 1rem; padding: 1rem .5rem;
 .path, figcaption { font-size: .8rem; color: #4a5568; overflow-wrap: anywhere }
 figure { margin: 0; width: 160px } .like { display: flex; gap: .5rem }
 .like figure { width: 104px }
-img { width: 100%; aspect-ratio: 1 } button, select { font: inherit; margin: .2rem .4rem .2rem 0 }
+img { width: 100%; aspect-ratio: 1 }
+button, select { font: inherit; margin: .2rem .4rem .2rem 0 }
 select { max-width: 100% } label { margin-right: .8rem; display: inline-block }
 </style>
 <header><h1>Labels to check at {{ site }}</h1>
