@@ -62,7 +62,7 @@ class _Link(logging.Filter):
         ):
             self.is_up(text.startswith("Connection success"))
             return False
-        return True
+        return "EXPERIMENTAL" not in text
 
 
 class _Client(FleetHttpClient):
@@ -96,6 +96,7 @@ def main() -> None:
     loop._pull_and_store_message = partial(store_whole_message, loop._pull_and_store_message)
     vars(fleet_http_connection)["FleetHttpClient"] = _Client
     logging.getLogger("flwr").addFilter(_Link())
+    logging.getLogger("uvicorn.error").addFilter(lambda record: record.levelno > logging.INFO)
     flower_supernode()
 
 

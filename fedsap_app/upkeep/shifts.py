@@ -76,7 +76,7 @@ def _looks(earlier: Tensor, new: Tensor) -> Iterator[Change]:
     shifts = (young.mean(0) - old.mean(0)) / ranks.double().std(0).clamp(min=1e-9)
     for look in _moved(old, young):
         ratio = float(new[:, look].median() / earlier[:, look].median().clamp(min=1e-6))
-        if abs(shifts[look]) >= LEAST_SHIFT:
+        if abs(shifts[look]) >= LEAST_SHIFT and abs(ratio - 1) >= LEAST_SHARE:
             name, *words = LOOKS[look]
             size = f": their {name} is {ratio:.0%} of what it was" * (0 < ratio < 100)
             yield Change(name, f"They are {words[int(shifts[look] > 0)]}{size}.")
