@@ -19,7 +19,7 @@ from fedsap_app.upkeep.shifts import Sample, changes_between
 from fedsap_app.upkeep.site_images import SiteImages, nearest
 
 ENCODERS = {"vit": "hf/facebook/dinov2-small", "convolutional": "timm/resnet18.a1_in1k"}
-EXPLAINED, DRAWS, NEW_IMAGES = 12, 100, 100
+EXPLAINED, DRAWS, NEW_IMAGES = 10, 100, 100
 SHIFTS = {
     "unchanged": lambda image: image,
     "dimmed": lambda image: ImageEnhance.Brightness(image).enhance(0.6),

@@ -40,4 +40,6 @@ def draw_explanation(found: Explanation, path: Path) -> None:
         for axes in figure.get_axes():
             axes.set_axis_off()
         scratch.touch(0o600)
-        figure.savefig(scratch, format="png", dpi=120, metadata={"Software": MARK})
+        figure.savefig(
+            scratch, format="png", dpi=120, bbox_inches="tight", metadata={"Software": MARK}
+        )

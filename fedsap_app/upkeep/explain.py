@@ -1,10 +1,16 @@
-"""Which parts of an image spoke for a model's answer, found by covering each part in turn."""
+"""Which parts of an image spoke for a model's answer, found by showing it random parts.
 
+The masks are those of RISE (Petsiuk et al. 2018), and a ridge regression reads the result. Covering
+one small part at a time shows little, since a vision transformer hardly notices it.
+"""
+
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fedsap_app.common.errors import InputError, suggest
@@ -14,7 +20,8 @@ from fedsap_app.inference.stored_model import BATCH, StoredModel
 from fedsap_app.models.network import as_input
 from fedsap_app.upkeep.site_images import SiteImages, labels_text, nearest
 
-STEPS, COVER = 12, 3  # The cover moves in twelfths of the image, and is three of them wide.
+MASKS, SHOWN_SHARE = 256, 0.35
+MASK_CELLS, MAP_CELLS = 6, 12  # Across the image.
 NEIGHBOURS, SHOWN_SIDE = 4, 336
 
 
@@ -27,7 +34,7 @@ class Neighbour:
 
 @dataclass(frozen=True)
 class Explanation:
-    """`evidence` [height, width] is how far the log odds of `label` fall with that part covered."""
+    """`evidence` [height, width] is what showing that part adds to the log odds of `label`."""
 
     path: Path
     frame: int | None  # From 1, in a file with several: the one that speaks most for the label.
@@ -84,18 +91,30 @@ def log_odds(model: StoredModel, scores: Tensor, number: int) -> Tensor:
 @torch.no_grad()
 def evidence_for(model: StoredModel, pixels: Pixels, number: int) -> np.ndarray:
     """It only runs the model forwards, so it holds for any architecture."""
-    from captum.attr import Occlusion
-
     image = as_input(torch.from_numpy(pixels[None].copy()).to(model.device))
-    steps = [max(1, side // STEPS) for side in image.shape[2:]]
-    found: Tensor = Occlusion(lambda x: log_odds(model, model.pipeline(x)[0], number)).attribute(
-        image,
-        sliding_window_shapes=(image.shape[1], *(COVER * step for step in steps)),
-        strides=(image.shape[1], *steps),
-        baselines=image.mean((2, 3), keepdim=True).expand_as(image),
-        perturbations_per_eval=BATCH,
-    )
-    return found[0, 0].cpu().numpy()
+    plain, odds, cells = image.mean((2, 3), keepdim=True), [], []
+    for masks in _masks(*pixels.shape[:2]):
+        scores = model.pipeline(plain.lerp(image, masks.to(image)))[0]
+        odds.append(log_odds(model, scores, number).cpu())
+        cells.append(F.adaptive_avg_pool2d(masks, MAP_CELLS).flatten(1))
+    shown, found = (each - each.mean(0) for each in (torch.cat(cells), torch.cat(odds)))
+    ridge = shown.square().sum(1).mean() * torch.eye(MAP_CELLS**2)
+    weights = torch.linalg.solve(shown.T @ shown + ridge, shown.T @ found)
+    grid = weights.view(1, 1, MAP_CELLS, MAP_CELLS)
+    return F.interpolate(grid, pixels.shape[:2], mode="bilinear")[0, 0].numpy()
+
+
+def _masks(height: int, width: int) -> Iterator[Tensor]:
+    """Batches [masks, 1, height, width] of soft patches, the same at every call."""
+    random, steps = torch.Generator().manual_seed(0), [n // MASK_CELLS + 1 for n in (height, width)]
+    for _ in range(MASKS // BATCH):
+        coarse = (
+            torch.rand(BATCH, 1, MASK_CELLS + 1, MASK_CELLS + 1, generator=random) < SHOWN_SHARE
+        )
+        fine = F.interpolate(coarse.float(), (height + steps[0], width + steps[1]), mode="bilinear")
+        tops, lefts = (torch.randint(step, (BATCH,), generator=random) for step in steps)
+        pairs = zip(fine, tops, lefts, strict=True)
+        yield torch.stack([each[:, y : y + height, x : x + width] for each, y, x in pairs])
 
 
 def _neighbours(model: StoredModel, features: Tensor) -> list[Neighbour]:

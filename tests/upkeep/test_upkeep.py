@@ -156,7 +156,10 @@ def write_new(folder, numbers, change=lambda image: image, digits=(0, 1), in_cla
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"change": lambda image: image.point(lambda v: 0.6 * v)}, "darker: their brightness is 59%"),
+        (
+            {"change": lambda image: image.point(lambda v: 0.6 * v)},
+            "darker: their brightness is 59%",
+        ),
         ({"change": lambda image: image.filter(ImageFilter.GaussianBlur(1))}, "more blurred"),
         ({"digits": (1, 1, 1, 1, 1, 0)}, "are named one, where it was"),
         ({"digits": (4, 7)}, "To the model they look different"),
