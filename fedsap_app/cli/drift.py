@@ -1,3 +1,4 @@
+import json
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -17,13 +18,17 @@ def drift(
         Path | None,
         typer.Option(metavar="FOLDER", help="Compare with these, not the held-out ones."),
     ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
     trust: Trust = None,
 ) -> None:
     """Say whether new images differ from the held-out ones. If so, exit with status 3."""
     from fedsap_app.upkeep import drift as drifting
 
     found = drifting.drift(model, images, reference, trust=trust)
-    print("\n".join(map(printable, str(found).split("\n"))))
+    if as_json:
+        print(json.dumps(found.as_dict(), indent=2))
+    else:
+        print("\n".join(map(printable, str(found).split("\n"))))
     for note in found.notes:
         print(f"Warning: {printable(note)}", file=sys.stderr)
     if found.changes:

@@ -9,23 +9,24 @@ from fedsap_app.common.names import printable
 
 def explain(
     model: ModelFolder,
-    image: Annotated[Path, typer.Argument(help="An image file.")],
-    out: Annotated[Path, typer.Option(metavar="FILE.png", help="The drawing.")] = Path(
-        "explanation.png"
-    ),
+    images: Annotated[list[Path], typer.Argument(metavar="IMAGE...", help="Image files.")],
+    out: Annotated[
+        Path, typer.Option(metavar="DIR", help="The folder that gets a picture for each image.")
+    ] = Path("explanations"),
     label: Annotated[
         str | None, typer.Option("--class", metavar="NAME", help="Explain this class instead.")
     ] = None,
     trust: Trust = None,
 ) -> None:
-    """Draw which parts of an image spoke for the model's answer."""
-    from fedsap_app.report.explanation import draw_explanation
-    from fedsap_app.report.preview import check_picture_name
-    from fedsap_app.upkeep import explain as explaining
+    """Draw which parts of each image spoke for the model's answer."""
+    from fedsap_app.inference.stored_model import StoredModel
+    from fedsap_app.report.explanation import draw_explanation, picture_paths
+    from fedsap_app.upkeep.explain import explain_with
 
-    check_picture_name(out)
-    found = explaining.explain(model, image, label, trust=trust)
-    draw_explanation(found, out)
-    print(printable(f"{found.label}, with a probability of {found.confidence:.0%}. Wrote {out}"))
-    for each in found.neighbours:
-        print(printable(f"Similar: {each.path} ({each.label})"))
+    paths, stored = picture_paths(images, out), StoredModel(model, trust=trust)
+    for image, path in zip(images, paths, strict=True):
+        found = explain_with(stored, image, label)
+        draw_explanation(found, path)
+        print(printable(f"{image}: {found.label}, {found.confidence:.0%} likely. Wrote {path}"))
+        for each in found.neighbours:
+            print(printable(f"  Similar: {each.path} ({each.label})"))

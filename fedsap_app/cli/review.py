@@ -30,9 +30,9 @@ def review(
         print(printable(f"Wrote {html}. It holds the site's images, so treat it like them."))
     else:
         writer = csv.writer(sys.stdout, lineterminator="\n")
-        writer.writerow(["path", "label", "suggested", "doubt", "doubted_by"])
+        writer.writerow(["path", "label", "suggested", "score"])
         for each in found:
             texts = (csv_text(escaped(text)) for text in (each.path, each.label, each.suggested))
-            writer.writerow([*texts, f"{each.doubt:.3f}", each.doubted_by])
+            writer.writerow([*texts, f"{each.doubt:.3f}"])
     doubted = sum(each.suggested != each.label for each in found)
     print(f"For {doubted} of {len(found)} labels, another looks likelier.", file=sys.stderr)

@@ -49,7 +49,7 @@ def site_warnings(site: str, scores: Scores, classes: Sequence[str]) -> Iterator
     if weak := {classes[n]: point for n, point in points if point.cases < point.needed}:
         each = listing(f"{name} ({point.cases:.0f})" for name, point in weak.items())
         yield Problem(
-            "few-cases",
+            "few-positives",
             site,
             f"{site}'s threshold rests on too few held-out cases for {each}, so it may miss the "
             f"target by far. It needs {next(iter(weak.values())).needed}. Add cases or sites.",

@@ -1,5 +1,7 @@
 """Drawing an explanation: the image, what spoke for the answer, and similar training images."""
 
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -7,13 +9,30 @@ import matplotlib as mpl
 import numpy as np
 from matplotlib.figure import Figure
 
+from fedsap_app.common.errors import InputError
 from fedsap_app.common.files import replacing
 from fedsap_app.report.lettering import drawing, shown
-from fedsap_app.report.preview import MARK
+from fedsap_app.report.preview import MARK, check_picture_name
 from fedsap_app.upkeep.explain import NEIGHBOURS, Explanation
 
 
+def picture_paths(images: Sequence[Path], folder: Path) -> list[Path]:
+    """Where each image's picture goes. Images with the same name are numbered."""
+    if folder.is_file():
+        raise InputError(f"--out {folder} is a file. Give a folder for the pictures.")
+    seen, paths = Counter[str](), []
+    for image in images:
+        if not image.is_file():
+            raise InputError(f"{image} is not a file. Give one or more image files.")
+        seen[stem := image.stem.casefold()] += 1
+        paths.append(folder / f"{image.stem}-explained{f'-{seen[stem]}' * (seen[stem] > 1)}.png")
+        if paths[-1].exists():
+            check_picture_name(paths[-1])
+    return paths
+
+
 def draw_explanation(found: Explanation, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
     with drawing(), replacing(path) as scratch:
         figure = Figure(figsize=(9, 7.4 if found.neighbours else 4.9), layout="constrained")
         parts: Any = figure.subfigures(2, height_ratios=(2, 1.1)) if found.neighbours else [figure]

@@ -1,7 +1,7 @@
 """Whether new images differ from those that a model was tested on, and how."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +27,10 @@ class Drift:
     new_groups: int
     earlier_groups: int
     notes: list[str]
+
+    def as_dict(self) -> dict[str, object]:
+        changes = [change._asdict() for change in self.changes]
+        return {"drifted": bool(changes)} | asdict(self) | {"changes": changes}
 
     def __str__(self) -> str:
         sizes = f"{self.new_groups} new and {self.earlier_groups} earlier images or groups"

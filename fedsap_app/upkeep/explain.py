@@ -56,7 +56,10 @@ def explain(
 
     Raises `InputError` if the image cannot be read, or the model has no such class.
     """
-    model, path = StoredModel(folder, None, device, trust), Path(image).expanduser()
+    return explain_with(StoredModel(folder, None, device, trust), Path(image).expanduser(), label)
+
+
+def explain_with(model: StoredModel, path: Path, label: str | None) -> Explanation:
     card = model.card
     if label is not None and label not in card.classes:
         raise InputError(f"This model has no class {label!r}. {suggest(label, card.classes)}")

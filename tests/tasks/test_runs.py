@@ -173,7 +173,7 @@ def test_a_resume_and_secure_sums_give_the_same_thresholds(root, farms, tmp_path
 
 def test_too_few_cases_are_warned_of(root, screen, tmp_path):
     strict = run(tmp_path / "run", root / "parts", SCREEN | {"target.sensitivity": 0.99})
-    assert "few-cases" not in {each["kind"] for each in screen.summary["warnings"]}
+    assert "few-positives" not in {each["kind"] for each in screen.summary["warnings"]}
     assert any("It needs 300" in each["text"] for each in strict.summary["warnings"])
 
 

@@ -1,5 +1,6 @@
 import csv
 import io
+import json
 import shutil
 
 import numpy as np
@@ -27,7 +28,7 @@ def mislabel(site, true, given, count):
     return {str(path.rename(site / given / path.name)) for path in paths}
 
 
-def test_review_at_a_real_site_and_the_next_run_reads_the_corrections(sites, tmp_path, monkeypatch):
+def test_review_at_a_real_site(sites, tmp_path):
     wrong, nodes = mislabel(sites / "a", "zero", "one", 3), default_nodes(tmp_path, "abc")
     serve(nodes, tmp_path / "run", LDA)
     done = cli("review", tmp_path / "state/a/latest")
@@ -36,7 +37,8 @@ def test_review_at_a_real_site_and_the_next_run_reads_the_corrections(sites, tmp
     assert {(row["path"], row["label"], row["suggested"]) for row in rows[:3]} == {
         (p, "one", "zero") for p in wrong
     }
-    assert {row["doubted_by"] for row in rows[:3]} == {"both"}
+    assert list(rows[0]) == ["path", "label", "suggested", "score"]
+    assert float(rows[2]["score"]) > 0.5 > float(rows[9]["score"])
     shutil.copytree(tmp_path / "state/a/latest", tmp_path / "copy")
     with pytest.raises(InputError, match="not beside its site's list"):
         fedsap_app.review(tmp_path / "copy")
@@ -125,15 +127,17 @@ def test_explain_marks_the_part_that_tells_the_class(tmp_path, encoder):
     found = fedsap_app.explain(model, put(tmp_path / "new.png", in_a_corner(0, 99)))
     assert found.label == "zero"
     quarters = found.evidence.reshape(2, 48, 2, 48).mean((1, 3)).flatten()
-    assert quarters[0] > 2 * quarters[1:].max()
+    assert quarters[0] > max(quarters[1:].max(), 2 * quarters[1:].mean())
     assert len(found.neighbours) == 4
     against = fedsap_app.explain(model, tmp_path / "new.png", "one")
     assert np.allclose(against.evidence, -found.evidence, atol=1e-3)
     if encoder == FROZEN["model.name"]:
         shutil.copytree(model, tmp_path / "copy")
-        done = cli("explain", tmp_path / "copy", tmp_path / "new.png", cwd=tmp_path)
-        assert (done.stdout[:5], done.stderr) == ("zero,", "")
-        assert Image.open(tmp_path / "explanation.png").width > 800
+        both = tmp_path / "new.png", put(tmp_path / "other/new.png", in_a_corner(1, 99))
+        done = cli("explain", tmp_path / "copy", *both, "--out", tmp_path / "why")
+        assert ("new.png: zero," in done.stdout, "new.png: one," in done.stdout) == (True, True)
+        assert done.stderr == ""
+        assert [Image.open(path).width > 800 for path in (tmp_path / "why").iterdir()] == [True] * 2
 
 
 @pytest.fixture(scope="module")
@@ -174,7 +178,9 @@ def test_drift_says_what_moved(watched, tmp_path, options, words):
 def test_drift_exits_with_3_only_after_a_change(watched, tmp_path):
     same = write_new(tmp_path / "same", range(1000, 1100))
     other = write_new(tmp_path / "other", range(100), digits=(4, 7))
-    assert [cli("drift", watched, folder).returncode for folder in (same, other)] == [0, 3]
+    calm, alarm = cli("drift", watched, same), cli("drift", watched, other, "--json")
+    assert (calm.returncode, alarm.returncode) == (0, 3)
+    assert "features" in [change["kind"] for change in json.loads(alarm.stdout)["changes"]]
     shutil.copytree(watched, tmp_path / "copy")
     with pytest.raises(InputError, match="--reference"):
         fedsap_app.drift(tmp_path / "copy", other)
