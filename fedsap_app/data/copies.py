@@ -5,11 +5,17 @@ it does with any other image. The second condition keeps apart the many photogra
 on a line, which all match about equally well.
 """
 
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from PIL import Image
+from threadpoolctl import threadpool_limits
 
+from fedsap_app.common.hardware import count_cores
 from fedsap_app.data.dataset import Indices, Pixels
 
 SIDE = 32  # Of a thumbnail.
@@ -109,18 +115,21 @@ def _neighbours(signatures: Floats) -> Indices:
     count, random = min(NEIGHBOURS, len(signatures) - 1), np.random.default_rng(0)
     best = np.full((len(signatures), count), -1)
     cosines = np.full(best.shape, -np.inf, np.float32)
+
+    def search(leaf: Indices) -> None:
+        found = signatures[leaf] @ signatures[leaf].T
+        np.fill_diagonal(found, -np.inf)
+        places = np.searchsorted(leaf, best[leaf]).clip(max=len(leaf) - 1)
+        rows, ranks = np.nonzero(leaf[places] == best[leaf])  # An earlier tree found these.
+        found[rows, places[rows, ranks]] = -np.inf
+        top = np.argpartition(found, -count)[:, -count:]
+        merged = np.hstack([cosines[leaf], np.take_along_axis(found, top, 1)])
+        order = np.argsort(-merged, kind="stable")[:, :count]
+        best[leaf] = np.take_along_axis(np.hstack([best[leaf], leaf[top]]), order, 1)
+        cosines[leaf] = np.take_along_axis(merged, order, 1)
+
     for _ in range(TREES if len(signatures) > LEAF else 1):
-        for leaf in _leaves(signatures, np.arange(len(signatures)), random):
-            found = signatures[leaf] @ signatures[leaf].T
-            np.fill_diagonal(found, -np.inf)
-            places = np.searchsorted(leaf, best[leaf]).clip(max=len(leaf) - 1)
-            rows, ranks = np.nonzero(leaf[places] == best[leaf])  # An earlier tree found these.
-            found[rows, places[rows, ranks]] = -np.inf
-            top = np.argpartition(found, -count)[:, -count:]
-            merged = np.hstack([cosines[leaf], np.take_along_axis(found, top, 1)])
-            order = np.argsort(-merged, kind="stable")[:, :count]
-            best[leaf] = np.take_along_axis(np.hstack([best[leaf], leaf[top]]), order, 1)
-            cosines[leaf] = np.take_along_axis(merged, order, 1)
+        _side_by_side(search, _leaves(signatures, np.arange(len(signatures)), random))
     return best
 
 
@@ -136,10 +145,18 @@ def _mismatches(thumbnails: Pixels, rows: Indices, others: Indices) -> Floats:
     """Between each of `rows` and its `others` [rows, any]."""
     firsts, seconds = np.repeat(rows, others.shape[1]), others.ravel()
     mismatches = np.empty(others.size, np.float32)
-    for part in (slice(start, start + 256) for start in range(0, others.size, 256)):
+
+    def compare(part: slice) -> None:
         pair = _detail(thumbnails[firsts[part]]), _detail(thumbnails[seconds[part]])
         mismatches[part] = _mismatch(*pair)
+
+    _side_by_side(compare, (slice(start, start + 256) for start in range(0, others.size, 256)))
     return mismatches.reshape(others.shape)
+
+
+def _side_by_side(work: Callable[[Any], None], parts: Iterable[Any]) -> None:
+    with threadpool_limits(1, "blas"), ThreadPoolExecutor(min(count_cores(), 8)) as threads:
+        list(threads.map(work, parts))
 
 
 def _mismatch(firsts: Floats, seconds: Floats) -> Floats:

@@ -3,7 +3,7 @@
 import json
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +22,7 @@ from fedsap_app.data.groups import copy_sets
 from fedsap_app.data.pixels import Probe, probe
 from fedsap_app.data.sources.entries import Entry
 
+SMALL_FILE = 8000  # Bytes. Over smaller files, threads only get in one another's way.
 Checked = tuple[str, list[Probe]] | str  # The file's digest and its frames, or else its fault.
 
 
@@ -88,10 +89,16 @@ def _check_files(paths: Sequence[Path], channels: tuple[int, ...]) -> list[Check
     with ThreadPoolExecutor(min(count_cores(), 8)) as threads:
         for start in range(0, len(new), 512):
             chunk = dict(new[start : start + 512])
-            checked = dict(zip(chunk, threads.map(check, chunk.values()), strict=True))
+            each = threads.map if _mean_size(chunk.values()) > SMALL_FILE else map
+            checked = dict(zip(chunk, each(check, chunk.values()), strict=True))
             cache.store({k: _written(*v) for k, v in checked.items() if isinstance(v, tuple)})
             known |= checked
     return [known[stamp] for stamp in stamps]
+
+
+def _mean_size(paths: Collection[Path]) -> float:
+    sample = [path.stat().st_size for path in list(paths)[::16] if path.is_file()]
+    return sum(sample) / max(len(sample), 1)
 
 
 def _written(digest: str, frames: list[Probe]) -> bytes:
