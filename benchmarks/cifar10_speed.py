@@ -37,7 +37,9 @@ def largest_difference_in_float64():
     settings = fedsap_app.load_settings("cifar10", {"train.epochs": STEPS})
     name, train = settings.model.name[0], settings.train.model_copy(update={"augment": "none"})
     weights = locate_weights(name)
-    blueprint = plan_model(settings, traits_of(settings.method), name, weights, None)
+    blueprint = plan_model(
+        settings.model, settings.data, traits_of(settings.method), name, weights, None
+    )
     torch.manual_seed(0)
     ours = build_network(blueprint, 10, weights).double()
     plain = deepcopy(ours).train()

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from fedsap_app.data.client_images import ClientImages
+from fedsap_app.migrations.images import read_images
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.weights import locate_weights
 from fedsap_app.training.inputs import load_inputs
@@ -26,7 +26,7 @@ def joined(parts):
 def sites_of(run):
     """For each site, its training, validation and test images."""
     for path in sorted(run.glob("state/*/share.json"), key=lambda path: int(path.parent.name)):
-        images = ClientImages.read(path)
+        images = read_images(path)
         blueprint = Blueprint.model_validate_json(path.with_name("blueprint.json").read_text())
         weights = locate_weights(blueprint.name)
         features = load_inputs(images, blueprint, weights, torch.device("cpu"))[0]

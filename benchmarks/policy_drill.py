@@ -9,7 +9,7 @@ from testbed import NODE, WORKER, Testbed, wait_for
 
 import fedsap_app
 from fedsap_app.deploy.bundles import Bundle
-from fedsap_app.engines.flower import stage_app
+from fedsap_app.engines.submitting import stage_app
 from fedsap_app.runs.folder import RunFolder
 
 LINK = ["--superlink", "federation"]

@@ -14,7 +14,7 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 from fedsap_app.common.network import free_port
-from fedsap_app.engines.environments import flower_environment
+from fedsap_app.flower.environments import flower_environment
 
 CLASSES = "data.classes=0,1,2,3,4,5,6,7,8,9"
 NODE, WORKER, SUPERLINK = (f"fedsap_app.deploy.{name}" for name in ("node", "worker", "superlink"))

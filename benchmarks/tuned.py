@@ -14,8 +14,8 @@ from common import SEEDS, arguments, record, spread, summary_of
 
 from fedsap_app import Classifier
 from fedsap_app.common.hardware import count_cores
-from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.dataset import TEST
+from fedsap_app.migrations.images import read_images
 from fedsap_app.models.embedding import embed
 from fedsap_app.models.weights import locate_weights
 from fedsap_app.training.inputs import load_inputs
@@ -51,7 +51,7 @@ def figures(runs):
 
 def clients_of(run):
     paths = sorted(run.glob("state/*/share.json"), key=lambda path: int(path.parent.name))
-    return [ClientImages.read(path) for path in paths]
+    return [read_images(path) for path in paths]
 
 
 def images_of(run, path, apart=0):

@@ -21,6 +21,7 @@ from fedsap_app.data.dataset import TEST
 from fedsap_app.data.partitioning.partitions import whole
 from fedsap_app.data.sources.opening import open_source
 from fedsap_app.geometry.novelty import distance
+from fedsap_app.migrations.images import read_images
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.weights import locate_weights
 from fedsap_app.training.inputs import load_inputs
@@ -46,7 +47,7 @@ def measure(run, unknown):
     for number, site in enumerate(json.loads((run / "state/clients.json").read_text())):
         card = json.loads((run / "clients" / site / "model.json").read_text())
         centres = load_file(run / "clients" / site / "model.safetensors")["centres"]
-        own = ClientImages.read(run / f"state/{number}/share.json")
+        own = read_images(run / f"state/{number}/share.json")
         blueprint, limit = Blueprint(**card["blueprint"]), card["unknown_beyond"]
         near = distance(features(own, blueprint)[np.equal(own.splits, TEST)], centres).numpy()
         far = distance(features(unknown, blueprint), centres).numpy()

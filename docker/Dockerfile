@@ -17,11 +17,11 @@ CMD ["sh", "/machine/start.sh"]
 FROM base AS cpu
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 RUN pip install --index-url "$TORCH_INDEX" "torch<2.15" "torchvision<0.30" \
-    && pip install "/opt/fedsap[hf]"
+    && pip install "/opt/fedsap[dp,hf]"
 USER 49999
 
 # PyPI's torch carries its own CUDA libraries. The host supplies the driver.
 FROM base AS cuda
-RUN pip install "/opt/fedsap[hf]"
+RUN pip install "/opt/fedsap[dp,hf]"
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 49999

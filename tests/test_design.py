@@ -5,7 +5,8 @@ import ast
 import pytest
 
 from fedsap_app.common.files import PACKAGE
-from fedsap_app.config.registry import METHODS, Traits, load_method, traits_of
+from fedsap_app.config.registry import METHODS, load_method, traits_of
+from fedsap_app.config.traits import Traits
 
 SOURCES = {
     path.relative_to(PACKAGE).as_posix(): ast.parse(path.read_bytes())
@@ -43,7 +44,27 @@ def test_one_file_asks_whether_a_client_is_simulated():
     assert asking == {"runs/progress.py"}
 
 
+def test_one_package_imports_what_flower_and_ray_do_not_make_public():
+    public = {"flwr.app", "flwr.clientapp", "flwr.serverapp", "flwr.serverapp.strategy", "ray"}
+
+    def is_private(node):
+        modules = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        modules += [node.module] if isinstance(node, ast.ImportFrom) else []
+        return any(name.split(".")[0] in ("flwr", "ray") for name in set(modules) - public)
+
+    assert {name.partition("/")[0] for name in files_with(is_private)} == {"flower"}
+
+
+def test_only_the_strategy_writes_its_fields():
+    def writes_one(node):
+        is_write = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+        return is_write and "strategy" in ast.unparse(node.value).split(".")
+
+    assert any(map(writes_one, ast.walk(ast.parse("self.strategy.progress.round = 1"))))
+    assert files_with(writes_one) == set()
+
+
 @pytest.mark.parametrize("method", METHODS)
-def test_the_traits_read_without_an_import_are_the_classes(method):
+def test_a_built_in_class_has_the_traits_that_the_registry_declares(method):
     assert vars(traits_of(method)) == vars(Traits.of(load_method(method)))
     assert load_method(method).name == method

@@ -12,7 +12,7 @@ from fedsap_app.client.owner import NodeConfig
 from fedsap_app.client.round import ClientRound
 from fedsap_app.client.sites import kind_of
 from fedsap_app.common.code import code_hash
-from fedsap_app.common.ray_access import confine_flowers_ray
+from fedsap_app.flower.private_ray import confine_flowers_ray
 from fedsap_app.protocol.messages import (
     OPEN,
     PING,
@@ -54,6 +54,7 @@ def open_seal(message: Message, context: Context) -> Message:
 def perform(message: Message, context: Context) -> Message:
     def work(node: NodeConfig) -> RecordDict:
         client = ClientRound(message, node)
+        client.prepare()
         return client.reply(client.train() if client.task.train else {})
 
     return answer(message, context, work)

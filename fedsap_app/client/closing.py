@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from fedsap_app.client.finals import Finals
+from fedsap_app.client.final_classifiers import FinalClassifiers
 from fedsap_app.client.restored import RestoredClient
 from fedsap_app.client.sites import AnySite
 from fedsap_app.common.tensors import prefixed, save_tensors
@@ -28,9 +28,13 @@ def close(client: RestoredClient, pooled_counts: Tensor | None) -> Scores:
     site, traits, learner = client.site, client.task.traits, client.learner
     site.before_closing()
     if len(learner.data.train):
-        scores = _deliver_own(Finals(client, pooled_counts))
+        scores = _deliver_own(FinalClassifiers(client, pooled_counts))
     else:
-        scores = _deliver_common(Finals(client, pooled_counts)) if learner.others() else Scores()
+        scores = (
+            _deliver_common(FinalClassifiers(client, pooled_counts))
+            if learner.others()
+            else Scores()
+        )
     if traits.label_free:
         dim, tensors = learner.network.head.in_features, learner.network.encoder.state_dict()
         save_encoder(site.model_folder, client.blueprint, dim, tensors)
@@ -43,7 +47,7 @@ def close(client: RestoredClient, pooled_counts: Tensor | None) -> Scores:
     return site.after_closing(learner, scores, client.task)
 
 
-def _deliver_common(finals: Finals) -> Scores:
+def _deliver_common(finals: FinalClassifiers) -> Scores:
     """For a site without labels, which has nothing to score it on."""
     if finals.unseen is None:
         return Scores()
@@ -53,7 +57,7 @@ def _deliver_common(finals: Finals) -> Scores:
     return scores
 
 
-def _deliver_own(finals: Finals) -> Scores:
+def _deliver_own(finals: FinalClassifiers) -> Scores:
     client, learner, data = finals.client, finals.learner, finals.data
     site, images, task = client.site, client.site.images(), learner.task
     with settled(finals.own.network):
@@ -83,13 +87,15 @@ def _deliver_own(finals: Finals) -> Scores:
     return scores
 
 
-def _compare_with_alone(finals: Finals, alone: Learner, ours: Predictions, scores: Scores) -> None:
+def _compare_with_alone(
+    finals: FinalClassifiers, alone: Learner, ours: Predictions, scores: Scores
+) -> None:
     model = finals.delivered(*alone.classifier())
     with settled(model.network):
         theirs, scores.alone = _scored(finals.client, finals.aimed(model, True)[0], is_own=False)
     scores.alone.sites_per_group = scores.sites_per_group
     if len(ours):
-        strata = ours.truth if finals.aim.classes else None
+        strata = ours.truth if finals.fitter.classes else None
         scores.gain = measure_gain(ours.right, theirs.right, ours.decision_groups, strata)
 
 
@@ -129,13 +135,12 @@ def _save_model(
     card = ModelCard(
         method=settings.method,
         site=site.name,
-        experiment=None if site.venue.clients_in_run_folder else task.experiment,
+        experiment=None if site.mode.clients_in_run_folder else task.experiment,
         round=task.round - 1,
         classes=list(task.classes.values()),
         aliases=settings.data.aliases,
         match_case=settings.data.match_case or images.store is not None,
         blueprint=blueprint,
-        white_level=images.white_level,
         rendering=images.rendering,
         default_rule=model.default,
         temperatures=model.temperatures,

@@ -8,6 +8,7 @@ import torch
 from fedsap_app.client.owner import NodeConfig
 from fedsap_app.client.site import BLUEPRINT, Site, pin, reading_images
 from fedsap_app.client.sites import kind_of
+from fedsap_app.config.privacy import check_sampler_is_installed
 from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.dataset import TRAIN, UNLABELLED
 from fedsap_app.data.window import FULL_SCALES
@@ -17,8 +18,8 @@ from fedsap_app.models.tuning import blocks_for
 from fedsap_app.privacy.noise import noise_scale
 from fedsap_app.protocol.messages import Enrolment, Request
 from fedsap_app.protocol.pace import Pace
+from fedsap_app.runs.mode import SIMULATION
 from fedsap_app.runs.progress import Profile
-from fedsap_app.runs.venue import SIMULATION
 from fedsap_app.tasks.kinds import task_of
 from fedsap_app.training.devices import choose_device, gpu_problem
 from fedsap_app.training.examples import check_fits
@@ -36,15 +37,28 @@ def prepare(node: NodeConfig, request: Request) -> Enrolment:
     torch.set_num_threads(site.threads)
     is_first_or_real = not node.get("partition-id")
     sender = site.sender(request.experiment)
+    if settings.privacy.epsilon and site.traits.noisable:
+        check_sampler_is_installed()
     _check_budget(site, request)
     with reading_images():
         enrolment.notes = site.pin_images(node, request)
         images = site.images()
     if site.device == "auto" and device.type == "cpu" and (problem := gpu_problem()):
         enrolment.notes += [f"{site.name} trains on the CPU. {problem}"] * is_first_or_real
-    model = site.traits, site.model_name, site.weights(), images.native_shape
-    is_real = site.venue is not SIMULATION
-    pin(site.state / BLUEPRINT, lambda: plan_model(settings, *model).model_dump_json(), is_real)
+    model = (
+        settings.model,
+        settings.data,
+        site.traits,
+        site.model_name,
+        site.weights(),
+        images.native_shape,
+    )
+    is_real = site.mode is not SIMULATION
+    pin(
+        site.state / BLUEPRINT,
+        lambda: plan_model(*model).model_dump_json(),
+        is_real,
+    )
     # The server settles how many blocks are tuned once it knows all devices. Prepare the likeliest.
     blueprint = site.blueprint().tuned_in(settings.model.tuned_blocks or blocks_for([device.type]))
     for held in (images, site.images(site.pooled)) if site.pooled else (images,):
@@ -72,7 +86,7 @@ def prepare(node: NodeConfig, request: Request) -> Enrolment:
         unlabelled_images=images.splits.count(UNLABELLED) * learns,
         learns=learns,
         window=_rounded_window(images) if is_real and not settings.privacy.epsilon else None,
-        window_is_set=bool(images.rendering and images.rendering.is_set),
+        window_is_set=images.rendering.is_set,
         blueprint=site.blueprint(),
         feature_dim=feature_dim,
         model_bytes=model_bytes,
@@ -107,7 +121,7 @@ def _shared_counts(images: ClientImages, minimum: int) -> tuple[dict[str, int], 
 
 def _rounded_window(images: ClientImages) -> tuple[float, float] | None:
     """One that was found from the images must not give a single pixel's value away."""
-    if not (images.rendering and images.rendering.window and images.deep):
+    if not (images.rendering.window and images.deep):
         return None
     low, high = window = images.rendering.window
     if images.rendering.is_set or (low == 0 and high in FULL_SCALES):

@@ -15,9 +15,10 @@ from fedsap_app.common.code import code_hash
 from fedsap_app.common.errors import PublicError, listing
 from fedsap_app.common.stored import RESTORE, read_stored
 from fedsap_app.config import plugins
-from fedsap_app.config.registry import Traits, load_method
+from fedsap_app.config.registry import load_method
 from fedsap_app.config.schema import DataSettings, Description, OwnData, Settings
-from fedsap_app.migrations.settings import stored_policy, stored_settings
+from fedsap_app.config.traits import Traits
+from fedsap_app.migrations.settings import stored_settings
 from fedsap_app.privacy import audit
 from fedsap_app.privacy.policy import Policy, Refusal
 from fedsap_app.protocol.messages import Request, Task, arrays_of, header
@@ -30,7 +31,7 @@ NodeConfig = Mapping[str, bool | float | int | str]
 
 
 def policy_of(node: NodeConfig) -> Policy:
-    return Policy.model_validate(stored_policy(json.loads(str(node.get("policy") or "{}"))))
+    return Policy.model_validate_json(str(node.get("policy") or "{}"))
 
 
 def path_in(node: NodeConfig, key: str) -> Path | None:

@@ -16,9 +16,10 @@ from fedsap_app.data.sources.catalogue import aimed_classes
 from fedsap_app.evaluation.predictions import Predictions
 from fedsap_app.geometry.groups import clearly_better
 from fedsap_app.inference import folder as model_files
-from fedsap_app.inference.shelf import LATEST, Shelf, Shelved
+from fedsap_app.inference.history import LATEST, ModelHistory, NumberedModel
 from fedsap_app.inference.stored_model import StoredModel
 from fedsap_app.inference.training_images import TrainingImages
+from fedsap_app.migrations.images import read_images
 from fedsap_app.protocol.events import say, warn
 from fedsap_app.protocol.messages import Task
 from fedsap_app.runs.folder import IMAGES
@@ -26,39 +27,39 @@ from fedsap_app.runs.folder import IMAGES
 OTHER = "\n"  # The key of no class.
 
 
-def offer(site: Site, shelf: Shelf, task: Task) -> bool:
-    """Shelve the run's model, and put it in use unless the present one names classes that it does
+def offer(site: Site, history: ModelHistory, task: Task) -> bool:
+    """Add the run's model, and put it in use unless the present one names classes that it does
     not, or is clearly better. Neither keeps one that has learned from a removed site.
 
     Returns whether it is in use. A closing that is repeated leaves the owner's choice alone.
     """
-    present = shelf.in_use
-    if not (new := shelf.find(site.model_folder)):
+    present = history.in_use
+    if not (new := history.find(site.model_folder)):
         comparison, keep = "", False
         if present and (gone := present.may_hold(task.removed)):
             comparison = (
                 f"Model {present.number} may hold what {listing(gone)} sent before leaving."
             )
         elif present:
-            comparison, keep = _compare(site, shelf, present, task.classes)
-        new = shelf.add(site.model_folder, comparison, not keep, task.sites)
+            comparison, keep = _compare(site, history, present, task.classes)
+        new = history.add(site.model_folder, comparison, not keep, task.sites)
     elif not present:
-        shelf.promote(new.number)
-    if present and shelf.in_use != new:
+        history.promote(new.number)
+    if present and history.in_use != new:
         warn(
             f"Model {present.number} stays in use, and not the new model {new.number}. "
             f"{new.comparison} To change that: fedsap deploy models FOLDER --promote {new.number}"
         )
     else:
-        say(f"Model {new.number} is in use, as {shelf.state / LATEST}. {new.comparison}".rstrip())
-    return shelf.in_use == new
+        say(f"Model {new.number} is in use, as {history.state / LATEST}. {new.comparison}".rstrip())
+    return history.in_use == new
 
 
 def _compare(
-    site: Site, shelf: Shelf, present: Shelved, classes: dict[str, str]
+    site: Site, history: ModelHistory, present: NumberedModel, classes: dict[str, str]
 ) -> tuple[str, bool]:
     """A sentence for the owner, and whether to keep the present model."""
-    old, new = shelf.folder(present.number), site.model_folder
+    old, new = history.folder(present.number), site.model_folder
     if not (new / model_files.CARD).exists():
         return "It is an encoder without a classifier.", (old / model_files.CARD).exists()
     try:
@@ -68,7 +69,7 @@ def _compare(
             return f"Model {present.number} has another task or target.", False
         if not site.images().has_labels:
             return f"Without labels it cannot be compared with model {present.number}.", False
-        images = _unseen(site.images(), old, shelf.state / present.experiment / IMAGES)
+        images = _unseen(site.images(), old, history.state / present.experiment / IMAGES)
         if not images.refs:
             return f"Model {present.number} trained on all of its held-out images.", False
         ours, theirs = (_predictions(site, folder, images, classes) for folder in (new, old))
@@ -83,7 +84,7 @@ def _compare(
     is_worse = clearly_better(theirs.right, ours.right, ours.truth, ours.decision_groups)
     if not (target := site.settings.target).level:
         return text, is_worse
-    aimed = aimed_classes(site.settings, classes)
+    aimed = aimed_classes(target, site.settings.data, classes)
     reached = [_reached(each, aimed, target) for each in (ours, theirs)]
     text += " Their {} is {} and {}.".format(target.measure, *map(percent, reached))
     # Whichever misses the target names more cases rightly, so that must not count for it.
@@ -111,7 +112,7 @@ def _unseen(images: ClientImages, model: Path, its_list: Path) -> ClientImages:
     """The held-out images, without the groups that `model` trained on an image of."""
     seen, contents = TrainingImages.of(model, model_files.read_card(model)), set()
     if its_list.exists():
-        earlier = ClientImages.read(its_list)
+        earlier = read_images(its_list)
         pairs = zip(earlier.refs, earlier.splits, strict=True)
         contents = {ref for ref, split in pairs if split in (TRAIN, UNLABELLED)}
     trained = {
@@ -133,7 +134,7 @@ def _predictions(
     trust = site.model_name if site.model_name in site.settings.plugins else None
     model = StoredModel(folder, None, site.device, trust)
     card = model.card
-    as_it_knows = replace(images, rendering=card.rendering, white_level=card.white_level)
+    as_it_knows = replace(images, rendering=card.rendering)
     facts = images.targets([*classes, OTHER]), images.groups, images.units
     found = Predictions.of(
         card.readout, model.of_listed(as_it_knows).scores, *map(torch.tensor, facts)

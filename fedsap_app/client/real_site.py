@@ -39,15 +39,16 @@ from fedsap_app.data.sources.opening import open_source
 from fedsap_app.evaluation.scores import Scores
 from fedsap_app.evaluation.warnings import site_warnings
 from fedsap_app.geometry.rules import Rules
-from fedsap_app.inference.shelf import Shelf
+from fedsap_app.inference.history import ModelHistory
 from fedsap_app.inference.training_images import IMAGES as IMAGE_LIST
+from fedsap_app.migrations.images import read_images
 from fedsap_app.models.network import Network
 from fedsap_app.privacy import classes as class_names
 from fedsap_app.privacy.policy import NO_CLASS, Refusal
 from fedsap_app.protocol.events import say, warn
 from fedsap_app.protocol.messages import Enrolment, Outcome, Problem, Request, Task
 from fedsap_app.runs.folder import IMAGES
-from fedsap_app.runs.venue import DEPLOYMENT
+from fedsap_app.runs.mode import DEPLOYMENT
 from fedsap_app.training.learner import Learner
 
 
@@ -55,7 +56,7 @@ class RealSite(Site):
     """Takes its name and paths from its own config. It tells the server no file name, and nothing
     about a class that it withholds."""
 
-    venue = DEPLOYMENT
+    mode = DEPLOYMENT
 
     @classmethod
     def of(cls, node: NodeConfig, request: Request) -> "RealSite":
@@ -209,8 +210,8 @@ class RealSite(Site):
         pass
 
     def before_closing(self) -> None:
-        """Models from before the shelf go on it, since this run's is about to be replaced."""
-        with Shelf.opened(self.state.parent):
+        """The history is opened now, since this run's model is about to be replaced."""
+        with ModelHistory.opened(self.state.parent):
             for left_by_a_kill in self.state.parent.glob(f"*/.*{WRITING}"):
                 shutil.rmtree(left_by_a_kill, ignore_errors=True)
 
@@ -229,8 +230,8 @@ class RealSite(Site):
             warn(problem.text)
         learned = task.snapshot or task.traits.shares_classifier
         if learned and self.model_folder.exists():
-            with Shelf.opened(self.state.parent) as shelf:
-                if not offer(self, shelf, task):
+            with ModelHistory.opened(self.state.parent) as history:
+                if not offer(self, history, task):
                     scores.choices = scores.choices | {"latest": "kept"}
         if self.model_folder.exists():
             say(f"This site's model is in {self.model_folder}")
@@ -249,7 +250,7 @@ def _has_labels(node: NodeConfig, request: Request, source: Path, state: Path) -
     """Without opening an image, so that a refusal stays quick."""
     with suppress(InputError, OSError):
         if (pinned := state / request.experiment / IMAGES).exists():
-            return ClientImages.read(pinned).has_labels
+            return read_images(pinned).has_labels
         found = Reading.of(source, own_data(node, request.settings)).listing()
         return not found.entries or any(entry.is_labelled for entry in found.entries)
     return True

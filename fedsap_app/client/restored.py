@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fedsap_app.client import resident
+from fedsap_app.client import memory_cache
 from fedsap_app.client.sites import AnySite
 from fedsap_app.client.snapshots import Snapshots
 from fedsap_app.common.hardware import keep_freed_memory
@@ -27,11 +27,15 @@ class RestoredClient:
     """Clients that are at work in one process at the same time each need another `copy`."""
 
     def __init__(self, site: AnySite, task: Task, copy: int) -> None:
-        self.site, self.task, self.copy, settings = site, task, copy, site.settings
+        self.site, self.task, self.copy, self.snapshots = site, task, copy, Snapshots(site.state)
+        self.running: Tensors = {}  # Its part in the running total of secure sums.
+
+    def build_learners(self) -> None:
+        """This loads its images or their features, unless the process still holds them."""
+        site, task, settings = self.site, self.task, self.site.settings
         torch.set_num_threads(site.threads)
         keep_freed_memory()
-        self.device, self.snapshots = choose_device(site.device), Snapshots(site.state)
-        self.running: Tensors = {}  # Its part in the running total of secure sums.
+        self.device = choose_device(site.device)
         self.blueprint = site.blueprint().tuned_in(settings.model.tuned_blocks)
         # A plug-in's Python may do in each step what a graph would not repeat.
         graphs = not settings.plugins if settings.train.graphs is None else settings.train.graphs
@@ -67,13 +71,13 @@ class RestoredClient:
         data, settings = self.learner.data, self.learner.settings
         if not (settings.alone and len(data.train)):
             return None
-        network = self._network("alone", plan_alone(self.blueprint, settings), fresh)
+        network = self._network("alone", plan_alone(self.blueprint, settings.model), fresh)
         alone = self.learner.alone(network) or AloneLearner(network, data, settings)
         alone.round, alone.client = self.task.round, self.site.name
         return alone
 
     def data(self, path: Path) -> tuple[ClientData, Tensor]:
-        return resident.client_data(self.site, self.task, path, self.blueprint, self.device)
+        return memory_cache.client_data(self.site, self.task, path, self.blueprint, self.device)
 
     def seed(self, *purpose: str | int) -> None:
         seed_torch(derive(self.site.settings.seed, *purpose), self.device)
@@ -82,6 +86,6 @@ class RestoredClient:
         """A fresh start, or a spare network to load a snapshot into."""
         site, task = self.site, self.task
         if not fresh:
-            return resident.spare_network(site, task, role, blueprint, self.device, self.copy)
+            return memory_cache.spare_network(site, task, role, blueprint, self.device, self.copy)
         self.seed("start", *([] if site.settings.model.common_start else [site.name]))
         return site.fresh_network(blueprint, task.outputs).to(self.device)

@@ -8,10 +8,11 @@ from contextlib import contextmanager
 
 import torch
 from flwr.app import Message, RecordDict
+from torch import Tensor
 
 from fedsap_app.client.closing import close
 from fedsap_app.client.failures import Diverged
-from fedsap_app.client.finals import Finals
+from fedsap_app.client.final_classifiers import FinalClassifiers
 from fedsap_app.client.owner import NodeConfig
 from fedsap_app.client.restored import RestoredClient
 from fedsap_app.client.sites import kind_of
@@ -38,24 +39,25 @@ from fedsap_app.training.devices import seed_torch
 
 
 class ClientRound(RestoredClient):
-    """Making one does all that the task asks up to training. Then come `train` and `reply`."""
+    """Call `prepare`, then `train` if the task asks for it, and then `reply`."""
 
     def __init__(self, message: Message, node: NodeConfig, copy: int = 0) -> None:
         task = unpack(message, Task)
         super().__init__(kind_of(node).of(node, task), task, copy)
-        self.outcome, pooled_counts = Outcome(), None
+        self.message, self.outcome = message, Outcome()
+        self.received: Tensors = {}
+        self.pooled_counts: Tensor | None = None
         self.seconds: dict[str, float] = defaultdict(float)
-        with self._timed("snapshot_seconds"):
-            self.load_snapshot()
-        with self.site.keeping_failures():
-            self.received = to_tensors(arrays_of(message))
-            pooled_counts = self.received.pop(SCORE_COUNTS, None)
-            self.learner.receive(moved(self.received, self.device))
+
+    def prepare(self) -> None:
+        """All that comes before training, which several clients may then do together."""
+        task = self.task
+        self._restore()
         if task.evaluate:
             self.outcome.scores = Scores()
             with self._timed("evaluation_seconds"), self.site.keeping_failures():
                 self.outcome.scores = (
-                    close(self, pooled_counts) if task.closing else self._evaluate()
+                    close(self, self.pooled_counts) if task.closing else self._evaluate()
                 )
         if task.train or task.closing:
             with self._timed("snapshot_seconds"):
@@ -64,6 +66,15 @@ class ClientRound(RestoredClient):
             seed_torch(self.training_seed, self.device)
             with self._timed("seconds"), self.site.keeping_failures():
                 self.alone.train({})
+
+    def _restore(self) -> None:
+        self.build_learners()
+        with self._timed("snapshot_seconds"):
+            self.load_snapshot()
+        with self.site.keeping_failures():
+            self.received = to_tensors(arrays_of(self.message))
+            self.pooled_counts = self.received.pop(SCORE_COUNTS, None)
+            self.learner.receive(moved(self.received, self.device))
 
     @property
     def training_seed(self) -> int:
@@ -104,7 +115,7 @@ class ClientRound(RestoredClient):
             upload, running, self.outcome.seal = self._protected(upload)
             state |= prefixed(self.running_prefix, self.running | running)
         with self._timed("snapshot_seconds"):
-            durable = not self.site.venue.clients_in_run_folder
+            durable = not self.site.mode.clients_in_run_folder
             self.outcome.snapshot = self.snapshots.save(
                 self.task.round, state, durable, self.task.hold and not durable
             )
@@ -112,7 +123,7 @@ class ClientRound(RestoredClient):
         return pack(self.site.reported(self.outcome), to_record(upload))
 
     def _score_counts(self) -> RecordDict:
-        upload = {SCORE_COUNTS: Finals(self).score_counts()}
+        upload = {SCORE_COUNTS: FinalClassifiers(self).score_counts()}
         if self.site.settings.privacy.is_on:
             sent = (self.received[name].numpy().tobytes() for name in sorted(self.received))
             source = f"{self.task.snapshot} {hashlib.sha256(b''.join(sent)).hexdigest()}"

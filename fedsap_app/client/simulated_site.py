@@ -26,14 +26,14 @@ from fedsap_app.inference.training_images import IMAGES as IMAGE_LIST
 from fedsap_app.models.network import Network
 from fedsap_app.protocol.messages import Enrolment, Outcome, Problem, Request, Task
 from fedsap_app.runs.folder import ANSWERS, IMAGES, RunFolder
-from fedsap_app.runs.venue import SIMULATION
+from fedsap_app.runs.mode import SIMULATION
 from fedsap_app.training.learner import Learner
 
 
 class SimulatedSite(Site):
     """One part of the run's data, with its state in the run folder. It has no secrets."""
 
-    venue = SIMULATION
+    mode = SIMULATION
 
     @classmethod
     def of(cls, node: NodeConfig, request: Request) -> "SimulatedSite":

@@ -8,10 +8,11 @@ from pathlib import Path
 from fedsap_app.common.errors import InputError, PublicError
 from fedsap_app.common.files import write_atomically
 from fedsap_app.common.stored import RESTORE, read_stored
-from fedsap_app.config.registry import Traits
 from fedsap_app.config.schema import Settings
+from fedsap_app.config.traits import Traits
 from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.sources.opening import restore_arrays
+from fedsap_app.migrations.images import read_images
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.network import Network, build_network
 from fedsap_app.models.weights import Weights, locate_weights
@@ -75,7 +76,7 @@ class Site:
         return build_network(blueprint, num_classes, weights)
 
     def images(self, path: Path | None = None) -> ClientImages:
-        images = ClientImages.read(path or self.state / IMAGES)
+        images = read_images(path or self.state / IMAGES)
         restore_arrays(images, self.settings.data)
         return images
 

@@ -1,6 +1,6 @@
 """The two kinds of site, which hold all that a client does differently for real and in simulation.
 
-The server's side of the same difference is `runs/venue.py`.
+The server's side of the same difference is `runs/mode.py`.
 """
 
 from fedsap_app.client.owner import NodeConfig

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from flwr.app import Context, Message, MessageType
 
-from fedsap_app.client import resident
+from fedsap_app.client import memory_cache
 from fedsap_app.client.app import answer
 from fedsap_app.client.failures import describe
 from fedsap_app.client.round import ClientRound
@@ -28,11 +28,13 @@ def answer_together(
             ClientRound(message, context.node_config, copy)
             for copy, (message, context) in enumerate(zip(messages, contexts, strict=True))
         ]
+        for client in clients:
+            client.prepare()
         metrics = _train(clients)
     except Exception as error:
         if describe(error) is None:
             raise
-        resident.networks.clear()
+        memory_cache.networks.clear()
         return None
 
     def reply(message: Message, context: Context, client: ClientRound) -> Message:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,14 +21,16 @@ def damaged(path: Path, remedy: str) -> InputError:
     return InputError(f"{path} is {'damaged' if path.exists() else 'missing'}. {remedy}")
 
 
-def read_stored(path: Path, kind: type[Kind], remedy: str) -> Kind:
-    """A JSON file as a `kind`."""
+def read_stored(
+    path: Path, kind: type[Kind], remedy: str, migrate: Callable[[Any], Any] = lambda same: same
+) -> Kind:
+    """A JSON file as a `kind`, after `migrate` has had its content."""
     try:
         content = json.loads(path.read_bytes())
         if isinstance(content, dict) and "format" in content:
             check_format(path, content)
-        result: Kind = _adapter(kind).validate_python(content)  # type: ignore[arg-type]
-    except (FileNotFoundError, ValueError, RecursionError):
+        result: Kind = _adapter(kind).validate_python(migrate(content))  # type: ignore[arg-type]
+    except (FileNotFoundError, ValueError, TypeError, RecursionError):
         raise damaged(path, remedy) from None
     return result
 

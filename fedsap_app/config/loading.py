@@ -16,6 +16,7 @@ from fedsap_app.config.registry import short_name
 from fedsap_app.config.schema import Settings
 from fedsap_app.config.study import Study
 from fedsap_app.config.yaml_text import parse_yaml, read_yaml
+from fedsap_app.migrations.keys import with_todays_keys
 
 Overrides = Iterable[str] | Mapping[str, Any]
 
@@ -77,7 +78,7 @@ def _layers(source: str) -> list[dict[str, Any]]:
         raise InputError(
             f"{source} is not a preset, and there is no file {path}. {suggest(source, presets())}"
         )
-    content = read_yaml(path)
+    content = with_todays_keys(read_yaml(path))
     base = str(content.pop("preset", None) or "")
     if base and base not in presets():
         raise InputError(f"{path}: unknown preset {base!r}. {suggest(base, presets())}")

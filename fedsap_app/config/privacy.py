@@ -1,13 +1,21 @@
 """The settings under `privacy`."""
 
+from importlib.util import find_spec
+
 from pydantic import Field
 
+from fedsap_app.common.errors import PublicError
 from fedsap_app.config.section import Section
 
 CLASSES_MUST_BE_PUBLIC = (
     "privacy.epsilon hides which classes a site holds, so the run must list them. Set "
     "data.classes=A,B,C."
 )
+
+
+def check_sampler_is_installed() -> None:
+    if find_spec("opendp") is None:
+        raise PublicError("privacy.epsilon needs the dp extra: pip install '.[dp]'.")
 
 
 class PrivacySettings(Section):

@@ -23,9 +23,10 @@ from fedsap_app.config.layout import check_layout
 from fedsap_app.config.mistakes import explain
 from fedsap_app.config.plugins import is_import_path, only_in_this_process
 from fedsap_app.config.privacy import PrivacySettings
-from fedsap_app.config.registry import DEFAULT, METHODS, Traits, methods_with, traits_of
+from fedsap_app.config.registry import DEFAULT, METHODS, methods_with, traits_of
 from fedsap_app.config.section import GROUPS, Channels, MethodOptions, Names, Section, Window, spelt
 from fedsap_app.config.target import TargetSettings
+from fedsap_app.config.traits import Traits
 
 ARCHITECTURES = ("cnn-bn", "cnn", "cnn-wide", "lenet", "resnet18")
 PRETRAINED_PREFIXES = ("timm/", "hf/")
@@ -95,7 +96,6 @@ class DataSettings(Description):
     window: Window | None = None
     channels: Channels = ()
     crop: bool = False
-    white_level: PositiveInt | None = None
     share_minimum: PositiveInt = 3
     image_size: int | None = Field(None, ge=8, le=1024)
     mean: float = 0.5
@@ -106,10 +106,6 @@ class DataSettings(Description):
     @property
     def is_multi_label(self) -> bool:
         return self.task == "multi-label"
-
-    @property
-    def chosen_window(self) -> tuple[float, float] | None:
-        return self.window or ((0.0, float(self.white_level)) if self.white_level else None)
 
 
 class ModelSettings(Section):

@@ -14,13 +14,12 @@ import numpy as np
 
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.files import file_digest
-from fedsap_app.common.stored import RESTORE, read_stored
 from fedsap_app.data.cache import BlobCache, cache_root
 from fedsap_app.data.dataset import NO_LABEL, UNLABELLED, Indices, Pixels, file_and_frame
 from fedsap_app.data.marks import NOT_KNOWN
 from fedsap_app.data.partitioning.partitions import Partition
-from fedsap_app.data.pixels import AnyRendering, Shape, WhiteLevel, conform, decode_frames
-from fedsap_app.data.window import StoredRendering
+from fedsap_app.data.pixels import Shape, conform, decode_frames
+from fedsap_app.data.window import Rendering
 
 CHUNK = 32
 
@@ -38,8 +37,7 @@ class ClientImages:
     native_shape: list[int] | None  # Arrays have one; files come in any size.
     skipped: list[str]
     deep: list[int]  # Positions of the files with over 8 bits.
-    white_level: int | None = None  # Runs that were stored without a `rendering` have this.
-    rendering: StoredRendering | None = None
+    rendering: Rendering
     groups: list[int] = field(default_factory=list)  # If none are given, each image is its own.
     # What `privacy.epsilon` protects. Unlike `groups`, no image can join two of them.
     units: list[int] = field(default_factory=list)
@@ -54,10 +52,6 @@ class ClientImages:
         lengths = {len(each) for each in lists} | {len(m) for m in (self.marks or {}).values()}
         if len(lengths) > 1 or not set(self.labels) <= {"", *self.classes}:
             raise ValueError("its lists do not fit together")
-
-    @classmethod
-    def read(cls, path: Path) -> "ClientImages":
-        return read_stored(path, cls, RESTORE)
 
     @classmethod
     def of(cls, partition: Partition, rows: Indices) -> "ClientImages":
@@ -123,9 +117,9 @@ class ClientImages:
                 [image for _, run in files for image in self._decode_file([*run], shape)]
             )
         pixels = np.load(self.store_path, mmap_mode="r")[[int(self.refs[p]) for p in positions]]
-        if pixels.shape[1:] == shape and not self._is_cropped:
+        if pixels.shape[1:] == shape and not self.rendering.crop:
             return np.asarray(pixels)
-        resized = [conform(image, shape, self._rendering) for image in pixels]
+        resized = [conform(image, shape, self.rendering) for image in pixels]
         return np.array(resized, np.uint8).reshape(-1, *shape)
 
     def cached(
@@ -169,29 +163,22 @@ class ClientImages:
                     pool.shutdown(cancel_futures=True)
         return result
 
-    @property
-    def _rendering(self) -> AnyRendering:
-        return self.rendering or WhiteLevel(self.white_level)
-
-    @property
-    def _is_cropped(self) -> bool:
-        return bool(self.rendering and self.rendering.crop)
-
     def _digests(self) -> list[str]:
         """The cache's keys: each image's content, and whatever changes how it is decoded."""
         if self.store_path is None:
-            rendering, deep = self.rendering, set(self.deep)
-            scale = (rendering.window, rendering.is_set) if rendering else self.white_level
-            keys = [f"{d} {scale}" if i in deep else d for i, d in enumerate(self.refs)]
-            if rendering and rendering.generation > 1:
-                keys = [f"{key} {rendering.generation} {rendering.channels}" for key in keys]
+            how, deep = self.rendering, set(self.deep)
+            reading = f"{how.channels} {how.full_depth} {how.whole_file}"
+            keys = [
+                f"{ref} {reading} {(how.window, how.is_set) if position in deep else ''}"
+                for position, ref in enumerate(self.refs)
+            ]
         else:
             pixels = np.load(self.store_path, mmap_mode="r")
             prefix = repr(self.native_shape).encode()
             keys = [
                 hashlib.sha256(prefix + pixels[int(r)].tobytes()).hexdigest() for r in self.refs
             ]
-        return [f"{key} cropped" for key in keys] if self._is_cropped else keys
+        return [f"{key} cropped" for key in keys] if self.rendering.crop else keys
 
     def _decode_file(self, positions: list[int], shape: Shape) -> list[Pixels]:
         """`positions` are frames of one file."""
@@ -203,5 +190,5 @@ class ClientImages:
             raise InputError(
                 f"{path} has changed or gone since the run began. Restore it, or start a new run."
             )
-        frames = decode_frames(path, shape, self._rendering, [frame or 0 for _, frame in refs])
+        frames = decode_frames(path, shape, self.rendering, [frame or 0 for _, frame in refs])
         return [pixels for pixels, _ in frames]

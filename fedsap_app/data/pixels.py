@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +12,7 @@ from fedsap_app.data.copies import SIDE, thumbnail
 from fedsap_app.data.dataset import Pixels
 from fedsap_app.data.formats.files import opened
 from fedsap_app.data.formats.picture import Picture, Request
-from fedsap_app.data.window import Range, Rendering, to_8_bits, value_range, window_for
+from fedsap_app.data.window import Range, Rendering, to_8_bits, value_range
 
 NEARLY_WHITE = 235
 Shape = tuple[int, int, int]  # Height, width, channels.
@@ -28,27 +27,6 @@ UPRIGHT: dict[object, Image.Transpose] = {
 }
 
 
-@dataclass(frozen=True)
-class WhiteLevel:
-    """The rendering of runs and models that were stored without a window."""
-
-    white: int | None
-    channels = ()
-    generation = 0
-
-    def window_for(self, values: np.ndarray) -> Range:
-        brightest = float(np.nan_to_num(values).max())
-        if values.dtype.kind == "f" and brightest <= 1:
-            return 0, 1
-        least = next((n for n in (255, 4095) if brightest <= n), max(int(brightest), 65535))
-        return 0, self.white or least
-
-    def misses(self, values: Range) -> bool:
-        window = (0, 1) if values[1] <= 1 else (0, self.white) if self.white else None
-        return Rendering(window).misses(values)
-
-
-AnyRendering = Rendering | WhiteLevel
 AS_IT_COMES = Rendering()
 
 
@@ -81,32 +59,32 @@ def _probe(picture: Picture) -> Probe:
     return Probe((float(small.min()), float(small.max())), False, None, patient, 0.0, grey)
 
 
-def decode(path: Path, shape: Shape, rendering: AnyRendering = AS_IT_COMES) -> Pixels:
+def decode(path: Path, shape: Shape, rendering: Rendering = AS_IT_COMES) -> Pixels:
     """The first frame."""
     ((pixels, _),) = decode_frames(path, shape, rendering, [0])
     return pixels
 
 
 def decode_frames(
-    path: Path, shape: Shape, rendering: AnyRendering, numbers: Iterable[int] | None = None
+    path: Path, shape: Shape, rendering: Rendering, numbers: Iterable[int] | None = None
 ) -> list[tuple[Pixels, bool]]:
     """Some or all frames' pixels, and whether their values miss the window."""
-    with opened(path, Request(2 * max(shape), rendering.channels, rendering.generation)) as frames:
+    with opened(path, Request.of(2 * max(shape), rendering)) as frames:
         pictures = map(frames.read, range(frames.length) if numbers is None else numbers)
         return [(_render(each, shape, rendering), _misses(each, rendering)) for each in pictures]
 
 
-def _misses(picture: Picture, rendering: AnyRendering) -> bool:
+def _misses(picture: Picture, rendering: Rendering) -> bool:
     values = picture.content
     is_windowed = isinstance(values, np.ndarray) and not _own_window(picture, rendering)
     return is_windowed and rendering.misses(value_range(np.asarray(values)))
 
 
 def conform(
-    image: Image.Image | np.ndarray, shape: Shape, rendering: AnyRendering = AS_IT_COMES
+    image: Image.Image | np.ndarray, shape: Shape, rendering: Rendering = AS_IT_COMES
 ) -> Pixels:
     """The same as `decode`, for an image in memory."""
-    request = Request(0, rendering.channels, rendering.generation)
+    request = Request.of(0, rendering)
     if isinstance(image, Image.Image):
         return _render(Picture.of(image, request), shape, rendering)
     if rendering.channels:
@@ -118,28 +96,24 @@ def _as_image(pixels: np.ndarray) -> Image.Image:
     return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
 
 
-def _own_window(picture: Picture, rendering: AnyRendering) -> Range | None:
-    return None if isinstance(rendering, Rendering) and rendering.is_set else picture.own_window
+def _own_window(picture: Picture, rendering: Rendering) -> Range | None:
+    return None if rendering.is_set else picture.own_window
 
 
-def _flattened(image: Image.Image, rendering: AnyRendering) -> Image.Image:
+def _flattened(image: Image.Image, rendering: Rendering) -> Image.Image:
     """Over white, unless all that it shows is white."""
     seen = ImageStat.Stat(image.convert("L"), image.getchannel("A"))
-    is_white = rendering.generation >= 2 and seen.count[0] and seen.extrema[0][0] > NEARLY_WHITE
+    is_white = rendering.whole_file and seen.count[0] and seen.extrema[0][0] > NEARLY_WHITE
     return Image.alpha_composite(
         Image.new("RGBA", image.size, "black" if is_white else "white"), image
     )
 
 
-def _render(picture: Picture, shape: Shape, rendering: AnyRendering) -> Pixels:
+def _render(picture: Picture, shape: Shape, rendering: Rendering) -> Pixels:
     height, width, channels = shape
     image = picture.content
     if isinstance(image, np.ndarray):
-        window = _own_window(picture, rendering) or (
-            rendering.window_for(image)
-            if isinstance(rendering, WhiteLevel)
-            else rendering.window or window_for(value_range(image))
-        )
+        window = _own_window(picture, rendering) or rendering.window_of(image)
         has_table = picture.own_values is not None and _own_window(picture, rendering)
         pixels = to_8_bits(np.asarray(picture.own_values) if has_table else image, window)
         image = _as_image(255 - pixels if picture.inverted else pixels)
@@ -149,7 +123,7 @@ def _render(picture: Picture, shape: Shape, rendering: AnyRendering) -> Pixels:
         image = image.transpose(UPRIGHT[picture.orientation])
     if image.has_transparency_data:
         image = _flattened(image.convert("RGBA"), rendering)
-    if isinstance(rendering, Rendering) and rendering.crop:
+    if rendering.crop:
         side = min(image.size)
         left, top = (image.width - side) // 2, (image.height - side) // 2
         image = image.crop((left, top, left + side, top + side))

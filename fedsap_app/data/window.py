@@ -2,15 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated
 
 import numpy as np
-from pydantic import BeforeValidator
 
 Range = tuple[float, float]
-# A model goes on decoding files as it was trained to. Generation 0 reads PNG and TIFF through
-# Pillow alone, and 1 takes a TIFF's first page and only the top level of DICOM's tags.
-GENERATION = 2
 FULL_SCALES = (1, 255, 1023, 4095, 16383, 65535)  # Floats, and sensors of 8 to 16 bits.
 OVERSHOOT = 0.02  # Of a full scale, which resampling and noise may pass.
 STRAY_SPANS = 3  # How far beyond the others a file must reach to be left out of the window.
@@ -81,7 +76,8 @@ class Rendering:
     is_set: bool = False  # By the user, so that it also replaces a DICOM file's own window.
     crop: bool = False
     channels: tuple[int, ...] = ()  # As `data.channels`.
-    generation: int = GENERATION
+    full_depth: bool = True  # Whether colour keeps its bits past the eighth.
+    whole_file: bool = True  # Whether every page and channel counts, and DICOM's nested tags.
 
     @classmethod
     def of(
@@ -96,6 +92,9 @@ class Rendering:
             window or (usual and window_for(usual)), usual, window is not None, crop, channels
         )
 
+    def window_of(self, values: np.ndarray) -> Range:
+        return self.window or window_for(value_range(values))
+
     def misses(self, values: Range) -> bool:
         """Whether a deep image with this range is on another scale than the source's."""
         if self.window is None:
@@ -105,8 +104,3 @@ class Rendering:
         usually = levels(self.usual or self.window, self.window)
         is_faint = levels(values, self.window) < min(FLAT, usually / 12)
         return values[0] < low - margin or values[1] > high + margin or is_faint
-
-
-StoredRendering = Annotated[
-    Rendering, BeforeValidator(lambda v: {"generation": 1} | v if isinstance(v, dict) else v)
-]

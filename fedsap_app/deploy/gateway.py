@@ -23,21 +23,7 @@ from fedsap_app.deploy.layout import (
     ServerSettings,
     address,
 )
-
-NODE_ROUTES = (
-    "activate-node",
-    "deactivate-node",
-    "send-node-heartbeat",
-    "pull-messages",
-    "push-messages",
-    "pull-object",
-    "push-object",
-    "confirm-message-received",
-    "get-run",
-    "get-fab",
-)
-LARGE_ROUTES = ("push-messages", "push-object")  # Flower cuts arrays into parts of 5 MiB.
-ADMIT = "/fedsap/admit"  # On the SuperLink: whether a request's headers are a registered node's.
+from fedsap_app.flower.routes import ADMIT, LARGE_ROUTES, NODE_ROUTES
 
 
 def find_nginx(search_path: str) -> str:

@@ -7,7 +7,7 @@ from fedsap_app.common.names import printable
 from fedsap_app.common.tables import table
 from fedsap_app.deploy.layout import read_site, started_with
 from fedsap_app.inference.folder import CARD, check_files, nameable_classes, read_card
-from fedsap_app.inference.shelf import LATEST, Shelf
+from fedsap_app.inference.history import LATEST, ModelHistory
 
 
 def choose_model(
@@ -17,32 +17,32 @@ def choose_model(
     state = read_site(folder, started_with(folder) | changes).paths(folder)[1]
     if not state.is_dir():
         raise InputError(f"There is no {state}, so no model yet. If it is elsewhere, add --state.")
-    with Shelf.opened(state) as shelf:
+    with ModelHistory.opened(state) as history:
         if promote is not None:
-            if (shelf.folder(promote) / CARD).exists():
-                check_files(shelf.folder(promote), read_card(shelf.folder(promote)))
-            shelf.promote(promote)
+            if (history.folder(promote) / CARD).exists():
+                check_files(history.folder(promote), read_card(history.folder(promote)))
+            history.promote(promote)
         elif roll_back:
-            shelf.roll_back()
-        return _lines(shelf) if shelf.models else ["This site has no model yet."]
+            history.roll_back()
+        return _lines(history) if history.models else ["This site has no model yet."]
 
 
-def _lines(shelf: Shelf) -> list[str]:
+def _lines(history: ModelHistory) -> list[str]:
     """Each model has its own test images, so only the comparisons set two side by side."""
     rows, in_use = (
         [["Model", "finished (UTC)", "run", "rounds", "classes"]],
-        shelf.in_use,
+        history.in_use,
     )
-    for model in shelf.models:
+    for model in history.models:
         try:
-            card = read_card(shelf.folder(model.number))
-            facts = [str(card.round), str(len(nameable_classes(shelf.folder(model.number))))]
+            card = read_card(history.folder(model.number))
+            facts = [str(card.round), str(len(nameable_classes(history.folder(model.number))))]
         except InputError:
             facts = ["-"] * 2
         number = f"{model.number}{' (in use)' * (model == in_use)}"
         rows.append([number, f"{model.time:%F %H:%M}", model.experiment, *facts])
-    notes = [f"Model {m.number}: {m.comparison}" for m in shelf.models if m.comparison]
+    notes = [f"Model {m.number}: {m.comparison}" for m in history.models if m.comparison]
     notes.append(
-        f"The one in use is {shelf.state / LATEST}. `fedsap deploy status` has its scores."
+        f"The one in use is {history.state / LATEST}. `fedsap deploy status` has its scores."
     )
     return [*table(rows), "", *map(printable, notes)]

@@ -13,6 +13,7 @@ from fedsap_app.common.stored import read_stored
 from fedsap_app.config.loading import as_keys
 from fedsap_app.config.schema import Settings
 from fedsap_app.deploy import layout
+from fedsap_app.migrations.sites import audit_folders
 from fedsap_app.privacy.audit import LOG, Entry, read_log
 from fedsap_app.privacy.policy import Policy
 
@@ -27,8 +28,7 @@ KINDS = {
 
 def audit_lines(folder: Path, as_json: bool) -> Iterator[str]:
     site = layout.read_site(folder)
-    # A node that an earlier FedSAP started keeps its log in the state folder.
-    places = [site.paths(folder)[1], folder / layout.RECORDS]
+    places = audit_folders(site.paths(folder)[1], folder / layout.RECORDS)
     for records in places:
         yield from _lines(records, as_json)
     if not as_json:

@@ -9,8 +9,8 @@ from fedsap_app.common.errors import InputError, suggest
 from fedsap_app.common.names import KEY_FILES, REMOVED_KEYS, fold, tidy
 from fedsap_app.deploy import layout
 from fedsap_app.runs.folder import RunFolder
+from fedsap_app.runs.location import RunLocation
 from fedsap_app.runs.progress import Progress
-from fedsap_app.runs.whereabouts import Whereabouts
 
 
 def remove_site(server: Path, name: str) -> Iterator[str]:
@@ -51,7 +51,7 @@ def remove_site(server: Path, name: str) -> Iterator[str]:
 
 
 def _runs(server: Path) -> list[tuple[RunFolder, Progress]]:
-    folders = {Path(note.folder) for note in Whereabouts.all(server)}
+    folders = {Path(note.folder) for note in RunLocation.all(server)}
     for pattern in "*", "*/*":
         folders |= {path.parent for path in server.glob(f"{pattern}/checkpoint.safetensors")}
     runs = []

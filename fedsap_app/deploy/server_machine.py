@@ -14,13 +14,13 @@ from fedsap_app.common.names import KEY_FILES, KEYS_VARIABLE
 from fedsap_app.deploy import layout
 from fedsap_app.deploy.findings import report
 from fedsap_app.deploy.gateway import find_nginx, nginx_command
-from fedsap_app.deploy.keeper import Keeper
 from fedsap_app.deploy.layout import ServerSettings
-from fedsap_app.deploy.registrar import Registrar
+from fedsap_app.deploy.registered_keys import RegisteredKeys
+from fedsap_app.deploy.server_apps import ServerApps
 from fedsap_app.deploy.server_checks import check_server, gateway_answers
 from fedsap_app.deploy.supervisor import Program, supervise, tell_of_end
-from fedsap_app.engines.control import Control, Declined, Unanswered
-from fedsap_app.engines.environments import flower_environment
+from fedsap_app.flower.control import Control, Declined, Unanswered
+from fedsap_app.flower.environments import flower_environment
 
 CHORE_SECONDS = 1.0
 
@@ -34,7 +34,7 @@ def run_server(folder: Path, server: ServerSettings, stopping: threading.Event) 
         supervise(machine.tend, [folder / name for name in watched], stopping)
     finally:
         machine.gateway.stop()
-        machine.keeper.end_apps()
+        machine.server_apps.end_apps()
         machine.superlink.stop(2)
 
 
@@ -60,7 +60,7 @@ class _Server:
         for home, seen_at in (folder, self.outside), (folder / layout.WORK, folder):
             _write_connection(home / layout.OPERATOR, server, seen_at / layout.AUTHORITY)
         superlink = [
-            *(sys.executable, "-P", "-m", "fedsap_app.deploy.superlink"),
+            *(sys.executable, "-P", "-m", "fedsap_app.flower.superlink"),
             *("--host", "127.0.0.1", "--port", str(server.control_port)),
             *("--ssl-ca-certfile", str(authority)),
             *("--ssl-certfile", str(folder / layout.SERVER_CERTIFICATE)),
@@ -72,8 +72,8 @@ class _Server:
         self.superlink = Program("flower-superlink", superlink, environment, folder)
         self.gateway = Program("nginx", nginx, environment, folder)
         control = Control.on_loopback(server.control_port, authority)
-        self.registrar = Registrar(folder, control)
-        self.keeper = Keeper(folder, server.control_port, control, environment)
+        self.registered_keys = RegisteredKeys(folder, control)
+        self.server_apps = ServerApps(folder, server.control_port, control, environment)
         self.is_registered = self.is_announced = False
         self.chores_at = 0.0
 
@@ -82,14 +82,14 @@ class _Server:
             if (status := program.reap()) is not None:
                 tell_of_end(program, status)
                 if program is self.superlink:
-                    self.keeper.end_apps()
+                    self.server_apps.end_apps()
         self.superlink.start()
         if time.monotonic() >= self.chores_at:
             self.chores_at = time.monotonic() + CHORE_SECONDS
             try:
-                self.registrar.tend()
+                self.registered_keys.tend()
                 self.is_registered = True
-                self.keeper.tend()
+                self.server_apps.tend()
             except Unanswered:
                 pass
             except (Declined, OSError) as error:

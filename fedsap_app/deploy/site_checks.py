@@ -6,7 +6,6 @@ import ssl
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from pathlib import Path
@@ -16,15 +15,12 @@ from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import load_ssh_private_key
-from flwr.proto.fleet_pb2 import ActivateNodeRequest
-from flwr.supercore.primitives.asymmetric import public_key_to_bytes
-from flwr.supernode.fleet_http_client import FleetHttpClient
-from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
 from fedsap_app.common.errors import InputError, listing
 from fedsap_app.common.hardware import count_cores, count_gpus
 from fedsap_app.common.names import KEY_FILES, fold
 from fedsap_app.common.network import proxy_variables
+from fedsap_app.config.privacy import check_sampler_is_installed
 from fedsap_app.config.registry import methods_with
 from fedsap_app.config.schema import DataSettings, OwnData
 from fedsap_app.deploy import layout
@@ -37,12 +33,12 @@ from fedsap_app.deploy.findings import (
     read_certificate,
 )
 from fedsap_app.deploy.layout import SiteSettings
-from fedsap_app.engines.environments import applied, flower_environment
+from fedsap_app.flower.environments import applied, flower_environment
+from fedsap_app.flower.knocking import BAD_TIME, KNOWN_KEY, UNKNOWN_KEY, knock
 from fedsap_app.privacy.policy import ANY
 
 AHEAD_SECONDS, BEHIND_SECONDS = 5, 305  # What Flower allows a node's clock.
 ASK_TO_RENEW = "Have the operator run: fedsap deploy renew SERVER_FOLDER"
-KNOWN_KEY, UNKNOWN_KEY, BAD_TIME = 400, 412, 401  # The answers to `_knock`.
 
 
 def site_environment(site: SiteSettings) -> dict[str, str]:
@@ -58,6 +54,11 @@ def check_site(folder: Path, site: SiteSettings, starting: bool) -> Iterator[Fin
     yield from check_link(folder, site, starting)
     yield check_device(site.device)
     yield check_disk(state)
+    if site.policy.epsilon or site.policy.budget:
+        try:
+            check_sampler_is_installed()
+        except InputError as error:
+            yield Finding("privacy", "The policy asks for noise.", str(error))
     yield from _check_data(folder, site, data, starting)
     if twin := _writable_twin(folder, data):
         remedy = "Move the images out of this folder, and set FEDSAP_DATA in .env to their place."
@@ -130,33 +131,14 @@ def check_link(folder: Path, site: SiteSettings, starting: bool) -> Iterator[Fin
 def _knock(
     folder: Path, site: SiteSettings, key_file: Path
 ) -> tuple[httpx.Response, x509.Certificate | None]:
-    """Ask to connect with an impossible heartbeat, which Flower refuses after all else."""
     try:
         key = load_ssh_private_key(key_file.read_bytes(), None)
         if not isinstance(key, ec.EllipticCurvePrivateKey):
             raise TypeError
     except (ValueError, TypeError, UnsupportedAlgorithm):
         raise InputError(f"{key_file} is not a site's key.") from None
-    context, seen = ssl.create_default_context(cafile=folder / layout.AUTHORITY), []
-
-    def note_certificate(response: httpx.Response) -> None:
-        connection = response.extensions["network_stream"].get_extra_info("ssl_object")
-        with suppress(AttributeError, TypeError):  # Inside a proxy's own TLS there is none.
-            seen.append(x509.load_der_x509_certificate(connection.getpeercert(True)))
-
-    signing = [NodeAuthHttpInterceptor(key, key.public_key())]
     with applied(site_environment(site)):
-        client = FleetHttpClient(
-            f"https://{site.server}", interceptors=signing, verify=context, timeout=10
-        )
-    client._client.event_hooks = {"response": [note_certificate]}
-    request = ActivateNodeRequest(public_key=public_key_to_bytes(key.public_key()))
-    try:
-        with client:
-            client.ActivateNode(request)
-    except httpx.HTTPStatusError as error:
-        return error.response, next(iter(seen), None)
-    raise httpx.ProtocolError("it is not a FedSAP server")
+        return knock(site.server, key, ssl.create_default_context(cafile=folder / layout.AUTHORITY))
 
 
 def _explain(error: Exception, folder: Path, site: SiteSettings) -> Finding:

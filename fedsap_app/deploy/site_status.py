@@ -16,7 +16,7 @@ from fedsap_app.deploy.site_checks import check_link
 from fedsap_app.evaluation.scores import Scores
 from fedsap_app.evaluation.warnings import site_warnings
 from fedsap_app.inference.folder import CARD, read_card
-from fedsap_app.inference.shelf import LATEST, Shelf
+from fedsap_app.inference.history import LATEST, ModelHistory
 
 
 class ModelInUse(BaseModel):
@@ -96,8 +96,8 @@ def read_site_status(folder: Path, changes: dict[str, str]) -> SiteStatus:
 def _in_use(state: Path, site: str) -> ModelInUse | None:
     if not (state / LATEST).exists():
         return None
-    with Shelf.opened(state) as shelf:
-        if not (used := shelf.in_use):
+    with ModelHistory.opened(state) as history:
+        if not (used := history.in_use):
             return None
     model = ModelInUse(
         number=used.number, path=str(state / LATEST), run=used.experiment, finished=used.time

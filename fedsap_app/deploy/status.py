@@ -17,9 +17,9 @@ from fedsap_app.common.tables import table
 from fedsap_app.deploy import layout
 from fedsap_app.deploy.credentials import as_flower_has_it
 from fedsap_app.deploy.layout import ServerSettings, read_settings
-from fedsap_app.engines.control import Attempt, Control, Declined, Unanswered
+from fedsap_app.flower.control import Attempt, Control, Declined, Unanswered
 from fedsap_app.runs.folder import RunFolder
-from fedsap_app.runs.whereabouts import Whereabouts
+from fedsap_app.runs.location import RunLocation
 
 HEARTBEAT_SECONDS = 40.0  # Flower's are about 30 apart.
 
@@ -141,7 +141,7 @@ def _looked_after(folder: Path) -> set[int]:
 def _describe(folder: Path, attempt: Attempt) -> RunStatus:
     known: dict[str, object] = {"id": str(attempt.id), "status": attempt.status}
     with suppress(InputError):
-        if note := Whereabouts.read(folder, attempt.first):
+        if note := RunLocation.read(folder, attempt.first):
             is_running = attempt.status == "running"
             known |= note.model_dump(exclude=None if is_running else {"stage", "waiting_for"})
     return RunStatus.model_validate(known)

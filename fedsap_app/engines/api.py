@@ -91,7 +91,7 @@ def resume(
 
 
 def _submit(request: dict[str, str], connection: str, display: Display) -> Run:
-    from fedsap_app.engines.flower import submit
+    from fedsap_app.engines.submitting import submit
 
     return Run(submit(request, connection, display), None)
 

@@ -38,7 +38,7 @@ def send(folder: RunFolder) -> None:
 
 def fetch(run: str, connection: str, out: Path) -> list[Path]:
     """On the operator's machine."""
-    from fedsap_app.engines.flower import follow, start
+    from fedsap_app.engines.submitting import follow, start
 
     if not run:
         raise InputError("The run's name is empty. Give its folder on the server.")

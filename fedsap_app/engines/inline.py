@@ -12,7 +12,8 @@ from flwr.clientapp import ClientApp
 from fedsap_app.client import snapshots
 from fedsap_app.client.owner import NodeConfig
 from fedsap_app.client.together import answer_together
-from fedsap_app.engines.grids import FIRST_NODE_ID, RUN_ID, OwnGrid, as_server, set_id
+from fedsap_app.engines.grids import FIRST_NODE_ID, OwnGrid
+from fedsap_app.flower.messages import RUN_ID, as_server, set_id
 
 
 def simulated_nodes(count: int) -> list[NodeConfig]:
@@ -23,7 +24,6 @@ class InlineGrid(OwnGrid):
     """A client's exception propagates with its traceback, which is what a debugger wants."""
 
     def __init__(self, app: ClientApp, nodes: Sequence[NodeConfig]) -> None:
-        super().__init__()
         self.app = app
         self.nodes = dict(enumerate(nodes, FIRST_NODE_ID))
         self.inbox: dict[str, Message] = {}

@@ -6,6 +6,7 @@ from fedsap_app.common.errors import InputError
 from fedsap_app.common.hardware import choose_threads, count_gpus
 from fedsap_app.common.names import printable
 from fedsap_app.config.plugins import look_in_working_directory
+from fedsap_app.config.privacy import check_sampler_is_installed
 from fedsap_app.config.registry import METHODS, load_method, traits_of
 from fedsap_app.config.schema import Settings
 from fedsap_app.data.dataset import TRAIN
@@ -30,7 +31,7 @@ def check_run(settings: Settings, display: Display) -> Settings:
     divided = partition(open_source(settings.data), settings, traits.label_free)
     if divided.dataset.description:
         display.show(printable(divided.dataset.description))
-    aimed_classes(settings, divided.dataset.classes)
+    aimed_classes(settings.target, settings.data, divided.dataset.classes)
     minimum = 1 if settings.privacy.epsilon else settings.data.share_minimum
     if traits.shares_only_statistics and divided.group_counts[..., TRAIN].max() < minimum:
         raise InputError(nothing_shared(minimum))
@@ -38,7 +39,8 @@ def check_run(settings: Settings, display: Display) -> Settings:
         display.status(f"Finding {name}")
         weights = locate_weights(name, settings.model.weights)
         if weights and not settings.model.pretrained and settings.model.weights:
-            trained.check_fit(trained.describe(weights.tensors, name), settings)
+            source = trained.describe(weights.tensors, name)
+            trained.check_fit(source, settings.data.image_size, settings.model.features)
     for warning in take_census(divided, settings, traits.label_free).warnings:
         display.show(f"Warning: {printable(warning)}")
     clients = len(divided.names)
@@ -48,9 +50,11 @@ def check_run(settings: Settings, display: Display) -> Settings:
 
 
 def check_machine(settings: Settings, progress: Progress | None = None) -> None:
-    if progress and not progress.venue.clients_in_run_folder:
+    if progress and not progress.mode.clients_in_run_folder:
         raise InputError("That run belongs to real sites. Add --superlink CONNECTION.")
     check_plugins(settings)
+    if settings.privacy.epsilon:
+        check_sampler_is_installed()
     if settings.tensorboard:
         from fedsap_app.report.board import check_installed
 

@@ -13,15 +13,15 @@ from typing import Any
 from uuid import uuid4
 
 import ray
-from flwr.app import Context, Error, Message, RecordDict
-from flwr.common.constant import ErrorCode
+from flwr.app import Context, Message, RecordDict
 
 from fedsap_app.client import snapshots
 from fedsap_app.client.app import app
 from fedsap_app.client.together import answer_together
 from fedsap_app.common.errors import InputError, RunError
 from fedsap_app.common.hardware import Workers
-from fedsap_app.engines.grids import FIRST_NODE_ID, RUN_ID, OwnGrid, set_id
+from fedsap_app.engines.grids import FIRST_NODE_ID, OwnGrid
+from fedsap_app.flower.messages import RUN_ID, failed_reply, set_id
 from fedsap_app.protocol.events import print_event, sending_events_to
 
 Bundle = list[Message]
@@ -38,7 +38,7 @@ class _Worker:
             try:
                 replies = answer_together(bundle, contexts)
             except Exception:
-                return [_failed(message, traceback.format_exc()) for message in bundle]
+                return [failed_reply(message, traceback.format_exc()) for message in bundle]
             return replies or list(map(_answer, bundle, contexts))
 
     def _context(self, node: int) -> Context:
@@ -56,11 +56,7 @@ def _answer(message: Message, context: Context) -> Message:
     try:
         return app(message, context)
     except Exception:
-        return _failed(message, traceback.format_exc())
-
-
-def _failed(message: Message, reason: str) -> Message:
-    return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
+        return failed_reply(message, traceback.format_exc())
 
 
 def _places(workers: Workers) -> int:
@@ -81,7 +77,6 @@ class RayGrid(OwnGrid):
     """Messages start in the order given, each on the next worker that is free, or on its node's."""
 
     def __init__(self, clients: int, workers: Workers) -> None:
-        super().__init__()
         kind = ray.remote(num_cpus=workers.threads, num_gpus=workers.gpu_share)(_Worker)
         count, self.clients = min(workers.count, _places(workers)), clients
         self.new_worker = partial(kind.remote, clients)
@@ -118,7 +113,7 @@ class RayGrid(OwnGrid):
                 replies = ray.get(done[0])
             except ray.exceptions.RayError as error:
                 reason = f"{error}\nits worker died, perhaps out of memory"
-                replies = [_failed(message, reason) for message in bundle]
+                replies = [failed_reply(message, reason) for message in bundle]
                 if worker in self.workers:
                     self.workers[self.workers.index(worker)] = self.new_worker()
             self._hand_out()

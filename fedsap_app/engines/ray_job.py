@@ -12,10 +12,10 @@ from pydantic import BaseModel
 from fedsap_app.common.errors import InputError, RunError
 from fedsap_app.common.files import PACKAGE
 from fedsap_app.common.hardware import Workers
-from fedsap_app.common.ray_access import private_ray
 from fedsap_app.config.plugins import search_path
 from fedsap_app.config.schema import Settings
-from fedsap_app.engines.environments import offline_environment
+from fedsap_app.flower.environments import offline_environment
+from fedsap_app.flower.private_ray import private_ray
 from fedsap_app.protocol.events import Failed, Finished, Listener, from_line
 
 LONGEST_SOCKET_FOLDER = 20  # Ray adds some 85 characters, and a socket's path holds 107.

@@ -8,10 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 
 import ray
-from ray._private.node import Node
 
 from fedsap_app.common.errors import FedSAPError, InputError
 from fedsap_app.engines.ray_job import Job
+from fedsap_app.flower.private_ray import drop_dashboard_and_autoscaler
 from fedsap_app.protocol.events import Failed, Finished, print_event, sending_events_to
 
 
@@ -19,15 +19,14 @@ def main(job: Job) -> None:
     # A private Ray starts a process for each of its CPUs, so there a worker counts as one.
     workers = job.workers if job.settings.ray_address else replace(job.workers, threads=1)
     cores = None if job.settings.ray_address else workers.cores
-    for unused in "start_api_server", "start_monitor":  # Ray's dashboard and its autoscaler.
-        setattr(Node, unused, lambda *_, **__: None)
+    drop_dashboard_and_autoscaler()
     with ThreadPoolExecutor() as background:  # Ray's start is mostly waiting for its programs.
         imported = background.submit(__import__, "fedsap_app.engines.server_app")
         ray.init(include_dashboard=False, logging_level=logging.ERROR, num_cpus=cores)
         imported.result()
-    from fedsap_app.engines.grids import as_server
     from fedsap_app.engines.ray_grid import RayGrid
     from fedsap_app.engines.server_app import serve
+    from fedsap_app.flower.messages import as_server
 
     assert job.settings.clients
     try:

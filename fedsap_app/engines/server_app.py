@@ -13,8 +13,8 @@ from fedsap_app.common.errors import FedSAPError, InputError, RunError
 from fedsap_app.config.loading import load_settings, override
 from fedsap_app.config.registry import load_method
 from fedsap_app.config.schema import Settings
-from fedsap_app.engines.downloads import Downloads
 from fedsap_app.engines.fetching import send
+from fedsap_app.flower.downloads import Downloads
 from fedsap_app.protocol.events import (
     Event,
     Failed,
@@ -27,7 +27,7 @@ from fedsap_app.protocol.events import (
     sending_events_to,
 )
 from fedsap_app.runs.folder import RunFolder
-from fedsap_app.runs.whereabouts import Whereabouts
+from fedsap_app.runs.location import RunLocation
 from fedsap_app.server.names import server_folder
 
 app = ServerApp()
@@ -56,16 +56,15 @@ def _serve_sites(
     grid: Grid, config: dict[str, str], server: Path, first_attempt: int | str, log: Listener
 ) -> None:
     """Keep the note from which the next attempt finds the run, and `deploy status` its round."""
-    if "resume" not in config and (earlier := Whereabouts.read(server, first_attempt)):
+    if "resume" not in config and (earlier := RunLocation.read(server, first_attempt)):
         has_begun = RunFolder.at(earlier.folder).config.exists()
         config = {"resume": earlier.folder} if has_begun else config | {"out": earlier.folder}
     settings, resume = settings_from(config), config.get("resume")
     folder = RunFolder.at(resume) if resume else RunFolder.fresh(config.get("out"), settings.method)
     done = progress.round if (progress := folder.progress()) else 0
-    note = Whereabouts(folder=str(folder.path), round=done, rounds=settings.num_rounds)
+    note = RunLocation(folder=str(folder.path), round=done, rounds=settings.num_rounds)
     note.write(server, first_attempt)
-    downloads = Downloads(grid)
-    vars(grid)["pull_messages"] = downloads.pull_messages
+    downloads = Downloads.taking_over(grid)
 
     def listener(event: Event) -> None:
         if isinstance(event, RoundDone):

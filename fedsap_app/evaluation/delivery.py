@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from fedsap_app.common.tensors import CPU
-from fedsap_app.config.schema import Settings
+from fedsap_app.config.schema import DataSettings
+from fedsap_app.config.target import TargetSettings
 from fedsap_app.evaluation.exchanged import exchanged_classes
 from fedsap_app.evaluation.measures import Measures
 from fedsap_app.evaluation.measuring import measure
@@ -36,35 +37,37 @@ class Delivered:
     readout: Readout
 
     @classmethod
-    def as_given(cls, network: Network, rules: Rules, settings: Settings) -> Self:
+    def as_given(
+        cls, network: Network, rules: Rules, data: DataSettings, target: TargetSettings
+    ) -> Self:
         """With nothing fitted to the site's images."""
-        data, default = settings.data, rules.default or "head"
-        readout = Readout(task=data.task, target=settings.target)
+        default = rules.default or "head"
+        readout = Readout(task=data.task, target=target)
         if data.unit == "group":
             readout.pooling = GroupPooling.plain(*readout.learning_task.options(rules.own).shape)
             readout.group_column = data.columns.group
         return cls(network, rules.to(CPU), default, dict.fromkeys([*rules.names, default]), readout)
 
-    @classmethod
     @torch.no_grad()
-    def of(
-        cls, network: Network, rules: Rules, data: ClientData, settings: Settings, is_frozen: bool
-    ) -> Self:
+    def fitted_to(self, data: ClientData, is_frozen: bool) -> Self:
+        """With its default rule, its temperatures and its reading of groups chosen there."""
+        network, rules, task = self.network, self.rules, data.train.task
+
         def head(features: Tensor) -> Tensor:
             logits: Tensor = network.head(features.to(network.head.weight.device))
             return logits.cpu()
 
-        rules, task = rules.to(CPU), data.train.task
         if not rules.default:
-            rules = task.settle(rules, lambda: data.samples(network), head, is_frozen)
-        model = cls.as_given(network, rules, settings)
+            rules = task.settle(rules, lambda: data.samples(network), head, is_frozen).to(CPU)
+        default, temperatures = rules.default or "head", {}
         features, logits, labels = on_cpu(network, data.validation)
-        for rule in model.temperatures:
+        for rule in dict.fromkeys([*rules.names, default]):
             choices, known = task.choices(rules.scores(rule, features, logits), labels)
             groups = data.validation.groups[known.rows]
-            model.temperatures[rule] = fit_temperature(choices, known.answers, groups)
+            temperatures[rule] = fit_temperature(choices, known.answers, groups)
         if rules.is_calibrated:
-            model.temperatures[model.default] = 1.0
+            temperatures[default] = 1.0
+        model = type(self)(network, rules, default, temperatures, self.readout.model_copy())
         if model.readout.pooling:
             scores, targets, _, units = model._held_out(data)
             places = units.unique(return_inverse=True)[1]

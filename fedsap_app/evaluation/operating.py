@@ -10,7 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fedsap_app.config.schema import Settings
+from fedsap_app.config.schema import DataSettings
+from fedsap_app.config.target import TargetSettings
 from fedsap_app.data.sources.catalogue import aimed_classes
 from fedsap_app.evaluation.predictions import Predictions
 from fedsap_app.tasks.operating_point import OperatingPoint
@@ -27,19 +28,22 @@ def no_counts(aimed: int) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Aim:
-    settings: Settings
+class ThresholdFitter:
+    target: TargetSettings
+    share_minimum: int
     classes: list[int]
     held: Tensor  # [absent and present, all classes]: the site's training cases.
 
     @classmethod
-    def of(cls, settings: Settings, classes: Mapping[str, str], train: Examples) -> "Aim":
+    def of(
+        cls, target: TargetSettings, data: DataSettings, classes: Mapping[str, str], train: Examples
+    ) -> "ThresholdFitter":
         targets = train.labels.cpu()
-        if settings.data.unit == "group":
+        if data.unit == "group":
             targets = group_targets(targets, train.units.unique(return_inverse=True)[1])
         marks = train.task.marks(targets, len(classes))
         held = torch.stack([(marks == mark).sum(0) for mark in (0, 1)])
-        return cls(settings, aimed_classes(settings, classes), held)
+        return cls(target, data.share_minimum, aimed_classes(target, data, classes), held)
 
     def is_own(self, label: int) -> bool:
         """Whether the site has trained on cases with the class, and without."""
@@ -53,7 +57,7 @@ class Aim:
                 counts[OWN, place] = _counts(own, label, self._prior(label))
             if unseen:
                 counts[UNSEEN, place] = _counts(unseen, label, 0)
-        return counts * (counts.sum(3, keepdim=True) > self.settings.data.share_minimum - 0.5)
+        return counts * (counts.sum(3, keepdim=True) > self.share_minimum - 0.5)
 
     def points(
         self, held_out: Predictions, pooled: Tensor | None, is_unseen: bool = False
@@ -66,7 +70,7 @@ class Aim:
             offset = 0 if kind == UNSEEN else self._prior(label)
             own = _counts(held_out, label, offset) * (not is_unseen)
             everyone = None if pooled is None else pooled[kind, place]
-            found[label] = operating_point(own, everyone, offset, self.settings.target)
+            found[label] = operating_point(own, everyone, offset, self.target)
         return found
 
     def _prior(self, label: int) -> float:

@@ -1,6 +1,7 @@
 """torch's optimisers in their functional form, with moments that start from zero.
 
-The classes import torch's compiler on first use, which takes seconds.
+torch's classes import its compiler on first use. That costs 1.6 seconds and 160 MB in every worker
+and every run of a comparison, where an inline run otherwise starts in under three seconds.
 """
 
 from collections.abc import Sequence

@@ -62,7 +62,7 @@ class Classifier:
             raise InputError("A model with several labels has no top few. Use --probabilities.")
         if not 1 <= top <= len(self.classes):
             raise InputError(f"Cannot list the top {top}. Give 1 to {len(self.classes)} classes.")
-        column, channels = self._readout.group_column, self._card.any_rendering.channels
+        column, channels = self._readout.group_column, self._card.rendering.channels
         found = find_images(paths, self.answers_groups, column, channels)
         scored, names = self._model.of_files(found.files), found.groups or [""] * len(found.files)
         numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
@@ -168,8 +168,7 @@ class Classifier:
 
     def window_note(self, outside: Sequence[Path]) -> list[str]:
         """What to tell the user about these images, which are outside the window."""
-        white, rendering = self._card.white_level, self._card.rendering
-        window = rendering.window if rendering else (0, white) if white else None
+        window = self._card.rendering.window
         cause = (
             f"lie outside this model's window, {spelt(window)}, or fill almost none of it"
             if window
@@ -201,6 +200,6 @@ class Classifier:
     def _check_can_reject(self) -> None:
         if self.threshold is None:
             raise InputError(
-                "This model cannot reject unknown images: an earlier version stored it, or its "
-                "site had too few images to set a threshold. `fedsap resume RUN` writes it anew."
+                "This model cannot reject unknown images, since it has no threshold for them. "
+                "`fedsap resume RUN` writes it anew, with one if its site has enough images."
             )

@@ -12,7 +12,7 @@ import torch
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.files import replacing
 from fedsap_app.data.pixels import NEARLY_WHITE
-from fedsap_app.data.window import Rendering, spelt
+from fedsap_app.data.window import spelt
 from fedsap_app.inference.folder import ModelCard
 from fedsap_app.inference.pipeline import Answering
 
@@ -40,7 +40,7 @@ def export_onnx(
     assert program is not None
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # Stack traces, with this machine's paths in them.
-    rendering = card.rendering or Rendering()
+    rendering = card.rendering
     if rendering.window:
         program.model.metadata_props["window"] = json.dumps(rendering.window)
     program.model.metadata_props.update(
@@ -63,7 +63,7 @@ def export_onnx(
 
 def _steps(card: ModelCard) -> Iterator[str]:
     """What `data/pixels.py` does to a file, for someone who has only the ONNX file."""
-    (height, width, channels), rendering = card.blueprint.shape, card.rendering or Rendering()
+    (height, width, channels), rendering = card.blueprint.shape, card.rendering
     side, mode = 2 * max(height, width), "RGB" if channels == 3 else "L"
     yield (
         f"Decode at full depth. Open a JPEG with Pillow and call draft(None, ({side}, {side})), "

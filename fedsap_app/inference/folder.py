@@ -21,11 +21,11 @@ from fedsap_app.common.names import fold, tidy
 from fedsap_app.common.stored import damaged, read_stored
 from fedsap_app.common.tensors import Tensors, load_tensors, save_tensors, under
 from fedsap_app.config.registry import METHODS, traits_of
-from fedsap_app.data.pixels import AnyRendering, WhiteLevel
-from fedsap_app.data.window import StoredRendering
+from fedsap_app.data.window import Rendering
 from fedsap_app.evaluation.scores import Scores
 from fedsap_app.geometry.rules import Rules
 from fedsap_app.migrations.checksums import model_predates_checksums
+from fedsap_app.migrations.images import with_rendering
 from fedsap_app.migrations.scores import with_model
 from fedsap_app.models import trained
 from fedsap_app.models.blueprint import Blueprint
@@ -46,8 +46,7 @@ class ModelCard(BaseModel):
     aliases: dict[str, str]
     match_case: bool
     blueprint: Blueprint
-    white_level: int | None  # Models that were stored without a `rendering` have this.
-    rendering: StoredRendering | None = None
+    rendering: Rendering
     checksums: dict[str, str] = Field(default_factory=dict)  # SHA-256, by file.
     default_rule: str
     temperatures: dict[str, float | None]  # By rule; None without validation images.
@@ -60,10 +59,6 @@ class ModelCard(BaseModel):
         spell = tidy if self.match_case else fold
         keys = {spell(name): key for key, spelling in own.items() for name in (key, spelling)}
         return [keys.get(spell(name), f"\n{name}") for name in self.classes]
-
-    @property
-    def any_rendering(self) -> AnyRendering:
-        return self.rendering or WhiteLevel(self.white_level)
 
 
 def write_model_folder(
@@ -103,7 +98,7 @@ def read_card(folder: Path) -> ModelCard:
             )
         remedy = f"Choose from: {listing(sorted(below), 4)}." if below else "Give RUN/clients/ID."
         raise InputError(f"{folder} is not a client's model folder: it has no {CARD}. {remedy}")
-    card = read_stored(path, ModelCard, COPY_AGAIN)
+    card = read_stored(path, ModelCard, COPY_AGAIN, with_rendering)
     stored = json.loads(path.read_bytes())
     if card.checksums.get(CARD) != _digest(stored) and not model_predates_checksums(stored):
         raise InputError(f"{path} is damaged, or was edited. {COPY_AGAIN}")

@@ -47,7 +47,7 @@ def read_labelled(
         raise InputError(f"Unknown split {split!r}. {suggest(split, SPLIT_WORDS)}")
     stored: dict[str, object] = {"data.aliases": card.aliases, "data.match-case": card.match_case}
     stored |= {"data.task": card.readout.task, "data.source": str(source)}
-    stored |= {"data.channels": card.any_rendering.channels}
+    stored |= {"data.channels": card.rendering.channels}
     stored |= {"data.unit": "group"} if card.readout.pooling else {}
     naming = override(load_settings(None, stored | {"data.classes": card.classes}), overrides).data
     known = {

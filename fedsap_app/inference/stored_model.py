@@ -100,7 +100,7 @@ class StoredModel:
         self.pipeline = pipeline.to(self.device).eval()
 
     def of_files(self, files: Sequence[Path]) -> Scored:
-        shape, rendering = self.card.blueprint.shape, self.card.any_rendering
+        shape, rendering = self.card.blueprint.shape, self.card.rendering
         rows, outside, problems = [], [], {}
         frames: list[int | None] = []
 
@@ -120,7 +120,7 @@ class StoredModel:
         return Scored(rows, frames, outside, self.of_pixels(pixels()), problems)
 
     def of_arrays(self, images: Iterable[np.ndarray]) -> Outputs:
-        shape, rendering = self.card.blueprint.shape, self.card.any_rendering
+        shape, rendering = self.card.blueprint.shape, self.card.rendering
         return self.of_pixels(conform(np.asarray(image), shape, rendering) for image in images)
 
     @torch.no_grad()

@@ -122,8 +122,6 @@ class FedAlignUniform(FedAvg):
     """Encoder and projector are averaged by each client's images, labelled or not."""
 
     learner: ClassVar[type[TwoViewLearner]] = TwoViewLearner
-    label_free = True
-    summable = True
 
     def initial_state(self) -> Tensors:
         network, options = self.fresh_network(), self.options_of(LabelFreeOptions)

@@ -54,8 +54,6 @@ class FedAvg(Method):
     """Clients count in proportion to their training images."""
 
     learner: ClassVar[type[FedAvgLearner]] = FedAvgLearner
-    shares_weights = True
-    summable = True
     stackable = True
 
     def initial_state(self) -> Tensors:

@@ -101,7 +101,6 @@ class FedCMD(FedAvg):
 
     options: FedCMDOptions
     learner = FedCMDLearner
-    summable = False
 
     @cached_property
     def layers(self) -> dict[str, str]:

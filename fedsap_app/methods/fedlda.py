@@ -72,12 +72,6 @@ class FedLDA(Method):
 
     options: FedLDAOptions
     learner = FedLDALearner
-    shares_class_statistics = True
-    closed_form = True
-    summable = True
-    noisable = True
-    multi_label = True
-    serves_unlabelled = True
 
     def initial_state(self) -> Tensors:
         return self.task.moments.empty(self.num_classes, self.feature_dim).tensors()

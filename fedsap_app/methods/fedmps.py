@@ -96,9 +96,7 @@ class FedMPSLearner(PrototypeLearner):
 class FedMPS(PrototypeMethod):
     options: FedMPSOptions
     learner = FedMPSLearner
-    two_depths = True
     banks = "", "shallow/"
-    replayable = False
 
     def loss_weights(self, server_round: int) -> dict[str, float]:
         options = self.options

@@ -56,9 +56,6 @@ class FedNHLearner(FedAvgLearner):
 class FedNH(FedAvg):
     options: FedNHOptions
     learner = FedNHLearner
-    shares_class_statistics = True
-    cosine_head = True
-    summable = True
 
     def initial_state(self) -> Tensors:
         state = super().initial_state()

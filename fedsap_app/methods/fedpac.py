@@ -93,7 +93,6 @@ class FedPACLearner(PrototypeLearner):
 class FedPAC(PrototypeMethod):
     options: FedPACOptions
     learner = FedPACLearner
-    shares_weights = True
 
     def loss_weights(self, server_round: int) -> dict[str, float]:
         return {"alignment": self.options.alignment}

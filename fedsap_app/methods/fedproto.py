@@ -35,11 +35,7 @@ class FedProto(PrototypeMethod):
 
     options: FedProtoOptions
     learner = FedProtoLearner
-    pseudo_labels = True
-    summable = True
-    noisable = True
     stackable = True
-    multi_label = True
 
     def loss_weights(self, server_round: int) -> dict[str, float]:
         return {"alignment": self.options.alignment} | super().loss_weights(server_round)

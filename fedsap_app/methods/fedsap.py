@@ -51,12 +51,7 @@ class FedSAP(PrototypeMethod):
 
     options: FedSAPOptions
     learner = FedSAPLearner
-    pseudo_labels = True
-    summable = True
-    noisable = True
     stackable = True
-    multi_label = True
-    caveat = "fedsap is a reconstruction from the paper's abstract and captions."
 
     def loss_weights(self, server_round: int) -> dict[str, float]:
         options = self.options

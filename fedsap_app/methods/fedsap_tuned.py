@@ -152,12 +152,6 @@ class FedSAPTuned(PrototypeMethod):
 
     options: TunedOptions
     learner = TunedLearner
-    shares_weights = True
-    tunes_encoder = True
-    summable = True
-    multi_label = True
-    serves_unlabelled = True
-    caveat = "fedsap-tuned is our own extension, beyond the FedSAP paper."
 
     def initial_state(self) -> Tensors:
         adapters = self.fresh_network().encoder.state_dict()

@@ -8,7 +8,4 @@ class Local(Method):
     """Each client does the best that it can with its own images. Nothing is exchanged."""
 
     learner = AloneLearner
-    trains_alone = True
-    summable = True
     stackable = True
-    multi_label = True

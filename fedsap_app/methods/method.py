@@ -10,12 +10,14 @@ from flwr.serverapp.strategy import Result
 from fedsap_app.common.errors import InputError
 from fedsap_app.config import plugins
 from fedsap_app.config.loading import override
-from fedsap_app.config.registry import METHODS, Traits, short_name
+from fedsap_app.config.registry import METHODS, short_name, traits_of
 from fedsap_app.config.schema import Settings
+from fedsap_app.config.traits import Traits
 from fedsap_app.protocol.events import warn
 from fedsap_app.protocol.messages import to_record
 from fedsap_app.runs.folder import RunFolder
 from fedsap_app.runs.resolving import resolve
+from fedsap_app.server.conditions import Conditions
 from fedsap_app.server.driver import Driver, EvaluateFn
 from fedsap_app.server.roster import Roster
 from fedsap_app.server.strategy import BaseStrategy
@@ -32,6 +34,9 @@ class Method(BaseStrategy):
     def __init_subclass__(cls, **arguments: Any) -> None:
         super().__init_subclass__(**arguments)
         cls.name = vars(cls).get("name") or short_name(plugins.path_of(cls))
+        if plugins.path_of(cls) in METHODS.values():
+            for trait, value in vars(traits_of(cls.name)).items():
+                setattr(cls, trait, value)
         # A stack gives all its clients one plain fit on one learner's losses. A class that changes
         # the learner, or what each client receives, has to promise that anew.
         promised: Any = next(base for base in cls.__mro__ if "stackable" in vars(base))
@@ -99,7 +104,7 @@ class Method(BaseStrategy):
         self.folder.create(self.settings)
         roster = Roster(grid, self.request(), self.progress)
         roster.assemble()
-        self.begin(roster.nodes, initial_arrays or ArrayRecord(), None)
+        self.begin(roster.nodes, initial_arrays or ArrayRecord(), None, Conditions())
         return to_record(self.broadcast(self.state))
 
     def configure_train(

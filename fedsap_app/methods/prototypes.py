@@ -112,7 +112,6 @@ class PrototypeLearner(Learner):
 class PrototypeMethod(Method):
     """Sends the bank, which starts empty, and takes class means with their counts."""
 
-    shares_class_statistics = True
     banks: tuple[str, ...] = ("",)  # The prefixes of the banks that the state pools from reports.
 
     def initial_state(self) -> Tensors:

@@ -16,7 +16,11 @@ def model_predates_checksums(card: Mapping[str, Any]) -> bool:
     return not {"checksums", "rendering", "unknown_beyond"} & card.keys()
 
 
+def encoder_predates_checksums(blueprint: str) -> bool:
+    return '"precision"' not in blueprint
+
+
 def state_predates_checksums(state: Path) -> bool:
     """`state` is a client's folder in one run. Its blueprint was written when the run began."""
     path = state / "blueprint.json"
-    return path.is_file() and b'"precision"' not in path.read_bytes()
+    return path.is_file() and encoder_predates_checksums(path.read_text("utf-8", "replace"))

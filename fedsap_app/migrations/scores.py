@@ -1,7 +1,7 @@
 """Results from 2e3a025 and 72fd4a2 have figures by rule, and none under `model`."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from fedsap_app.evaluation.gain import Gain
@@ -42,8 +42,10 @@ def with_model(scores: Scores, classes: Sequence[str], rule: str) -> Scores:
     return scores.model_copy(update=changes)
 
 
-def summary_with_model(summary: dict[str, Any], is_frozen: bool) -> dict[str, Any]:
-    classes, rule = summary["classes"], "all_classes" if is_frozen else "head"
+def summary_with_model(summary: dict[str, Any], is_frozen: Callable[[], bool]) -> dict[str, Any]:
+    if "model" in summary:
+        return summary
+    classes, rule = summary["classes"], "all_classes" if is_frozen() else "head"
     scores = {
         name: with_model(Scores.model_validate(site), classes, rule)
         for name, site in summary["per_client"].items()

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.files import file_digest
-from fedsap_app.config.registry import Traits
-from fedsap_app.config.schema import PRETRAINED_PREFIXES, Settings
+from fedsap_app.config.schema import PRETRAINED_PREFIXES, DataSettings, ModelSettings
+from fedsap_app.config.traits import Traits
 from fedsap_app.data.cache import BlobCache
 from fedsap_app.models import trained
 from fedsap_app.models.backbones import feature_width, load_backbone
@@ -20,13 +20,13 @@ MIXED_FEATURES = 128
 
 
 def plan_model(
-    settings: Settings,
+    model: ModelSettings,
+    data: DataSettings,
     traits: Traits,
     name: str,
     weights: Weights | None,
     native_shape: Sequence[int] | None,
 ) -> Blueprint:
-    model, data = settings.model, settings.data
     features = model.features or (MIXED_FEATURES if len(set(model.name)) > 1 else None)
     if weights is not None:
         trainable = not traits.closed_form
@@ -41,7 +41,7 @@ def plan_model(
                     update={"frozen": True, "cosine_head": True, "tuning": tuning}
                 )
         else:
-            source = _describe_trained(name, weights, settings)
+            source = _describe_trained(name, weights, model, data.image_size)
             features = source.features
         return source.model_copy(
             update={
@@ -72,9 +72,8 @@ def plan_model(
     )
 
 
-def plan_alone(blueprint: Blueprint, settings: Settings) -> Blueprint:
+def plan_alone(blueprint: Blueprint, model: ModelSettings) -> Blueprint:
     """The model that `local` would have where another method has `blueprint`."""
-    model = settings.model
     if blueprint.tuning:
         return blueprint
     trainable = {"adapter": model.adapter, "features": blueprint.features or model.features}
@@ -83,20 +82,20 @@ def plan_alone(blueprint: Blueprint, settings: Settings) -> Blueprint:
     )
 
 
-def _describe_trained(name: str, weights: Weights, settings: Settings) -> Blueprint:
+def _describe_trained(
+    name: str, weights: Weights, model: ModelSettings, size: int | None
+) -> Blueprint:
     """The encoder keeps the size, width and scaling of pixels that it was trained with."""
     source = trained.describe(weights.tensors, name)
-    trained.check_fit(source, settings)
-    frozen_dim = source.features if settings.model.is_frozen else None
+    trained.check_fit(source, size, model.features)
+    frozen_dim = source.features if model.is_frozen else None
     return source.model_copy(update={"backbone_dim": frozen_dim, "weights_digest": weights.digest})
 
 
 def _describe_pretrained(name: str, weights: Weights, size: int | None) -> Blueprint:
     """Cached, so that a run whose features are cached too never loads the encoder."""
     cache = BlobCache("encoders")
-    key = repr(
-        ("by its processor", name, size, [file_digest(path) for path in weights.files.values()])
-    )
+    key = repr(("blueprint", name, size, [file_digest(path) for path in weights.files.values()]))
     if found := dict(cache.find([key])):
         return Blueprint.model_validate_json(found[key])
     backbone = load_backbone(name, weights, size)

@@ -6,7 +6,7 @@ from safetensors import SafetensorError, safe_open
 
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.stored import check_tensor_file
-from fedsap_app.config.schema import Settings
+from fedsap_app.migrations.checksums import encoder_predates_checksums
 from fedsap_app.models.blueprint import Blueprint
 
 FILE = "encoder.safetensors"
@@ -24,17 +24,16 @@ def describe(path: Path, name: str) -> Blueprint:
             "folder of a finished run of a method without labels, such as ssd, or set "
             "model.name=timm/NAME or hf/NAME."
         ) from None
-    # Blueprints have had a precision for as long as files have had checksums.
-    check_tensor_file(path, metadata, "precision" in blueprint.model_fields_set)
+    check_tensor_file(path, metadata, not encoder_predates_checksums(metadata["blueprint"]))
     if blueprint.name != name:
         raise InputError(f"{path} is not a {name} encoder. Set model.name={blueprint.name}.")
     return blueprint
 
 
-def check_fit(source: Blueprint, settings: Settings) -> None:
+def check_fit(source: Blueprint, image_size: int | None, features: int | None) -> None:
     for key, wanted, fixed in (
-        ("data.image-size", settings.data.image_size, source.shape[0]),
-        ("model.features", settings.model.features, source.features),
+        ("data.image-size", image_size, source.shape[0]),
+        ("model.features", features, source.features),
     ):
         if wanted not in (None, fixed):
             raise InputError(

@@ -8,9 +8,10 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 
 from fedsap_app.common.errors import PublicError, listing, suggest
 from fedsap_app.config.plugins import is_import_path
-from fedsap_app.config.registry import METHODS, Traits
+from fedsap_app.config.registry import METHODS
 from fedsap_app.config.schema import ARCHITECTURES, Settings
 from fedsap_app.config.section import Names, Section, spelt
+from fedsap_app.config.traits import Traits
 
 PRESET_ENCODERS = ("hf/facebook/dinov2-small", "timm/resnet18.a1_in1k", "timm/resnet18.tv_in1k")
 ANY = "*"

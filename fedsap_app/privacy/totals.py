@@ -7,7 +7,7 @@ import torch
 
 from fedsap_app.common.errors import RunError, listing
 from fedsap_app.common.tensors import Tensors, prefixed, under
-from fedsap_app.config.schema import Settings
+from fedsap_app.config.privacy import PrivacySettings
 from fedsap_app.geometry.pooled import Pooled, Pooling
 from fedsap_app.privacy.fixed_point import (
     RUNNING,
@@ -26,19 +26,20 @@ TOTAL = "total/"
 class Totals:
     """The other end of `uploads.py`."""
 
-    settings: Settings
+    privacy: PrivacySettings
     upload: Tensors  # The method's template.
     pooling: Pooling
     classes: Sequence[str]
-    feature_dim: int
+    feature_dim: int = 0
+    releases_matrix: bool = False  # Under noise.
 
     @property
     def is_noisy(self) -> bool:
-        return self.settings.privacy.epsilon is not None
+        return self.privacy.epsilon is not None
 
     def template(self) -> Tensors:
         """What arrives from each site."""
-        if not self.settings.privacy.secure_sum:
+        if not self.privacy.secure_sum:
             return self._unmasked()[0]
         return {MASKED: flatten(self._summands()).long()}
 
@@ -47,7 +48,7 @@ class Totals:
     ) -> tuple[Tensors, Tensors]:
         """Also returns what the state must remember: the total of the sites' latest class means."""
         (like, pooling), kept = self._unmasked(), {}
-        if self.settings.privacy.secure_sum:
+        if self.privacy.secure_sum:
             added = add_masked([upload[MASKED] for upload in uploads.values()], seal_keys)
             if (total := unflatten(added, self._summands(), len(uploads))) is None:
                 raise RunError(
@@ -68,9 +69,7 @@ class Totals:
     def _unmasked(self) -> tuple[Tensors, Pooling]:
         if not self.is_noisy:
             return self.upload, self.pooling
-        zeros = NoisyMoments.zeros(
-            len(self.classes), self.feature_dim, self.settings.releases_matrix
-        )
+        zeros = NoisyMoments.zeros(len(self.classes), self.feature_dim, self.releases_matrix)
         return zeros.tensors(), lambda _: Pooled.SUM
 
     def _summands(self) -> Tensors:

@@ -11,8 +11,8 @@ from filelock import FileLock
 
 from fedsap_app.common.errors import RunError
 from fedsap_app.common.tensors import Tensors, load_tensors, prefixed, save_tensors, under
-from fedsap_app.config.registry import Traits
 from fedsap_app.config.schema import MAX_CLIENTS, Settings
+from fedsap_app.config.traits import Traits
 from fedsap_app.geometry.pooled import Pooled
 from fedsap_app.privacy.attempts import Attempts
 from fedsap_app.privacy.cohort import Cohort, Reliance

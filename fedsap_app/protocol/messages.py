@@ -10,8 +10,8 @@ from pydantic import BaseModel, Field, FiniteFloat, NonNegativeInt
 
 from fedsap_app.common.code import code_hash
 from fedsap_app.common.tensors import Tensors
-from fedsap_app.config.registry import Traits
 from fedsap_app.config.schema import Settings
+from fedsap_app.config.traits import Traits
 from fedsap_app.evaluation.scores import Scores
 from fedsap_app.privacy.cohort import Cohort
 from fedsap_app.runs.progress import Profile, SnapshotName

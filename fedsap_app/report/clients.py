@@ -11,10 +11,10 @@ from safetensors import safe_open
 
 from fedsap_app.common.stored import RESTORE, read_stored
 from fedsap_app.config.registry import BASELINE
-from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.dataset import TEST
 from fedsap_app.evaluation.gain import Gain
 from fedsap_app.evaluation.measuring import measure_gain
+from fedsap_app.migrations.images import read_images
 from fedsap_app.report.chart import Chart, colour
 from fedsap_app.report.lettering import shown
 from fedsap_app.report.subject import Group, Subject
@@ -44,7 +44,7 @@ def _gains_of(subject: Subject, group: Group) -> dict[str, Gain]:
             answers = [read_stored(p, list[bool], RESTORE) for p in paths if p.exists()]
             is_by_image = not group.first.settings().has_special_task
             if is_by_image and len(answers) == 2 and len(answers[0]) == len(answers[1]) > 0:
-                images = ClientImages.read(paths[0].with_name(IMAGES))
+                images = read_images(paths[0].with_name(IMAGES))
                 groups = torch.tensor(images.groups)[torch.tensor(images.splits) == TEST]
                 found[name] = measure_gain(
                     torch.tensor(answers[0]), torch.tensor(answers[1]), groups

@@ -15,6 +15,7 @@ from fedsap_app.data.sources.opening import restore_arrays
 from fedsap_app.evaluation.predictions import Predictions
 from fedsap_app.inference.folder import read_card
 from fedsap_app.inference.stored_model import StoredModel
+from fedsap_app.migrations.images import read_images
 from fedsap_app.report.chart import Chart
 from fedsap_app.report.lettering import shown
 from fedsap_app.runs.folder import IMAGES, RunFolder
@@ -49,13 +50,13 @@ def mistakes_chart(run: RunFolder) -> Chart:
     )
     progress = run.progress()
     found: list[tuple[float, dict[str, str], Pixels]] = []
-    if not (progress and progress.venue.clients_in_run_folder):
+    if not (progress and progress.mode.clients_in_run_folder):
         raise InputError("--mistakes needs a simulation: real sites' images never leave them.")
     if any(is_import_path(member.blueprint.name) for member in progress.members.values()):
         raise InputError("--mistakes runs built-in models only. Use `fedsap predict --trust`.")
     for number, site in enumerate(progress.members):
         model = run.path / "clients" / folder_name(site)
-        images = ClientImages.read(run.client_state(number) / IMAGES)
+        images = read_images(run.client_state(number) / IMAGES)
         if not (rows := [row for row, split in enumerate(images.splits) if split == TEST]):
             continue
         restore_arrays(images, run.settings().data)

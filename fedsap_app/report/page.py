@@ -171,7 +171,7 @@ def _warnings(subject: Subject) -> list[str]:
 
 def _settings_shown(run: RunFolder) -> str:
     progress = run.progress()
-    if progress is None or progress.venue.clients_in_run_folder:
+    if progress is None or progress.mode.clients_in_run_folder:
         return run.config.read_text("utf-8")
     settings = yaml.safe_load(to_yaml(run.settings()))
     settings["data"] = {k: v for k, v in settings["data"].items() if k in DATA_AT_REAL_SITES}
@@ -200,7 +200,7 @@ def _write_tables(
 def _setting(subject: Subject) -> str:
     run = subject.distinct[0].first
     settings, summary, progress = run.settings(), run.read_summary(), run.progress()
-    is_real = not (progress and progress.venue.clients_in_run_folder)
+    is_real = not (progress and progress.mode.clients_in_run_folder)
     data = "Real sites" if is_real else Path(settings.data.source).name
     if progress and progress.shows_rules(settings):
         data += f", {settings.data.partition} partition"

@@ -33,7 +33,9 @@ def draw_preview(partition: Partition, settings: Settings, path: Path) -> None:
     held = np.unique(dataset.labels[np.isin(partition.owners, range(len(clients)))])
     native = ClientImages.of(partition, np.arange(0)).native_shape
     weights = locate_weights(name, settings.model.weights)
-    shape = plan_model(settings, traits_of(settings.method), name, weights, native).shape
+    shape = plan_model(
+        settings.model, settings.data, traits_of(settings.method), name, weights, native
+    ).shape
     labels, per_cell = held[:MOST_CLASSES], PER_CELL * (2 if len(clients) < 3 else 1)
     title = f"As {name} sees them, at {shape[1]} × {shape[0]} pixels"
     if len(clients) < len(partition.names) or len(labels) < len(held):

@@ -33,7 +33,7 @@ class Checkpoints:
         unflushed = [
             snapshot_path(self.folder.client_state(number), snapshots[name])
             for number, name in enumerate(
-                progress.members if progress.venue.clients_in_run_folder else ()
+                progress.members if progress.mode.clients_in_run_folder else ()
             )
             if snapshots.get(name) != self.durable.get(name)
         ]

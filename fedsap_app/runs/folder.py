@@ -204,12 +204,10 @@ class RunFolder:
         summary = read_stored(self.summary, dict[str, Any], remedy)
         if not {"format", "accuracy"} <= set(summary):
             raise damaged(self.summary, remedy)
-        if "model" not in summary:
-            try:
-                return summary_with_model(summary, self.settings().model.is_frozen)
-            except (LookupError, ValueError):
-                raise damaged(self.summary, remedy) from None
-        return summary
+        try:
+            return summary_with_model(summary, lambda: self.settings().model.is_frozen)
+        except (LookupError, ValueError):
+            raise damaged(self.summary, remedy) from None
 
     @contextmanager
     def locked(self, wait: float = LOCK_SECONDS) -> Iterator[None]:

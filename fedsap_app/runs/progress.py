@@ -12,12 +12,12 @@ from fedsap_app.common.errors import InputError
 from fedsap_app.common.files import FORMAT
 from fedsap_app.common.stored import check_tensor_file
 from fedsap_app.config.schema import Settings
+from fedsap_app.migrations.checkpoints import stored_progress
 from fedsap_app.migrations.checksums import checkpoint_predates_checksums
-from fedsap_app.migrations.settings import stored_settings
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.privacy.cohort import MaskKey, Reliance
 from fedsap_app.privacy.exposure import Exposure
-from fedsap_app.runs.venue import DEPLOYMENT, SIMULATION, Venue
+from fedsap_app.runs.mode import DEPLOYMENT, SIMULATION, RunMode
 
 Name = Annotated[str, Field(min_length=1, max_length=2000)]
 SnapshotName = Annotated[str, Field(pattern=r"^[0-9]{1,9}-[0-9a-f]{8}$")]
@@ -50,7 +50,7 @@ class Profile(BaseModel):
         return self.is_shared or {key: count > 0 for key, count in self.counts.items()}
 
     @property
-    def venue(self) -> Venue:
+    def mode(self) -> RunMode:
         return SIMULATION if self.simulated else DEPLOYMENT
 
     def counts_of(self, classes: Iterable[str]) -> list[int]:
@@ -60,14 +60,16 @@ class Profile(BaseModel):
 class Progress(BaseModel):
     format: int = FORMAT
     experiment: str
-    method: str | None = None  # Older checkpoints do not say.
+    method: str
+    may_be_subclass: bool = False  # Of `method`, so that one can continue it.
+    revision: int = 1  # Of the method, when the run began.
     round: int = 0  # The last one completed.
     classes: dict[str, str] = Field(default_factory=dict)  # In label order.
     members: dict[str, Profile] = Field(default_factory=dict)
     snapshots: dict[str, str] = Field(default_factory=dict)  # Each member's last accepted one.
     # The last round's metrics, which are written once the next exchange has evaluated it.
     pending: dict[str, Any] = Field(default_factory=dict)
-    settings: Settings | None = None  # Those of the finished rounds. Older checkpoints lack them.
+    settings: Settings | None = None  # Those of the finished rounds.
     removed: list[str] = Field(default_factory=list)  # Sites that the models have learned from.
     purged: int = 0  # How many of those are out of the banks, and of the running total.
     exposure: Exposure = Exposure()
@@ -78,8 +80,8 @@ class Progress(BaseModel):
         return [name for name, member in self.members.items() if member.learns]
 
     @property
-    def venue(self) -> Venue:
-        return next((member.venue for member in self.members.values()), SIMULATION)
+    def mode(self) -> RunMode:
+        return next((member.mode for member in self.members.values()), SIMULATION)
 
     def can_start_over(self, settings: Settings) -> bool:
         """Behind a frozen encoder the finished rounds can be repeated, from cached features."""
@@ -87,11 +89,11 @@ class Progress(BaseModel):
 
     def has_named_sites(self, settings: Settings) -> bool:
         """Whether the clients are sites with a name, and not parts drawn by lot."""
-        return self.venue is DEPLOYMENT or settings.data.partition in ("natural", "auto")
+        return self.mode is DEPLOYMENT or settings.data.partition in ("natural", "auto")
 
     def shows_rules(self, settings: Settings) -> bool:
         """Figures by rule are for a paper's protocol, and not for people with their own images."""
-        return self.venue is SIMULATION and settings.data.partition != "auto"
+        return self.mode is SIMULATION and settings.data.partition != "auto"
 
 
 def read_progress(checkpoint: Path) -> Progress:
@@ -100,8 +102,6 @@ def read_progress(checkpoint: Path) -> Progress:
             metadata = file.metadata() or {}
         stored = json.loads(metadata["progress"])
         check_tensor_file(checkpoint, metadata, not checkpoint_predates_checksums(stored))
-        if stored.get("settings"):
-            stored["settings"] = stored_settings(stored["settings"])
-        return Progress.model_validate(stored)
+        return Progress.model_validate(stored_progress(stored, checkpoint.parent))
     except (OSError, SafetensorError, ValueError, KeyError):
         raise InputError(f"{checkpoint} is damaged. Restore it, or start a new run.") from None

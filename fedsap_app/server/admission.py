@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from fedsap_app.common.errors import InputError, listing
 from fedsap_app.common.names import natural_order
-from fedsap_app.config.registry import Traits
+from fedsap_app.config.traits import Traits
 from fedsap_app.data.partitioning.census import nothing_shared
 from fedsap_app.data.sources.catalogue import aimed_classes, class_key, spelling
 from fedsap_app.data.window import spelt
@@ -44,7 +44,7 @@ def objection(
             )
     for other in peers:
         mine, theirs = profile.blueprint, other.blueprint
-        if profile.venue != other.venue:
+        if profile.mode != other.mode:
             return f"{name} and {other.name} must both have, or both lack, their own data."
         if mine.name == theirs.name and mine.weights_digest != theirs.weights_digest:
             return f"{name} has other pretrained weights than {other.name}. Use one copy."
@@ -87,7 +87,7 @@ def label_map(progress: Progress, request: Request) -> dict[str, str]:
             f"The sites hold one class, {listing(classes.values())}, and a classifier needs "
             "two. Check their folders, wait for more with clients=N, or set data.classes."
         )
-    aimed_classes(request.settings, classes)
+    aimed_classes(request.settings.target, data, classes)
     return {key: classes[key] for key in sorted(classes, key=natural_order)}
 
 

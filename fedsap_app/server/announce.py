@@ -13,8 +13,10 @@ from fedsap_app.config.schema import Settings
 from fedsap_app.evaluation.warnings import in_short
 from fedsap_app.protocol.events import FolderNamed, RoundDone, Waiting, emit, say, warn
 from fedsap_app.protocol.messages import Enrolment, Request
+from fedsap_app.runs.closing import closing_table
 from fedsap_app.runs.progress import Profile, Progress
 from fedsap_app.server.names import server_folder
+from fedsap_app.server.strategy import BaseStrategy
 
 FEW = 12  # With more simulated clients, they are not named one by one.
 
@@ -70,7 +72,21 @@ def joined(profile: Profile, enrolment: Enrolment, request: Request, enrolled: i
         say(f"{name} shares nothing of {listing(withheld)}: {why}.")
 
 
-def problems(summary: Mapping[str, Any]) -> None:
+def results(summary: Mapping[str, Any], strategy: BaseStrategy, how_to_resume: str) -> None:
+    settings, progress = strategy.settings, strategy.progress
+    if undelivered := summary["not_evaluated"]:
+        warn(f"No model was written at {listing(undelivered)}. {how_to_resume}")
+    if unheard := [name for name in progress.learners if name not in progress.snapshots]:
+        is_lone = strategy.closed_form and strategy.masks_uploads and len(unheard) == 1
+        remedy = "A new run takes it in." if is_lone else "Resuming with more rounds lets them."
+        warn(f"Took part in no round: {listing(unheard)}. {remedy}")
+    bare = [name for name, scores in strategy.scores.items() if scores.model is None]
+    if bare and not (strategy.label_free or settings.privacy.epsilon):
+        warn(
+            f"No model was written at {listing(bare)}, for lack of labelled training images. "
+            f"These methods serve such a site: {methods_with('serves_unlabelled')}."
+        )
+    say("\n".join(["", *closing_table(summary, settings, progress)]))
     for text in in_short(summary["warnings"]):
         warn(text)
     clients = summary["per_client"].items()
@@ -94,7 +110,7 @@ def unused_images(request: Request, progress: Progress) -> None:
 def idle_gpus(settings: Settings, progress: Progress) -> None:
     members = progress.members.values()
     on_cpu = settings.device == "auto" and not any(m.device == "cuda" for m in members)
-    if on_cpu and progress.venue.clients_in_run_folder and (gpus := count_gpus()):
+    if on_cpu and progress.mode.clients_in_run_folder and (gpus := count_gpus()):
         workers = Workers.plan(len(members), settings.num_threads, gpus)
         warn(
             "This machine's GPU is idle. With a CUDA build of PyTorch, add to `flwr run`: "

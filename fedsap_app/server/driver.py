@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from itertools import count
 from statistics import fmean
+from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
@@ -16,22 +17,23 @@ from flwr.serverapp.strategy import Result
 from fedsap_app.common.errors import InputError, RunError, listing
 from fedsap_app.common.files import write_atomically
 from fedsap_app.common.tensors import Tensors, load_tensors
-from fedsap_app.config.registry import METHODS, load_method, methods_with
 from fedsap_app.protocol.checks import Rejected
 from fedsap_app.protocol.events import RoundScored, emit, say, warn
 from fedsap_app.protocol.messages import also_evaluate, payload_bytes, to_record
 from fedsap_app.protocol.pace import Pace
 from fedsap_app.runs.checkpoints import Checkpoints
-from fedsap_app.runs.closing import closing_table, round_detail
+from fedsap_app.runs.closing import round_detail
+from fedsap_app.runs.progress import Progress
 from fedsap_app.runs.summary import mean_scores, pooled_accuracy, summarise
 from fedsap_app.server import announce
+from fedsap_app.server.conditions import Conditions
 from fedsap_app.server.exchange import Exchange, Traffic
 from fedsap_app.server.names import admitted_keys, removed_names, server_folder
-from fedsap_app.server.removal import warn_of_traces, without
+from fedsap_app.server.removal import warn_of_traces
 from fedsap_app.server.roster import Roster
 from fedsap_app.server.score_counts import ScoreCounts
 from fedsap_app.server.secure_round import SecureRound
-from fedsap_app.server.speed import OwnWorkers, Speed
+from fedsap_app.server.speed import OwnWorkers, SpeedPlan
 from fedsap_app.server.strategy import BaseStrategy
 
 RESTART_SECONDS = 90.0
@@ -57,6 +59,8 @@ class Driver:
     evaluate_config: ConfigRecord
     evaluate_fn: EvaluateFn | None
     result: Result = field(default_factory=Result)
+    conditions: Conditions = field(default_factory=Conditions)
+    pending: dict[str, Any] = field(default_factory=dict)  # As in `Progress`.
 
     def run(self, initial_arrays: ArrayRecord) -> Result:
         folder = self.strategy.folder
@@ -107,7 +111,7 @@ class Driver:
         self.result.train_metrics_clientapp[server_round] = metrics
         if self.evaluate_fn and (central := self.evaluate_fn(server_round, self.result.arrays)):
             self.result.evaluate_metrics_serverapp[server_round] = central
-        progress.pending = {
+        self.pending = {
             "round": server_round,
             "seconds": time.perf_counter() - started,
             "bytes": traffic.sent,
@@ -118,10 +122,10 @@ class Driver:
         }
         waited, settings = time.monotonic() - self.checkpoints.saved_at, strategy.settings
         is_due = waited >= self.speed.checkpoint_seconds or server_round == settings.num_rounds
-        if is_due or not progress.venue.fixed_clients:
-            self.checkpoints.save(progress, strategy.state)
-        progress.pending["seconds"] = time.perf_counter() - started
-        return round_detail(progress.pending, dict(evaluated), progress.shows_rules(settings))
+        if is_due or not progress.mode.fixed_clients:
+            self._save()
+        self.pending["seconds"] = time.perf_counter() - started
+        return round_detail(self.pending, dict(evaluated), progress.shows_rules(settings))
 
     def _attempt(self, server_round: int) -> Traffic:
         strategy, messages = self.strategy, self._evaluation_messages(server_round - 1)
@@ -138,14 +142,16 @@ class Driver:
             warn(f"{text} Left out: {listing(cohort)}.")
             cohort = []
         stage, messages = f"round {server_round}", training | messages
-        if bound := strategy.bound:
+        if bound := self.conditions.bound:
             return self._exchange(stage, messages, sorted(bound), needed=len(bound))
         return self._exchange(stage, messages, cohort)
 
     def _secure_sum(self, server_round: int) -> Traffic:
-        if not self.strategy.progress.venue.fixed_clients:
+        if not self.strategy.progress.mode.fixed_clients:
             self.checkpoints.wait()  # A resume must not go back past a total that has been read.
-        secure = SecureRound(self.strategy, self.grid, server_round, self._how_to_resume())
+        secure = SecureRound(
+            self.strategy, self.conditions, self.grid, server_round, self._how_to_resume()
+        )
         return secure.run(lambda: self._attempt(server_round), self._stop_if_sites_changed)
 
     def _count_scores(self) -> None:
@@ -161,25 +167,27 @@ class Driver:
             return
 
         def attempt() -> Traffic:
-            asked = sorted(strategy.bound or names)
+            asked = sorted(self.conditions.bound or names)
             messages = strategy.configure_counting(asked, self.result.arrays)
             if is_masked and len(messages) < 2:
                 text = "The counts of scores are a secure sum, which needs two sites."
                 raise RunError(f"{text}\n{self._how_to_resume()}")
             by_node = {message.metadata.dst_node_id: message for message in messages}
-            needed, stage = len(strategy.bound or ()), "the counting of scores"
+            needed, stage = len(self.conditions.bound or ()), "the counting of scores"
             return self._exchange(stage, by_node, asked, needed=needed, read=counts.check_reply)
 
         self.checkpoints.wait()
-        secure = SecureRound(strategy, self.grid, progress.round, self._how_to_resume(), names)
+        secure = SecureRound(
+            strategy, self.conditions, self.grid, progress.round, self._how_to_resume(), names
+        )
         traffic = secure.run(attempt, self._stop_if_sites_changed) if is_masked else attempt()
-        progress.score_counts = counts.total(traffic.replies)
+        strategy.take_score_counts(counts.total(traffic.replies))
         sent = self._sent_so_far
-        progress.pending["bytes_so_far"] = {way: n + traffic.sent[way] for way, n in sent.items()}
-        self.checkpoints.save(progress, strategy.state)
+        self.pending["bytes_so_far"] = {way: n + traffic.sent[way] for way, n in sent.items()}
+        self._save()
 
     def _evaluation_messages(self, done: int) -> dict[int, Message]:
-        self.strategy.durable = self.checkpoints.durable
+        self.conditions.durable = self.checkpoints.durable
         return self._by_node(self.strategy.configure_evaluate, done, self.evaluate_config)
 
     def _by_node(
@@ -202,7 +210,7 @@ class Driver:
         For `grace` seconds, a quorum is no reason to go on without a node that was lost.
         """
         strategy = self.strategy
-        settings, nodes, venue = strategy.settings, strategy.nodes, strategy.progress.venue
+        settings, nodes, mode = strategy.settings, strategy.nodes, strategy.progress.mode
         voters = {nodes[name] for name in required if nodes.get(name) in messages}
         needed, all_until = (
             needed or settings.replies_needed(len(required)),
@@ -210,30 +218,30 @@ class Driver:
         )
 
         def tell_waiting(awaited: set[int]) -> None:
-            if not venue.fixed_clients:
+            if not mode.fixed_clients:
                 announce.waiting(stage, [name for name, node in nodes.items() if node in awaited])
 
         def is_enough(answered: set[int]) -> bool:
             self._stop_if_sites_changed()
             least = len(voters) if time.monotonic() < all_until else needed
-            return venue.fixed_clients or len(answered & voters) >= least
+            return mode.fixed_clients or len(answered & voters) >= least
 
         self._stop_if_sites_changed()
         exchange = Exchange(self.grid, messages, read or strategy.check_reply, tell_waiting)
-        exchange.run(settings.deadline or venue.deadline, is_enough, venue.poll_seconds)
+        exchange.run(settings.deadline or mode.deadline, is_enough, mode.poll_seconds)
         self._stop_if_sites_changed()
         failures = {n: Rejected("it is offline") for n in required if nodes.get(n) not in messages}
         failures |= {n: exchange.failures[i] for n, i in nodes.items() if i in exchange.failures}
         for name, why in failures.items():
-            if venue.fixed_clients and name in strategy.absent:
+            if mode.fixed_clients and name in self.conditions.absent:
                 continue
-            if venue.fixed_clients and not why.diverged and settings.deadline is None:
+            if mode.fixed_clients and not why.diverged and settings.deadline is None:
                 kind = InputError if why.bad_input else RunError
                 raise kind(f"Client {name} failed in {stage}: {why}\n{self._how_to_resume()}")
             warn(f"Left {name} out of {stage}: {why}")
         if (answered := len(voters & set(exchange.results))) < needed:
             missing = [name for name in required if name in failures]
-            hopeless = venue.fixed_clients and all(failures[name].diverged for name in missing)
+            hopeless = mode.fixed_clients and all(failures[name].diverged for name in missing)
             raise RunError(
                 f"{stage.capitalize()} has usable replies from {answered} of {len(required)}, and "
                 f"its quorum is {needed}. Missing: {listing(missing)}. For {missing[0]}, "
@@ -252,7 +260,7 @@ class Driver:
         if scores:
             self.result.evaluate_metrics_clientapp[done] = metrics
         if done:
-            row = strategy.progress.pending | (mean_scores(scores) if scores else {})
+            row = self.pending | (mean_scores(scores) if scores else {})
             row["evaluated"] = len(scores)
             if shapes := [s.silhouette for s in scores if s.silhouette is not None]:
                 row["silhouette"] = fmean(shapes)
@@ -267,20 +275,22 @@ class Driver:
     def _open(self, initial_arrays: ArrayRecord) -> Roster:
         strategy, folder, saved = self.strategy, self.strategy.folder, self._restore()
         if removed := self._removed() + strategy.progress.removed[strategy.progress.purged :]:
-            saved = without(strategy, saved, removed)
+            saved = strategy.remove_sites(saved, removed)
+        if removed and saved is None:
+            folder.open_sum.unlink(missing_ok=True)
         warn_of_traces(strategy.progress)
         roster = Roster(self.grid, strategy.request(), strategy.progress)
         roster.assemble()
-        strategy.begin(roster.nodes, initial_arrays, saved)
-        self._choose_speed()
+        self.conditions, self.pending = Conditions(), dict(strategy.progress.pending)
+        self._choose_speed(roster.nodes)
+        strategy.begin(roster.nodes, initial_arrays, saved, self.conditions)
         folder.save_settings(strategy.settings)
-        strategy.progress.settings = strategy.settings
         if saved is None or removed:
-            self.checkpoints.save(strategy.progress, strategy.state)
+            self._save()
             self.checkpoints.wait()
         folder.drop_metrics_from(strategy.progress.round)
-        if strategy.progress.round:
-            self._account_for_metrics()
+        if (lost := strategy.progress.round - 1 - len(folder.read_metrics())) > 0:
+            warn(f"{folder.metrics} has lost {lost} rounds, which the curves will lack.")
         if strategy.progress.round < strategy.settings.num_rounds:
             folder.summary.unlink(missing_ok=True)  # It would describe a shorter run.
             if not strategy.settings.report and (page := folder.path / "report.html").exists():
@@ -299,62 +309,44 @@ class Driver:
             board = Board(folder.path / BOARD / folder.path.name, folder.read_metrics())
             self.show_on_board = self.boards.enter_context(closing(board)).add
 
-    def _choose_speed(self) -> None:
+    def _choose_speed(self, nodes: dict[str, int]) -> None:
         strategy, grid = self.strategy, self.grid
         settings, members = strategy.settings, strategy.progress.members
-        self.speed = Speed(checkpoint_seconds=settings.checkpoint_seconds or 0)
-        if not (strategy.progress.venue.clients_in_run_folder and isinstance(grid, OwnWorkers)):
+        self.speed = SpeedPlan(checkpoint_seconds=settings.checkpoint_seconds or 0)
+        if not (strategy.progress.mode.clients_in_run_folder and isinstance(grid, OwnWorkers)):
             return
-        self.speed = Speed.choose(
+        self.speed = SpeedPlan.choose(
             settings, list(members.values()), strategy.stackable and strategy.task.is_exclusive
         )
-        grid.together = self.speed.together
+        grid.together = self.conditions.together = self.speed.together
         if self.speed.together > 1:
             say(f"Up to {self.speed.together} clients train together, as one network.")
         elif (settings.together or 1) > 1:
             say(f"{settings.method} with {listing(settings.model.name)} cannot train together.")
-        if settings.together is None:  # Rounding depends on it, so a resume must do the same.
-            strategy.settings = settings.model_copy(update={"together": self.speed.together})
         if self.speed.holds_snapshots:
-            grid.pin({strategy.nodes[name]: strategy.size_of(m) for name, m in members.items()})
-            strategy.holds_snapshots, self.checkpoints.write_snapshots = True, grid.write_snapshots
+            grid.pin({nodes[name]: strategy.size_of(m) for name, m in members.items()})
+            self.conditions.holds_snapshots = True
+            self.checkpoints.write_snapshots = grid.write_snapshots
 
     @property
     def _sent_so_far(self) -> dict[str, int]:
-        return dict(self.strategy.progress.pending.get("bytes_so_far", {"up": 0, "down": 0}))
+        return dict(self.pending.get("bytes_so_far", {"up": 0, "down": 0}))
 
-    def _account_for_metrics(self) -> None:
-        """Older checkpoints do not count bytes, so their total comes from the metrics."""
-        progress, folder = self.strategy.progress, self.strategy.folder
-        rows = [*folder.read_metrics(), progress.pending]
-        counted = "bytes_so_far" in progress.pending
-        if len(rows) < progress.round:
-            warn(
-                f"{folder.metrics} has lost {progress.round - len(rows)} rounds, which the curves "
-                "will lack." + ("" if counted else " Their bytes are estimated from the others.")
-            )
-        estimate = {
-            way: round(sum(row["bytes"][way] for row in rows) * progress.round / len(rows))
-            for way in ("up", "down")
-        }
-        progress.pending.setdefault("bytes_so_far", estimate)
+    @property
+    def _record(self) -> Progress:
+        """The Strategy's progress, with what only this loop knows."""
+        own = {"pending": self.pending, "settings": self.strategy.settings}
+        return self.strategy.progress.model_copy(update=own)
+
+    def _save(self) -> None:
+        self.checkpoints.save(self._record, self.strategy.state)
 
     def _restore(self) -> Tensors | None:
         strategy, folder = self.strategy, self.strategy.folder
         if (saved := folder.progress()) is None:
             return None
-        ours, theirs = strategy.settings.method, saved.method or folder.settings().method
-        # Checkpoints that do not name their method recorded a subclass under its parent's name.
-        parent = (
-            not saved.method and theirs in METHODS and isinstance(strategy, load_method(theirs))
-        )
-        if ours != theirs and not parent:
-            raise InputError(
-                f"{folder.path} was trained by {theirs}, so {ours} cannot continue it. Resume "
-                "with that method, or start a new run."
-            )
-        saved.method = ours
-        strategy.progress, self.checkpoints.durable = saved, dict(saved.snapshots)
+        strategy.continue_from(saved)
+        self.checkpoints.durable = dict(saved.snapshots)
         say(f"Resuming after round {saved.round}.")
         return load_tensors(folder.checkpoint, needs_checksum=False)  # Checked with `saved`.
 
@@ -375,23 +367,10 @@ class Driver:
         )
         self._record_evaluation(progress.round, traffic.replies)
         rows, closing_bytes = folder.read_metrics(), traffic.sent["down"]
-        summary = summarise(settings, progress, strategy.scores, rows, closing_bytes)
+        summary = summarise(settings, self._record, strategy.scores, rows, closing_bytes)
         summary["findings"] = strategy.conclude(strategy.state)
         write_atomically(folder.summary, json.dumps(summary, indent=1) + "\n")
-        if undelivered := summary["not_evaluated"]:
-            warn(f"No model was written at {listing(undelivered)}. {self._how_to_resume()}")
-        if unheard := [name for name in progress.learners if name not in progress.snapshots]:
-            is_lone = strategy.closed_form and strategy.masks_uploads and len(unheard) == 1
-            remedy = "A new run takes it in." if is_lone else "Resuming with more rounds lets them."
-            warn(f"Took part in no round: {listing(unheard)}. {remedy}")
-        bare = [name for name, scores in strategy.scores.items() if scores.model is None]
-        if bare and not (strategy.label_free or settings.privacy.epsilon):
-            warn(
-                f"No model was written at {listing(bare)}, for lack of labelled training images. "
-                f"These methods serve such a site: {methods_with('serves_unlabelled')}."
-            )
-        say("\n".join(["", *closing_table(summary, settings, progress)]))
-        announce.problems(summary)
+        announce.results(summary, strategy, self._how_to_resume())
         warn_of_traces(progress)
         if settings.report:
             from fedsap_app.report.page import write_report
@@ -400,7 +379,7 @@ class Driver:
 
     def _how_to_resume(self) -> str:
         progress, path = self.strategy.progress, self.strategy.folder.path
-        link = "" if progress.venue.clients_in_run_folder else " --superlink CONNECTION"
+        link = "" if progress.mode.clients_in_run_folder else " --superlink CONNECTION"
         return (
             f"The checkpoint holds {progress.round} rounds. Continue with: "
             f"fedsap resume {shlex.quote(str(path))}{link}"

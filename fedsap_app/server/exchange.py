@@ -10,7 +10,7 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 
 from fedsap_app.protocol.checks import Rejected
-from fedsap_app.server.post import Lost, Post
+from fedsap_app.server.awaited import AwaitedReplies, Lost
 
 Result = TypeVar("Result")
 RETRY_SECONDS = 5.0
@@ -41,8 +41,8 @@ class Exchange(Generic[Result]):
         replies are not `enough` and theirs could make the difference.
         """
         ends = time.monotonic() + (deadline or math.inf)
-        post, outstanding = Post(self.grid), None
-        waiting = post.waiting
+        awaited, outstanding = AwaitedReplies(self.grid), None
+        waiting = awaited.waiting
         absent = dict.fromkeys(self.messages, Rejected("it is offline"))
         next_attempt = 0.0
         while (now := time.monotonic()) < ends:
@@ -51,12 +51,12 @@ class Exchange(Generic[Result]):
                 online = set(self.grid.get_node_ids())
                 lifetime = ends - now if deadline else None
                 again = {n: self._copy(n, lifetime) for n in absent if n in online}
-                post.send(again)
+                awaited.send(again)
                 asked = set(waiting.values())
                 absent = {node: why for node, why in absent.items() if node not in asked}
             if outstanding != (outstanding := len(waiting) + len(absent)):
                 self.tell_waiting({*waiting.values(), *absent})
-            for node, reply in post.collect():
+            for node, reply in awaited.collect():
                 if isinstance(reply, Lost):
                     absent[node] = Rejected(f"its reply was lost ({reply})")
                     next_attempt = time.monotonic() + RETRY_SECONDS

@@ -11,8 +11,8 @@ from fedsap_app.common.names import fold, natural_order
 from fedsap_app.protocol.checks import Rejected, read_body
 from fedsap_app.protocol.events import say, warn
 from fedsap_app.protocol.messages import Enrolment, Request, pack
+from fedsap_app.runs.mode import DEPLOYMENT
 from fedsap_app.runs.progress import Progress
-from fedsap_app.runs.venue import DEPLOYMENT
 from fedsap_app.server import announce
 from fedsap_app.server.admission import (
     check_something_is_shared,
@@ -20,8 +20,8 @@ from fedsap_app.server.admission import (
     objection,
     other_windows,
 )
+from fedsap_app.server.awaited import AwaitedReplies, Lost
 from fedsap_app.server.names import admitted_names, check_name
-from fedsap_app.server.post import Lost, Post
 
 ASK_AGAIN_SECONDS = 60.0
 REMIND_SECONDS = 30.0
@@ -35,8 +35,8 @@ class Roster:
         self._spellings: dict[str, str] = {}  # Their names, by folded name.
         # Members agree with each other, so one with each model stands for all.
         self._peers = {m.blueprint.name: m for m in reversed(progress.members.values())}
-        self._post = Post(grid)
-        self._waiting = self._post.waiting
+        self._awaited = AwaitedReplies(grid)
+        self._waiting = self._awaited.waiting
         self._ask_after: dict[int, float] = {}
         self._fixed: int | None = None  # The number of clients, where the nodes know it.
         self._online: set[int] = set()
@@ -46,7 +46,7 @@ class Roster:
         known, awaited = set(self.progress.members), None
         started = reminded = time.monotonic()
         while True:
-            self._poll(strict=not known or self.progress.venue.fixed_clients)
+            self._poll(strict=not known or self.progress.mode.fixed_clients)
             least = self.settings.quorum if isinstance(self.settings.quorum, int) else 1
             wanted = len(known) or self._fixed or self.settings.clients or least
             present = len(known & set(self.nodes)) if known else len(self.nodes)
@@ -80,7 +80,7 @@ class Roster:
 
     def refresh(self) -> None:
         """Between rounds, let new and restarted sites in, without waiting for any."""
-        if not self.progress.venue.fixed_clients:
+        if not self.progress.mode.fixed_clients:
             self._poll(strict=False)
 
     def _poll(self, strict: bool) -> None:
@@ -88,9 +88,9 @@ class Roster:
         self._online = set(self.grid.get_node_ids())
         now, busy = time.monotonic(), {*self.nodes.values(), *self._waiting.values()}
         new = [n for n in sorted(self._online - busy) if self._ask_after.get(n, 0) <= now]
-        self._post.send({n: Message(pack(self.request), n, MessageType.QUERY) for n in new})
+        self._awaited.send({n: Message(pack(self.request), n, MessageType.QUERY) for n in new})
         members, known = self.progress.members, len(self.progress.members)
-        for node, reply in self._post.collect():
+        for node, reply in self._awaited.collect():
             if isinstance(reply, Lost):
                 self._ask_after[node] = now + 5
                 continue
@@ -107,7 +107,7 @@ class Roster:
 
     def _admit(self, node: int, enrolment: Enrolment) -> None:
         profile, members = enrolment.profile, self.progress.members
-        if enrolment.clients and (profile is None or profile.venue.fixed_clients):
+        if enrolment.clients and (profile is None or profile.mode.fixed_clients):
             self._fixed = enrolment.clients
             if (enrolment.nodes or 0) < enrolment.clients:
                 raise Rejected(

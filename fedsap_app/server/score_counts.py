@@ -24,8 +24,10 @@ class ScoreCounts:
     @property
     def totals(self) -> Totals:
         settings, classes = self.strategy.settings, self.strategy.progress.classes
-        upload = {SCORE_COUNTS: no_counts(len(aimed_classes(settings, classes)))}
-        return Totals(settings, upload, lambda _: Pooled.SUM, list(classes), 0)
+        upload = {
+            SCORE_COUNTS: no_counts(len(aimed_classes(settings.target, settings.data, classes)))
+        }
+        return Totals(settings.privacy, upload, lambda _: Pooled.SUM, list(classes))
 
     def check_reply(self, node: int, reply: Message) -> Message:
         is_masked = bool(self.strategy.settings.privacy.secure_sum)
@@ -42,7 +44,8 @@ class ScoreCounts:
             n: self.uploads[node] for n, node in self.strategy.nodes.items() if node in nodes
         }
         uploads = dict(sorted(uploads.items()))
-        counts = self.totals.combine({}, uploads, self.strategy.seal_keys or ())[0][SCORE_COUNTS]
+        seal_keys = self.strategy.conditions.seal_keys or ()
+        counts = self.totals.combine({}, uploads, seal_keys)[0][SCORE_COUNTS]
         if (counts < 0).any() or counts.sum() > LARGEST_VALUE:
             raise RunError(
                 f"The counts of scores from {listing(uploads)} are implausible. Look at each "

@@ -19,7 +19,8 @@ from fedsap_app.common.stored import RESTORE, read_stored
 from fedsap_app.protocol.checks import read_body
 from fedsap_app.protocol.events import say
 from fedsap_app.protocol.messages import OPEN, PING, Opening, Outcome, SealKey, pack, unpack
-from fedsap_app.runs.venue import DEPLOYMENT
+from fedsap_app.runs.mode import DEPLOYMENT
+from fedsap_app.server.conditions import Conditions
 from fedsap_app.server.exchange import Exchange, Traffic
 from fedsap_app.server.names import removed_names
 from fedsap_app.server.strategy import BaseStrategy
@@ -40,6 +41,7 @@ class OpenSum(BaseModel):
 @dataclass(frozen=True)
 class SecureRound:
     strategy: BaseStrategy
+    conditions: Conditions
     grid: Grid
     server_round: int
     how_to_resume: str
@@ -47,18 +49,18 @@ class SecureRound:
 
     def run(self, attempt: Callable[[], Traffic], while_waiting: Callable[[], None]) -> Traffic:
         """When a site drops out of an `attempt`, the rest are asked again, with fresh masks."""
-        strategy, bound = self.strategy, self._bound_sites()
+        strategy, conditions, bound = self.strategy, self.conditions, self._bound_sites()
         if gone := sorted((bound or set()) - strategy.nodes.keys()):
             raise self._cannot_leave_out(dict.fromkeys(gone, "it is offline"))
         cohort = bound or set(self.counting or strategy.cohort(self.server_round))
-        strategy.seal_keys, strategy.bound = [], bound
-        strategy.absent = set() if bound else self._absent_from(cohort)
+        conditions.seal_keys, conditions.bound = [], bound
+        conditions.absent = set() if bound else self._absent_from(cohort)
         sent: Counter[str] = Counter()
         left_out: dict[str, str] = {}
         while True:
-            started, asked = time.monotonic(), cohort - strategy.absent
+            started, asked = time.monotonic(), cohort - conditions.absent
             is_sealed = strategy.seals_uploads and len(asked) > 1
-            if len(asked) > 1 and not (is_sealed or strategy.progress.venue.fixed_clients):
+            if len(asked) > 1 and not (is_sealed or strategy.progress.mode.fixed_clients):
                 self._bind(asked)
             traffic = attempt()
             sent.update(traffic.sent)
@@ -70,11 +72,11 @@ class SecureRound:
             if not dropped:
                 break
             say(f"Asking again without {listing(sorted(dropped))}, with fresh masks.")
-            strategy.absent |= dropped
+            conditions.absent |= dropped
         if is_sealed:
             self._bind(asked)
-            strategy.seal_keys = self._open(traffic.replies, while_waiting)
-        strategy.absent, strategy.bound = set(), None
+            conditions.seal_keys = self._open(traffic.replies, while_waiting)
+        conditions.absent, conditions.bound = set(), None
         return Traffic(traffic.replies, left_out, dict(sent))
 
     def _absent_from(self, cohort: set[str]) -> set[str]:

@@ -37,13 +37,13 @@ class OwnWorkers(Protocol):
 
 
 @dataclass(frozen=True)
-class Speed:
+class SpeedPlan:
     together: int = 1
     checkpoint_seconds: float = 0.0
     holds_snapshots: bool = False
 
     @classmethod
-    def choose(cls, settings: Settings, clients: list[Profile], is_stackable: bool) -> "Speed":
+    def choose(cls, settings: Settings, clients: list[Profile], is_stackable: bool) -> "SpeedPlan":
         """What the settings leave open. A run with a deadline may lose workers, so it is plain."""
         size = sum(client.model_bytes for client in clients)
         is_on_gpu = all(client.device == "cuda" for client in clients)

@@ -1,7 +1,7 @@
 """The base Strategy: from the server's state to messages, and from replies to the next state."""
 
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any, ClassVar
 
@@ -11,13 +11,14 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricReco
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
-from fedsap_app.common.errors import RunError, listing
+from fedsap_app.common.errors import InputError, RunError, listing
 from fedsap_app.common.seeds import derive
 from fedsap_app.common.tensors import Tensors
 from fedsap_app.config import plugins
 from fedsap_app.config.configured import Configured
-from fedsap_app.config.registry import Traits
+from fedsap_app.config.registry import METHODS, load_method
 from fedsap_app.config.schema import Settings
+from fedsap_app.config.traits import Traits
 from fedsap_app.evaluation.scores import Scores
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.network import Network, build_network
@@ -46,7 +47,9 @@ from fedsap_app.protocol.messages import (
 from fedsap_app.runs.folder import RunFolder, new_run_name
 from fedsap_app.runs.progress import Profile, Progress
 from fedsap_app.runs.summary import mean_scores
+from fedsap_app.server.conditions import Conditions
 from fedsap_app.server.names import removed_names
+from fedsap_app.server.removal import without_sites
 from fedsap_app.tasks.kinds import TASKS
 from fedsap_app.tasks.task import LearningTask
 from fedsap_app.tasks.thresholds import BINS
@@ -63,14 +66,12 @@ class BaseStrategy(Configured, Traits, Strategy):
 
     def __init__(self, settings: Settings, folder: RunFolder) -> None:
         self.settings, self.folder = settings, folder
-        self.progress = Progress(experiment=new_run_name(settings.method), method=settings.method)
+        self.progress = Progress(
+            experiment=new_run_name(settings.method), method=settings.method, revision=self.revision
+        )
         self.state: Tensors = {}  # All that the method remembers.
         self.nodes: Mapping[str, int] = {}  # The node of each client that can be reached.
-        self.absent: set[str] = set()  # Left out of this round's secure sum.
-        self.bound: set[str] | None = None  # The only sites that this round's sum may have.
-        self.seal_keys: list[bytes] | None = None  # None in a loop that cannot ask for them.
-        self.durable: Mapping[str, str] = {}  # The snapshots that the checkpoint on disk needs.
-        self.holds_snapshots = False  # Whether clients keep them in memory.
+        self.conditions = Conditions()
         self.scores: dict[str, Scores] = {}  # From the latest evaluation of everyone.
         self.sampled_scores: list[Scores] = []  # Of the clients that train next.
         self._training: dict[int, str] = {}  # Who has been asked, by node.
@@ -167,7 +168,7 @@ class BaseStrategy(Configured, Traits, Strategy):
     ) -> list[Message]:
         """Send the round's cohort `arrays` and this round's loss weights."""
         self._training, self._template = (
-            self._reachable(self.bound or self.cohort(server_round)),
+            self._reachable(self.conditions.bound or self.cohort(server_round)),
             None,
         )
         task = self._new_task(
@@ -211,7 +212,7 @@ class BaseStrategy(Configured, Traits, Strategy):
             everyone if is_due else self._sampled_after(server_round)
         )
         task = self._new_task(server_round + 1, evaluate=True, closing=closing)
-        if closing and not self.progress.venue.fixed_clients:
+        if closing and not self.progress.mode.fixed_clients:
             task.sites = [*self.progress.learners, *self.progress.removed] * (
                 not self.sends_nothing
             )
@@ -246,14 +247,53 @@ class BaseStrategy(Configured, Traits, Strategy):
             run_folder=str(self.folder.path),
         )
 
-    def begin(self, nodes: Mapping[str, int], arrays: ArrayRecord, saved: Tensors | None) -> None:
+    def continue_from(self, saved: Progress) -> None:
+        """Raises `InputError` if another method made it."""
+        ours, theirs = self.settings.method, saved.method
+        is_heir = (
+            saved.may_be_subclass and theirs in METHODS and isinstance(self, load_method(theirs))
+        )
+        if ours != theirs and not is_heir:
+            raise InputError(
+                f"{self.folder.path} was trained by {theirs}, so {ours} cannot continue it. Resume "
+                "with that method, or start a new run."
+            )
+        if saved.round and saved.revision != self.revision:
+            warn(
+                f"{ours} has changed since this run began, so its results mix two versions and "
+                "may be worse than either. For figures to compare, start a new run."
+            )
+        self.progress = saved.model_copy(update={"method": ours, "may_be_subclass": False})
+
+    def remove_sites(self, state: Tensors | None, names: Collection[str]) -> Tensors | None:
+        """Returns the state without them, or None if the run starts over."""
+        self.progress, self.settings = without_sites(self.progress, self.settings, self, names)
+        if state is None or not self.progress.round:
+            return None
+        for name in names:  # A total cannot be taken apart, so it goes as a whole.
+            state = {key: tensor for key, tensor in state.items() if not key.startswith(TOTAL)}
+            state = self.forget(state, EVERYONE if self.settings.privacy.is_on else name)
+        return state
+
+    def take_score_counts(self, counts: list[float]) -> None:
+        self.progress.score_counts = counts
+
+    def begin(
+        self,
+        nodes: Mapping[str, int],
+        arrays: ArrayRecord,
+        saved: Tensors | None,
+        conditions: Conditions,
+    ) -> None:
         """Once clients have enrolled: settle the defaults that depend on them, and the state."""
         settings, progress, self.nodes = self.settings, self.progress, nodes
-        self._training, self._evaluating = {}, {}
+        self._training, self._evaluating, self.conditions = {}, {}, conditions
         torch.set_num_threads(settings.num_threads)
         defaults: dict[str, Any] = (
-            {"clients": len(progress.members)} if progress.venue.fixed_clients else {}
+            {"clients": len(progress.members)} if progress.mode.fixed_clients else {}
         )
+        if settings.together is None:  # Rounding depends on it, so a resume must do the same.
+            defaults["together"] = conditions.together
         if settings.alone is None:
             wanted = progress.has_named_sites(settings) or settings.model.is_frozen
             defaults["alone"] = wanted and not (self.trains_alone or self.label_free)
@@ -298,19 +338,14 @@ class BaseStrategy(Configured, Traits, Strategy):
     @property
     def seals_uploads(self) -> bool:
         """Of two real sites neither can drop out, so their sum needs no second exchange."""
-        is_real = not self.progress.venue.fixed_clients
-        return is_real and len(self.progress.learners) > 2 and self.seal_keys is not None
-
-    def without_site(self, state: Tensors, client: str) -> Tensors:
-        """A total cannot be taken apart, so it goes as a whole."""
-        state = {name: tensor for name, tensor in state.items() if not name.startswith(TOTAL)}
-        return self.forget(state, EVERYONE if self.settings.privacy.is_on else client)
+        is_real = not self.progress.mode.fixed_clients
+        return is_real and len(self.progress.learners) > 2 and self.conditions.seal_keys is not None
 
     def _secure_cohort(self, names: list[str]) -> Cohort:
         members, privacy = self.progress.members, self.settings.privacy
         keys = {name: key for name in names if (key := members[name].mask_key)}
         cohort = Cohort(attempt=secrets.token_hex(16), keys=keys, is_sealed=self.seals_uploads)
-        if privacy.epsilon and privacy.shared_noise and self.progress.venue.fixed_clients:
+        if privacy.epsilon and privacy.shared_noise and self.progress.mode.fixed_clients:
             cohort.divisors = dict.fromkeys(keys, len(keys))
         elif privacy.epsilon:
             cohort.divisors = noise_divisors({name: members[name].reliance for name in keys})
@@ -319,14 +354,14 @@ class BaseStrategy(Configured, Traits, Strategy):
     def _totals(self) -> Totals | None:
         if not (self.settings.privacy.is_on and (upload := self.upload_template())):
             return None
-        classes = list(self.progress.classes)
-        return Totals(self.settings, upload, self.learner.pooling, classes, self.feature_dim)
+        shape = list(self.progress.classes), self.feature_dim, self.settings.releases_matrix
+        return Totals(self.settings.privacy, upload, self.learner.pooling, *shape)
 
     def _aggregated(self, updates: list[Update]) -> Tensors:
         if not (totals := self._totals()):
             return self.aggregate(self.state, updates)
         uploads, progress = {u.client.name: u.tensors for u in updates}, self.progress
-        tensors, kept = totals.combine(self.state, uploads, self.seal_keys or ())
+        tensors, kept = totals.combine(self.state, uploads, self.conditions.seal_keys or ())
         counts = dict.fromkeys(progress.classes, 10**12)
         everyone = updates[0].client.model_copy(update={"name": EVERYONE, "counts": counts})
         total = Update(everyone, tensors, tuple(uploads))
@@ -366,7 +401,7 @@ class BaseStrategy(Configured, Traits, Strategy):
         return self.cohort(done + 1) if self.settings.evaluates_sampled(done) else []
 
     def _reachable(self, names: Iterable[str]) -> dict[int, str]:
-        wanted = set(names) & set(self.nodes) - self.absent
+        wanted = set(names) & set(self.nodes) - self.conditions.absent
         return {self.nodes[name]: name for name in self.progress.members if name in wanted}
 
     def _new_task(self, server_round: int, **what: Any) -> Task:
@@ -377,7 +412,7 @@ class BaseStrategy(Configured, Traits, Strategy):
             options=plugins.register(self.Options),
             classes=self.progress.classes,
             snapshot=None,
-            hold=self.holds_snapshots,
+            hold=self.conditions.holds_snapshots,
             removals=self.progress.purged,
             **what,
         )
@@ -391,7 +426,10 @@ class BaseStrategy(Configured, Traits, Strategy):
         # The largest first, so that no worker is left with a long task at the end of a round.
         for node in sorted(asked, key=lambda node: -self.size_of(progress.members[asked[node]])):
             name = asked[node]
-            kept = {"snapshot": progress.snapshots.get(name), "durable": self.durable.get(name)}
+            kept = {
+                "snapshot": progress.snapshots.get(name),
+                "durable": self.conditions.durable.get(name),
+            }
             own = to_record(self.personal(self.state, name))
             sent = ArrayRecord({**arrays, **own}) if own else arrays
             content = pack(task.model_copy(update=kept), sent)

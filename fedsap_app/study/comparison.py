@@ -19,7 +19,7 @@ from fedsap_app.report.subject import COMPARISON, PROBE, Comparison, Entry, figu
 from fedsap_app.runs.folder import RunFolder, new_run_name
 from fedsap_app.runs.resolving import resolve
 from fedsap_app.study.plan import Axes, Cell, Trial, plan, run_name
-from fedsap_app.study.pool import Pool
+from fedsap_app.study.pool import RunPool
 
 
 def compare(
@@ -71,7 +71,7 @@ def compare(
             write_atomically(root / COMPARISON, Comparison(rule=rule).model_dump_json())
         held.enter_context(RunFolder(root).locked(wait=0))
         display.show(f"{len(rounds)} runs in {root}")
-        pool = Pool(root / "runs", display, sum(rounds.values()))
+        pool = RunPool(root / "runs", display, sum(rounds.values()))
         pool.run([*trials, *(run for c in cells if len(c.trials) == 1 for run in c.trials[0].runs)])
         chosen = [max(cell.trials, key=lambda trial: _merit(trial, pool, rule)) for cell in cells]
         pool.run([run for trial in chosen for run in trial.runs])
@@ -117,7 +117,7 @@ def _checked(cells: list[Cell]) -> list[Cell]:
     return cells
 
 
-def _merit(trial: Trial, pool: Pool, rule: str) -> float:
+def _merit(trial: Trial, pool: RunPool, rule: str) -> float:
     folder = pool.folder(trial.runs[0])
     if not folder.summary.exists():
         return -1.0

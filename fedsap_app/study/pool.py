@@ -27,7 +27,7 @@ Active = dict[int, tuple[Settings, subprocess.Popen[bytes], int]]  # With its ro
 
 
 @dataclass
-class Pool:
+class RunPool:
     """`rounds_planned` covers the whole study, for the estimate of the time left."""
 
     root: Path
@@ -46,7 +46,7 @@ class Pool:
 
     @cached_property
     def _existing(self) -> dict[str, RunFolder]:
-        """By the name that they would get today: a version with fewer settings gave another."""
+        """By the name that their settings give, whatever their folders are called."""
         found = {}
         for folder in (RunFolder(path.parent) for path in self.root.glob("*/config.yaml")):
             with suppress(InputError):

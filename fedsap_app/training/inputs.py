@@ -53,12 +53,10 @@ def load_inputs(
         encoded.append(len(positions))
         return features.cpu().numpy()
 
-    recipe = blueprint.model_dump_json(include={"name", "shape", "mean", "std", "weights_digest"})
+    parts = {"name", "shape", "mean", "std", "weights_digest", "means_tokens"}
+    recipe = blueprint.model_dump_json(include=parts)
     recipe += f"{blueprint.tuning.blocks} blocks early" if blueprint.tuning else ""
-    # Caches from before ViT-MAE's masking was switched off hold random features.
-    recipe += "unmasked" if weights.family == "vit_mae" else ""
-    recipe += "mean of tokens" * blueprint.means_tokens
-    recipe += precision_on(blueprint, device).replace("float32", "")
+    recipe += precision_on(blueprint, device)
     cache = f"features-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}"
     shape, turn = blueprint.input_shape, _whole_machine(device)
     features = images.cached(cache, shape, np.float32, encode, cores, turn, progress)

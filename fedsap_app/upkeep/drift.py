@@ -107,7 +107,7 @@ def _from_files(
     entries = find_entries([source], True, model.readout.group_column)[0]
     if has_groups and len({entry.path.parent for entry in entries}) >= FEWEST:
         entries = [Entry(e.path, "", group=e.group or str(e.path.parent)) for e in entries]
-    images = Images.of(entries, card.any_rendering.channels)
+    images = Images.of(entries, card.rendering.channels)
     names = images.group_names()[0]
     rows = [n for n, ref in enumerate(images.refs) if file_and_frame(ref)[0] not in known]
     notes += _about(source, images, len(images.refs) - len(rows), has_groups and not any(names))
@@ -118,7 +118,7 @@ def _from_files(
         decode_frames(
             images.entries[row].path,
             card.blueprint.shape,
-            card.any_rendering,
+            card.rendering,
             [file_and_frame(images.refs[row])[1] or 0],
         )[0][0]
         for row in (rows[n] for n in _one_of_each(groups, source))

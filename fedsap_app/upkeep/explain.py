@@ -63,13 +63,13 @@ def explain_with(model: StoredModel, path: Path, label: str | None) -> Explanati
     card = model.card
     if label is not None and label not in card.classes:
         raise InputError(f"This model has no class {label!r}. {suggest(label, card.classes)}")
-    frames = [pixels for pixels, _ in decode_frames(path, card.blueprint.shape, card.any_rendering)]
+    frames = [pixels for pixels, _ in decode_frames(path, card.blueprint.shape, card.rendering)]
     outputs = model.of_pixels(frames)
     shares = model.task.probabilities(outputs.scores)
     leading = (shares + model.readout.calls(shares)).amax(0).argmax()
     number = int(leading) if label is None else card.classes.index(label)
     frame = int(shares[:, number].argmax())
-    ((shown, _),) = decode_frames(path, (SHOWN_SIDE, SHOWN_SIDE, 3), card.any_rendering, [frame])
+    ((shown, _),) = decode_frames(path, (SHOWN_SIDE, SHOWN_SIDE, 3), card.rendering, [frame])
     return Explanation(
         path=path,
         frame=frame + 1 if len(frames) > 1 else None,

@@ -16,6 +16,7 @@ from fedsap_app.data.dataset import Pixels, file_and_frame
 from fedsap_app.data.pixels import Shape
 from fedsap_app.data.sources.opening import restore_arrays
 from fedsap_app.inference.stored_model import Outputs, StoredModel
+from fedsap_app.migrations.images import read_images
 from fedsap_app.runs.folder import IMAGES, RunFolder
 
 
@@ -37,7 +38,7 @@ class SiteImages:
             state = run.client_state(list(progress.members).index(card.site))
         if not (state / IMAGES).is_file():
             return None
-        images = ClientImages.read(state / IMAGES)
+        images = read_images(state / IMAGES)
         if images.store and not card.experiment:
             restore_arrays(images, run.settings().data)
         return cls(model, state, images)

@@ -6,7 +6,7 @@ import pytest
 
 from fedsap_app import Classifier, InputError
 from fedsap_app.deploy.models import choose_model
-from fedsap_app.inference.shelf import Shelf
+from fedsap_app.inference.history import ModelHistory
 from fedsap_app.runs.folder import RunFolder
 from tests.support import FROZEN, FaultyGrid, site_node, write_sites
 
@@ -56,7 +56,7 @@ def test_images_that_the_present_model_trained_on_do_not_count_even_if_renamed(s
     for path in list(site.glob("data/a/*/*.png")):
         path.rename(path.with_name(f"moved-{path.name}"))
     train(site, "second", GOOD | {"seed": 1})
-    compared = int(Shelf(site / "state/a").models[1].comparison.split()[1])
+    compared = int(ModelHistory(site / "state/a").models[1].comparison.split()[1])
     assert 10 < compared < 36  # About three in ten of its 70 or so.
 
 
@@ -78,7 +78,7 @@ def test_a_patient_that_the_present_model_trained_on_does_not_count(site):
     rows = [f"{path},{number // 10}" for number, path in enumerate(files)]
     (site / "data/a/patients.csv").write_text("\n".join(["path,patient", *rows]))
     train(site, "second", GOOD)
-    assert "trained on all of its held-out" in Shelf(site / "state/a").models[1].comparison
+    assert "trained on all of its held-out" in ModelHistory(site / "state/a").models[1].comparison
 
 
 def test_an_older_sites_model_survives_the_resume_that_replaces_it(site):

@@ -62,7 +62,7 @@ def test_exif_rotation(tmp_path, suffix):
     )
 
 
-def test_deep_images_share_one_white_level(tmp_path):
+def test_deep_images_share_one_window(tmp_path):
     for name, value in ("dim", 200), ("bright", 4000):
         (tmp_path / name).mkdir()
         Image.fromarray(np.full((8, 8), value, np.uint16)).save(tmp_path / name / "x.png")
@@ -72,7 +72,7 @@ def test_deep_images_share_one_white_level(tmp_path):
         return sorted(ClientImages.of(own, own.rows(0)).pixels((8, 8, 1))[:, 0, 0, 0])
 
     assert brightness() == [12, 249]
-    assert brightness(white_level=65535) == [1, 16]
+    assert brightness(window=(0, 65535)) == [1, 16]
 
 
 def test_folders_below_a_class_are_asked_about(tmp_path):

@@ -69,7 +69,7 @@ def test_channels_as_pages_are_all_used(tmp_path):
     for count in 2, 3:
         tifffile.imwrite(tmp_path / "a.tif", DEEP[:count], imagej=True, metadata={"axes": "CYX"})
         assert shows(decode(tmp_path / "a.tif", SHAPE, FULL)[..., :count], [*range(count)])
-    stored = Rendering((0, 4095), generation=1)
+    stored = Rendering((0, 4095), whole_file=False)
     assert shows(decode(tmp_path / "a.tif", SHAPE, stored), [0, 0, 0])
 
 

@@ -18,9 +18,10 @@ from fedsap_app import Classifier, InputError, load_settings
 from fedsap_app.config.schema import DataSettings
 from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.partitioning.partitions import whole
-from fedsap_app.data.pixels import WhiteLevel, decode
+from fedsap_app.data.pixels import decode
 from fedsap_app.data.sources.opening import open_source
 from fedsap_app.data.window import Rendering, common_range, value_range, window_for
+from fedsap_app.migrations.images import with_rendering
 from tests.support import cli, digits, small_run
 
 PHOTO = Image.fromarray(load_sample_image("china.jpg")).resize((48, 32))
@@ -151,7 +152,8 @@ def test_a_model_without_a_window_decodes_as_it_was_trained(tmp_path):
         ("colour.png", 4095, 15),
     ):
         WRITERS[name](tmp_path / name, values)
-        assert decode(tmp_path / name, (8, 8, 1), WhiteLevel(white))[0, 0, 0] == expected
+        stored = with_rendering({"white_level": white})["rendering"]
+        assert decode(tmp_path / name, (8, 8, 1), stored)[0, 0, 0] == expected
 
 
 def test_the_model_keeps_its_window_and_warns_outside_it(tmp_path):

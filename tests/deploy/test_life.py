@@ -10,7 +10,7 @@ from pathlib import Path
 from fedsap_app.common.code import version
 from fedsap_app.deploy.gateway import find_nginx
 from fedsap_app.deploy.status import read_status
-from fedsap_app.engines.environments import flower_environment
+from fedsap_app.flower.environments import flower_environment
 from fedsap_app.runs.folder import RunFolder
 from tests.deploy.machines import behind, init, machine, mock_proxy, programs, ready_server, status
 from tests.support import FEDSAP, checkpoint, cli, same, small_run, wait_for, write_sites
@@ -64,6 +64,7 @@ def test_a_federation_outlives_restarts_renewals_and_a_removal(tmp_path):
             "online": True,
             "device": "cpu",
             "version": version(),
+            "encoded": None,
         }
 
         # Everything that can die does, and the operator's one command still ends well.
@@ -81,7 +82,7 @@ def test_a_federation_outlives_restarts_renewals_and_a_removal(tmp_path):
         wait_for(lambda: "it waits for b." in cli("deploy", "status", env=operator).stdout)
         worker.kill()
         after(3)
-        programs(boss, "deploy.superlink")[0].kill()
+        programs(boss, "flower.superlink")[0].kill()
         after(4)
         first.close()
         _, server_log = stack.enter_context(ready_server(server, behind(proxy)))

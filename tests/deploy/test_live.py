@@ -12,8 +12,8 @@ import psutil
 from fedsap_app import Classifier
 from fedsap_app.common.network import free_port
 from fedsap_app.deploy.credentials import site_keys
-from fedsap_app.engines.environments import flower_environment
-from fedsap_app.engines.flower import stage_app
+from fedsap_app.engines.submitting import stage_app
+from fedsap_app.flower.environments import flower_environment
 from tests.deploy.machines import machine
 from tests.support import checkpoint, cli, same, small_run, wait_for, write_sites
 

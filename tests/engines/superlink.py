@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fedsap_app.common.network import free_port, is_listening
 from fedsap_app.engines import guard
-from fedsap_app.engines.environments import offline_environment
+from fedsap_app.flower.environments import offline_environment
 from tests.support import wait_for
 
 CONNECTION = "own"

@@ -8,7 +8,6 @@ import sys
 import sysconfig
 import tempfile
 import threading
-import tomllib
 import venv
 from pathlib import Path
 
@@ -16,7 +15,7 @@ import psutil
 import pytest
 
 from fedsap_app.common.network import free_port
-from fedsap_app.engines.environments import offline_environment
+from fedsap_app.flower.environments import offline_environment
 from fedsap_app.runs.folder import RunFolder
 from tests.deploy.machines import behind, mock_proxy
 from tests.support import FEDSAP, ROOT, checkpoint, cli, models, same, small_run, wait_for
@@ -96,30 +95,6 @@ def test_ray_killed_and_resumed_equals_inline_uninterrupted(tmp_path):
     assert [row["round"] for row in RunFolder(out).read_metrics()] == list(range(1, 41))
 
 
-def test_the_connection_of_flwr_run_follows_the_gpu_unless_it_was_edited(tmp_path):
-    environment = offline_environment(tmp_path) | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
-    environment.pop("CUDA_VISIBLE_DEVICES", None)
-    config, smi = Path(environment["FLWR_HOME"], "config.toml"), tmp_path / "nvidia-smi"
-    script = "import sys, flwr.cli.app; sys.argv = ['flwr', 'local-simulation']\n"
-    script += "import fedsap_app.engines.flwr_run"
-
-    def share_with(listed):
-        smi.write_text(f"#!/bin/sh\necho '{listed}'\n")
-        smi.chmod(0o755)
-        config.parent.mkdir(exist_ok=True)
-        if not config.exists():
-            config.write_text(
-                '[superlink]\ndefault = "mine"\n[superlink.mine]\naddress = ":local:"\n'
-            )
-        call(sys.executable, "-c", script, env=environment)
-        connection = tomllib.loads(config.read_text())["superlink"]["local-simulation"]
-        return connection["options"]["backend"]["client-resources"]["num-gpus"]
-
-    assert [share_with(listed) for listed in ("GPU 0: Mock", "")] == [0.25, 0]
-    config.write_text(config.read_text().replace("= 20", "= 30"))
-    assert share_with("GPU 0: Mock") == 0
-
-
 def test_the_literal_flwr_run_works_twice_and_leaves_git_clean(clone):
     with tempfile.TemporaryDirectory(dir="/tmp") as home:
         environment = offline_environment(Path(home)) | {
@@ -131,7 +106,8 @@ def test_the_literal_flwr_run_works_twice_and_leaves_git_clean(clone):
         changed = ["--run-config", 'method="fedproto" rounds=2 set="clients=3 report=false"']
         config = Path(environment["FLWR_HOME"], "config.toml")
         config.parent.mkdir()
-        config.write_text('[superlink]\ndefault = "mine"\n[superlink.mine]\naddress = ":local:"\n')
+        own = '[superlink]\ndefault = "mine"\n[superlink.mine]\naddress = ":local:"\n'
+        config.write_text(own)
         written = (clone / "pyproject.toml").stat().st_mtime_ns
         modes, watching = set(), threading.Event()
 
@@ -150,7 +126,7 @@ def test_the_literal_flwr_run_works_twice_and_leaves_git_clean(clone):
                 with contextlib.suppress(psutil.NoSuchProcess):
                     for member in [*process.children(recursive=True), process]:
                         member.kill()
-        assert 'default = "mine"' in config.read_text()
+        assert config.read_text() == own
         assert modes == {"token"}
     assert (clone / "pyproject.toml").stat().st_mtime_ns == written
     first, second = (RunFolder(path).read_summary() for path in sorted(clone.glob("runs/*")))

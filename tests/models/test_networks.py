@@ -18,7 +18,9 @@ from tests.support import RESNET, same
 def network(name, shape, weights=None, **overrides):
     settings = load_settings(None, {"model.name": name, **overrides})
     return build_network(
-        plan_model(settings, traits_of(settings.method), name, weights, shape), 10, weights
+        plan_model(settings.model, settings.data, traits_of(settings.method), name, weights, shape),
+        10,
+        weights,
     )
 
 

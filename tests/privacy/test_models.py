@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 from fedsap_app import Classifier
-from fedsap_app.data.client_images import ClientImages
 from fedsap_app.geometry.stand_ins import StandIns
+from fedsap_app.migrations.images import read_images
 from tests.privacy.sites import LDA, serve
 from tests.support import NAMES, small_run, write_class
 
@@ -77,7 +77,7 @@ def test_a_stand_in_lies_as_far_from_its_image_as_a_shared_mean():
 def test_a_sites_model_lists_no_file_and_evaluate_still_knows_them(nodes, sites, tmp_path):
     run = serve(nodes, tmp_path / "run", LDA)
     model, state = tmp_path / "state/a/latest", tmp_path / "state/a" / run.progress().experiment
-    images = ClientImages.read(state / "share.json")
+    images = read_images(state / "share.json")
     held = b"".join(path.read_bytes() for path in model.resolve().glob("*.*"))
     assert len(held) > 1000
     assert not [text for text in (str(sites), ".png", *images.refs) if text.encode() in held]

@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 from sklearn.metrics import roc_auc_score
 
-from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.dataset import TRAIN
 from fedsap_app.geometry.discriminant import Moments
+from fedsap_app.migrations.images import read_images
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.weights import locate_weights
 from fedsap_app.privacy.outline import outline
@@ -41,7 +41,7 @@ def test_directions_are_counted_by_patients_and_not_by_images(nodes, sites, tmp_
 def membership_auc(run, state):
     """Of a site's images, from the total that the server has and every site gets."""
     state /= run.progress().experiment
-    images = ClientImages.read(state / "share.json")
+    images = read_images(state / "share.json")
     blueprint = Blueprint.model_validate_json((state / "blueprint.json").read_text())
     features = load_inputs(images, blueprint, locate_weights(blueprint.name), torch.device("cpu"))[
         0

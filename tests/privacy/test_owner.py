@@ -9,10 +9,10 @@ import torch
 from safetensors.torch import load_file
 
 from fedsap_app import Classifier, InputError, RunError, load_settings
-from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.dataset import TRAIN
 from fedsap_app.deploy.layout import read_site
 from fedsap_app.deploy.records import audit_lines
+from fedsap_app.migrations.images import read_images
 from fedsap_app.privacy.exposure import privacy_notes
 from fedsap_app.privacy.ledger import Ledger
 from fedsap_app.privacy.noise import scales
@@ -184,7 +184,7 @@ def test_a_patients_images_weigh_as_one_in_a_release(sites, nodes, tmp_path):
     (sites / "a/patients.csv").write_text("\n".join(["path,patient", *rows]))
     run = NOISY | UNMASKED | {"privacy.epsilon": 10**6}
     sent = to_tensors(arrays_of(watched(lone(nodes, budget=10**6), tmp_path / "run", run)["a"][1]))
-    images = ClientImages.read(next(tmp_path.glob("state/a/2*/share.json")))
+    images = read_images(next(tmp_path.glob("state/a/2*/share.json")))
     assert sent["counts"].sum() == pytest.approx(images.splits.count(TRAIN) / 3, abs=0.1)
 
 
@@ -304,3 +304,10 @@ def test_local_stands_beside_a_noisy_method_and_spends_nothing(nodes, tmp_path):
     replies = watched(nodes[:1], tmp_path / "run", NOISY | {"method": "local"})["a"]
     assert not any(map(arrays_of, replies))
     assert not Ledger(tmp_path / "fed/sites/a/audit", Policy()).releases()
+
+
+def test_without_the_dp_extra_a_noisy_run_stops_before_it_spends(nodes, tmp_path, monkeypatch):
+    monkeypatch.setattr("fedsap_app.config.privacy.find_spec", lambda name: None)
+    with pytest.raises(InputError, match=r"a: privacy.epsilon needs the dp extra: pip install"):
+        serve(nodes, tmp_path / "run", NOISY)
+    assert not list(tmp_path.rglob("ledger.json"))

@@ -7,7 +7,7 @@ import pytest
 
 import fedsap_app
 from fedsap_app import InputError, RunError
-from fedsap_app.client import resident
+from fedsap_app.client import memory_cache
 from fedsap_app.data import client_images
 from fedsap_app.engines.inline import simulated_nodes
 from fedsap_app.runs import folder
@@ -100,11 +100,13 @@ def test_a_stored_run_of_format_1_resumes_and_predicts(tmp_path):
 def test_images_are_decoded_once_even_across_fresh_processes(
     sites, tmp_path, cold_cache, monkeypatch
 ):
-    decoded, decode = [], client_images.decode
+    decoded, decode = [], client_images.decode_frames
     monkeypatch.setattr(
-        client_images, "decode", lambda path, *rest: decoded.append(path) or decode(path, *rest)
+        client_images,
+        "decode_frames",
+        lambda path, *rest: decoded.append(path) or decode(path, *rest),
     )
-    forget = lambda *_: resident.data.clear()  # noqa: E731
+    forget = lambda *_: memory_cache.data.clear()  # noqa: E731
     overrides = {"data.source": sites, "data.partition": "natural", "rounds": 2, "alone": False}
     FaultyGrid(simulated_nodes(3), forget).serve(tmp_path / "run", overrides)
     assert len(decoded) == len(set(decoded)) == 270

@@ -12,7 +12,7 @@ from flwr.common.constant import ErrorCode
 from PIL import Image
 
 from fedsap_app import Classifier, FedSAP, InputError, RunError, load_settings
-from fedsap_app.client import resident
+from fedsap_app.client import memory_cache
 from fedsap_app.client.failures import describe
 from fedsap_app.client.snapshots import Snapshots
 from fedsap_app.engines.inline import FIRST_NODE_ID, simulated_nodes
@@ -216,7 +216,7 @@ def test_a_site_that_returns_under_a_new_node_id_carries_on(nodes, tmp_path):
     def restart(grid, message):
         reply = grid.deliver(message)
         grid.nodes[999] = grid.nodes.pop(FIRST_NODE_ID + 2)
-        resident.data.clear()
+        memory_cache.data.clear()
         return [reply]
 
     out = FaultyGrid(nodes, at("c", 1, restart)).serve(tmp_path / "run", QUICK)

@@ -7,27 +7,27 @@ from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.runs.folder import RunFolder
 from fedsap_app.runs.progress import Profile
 from fedsap_app.server import speed
-from fedsap_app.server.speed import Speed
+from fedsap_app.server.speed import SpeedPlan
 from tests.support import models, same, small_run
 
 
 @pytest.mark.parametrize(
     ("preset", "overrides", "side", "images", "megabytes", "device", "cores", "expected"),
     [
-        ("digits", {}, 8, 48, 0.05, "cpu", 2, Speed(1, 0, False)),
-        ("mnist", {}, 28, 300, 0.1, "cpu", 2, Speed(10, 0, False)),
-        ("mnist", {}, 28, 300, 0.1, "cpu", 4, Speed(5, 0, False)),
-        ("mnist", {}, 28, 300, 0.1, "cpu", 16, Speed(1, 0, False)),
-        ("mnist", {}, 64 + 1, 300, 0.1, "cpu", 2, Speed(1, 0, False)),
-        ("mnist", {"together": 1}, 28, 300, 0.1, "cpu", 2, Speed(1, 0, False)),
-        ("mnist", {"together": 5, "train.batch-norm": "keep"}, 28, 300, 0.1, "cpu", 2, Speed()),
-        ("yardstick", {}, 28, 300, 2.3, "cpu", 2, Speed(1, 30, True)),
-        ("yardstick", {"participation": 0.5}, 28, 300, 2.3, "cpu", 2, Speed(1, 30, False)),
-        ("yardstick", {}, 28, 300, 2.3, "cuda", 16, Speed(20, 30, True)),
-        ("yardstick", {"deadline": 9}, 28, 300, 2.3, "cuda", 16, Speed(1, 0, False)),
-        ("cifar10", {}, 32, 300, 45, "cpu", 2, Speed(1, 30, False)),
-        ("cifar10", {"checkpoint-seconds": 99}, 32, 300, 45, "cpu", 2, Speed(1, 99, True)),
-        ("cifar10", {}, 32, 300, 45, "cuda", 16, Speed(1, 30, True)),
+        ("digits", {}, 8, 48, 0.05, "cpu", 2, SpeedPlan(1, 0, False)),
+        ("mnist", {}, 28, 300, 0.1, "cpu", 2, SpeedPlan(10, 0, False)),
+        ("mnist", {}, 28, 300, 0.1, "cpu", 4, SpeedPlan(5, 0, False)),
+        ("mnist", {}, 28, 300, 0.1, "cpu", 16, SpeedPlan(1, 0, False)),
+        ("mnist", {}, 64 + 1, 300, 0.1, "cpu", 2, SpeedPlan(1, 0, False)),
+        ("mnist", {"together": 1}, 28, 300, 0.1, "cpu", 2, SpeedPlan(1, 0, False)),
+        ("mnist", {"together": 5, "train.batch-norm": "keep"}, 28, 300, 0.1, "cpu", 2, SpeedPlan()),
+        ("yardstick", {}, 28, 300, 2.3, "cpu", 2, SpeedPlan(1, 30, True)),
+        ("yardstick", {"participation": 0.5}, 28, 300, 2.3, "cpu", 2, SpeedPlan(1, 30, False)),
+        ("yardstick", {}, 28, 300, 2.3, "cuda", 16, SpeedPlan(20, 30, True)),
+        ("yardstick", {"deadline": 9}, 28, 300, 2.3, "cuda", 16, SpeedPlan(1, 0, False)),
+        ("cifar10", {}, 32, 300, 45, "cpu", 2, SpeedPlan(1, 30, False)),
+        ("cifar10", {"checkpoint-seconds": 99}, 32, 300, 45, "cpu", 2, SpeedPlan(1, 99, True)),
+        ("cifar10", {}, 32, 300, 45, "cuda", 16, SpeedPlan(1, 30, True)),
     ],
 )
 def test_the_choice(
@@ -47,7 +47,7 @@ def test_the_choice(
         device=device,
     )
     settings = fedsap_app.load_settings(preset, overrides)
-    assert Speed.choose(settings, [client] * 20, is_stackable=True) == expected
+    assert SpeedPlan.choose(settings, [client] * 20, is_stackable=True) == expected
 
 
 def test_stacks_that_were_chosen_give_the_same_numbers_under_ray_and_after_a_resume(

@@ -4,7 +4,7 @@ import pytest
 
 from fedsap_app import Classifier
 from fedsap_app.common.errors import RunError
-from fedsap_app.inference.shelf import Shelf
+from fedsap_app.inference.history import ModelHistory
 from fedsap_app.protocol.messages import arrays_of, header
 from tests.privacy.sites import LDA, allowing, default_nodes, serve, watched
 from tests.support import FROZEN, LENIENT, TUNED, write_class
@@ -41,10 +41,10 @@ def test_several_labels_and_a_target_leave_only_masked(tmp_path):
     assert set(east.class_thresholds) == set(LABELS)
     assert east.evaluate(truth).per_class["phoma"].auroc > 0.9
     serve(nodes, tmp_path / "again", settings)
-    with Shelf.opened(tmp_path / "state/east") as shelf:
-        assert shelf.in_use.number == 2
-        assert "labels of images" in shelf.in_use.comparison
-        assert "Their sensitivity is" in shelf.in_use.comparison
+    with ModelHistory.opened(tmp_path / "state/east") as history:
+        assert history.in_use.number == 2
+        assert "labels of images" in history.in_use.comparison
+        assert "Their sensitivity is" in history.in_use.comparison
 
 
 @pytest.mark.parametrize("overrides", [AIMED, TUNED | {"method": "fedsap-tuned", "alone": False}])
@@ -129,8 +129,8 @@ def test_a_model_with_a_new_target_takes_over(sites, tmp_path):
     serve(
         nodes, tmp_path / "aimed", AIMED | {"target.sensitivity": None, "target.specificity": 0.2}
     )
-    with Shelf.opened(tmp_path / "state/a") as shelf:
-        assert (shelf.in_use.number, shelf.in_use.comparison) == (
+    with ModelHistory.opened(tmp_path / "state/a") as history:
+        assert (history.in_use.number, history.in_use.comparison) == (
             2,
             "Model 1 has another task or target.",
         )

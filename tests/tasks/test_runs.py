@@ -143,7 +143,7 @@ def test_onnx_decides_as_predict_does(request, root, tmp_path, name):
         sorted(folder.iterdir())[:20],
         onnxruntime.InferenceSession(tmp_path / "model.onnx"),
     )
-    pixels = np.stack([conform(np.asarray(Image.open(f)), (32, 32, 3), None) for f in files])
+    pixels = np.stack([conform(np.asarray(Image.open(f)), (32, 32, 3)) for f in files])
     names = [output.name for output in session.get_outputs()]
     values = session.run(None, {"images": pixels.transpose(0, 3, 1, 2).astype(np.float32) / 255})
     outputs, found = dict(zip(names, values, strict=True)), classifier.predict(*files)

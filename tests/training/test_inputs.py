@@ -9,7 +9,7 @@ from PIL import Image
 import fedsap_app
 from fedsap_app.client import pace
 from fedsap_app.data import client_images
-from fedsap_app.data.client_images import ClientImages
+from fedsap_app.migrations.images import read_images
 from fedsap_app.models import front
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.weights import locate_weights
@@ -29,7 +29,7 @@ def enrolled(tmp_path, name, overrides):
     state = max(tmp_path.glob("state/a/2*"), key=lambda path: path.stat().st_mtime)
     blueprint = Blueprint.model_validate_json((state / "blueprint.json").read_bytes())
     return (
-        ClientImages.read(state / "share.json"),
+        read_images(state / "share.json"),
         blueprint,
         locate_weights(blueprint.name),
         torch.device("cpu"),

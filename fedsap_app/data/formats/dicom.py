@@ -57,7 +57,7 @@ def _shown(values: np.ndarray, file: Any, frame: int, request: Request) -> Pictu
     if values.ndim == 3:
         return Picture.of_channels(values, request)
     scale, view = (
-        _tags(file, frame, name) if request.is_whole else file
+        _tags(file, frame, name) if request.whole_file else file
         for name in ("PixelValueTransformationSequence", "FrameVOILUTSequence")
     )
     is_plain = values.dtype == np.uint8 and scale.get("RescaleSlope") in (None, 1)
@@ -66,7 +66,7 @@ def _shown(values: np.ndarray, file: Any, frame: int, request: Request) -> Pictu
     if None in (scale.get("RescaleSlope"), scale.get("RescaleIntercept")):
         scale.pop("RescaleSlope", None)
     is_inverted = kind == "MONOCHROME1" or (
-        request.is_whole and file.get("PresentationLUTShape") == "INVERSE"
+        request.whole_file and file.get("PresentationLUTShape") == "INVERSE"
     )
     picture = Picture(apply_modality_lut(values, scale), own_window=window, inverted=is_inverted)
     return _in_own_window(picture, view, file, request)
@@ -84,7 +84,7 @@ def _in_own_window(picture: Picture, view: Any, file: Any, request: Request) -> 
     from pydicom.pixels import apply_voi, apply_windowing
 
     values, tags = np.asarray(picture.content), Dataset()
-    if request.is_whole and (tables := view.get("VOILUTSequence")) and tables[0].get("LUTData"):
+    if request.whole_file and (tables := view.get("VOILUTSequence")) and tables[0].get("LUTData"):
         tags.VOILUTSequence, tags.file_meta = tables, file.file_meta
         top = 2.0 ** tables[0].LUTDescriptor[2] - 1
         return replace(
@@ -93,7 +93,7 @@ def _in_own_window(picture: Picture, view: Any, file: Any, request: Request) -> 
     if view.get("WindowCenter") is None or view.get("WindowWidth") is None:
         return picture
     centre, width = (float(np.ravel(view[f"Window{k}"].value)[0]) for k in ("Center", "Width"))
-    function = view.get("VOILUTFunction") if request.is_whole else None
+    function = view.get("VOILUTFunction") if request.whole_file else None
     if function in ("SIGMOID", "LINEAR_EXACT") and width > 0:
         tags.WindowCenter, tags.WindowWidth, tags.VOILUTFunction = centre, width, function
         tags.PhotometricInterpretation, tags.BitsStored, tags.PixelRepresentation = (

@@ -96,7 +96,7 @@ def _read(path: Path, request: Request) -> Frames:
         return read_dicom(path, request)
     if suffix in NIFTI:
         return read_nifti(path, request)
-    if start[:4] in TIFF_STARTS and request.generation and (frames := read_tiff(path, request)):
+    if start[:4] in TIFF_STARTS and request.full_depth and (frames := read_tiff(path, request)):
         return frames
     try:
         return photos.read_photo(path, start, suffix, request)

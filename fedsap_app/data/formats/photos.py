@@ -26,7 +26,7 @@ def read_photo(path: Path, start: bytes, suffix: str, request: Request) -> Frame
     formats = [n for n in (*USUAL, FORMATS.get(suffix)) if n in Image.OPEN]
     image = request.stack.enter_context(Image.open(path, formats=_heif() if is_heif else formats))
     request.admit(image.width * image.height)
-    if request.generation and (deep := _deep_colour(path, start, image, request)):
+    if request.full_depth and (deep := _deep_colour(path, start, image, request)):
         return Frames(1, lambda _: deep)
 
     def read(frame: int) -> Picture:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from PIL import Image
 
-from fedsap_app.data.window import GENERATION, Range
+from fedsap_app.data.window import Range, Rendering
 
 MAX_PIXELS = 80_000_000
 MAX_VALUES = 10**9  # Of a stack or a volume, which is read whole.
@@ -23,13 +23,13 @@ _large_image = threading.RLock()
 class Request:
     side: int  # A JPEG may come at a fraction of its size, but no smaller than this.
     channels: tuple[int, ...] = ()  # As `data.channels`.
-    generation: int = GENERATION  # As `Rendering.generation`.
+    full_depth: bool = True  # These two as in `Rendering`.
+    whole_file: bool = True
     stack: ExitStack = field(default_factory=ExitStack)  # Closes once the file is done with.
 
-    @property
-    def is_whole(self) -> bool:
-        """Whether every channel counts, and DICOM's tags wherever they stand."""
-        return self.generation >= 2
+    @classmethod
+    def of(cls, side: int, rendering: Rendering) -> Self:
+        return cls(side, rendering.channels, rendering.full_depth, rendering.whole_file)
 
     def admit(self, pixels: int, values: int = 0) -> None:
         if pixels > MAX_PIXELS:
@@ -61,7 +61,7 @@ class Picture:
         if image.mode.startswith(("I", "F")):
             return cls(np.asarray(image), orientation)
         has_alpha = image.mode in ("RGBA", "LA")
-        if request.channels or (has_alpha and request.is_whole):
+        if request.channels or (has_alpha and request.whole_file):
             image = image if has_alpha or image.mode == "L" else image.convert("RGB")
             return cls.of_channels(np.asarray(image), request, has_alpha, orientation=orientation)
         return cls(image, orientation)
@@ -76,10 +76,10 @@ class Picture:
         if (
             has_alpha
             and count - 1 not in chosen
-            and (not request.is_whole or _is_transparency(values[..., -1]))
+            and (not request.whole_file or _is_transparency(values[..., -1]))
         ):
             # Some writers leave the fourth byte empty.
-            is_unused = request.is_whole and not values[..., -1].any() and values.any()
+            is_unused = request.whole_file and not values[..., -1].any() and values.any()
             values, alpha = values[..., :-1], None if is_unused else _opacity(values[..., -1])
         if len(chosen) and values.shape[2] > 1:
             if chosen.max() >= count:
@@ -87,7 +87,7 @@ class Picture:
                     f"{count} channels, and data.channels names number {chosen.max() + 1}"
                 )
             values = values[..., chosen]
-        elif values.shape[2] > 3 and request.is_whole:
+        elif values.shape[2] > 3 and request.whole_file:
             raise ValueError(
                 f"{count} channels; choose up to three of them, as in data.channels=1,2,3"
             )

@@ -23,7 +23,7 @@ def read_tiff(path: Path, request: Request) -> Frames | None:
     is_deep = np.max(page.bitspersample) > 8
     if page.photometric > PHOTOMETRIC.RGB and is_deep:
         raise ValueError(f"{page.samplesperpixel} deep channels that are neither grey nor RGB")
-    if not request.is_whole:
+    if not request.whole_file:
         return _frames([(page, page.axes)], page, request) if is_deep else None
     kept = [each for each in file.series if not each.keyframe.is_reduced] or file.series
     kept = kept if kept[0].kind in ("generic", "shaped") else kept[:1]

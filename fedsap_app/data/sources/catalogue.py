@@ -8,7 +8,8 @@ import numpy as np
 
 from fedsap_app.common.errors import InputError, listing, suggest
 from fedsap_app.common.names import fold, tidy
-from fedsap_app.config.schema import DataSettings, Settings
+from fedsap_app.config.schema import DataSettings
+from fedsap_app.config.target import TargetSettings
 from fedsap_app.data.dataset import (
     NO_LABEL,
     TRAIN,
@@ -48,13 +49,15 @@ def spelling(name: str, data: DataSettings) -> str:
     return tidy(name)
 
 
-def aimed_classes(settings: Settings, classes: Mapping[str, str]) -> list[int]:
+def aimed_classes(
+    target: TargetSettings, data: DataSettings, classes: Mapping[str, str]
+) -> list[int]:
     """The numbers of the classes that the target is for. `classes` are from key to spelling."""
-    if not settings.target.level:
+    if not target.level:
         return []
     keys, found = list(classes), set()
-    for name in settings.target.classes:
-        if (key := name if name in classes else class_key(name, settings.data)) not in classes:
+    for name in target.classes:
+        if (key := name if name in classes else class_key(name, data)) not in classes:
             raise InputError(
                 f"target.class={name} is no class here. {suggest(name, classes.values())}"
             )
@@ -82,8 +85,8 @@ def catalogue(source: Path, found: Listing, data: DataSettings) -> Dataset:
     classes = {key: max(spelling(name, data) for name in written[key]) for key in sorted(written)}
     numbers = {key: index for index, key in enumerate(classes)}
     position = {name: numbers[key] for name, key in keys.items()}
-    ranges = [p.values for p in probes if p.is_deep and (data.chosen_window or not p.own_window)]
-    rendering = Rendering.of(ranges, data.chosen_window, data.crop, data.channels)
+    ranges = [p.values for p in probes if p.is_deep and (data.window or not p.own_window)]
+    rendering = Rendering.of(ranges, data.window, data.crop, data.channels)
     names, notes = images.group_names()
     notes += [*found.notes, *_lost(found.entries, entries), *idle_aliases(keys, data)]
     notes += _about_pixels(entries, probes, rendering)
