@@ -1,8 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+QUICK := tests/test_design.py tests/config tests/data tests/flower tests/geometry tests/migrations \
+	tests/evaluation/test_measures.py tests/methods/test_numbers.py tests/privacy/test_noise.py \
+	tests/runs/test_damage.py tests/server/test_strategy.py tests/tasks/test_arithmetic.py
 
-.PHONY: run test lint install
+.PHONY: run test quick lint install
 
 run: install
 	$(BIN)/fedsap run $(ARGS)
@@ -12,7 +15,10 @@ install: $(VENV)/.installed
 test: lint
 	sh tests/install-programs.sh $(BIN)
 	$(BIN)/python -m compileall -q fedsap_app
-	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
+
+quick: lint
+	$(BIN)/pytest -n 2 --dist worksteal $(QUICK)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -26,19 +26,5 @@ def sites(tmp_path):
 
 
 def pytest_collection_modifyitems(items):
-    """Start the tests that run real servers first, so that the workers finish together."""
-    slow = [
-        item
-        for item in items
-        if item.path.name
-        in (
-            "test_engines.py",
-            "test_live.py",
-            "test_life.py",
-            "test_guards.py",
-            "test_extending.py",
-        )
-    ]
-    quick = [item for item in items if item not in slow]
-    half = len(quick) // 2
-    items[:] = [*slow[:4], *quick[:half], *slow[4:], *quick[half:]]
+    """Begin with the tests that wait for real servers, so that the others fill their waits."""
+    items.sort(key=lambda item: item.path.parent.name != "deploy")

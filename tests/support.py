@@ -1,8 +1,6 @@
 """Helpers that the tests share. The images are real: scikit-learn's handwritten digits."""
 
 import json
-import subprocess
-import sys
 import time
 from functools import cache
 from pathlib import Path
@@ -20,7 +18,6 @@ from fedsap_app.engines.inline import InlineGrid
 from fedsap_app.engines.server_app import serve
 
 ROOT = Path(__file__).parent.parent
-FEDSAP = [sys.executable, "-m", "fedsap_app"]
 QUICK = {"report": False, "label-free.probe-epochs": 2, "label-free.fine-tune-epochs": 1}
 SMALL = {"engine": "inline", "device": "cpu", "clients": 4, "rounds": 3, "threads": 1, **QUICK}
 RESNET = "timm/resnet18.a1_in1k"
@@ -62,11 +59,6 @@ def write_sites(root, holdings, count=30):
 
 def small_run(out, overrides=None, preset=None):
     return fedsap_app.run(preset, SMALL | (overrides or {}), out=out, quiet=True)
-
-
-def cli(*arguments, **options):
-    command = [*FEDSAP, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
 
 
 def checkpoint(folder):

@@ -24,7 +24,12 @@ Overrides = Iterable[str] | Mapping[str, Any]
 def load_settings(
     source: str | Path | Settings | None = None, overrides: Overrides = ()
 ) -> Settings:
-    """Read a preset or a YAML file, then apply `key=value` strings or a mapping of dotted keys."""
+    """Read a preset or a YAML file, then apply `key=value` strings or a mapping of dotted keys.
+
+    Raises `InputError` for an unknown key or a wrong value.
+
+        load_settings("mnist", ["rounds=5"]).rounds
+    """
     if isinstance(source, Settings):
         return override(source, overrides)
     return _validate(_read(str(source)) if source else {}, overrides)

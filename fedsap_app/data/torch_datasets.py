@@ -27,6 +27,9 @@ def save_datasets(
     """Write the clients' (image, label) pairs to a `.npz` file, and return the settings to use it.
 
     A number as a label is named by its own data set's `classes`, or else by `classes`.
+    Raises `InputError` if the images do not fit together.
+
+        run(overrides=save_datasets("sites.npz", {"north": first, "south": second}))
     """
     path = Path(path).expanduser().absolute()
     if path.suffix != ".npz":

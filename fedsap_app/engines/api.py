@@ -39,9 +39,13 @@ def run(
     quiet: bool = False,
     on_round: OnRound | None = None,
 ) -> Run:
-    """Train from a preset, a YAML file or loaded settings. Raises `InputError` or `RunError`.
+    """Train from `config`, which is a preset, a YAML file or loaded settings, with `overrides`.
 
-    `on_round` is called with each round's number and its figures, once that round is scored.
+    `out` is a new folder, by default under runs/. `superlink` names a Flower connection to real
+    sites. `on_round` is called with each round's number and its figures, once that is scored.
+    Raises `InputError` for bad settings or data, and `RunError` if the run cannot finish.
+
+        run("digits", {"method": "fedproto"}, out="runs/first").summary["model"]["accuracy"]
     """
     settings = load_settings(config, overrides)
     with Display(quiet, on_round) as display:
@@ -70,7 +74,13 @@ def resume(
     quiet: bool = False,
     on_round: OnRound | None = None,
 ) -> Run:
-    """Continue a run from its checkpoint; `rounds=N` extends a finished one."""
+    """Continue the run in `folder` from its checkpoint. The other arguments are those of `run`.
+
+    Raises `InputError` if `overrides` would change the finished rounds, and `RunError` if the run
+    cannot finish. To extend a finished run:
+
+        resume("runs/first", {"rounds": 30})
+    """
     if isinstance(overrides, Mapping):
         overrides = [f"{key}={'null' if v is None else v}" for key, v in overrides.items()]
     changes = list(overrides)
@@ -102,9 +112,12 @@ def inspect(
     *,
     preview: str | Path | None = None,
 ) -> Census:
-    """What the data holds and who gets what. Print the result, or read its `counts`.
+    """What the data holds and who gets what, for the `config` and `overrides` of a `run`.
 
-    `preview` is a PNG file in which to draw some images as the model will see them.
+    `preview` is a PNG file in which to draw some images as the model will see them. Raises
+    `InputError` if the data cannot be read, or could be read in two ways.
+
+        print(inspect("own-images", {"data.source": "photos"}))
     """
     settings = load_settings(config, overrides)
     check_plugins(settings)

@@ -1,11 +1,13 @@
 """Linear discriminant analysis from moments that add exactly across clients."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Self
 
 import torch
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from fedsap_app.common.tensors import Record, moved
@@ -143,5 +145,16 @@ def fit_to_means(
 
 def solve(symmetric: Tensor, columns: Tensor) -> Tensor:
     """Cholesky's way is the faster, but noise can make a covariance negative in some direction."""
-    lower, failed = torch.linalg.cholesky_ex(symmetric.T)
-    return torch.linalg.solve(symmetric, columns) if failed else columns.cholesky_solve(lower)
+    if symmetric.is_cpu:  # Choosing the trust solves hundreds, and SciPy's takes half as long.
+        from scipy.linalg import LinAlgError, cho_factor, cho_solve
+
+        with suppress(LinAlgError), _blas().limit(limits=1):
+            factor = cho_factor(symmetric.numpy().T, lower=True, check_finite=False)
+            return torch.from_numpy(cho_solve(factor, columns.numpy(), check_finite=False))
+    solution: Tensor = torch.linalg.solve(symmetric, columns)
+    return solution
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")

@@ -31,6 +31,9 @@ class Classifier:
 
     `rule` takes another of a paper's rules instead: `head`, `prototype` or `all-classes`. `trust`
     repeats the import path of a user's own architecture, which is called only if it is given.
+    Raises `InputError` if `folder` is no model, or is damaged.
+
+        [each.label for each in Classifier("runs/first/clients/north").predict("new-photos")]
     """
 
     def __init__(

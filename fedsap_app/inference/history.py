@@ -65,8 +65,12 @@ class ModelHistory:
 
     @property
     def in_use(self) -> NumberedModel | None:
-        latest = (self.state / LATEST).resolve()
-        return next((m for m in self.models if self.folder(m.number).resolve() == latest), None)
+        return self.at(self.state / LATEST)
+
+    def at(self, path: Path) -> NumberedModel | None:
+        return next(
+            (m for m in self.models if self.folder(m.number).resolve() == path.resolve()), None
+        )
 
     def folder(self, number: int) -> Path:
         return self.state / MODELS / str(number)

@@ -100,6 +100,9 @@ def write_report(
 
     `columns` are those of `table.tex`, and `names` are shown in place of the methods' own.
     `mistakes` adds a simulation's most confident ones, and so puts images in the page.
+    Raises `InputError` if `folder` has no results.
+
+        write_report("runs/study", names={"local": "Each client alone"})
     """
     subject = Subject.open(Path(folder).expanduser().resolve()).renamed(names or {})
     if mistakes and subject.is_comparison:

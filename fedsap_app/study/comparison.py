@@ -35,11 +35,15 @@ def compare(
     quiet: bool = False,
     on_round: OnRound | None = None,
 ) -> Path:
-    """Write the comparison's tables and report, and return its folder.
+    """Run `methods` and `local` on `seeds` seeds, write a report, and return its folder.
 
-    What is not given comes from the `compare` section of `config`, or is 3 seeds and the head. If
-    runs fail, the rest are still reported, and then `RunError` is raised. `on_round` is called as
-    by `run`, with the name of a run's folder before each figure's.
+    `vary` and `tune` map settings to values: each of the first gets a row, and the best of the
+    second is taken. What is not given comes from the `compare` section of `config`, or is 3 seeds
+    and the head as `rule`. `on_round` is as for `run`, with a run's name before each figure's.
+    Raises `InputError` for an impossible run. If some fail, it reports the rest and then raises
+    `RunError`.
+
+        compare("digits", methods=["fedsap", "fedproto"], tune={"train.lr": ["0.01", "0.03"]})
     """
     study = load_study(config)
     methods, seeds, rule = methods or study.methods, seeds or study.seeds, rule or study.rule

@@ -52,6 +52,8 @@ def drift(
 
     `reference` gives other images to compare with. Raises `InputError` if either side has fewer
     than ten groups.
+
+        print(drift("runs/first/clients/north", "this-week"))
     """
     model = StoredModel(folder, None, device, trust)
     site, notes = SiteImages.of(model), list[str]()

@@ -55,6 +55,8 @@ def explain(
     """Why the model in `folder` gives `image` its answer, or the class `label`.
 
     Raises `InputError` if the image cannot be read, or the model has no such class.
+
+        explain("runs/first/clients/north", "new-photos/17.jpg").evidence
     """
     return explain_with(StoredModel(folder, None, device, trust), Path(image).expanduser(), label)
 

@@ -34,6 +34,8 @@ def review(folder: str | Path, device: str = "auto", trust: str | None = None) -
     """The labelled images of a model's site, with the likeliest mistakes first.
 
     `folder` must still be in its run folder or its site's state folder. Raises `InputError`.
+
+        [(each.path, each.suggested) for each in review("runs/first/clients/north")[:10]]
     """
     return suspects(site_of(StoredModel(folder, None, device, trust)))
 

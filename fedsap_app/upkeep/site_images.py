@@ -15,6 +15,7 @@ from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.dataset import Pixels, file_and_frame
 from fedsap_app.data.pixels import Shape
 from fedsap_app.data.sources.opening import restore_arrays
+from fedsap_app.inference.history import ModelHistory
 from fedsap_app.inference.stored_model import Outputs, StoredModel
 from fedsap_app.migrations.images import read_images
 from fedsap_app.runs.folder import IMAGES, RunFolder
@@ -30,16 +31,20 @@ class SiteImages:
     def of(cls, model: StoredModel) -> "SiteImages | None":
         """None for a model that was copied away from its run."""
         above, card = model.folder.resolve().parent.parent, model.card
-        state, run = above / (card.experiment or ""), RunFolder(above)
-        if not card.experiment:
-            progress = run.progress() if run.config.exists() else None
+        run = RunFolder(above)
+        if is_simulated := run.config.exists():
+            progress = run.progress()
             if not (progress and card.site in progress.members):
                 return None
             state = run.client_state(list(progress.members).index(card.site))
+        elif numbered := ModelHistory(above).at(model.folder):
+            state = above / numbered.experiment
+        else:
+            state = model.folder.resolve().parent
         if not (state / IMAGES).is_file():
             return None
         images = read_images(state / IMAGES)
-        if images.store and not card.experiment:
+        if images.store and is_simulated:
             restore_arrays(images, run.settings().data)
         return cls(model, state, images)
 

@@ -68,7 +68,7 @@ def test_a_model_of_fewer_classes_waits_for_its_owner(site, caplog, declared):
     train(site, "only a", settings)
     assert in_use(site) == 1
     assert "It cannot name five, four, and model 1 can." in caplog.text
-    assert [line.split()[-5] for line in choose_model(site, {}, 2, False)[1:3]] == ["6", "4"]
+    assert [line.split()[-1] for line in choose_model(site, {}, 2, False)[1:3]] == ["6", "4"]
     assert in_use(site) == 2
 
 

@@ -23,9 +23,10 @@ from fedsap_app.data.formats.files import UnreadableImage, opened
 from fedsap_app.data.formats.picture import Request
 from fedsap_app.data.pixels import decode, decode_frames
 from fedsap_app.data.window import Rendering
+from tests.commands import cli
 from tests.data import layouts
 from tests.pictures import picture
-from tests.support import NAMES, FaultyGrid, cli, site_node, small_run
+from tests.support import NAMES, FaultyGrid, site_node, small_run
 
 SHAPE = (24, 24, 3)
 BANDS = np.stack([np.asarray(picture(n, side=24)) for n in range(13)])

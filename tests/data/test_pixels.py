@@ -22,7 +22,8 @@ from fedsap_app.data.pixels import decode
 from fedsap_app.data.sources.opening import open_source
 from fedsap_app.data.window import Rendering, common_range, value_range, window_for
 from fedsap_app.migrations.images import with_rendering
-from tests.support import cli, digits, small_run
+from tests.commands import cli
+from tests.support import digits, small_run
 
 PHOTO = Image.fromarray(load_sample_image("china.jpg")).resize((48, 32))
 IMAGES, LABELS = (array[:40] for array in digits())

@@ -12,7 +12,8 @@ import psutil
 from fedsap_app.common.network import free_port
 from fedsap_app.deploy import folders
 from fedsap_app.flower.environments import flower_environment
-from tests.support import cli, wait_for
+from tests.commands import cli
+from tests.support import wait_for
 
 
 def init(root, sites, host="127.0.0.1"):

@@ -18,8 +18,9 @@ from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 from fedsap_app.deploy import pulse
 from fedsap_app.deploy.layout import read_machine
 from fedsap_app.runs.folder import RunFolder
+from tests.commands import cli
 from tests.deploy.machines import init, machine, programs, ready_server
-from tests.support import cli, wait_for, write_sites
+from tests.support import wait_for, write_sites
 
 # A node whose link stalls after it has announced a reply, and a supervisor with little patience.
 SITECUSTOMIZE = """

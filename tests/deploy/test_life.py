@@ -12,8 +12,9 @@ from fedsap_app.deploy.gateway import find_nginx
 from fedsap_app.deploy.status import read_status
 from fedsap_app.flower.environments import flower_environment
 from fedsap_app.runs.folder import RunFolder
+from tests.commands import FEDSAP, cli
 from tests.deploy.machines import behind, init, machine, mock_proxy, programs, ready_server, status
-from tests.support import FEDSAP, checkpoint, cli, same, small_run, wait_for, write_sites
+from tests.support import checkpoint, same, small_run, wait_for, write_sites
 
 LINK = ("--superlink", "federation")
 CLASSES = "data.classes=zero,one,two,three,four"

@@ -14,8 +14,9 @@ from fedsap_app.common.network import free_port
 from fedsap_app.deploy.credentials import site_keys
 from fedsap_app.engines.submitting import stage_app
 from fedsap_app.flower.environments import flower_environment
+from tests.commands import cli
 from tests.deploy.machines import machine
-from tests.support import checkpoint, cli, same, small_run, wait_for, write_sites
+from tests.support import checkpoint, same, small_run, wait_for, write_sites
 
 CLASSES = "data.classes=zero,one,two,three"
 CLOSED = [

@@ -10,7 +10,8 @@ import pytest
 from fedsap_app.common.network import free_port
 from fedsap_app.deploy import folders
 from fedsap_app.deploy.starters import UNIT, plain_name, write_unit
-from tests.support import FEDSAP, ROOT
+from tests.commands import FEDSAP
+from tests.support import ROOT
 
 
 def compose_config(folder, *options):

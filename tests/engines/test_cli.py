@@ -9,7 +9,8 @@ from fedsap_app.common.hardware import Workers
 from fedsap_app.engines.display import Display
 from fedsap_app.engines.inline import simulated_nodes
 from fedsap_app.protocol.events import RoundDone
-from tests.support import FaultyGrid, cli
+from tests.commands import cli
+from tests.support import FaultyGrid
 
 # Runs the command line, then lists the slow imports that it made.
 WATCHED = """

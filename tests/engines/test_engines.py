@@ -17,8 +17,9 @@ import pytest
 from fedsap_app.common.network import free_port
 from fedsap_app.flower.environments import offline_environment
 from fedsap_app.runs.folder import RunFolder
+from tests.commands import FEDSAP, cli
 from tests.deploy.machines import behind, mock_proxy
-from tests.support import FEDSAP, ROOT, checkpoint, cli, models, same, small_run, wait_for
+from tests.support import ROOT, checkpoint, models, same, small_run, wait_for
 
 
 def marked(mark):
@@ -172,7 +173,9 @@ def test_an_installed_wheel_runs_a_preset_under_ray_from_anywhere(clone, tmp_pat
     assert str(packages) in call(
         python, "-c", "import fedsap_app; print(fedsap_app.__file__)", cwd=work
     )
-    call(python.parent / "fedsap", "run", "digits", "clients=1", "rounds=1", cwd=work)
+    call(
+        python.parent / "fedsap", "run", "digits", "clients=1", "rounds=1", "report=false", cwd=work
+    )
     assert len(list(work.glob("runs/*/summary.json"))) == 1
     call(
         python.parent / "fedsap",

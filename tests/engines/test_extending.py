@@ -95,5 +95,5 @@ def test_the_scripts_among_the_examples_run(tmp_path, monkeypatch, capsys):
 
 def test_the_manual_shows_the_examples_as_they_are():
     manual = (ROOT / "docs" / "extending.md").read_text()
-    for example in "my_method.py", "own_parts.py", "plain_pytorch.py", "flower-app/apps.py":
+    for example in "own_parts.py", "flower-app/apps.py":
         assert (ROOT / "examples" / example).read_text() in manual

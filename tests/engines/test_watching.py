@@ -13,7 +13,8 @@ from fedsap_app import InputError
 from fedsap_app.common.network import free_port
 from fedsap_app.deploy.gateway import find_nginx
 from fedsap_app.protocol import pace
-from tests.support import SMALL, cli, small_run
+from tests.commands import cli
+from tests.support import SMALL, small_run
 
 
 def rounds_on_board(run):

@@ -12,8 +12,9 @@ import fedsap_app
 from fedsap_app import Classifier, InputError
 from fedsap_app.inference.folder import read_card
 from fedsap_app.runs.folder import RunFolder
+from tests.commands import cli
 from tests.pictures import picture, put, put_thrice, view
-from tests.support import FROZEN, NAMES, FaultyGrid, cli, site_node, write_class, write_sites
+from tests.support import FROZEN, NAMES, FaultyGrid, site_node, write_class, write_sites
 
 SITES = "north", "south", "east"
 REAL = FROZEN | {"method": "fedlda", "rounds": 1, "fedlda.trust": "auto"}

@@ -12,7 +12,8 @@ from sklearn.datasets import load_sample_image
 import fedsap_app
 from fedsap_app import Classifier, InputError
 from fedsap_app.evaluation.counts import calibration_error
-from tests.support import FROZEN, TUNED, cli, digits, small_run, write_class, write_sites
+from tests.commands import cli
+from tests.support import FROZEN, TUNED, digits, small_run, write_class, write_sites
 
 KINDS = {
     "scratch": {

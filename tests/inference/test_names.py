@@ -10,7 +10,8 @@ from fedsap_app import Classifier
 from fedsap_app.common.names import escaped, unescaped
 from fedsap_app.report.chart import Chart
 from fedsap_app.report.lettering import drawing, shown
-from tests.support import cli, small_run, write_class
+from tests.commands import cli
+from tests.support import small_run, write_class
 
 CLASSES = ["a\\b", "caf\udce9", "line\nbreak|", "_rest", "猫", "x" * 220]
 

@@ -19,7 +19,7 @@ def networks(folder):
 @pytest.mark.parametrize("method", FROM_SCRATCH)
 def test_an_extended_run_equals_an_uninterrupted_one(tmp_path, method):
     overrides = {"method": method, "participation": 0.5, "fedsap.start": 1, "fedsap.end": 4}
-    overrides |= {"fedcmd.selection-rounds": 1}
+    overrides |= {"fedcmd.selection-rounds": 1, "data.shots": 6, "data.common-per-class": 2}
     overrides |= {"train.augment": "shift", "model.name": "lenet", "alone": True}
     whole = small_run(tmp_path / "whole", overrides | {"rounds": 4})
     small_run(tmp_path / "parts", overrides | {"rounds": 2})

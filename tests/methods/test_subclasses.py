@@ -14,7 +14,8 @@ from fedsap_app import FedAvg, FedProto, FedSAP, InputError, Method, Rejected, l
 from fedsap_app.config.registry import METHODS, load_method
 from fedsap_app.engines.inline import simulated_nodes
 from fedsap_app.runs.folder import RunFolder
-from tests.support import ROOT, SMALL, FaultyGrid, checkpoint, cli, models, needs, same, small_run
+from tests.commands import cli
+from tests.support import ROOT, SMALL, FaultyGrid, checkpoint, models, needs, same, small_run
 
 TINY = {"clients": 2, "rounds": 2, "data.shots": 8, "data.common-per-class": 2}
 # Away from the defaults, so that a subclass that lost its options or traits would show.

@@ -34,7 +34,12 @@ def test_untrained_adapters_give_the_frozen_features(blocks):
     settings = load_settings(None, RUN)
     weights = locate_weights(settings.model.name[0])
     planned = plan_model(
-        settings, traits_of(settings.method), settings.model.name[0], weights, None
+        settings.model,
+        settings.data,
+        traits_of(settings.method),
+        settings.model.name[0],
+        weights,
+        None,
     )
     blueprint, images = planned.tuned_in(blocks), torch.rand(2, 3, 28, 28)
     network = build_network(blueprint, 2, weights)

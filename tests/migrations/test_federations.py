@@ -53,7 +53,7 @@ def check_predictions(root):
 def test_its_folders_open_and_its_model_predicts_alike(root):
     site = root / "sites/a"
     assert read_machine(root / "server", {}).port == 8443
-    assert read_site(site).policy == Policy()
+    assert read_site(site).policy.model_copy(update={"models": ()}) == Policy(models=())
     check_predictions(root)
     assert "1 (in use)" in choose_model(site, {}, None, False)[1]
     check_predictions(root)

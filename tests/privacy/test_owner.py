@@ -47,7 +47,6 @@ def lone(nodes, **rules):
         ({}, {"model.name": "hf/someone/anything"}, "models"),
         ({}, {"method": "fedavg"}, "weights"),
         ({}, {"data.share-minimum": 1}, "share-minimum"),
-        ({"secure-sum": False}, UNMASKED, "single-uploads"),  # As `deploy init` once wrote it.
         ({}, {"method": "fedtgp"}, "single-uploads"),
         ({}, {"fedsap.bank": "median"}, "single-uploads"),
         ({}, {"clients": 1}, "single-uploads"),

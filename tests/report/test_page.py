@@ -11,7 +11,8 @@ from fedsap_app.report.results import tabulate
 from fedsap_app.report.subject import Entry, Group, Subject
 from fedsap_app.runs.folder import RunFolder
 from fedsap_app.runs.site_tables import gains
-from tests.support import RESNET, TUNED, cli, small_run
+from tests.commands import cli
+from tests.support import RESNET, TUNED, small_run
 
 
 def test_a_runs_page_is_self_contained_and_keeps_names_as_text(sites, tmp_path):

@@ -78,7 +78,7 @@ def test_a_checkpoint_is_written_and_checked_with_one_format_number(tmp_path, mo
     monkeypatch.setattr(files, "FORMAT", 2)
     folder = RunFolder(tmp_path)
     with closing(checkpoints.Checkpoints(folder)) as writer:
-        writer.save(Progress(experiment="a"), {"x": torch.ones(1)})
+        writer.save(Progress(experiment="a", method="local"), {"x": torch.ones(1)})
     assert (folder.progress().experiment, list(load_tensors(folder.checkpoint))) == ("a", ["x"])
     monkeypatch.undo()
     with pytest.raises(fedsap_app.InputError, match="has format 2"):

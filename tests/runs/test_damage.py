@@ -10,7 +10,8 @@ import pytest
 import fedsap_app
 from fedsap_app import Classifier, InputError
 from fedsap_app.data.cache import BlobCache, cache_entries, prune_cache
-from tests.support import checkpoint, cli, same, small_run
+from tests.commands import cli
+from tests.support import checkpoint, same, small_run
 
 
 @pytest.fixture(scope="module")
@@ -115,7 +116,7 @@ def test_the_cache_is_bounded_oldest_first_and_only_its_own_files_go(cold_cache,
     monkeypatch.setenv("FEDSAP_CACHE_GB", "0.0015")
     fedsap_app.inspect()
     kept = {entry.files[0].stem for entry in cache_entries()}
-    assert kept == {"digits", "checked-copies", "features-newer"}
+    assert kept == {"digits", "checked-copy-sets", "features-newer"}
     assert "features-newer" in cli("cache").stdout
     assert prune_cache(0, spare_seconds=600) > 10**6
     assert cli("cache", "prune").returncode == 0

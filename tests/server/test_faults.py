@@ -280,7 +280,9 @@ def test_file_names_and_withheld_counts_stay_at_the_site(nodes, sites, tmp_path)
 
 def test_a_site_does_not_guess_whether_subfolders_are_classes(tmp_path):
     for digit in 0, 1:
-        write_class(tmp_path / "data" / "a" / str(digit) / f"patient{digit}", digit, 9)
+        for patient in range(4):
+            folder = tmp_path / "data" / "a" / str(digit) / f"patient{digit}{patient}"
+            write_class(folder, digit, 3, start=3 * patient)
     grid = FaultyGrid([site_node(tmp_path, "a")])
     with pytest.raises(InputError):
         grid.serve(tmp_path / "guessed", QUICK)

@@ -10,7 +10,7 @@ from fedsap_app.common.names import KEYS_VARIABLE
 from fedsap_app.deploy.credentials import as_flower_has_it
 from fedsap_app.deploy.removal import remove_site
 from fedsap_app.runs.folder import RunFolder
-from fedsap_app.server import exchange, post
+from fedsap_app.server import awaited, exchange
 from tests.deploy.machines import init
 from tests.support import FROZEN, FaultyGrid, checkpoint, same, site_node, write_sites
 
@@ -91,7 +91,7 @@ def test_an_unknown_name_removes_nothing(server):
 
 
 def test_a_message_that_vanishes_is_found_by_a_ping_and_sent_again(server, monkeypatch):
-    monkeypatch.setattr(post, "FIRST_PING_SECONDS", 0.05)
+    monkeypatch.setattr(awaited, "FIRST_PING_SECONDS", 0.05)
     monkeypatch.setattr(exchange, "RETRY_SECONDS", 0.01)
     lost = []
 

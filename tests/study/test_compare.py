@@ -11,7 +11,8 @@ from fedsap_app.config.loading import as_text, load_study, override, presets, to
 from fedsap_app.report.results import Estimate
 from fedsap_app.runs.folder import RunFolder
 from fedsap_app.study.plan import plan, run_name
-from tests.support import ROOT, cli
+from tests.commands import cli
+from tests.support import ROOT
 
 
 def test_an_axis_touches_only_the_methods_that_have_it():

@@ -15,7 +15,8 @@ from fedsap_app import Classifier
 from fedsap_app.common.errors import InputError
 from fedsap_app.data.pixels import conform
 from fedsap_app.report.page import write_report
-from tests.support import FROZEN, ROOT, TUNED, cli, models, same, write_class, write_sites
+from tests.commands import cli
+from tests.support import FROZEN, ROOT, TUNED, models, same, write_class, write_sites
 from tests.tasks.data import LABELS, SITES, unmarked, write_leaves, write_parts, write_table
 
 MULTI = {"data.task": "multi-label"}

@@ -7,12 +7,12 @@ import torch
 from PIL import Image
 
 import fedsap_app
-from fedsap_app.client import pace
 from fedsap_app.data import client_images
 from fedsap_app.migrations.images import read_images
 from fedsap_app.models import front
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.weights import locate_weights
+from fedsap_app.protocol import pace
 from fedsap_app.training.inputs import load_inputs
 from tests.support import FROZEN, FaultyGrid, site_node
 

@@ -10,9 +10,10 @@ from PIL import Image, ImageFilter
 import fedsap_app
 from fedsap_app import InputError
 from fedsap_app.inference.prediction import unknown_note
+from tests.commands import cli
 from tests.pictures import picture, put
 from tests.privacy.sites import LDA, default_nodes, serve
-from tests.support import FROZEN, NAMES, cli, digits, write_class, write_sites
+from tests.support import FROZEN, NAMES, digits, write_class, write_sites
 from tests.tasks.data import write_leaves, write_parts, write_table
 
 MARKUP = "<img src=x onerror=alert(1)>'\"&<\\script><!--"
