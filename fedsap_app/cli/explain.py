@@ -27,6 +27,6 @@ def explain(
     for image, path in zip(images, paths, strict=True):
         found = explain_with(stored, image, label)
         draw_explanation(found, path)
-        print(printable(f"{image}: {found.label}, {found.confidence:.0%} likely. Wrote {path}"))
+        print(printable(f"{image}: {found.label}, {found.verdict}. Wrote {path}"))
         for each in found.neighbours:
             print(printable(f"  Similar: {each.path} ({each.label})"))

@@ -27,7 +27,7 @@ def review(
     found = suspects(site)
     if html:
         review_page.write_page(site, found, html)
-        print(printable(f"Wrote {html}. It holds the site's images, so treat it like them."))
+        print(printable(f"Wrote {html}. It holds the site's images, so keep it as private."))
     else:
         writer = csv.writer(sys.stdout, lineterminator="\n")
         writer.writerow(["path", "label", "suggested", "score"])

@@ -225,7 +225,7 @@ class RealSite(Site):
                 f"naming the commonest class gives {percent(model.baseline)}{gain}."
             )
         if scores.unseen and scores.unseen.test_images:
-            say(f"Had this site taken no part, it would be {scores.unseen.text('accuracy')}.")
+            say(f"A classifier from the other sites alone gives {scores.unseen.text('accuracy')}.")
         for problem in site_warnings(self.name, scores, classes):
             warn(problem.text)
         learned = task.snapshot or task.traits.shares_classifier

@@ -8,6 +8,10 @@ PRESENT, ABSENT, NOT_KNOWN = 1, 0, -1
 COLUMN_PREFIX = "label:"  # Of the columns in which a model's list of images has them.
 
 
+def label_of_column(title: str) -> str:
+    return title[len(COLUMN_PREFIX) :].strip() if title.lower().startswith(COLUMN_PREFIX) else title
+
+
 def with_the_rest_absent(marks: Marks, sites: np.ndarray, rows: NDArray[np.bool_]) -> Marks:
     """For `rows` that only list what is present. A label that a site never names is not known."""
     marks = marks.copy()

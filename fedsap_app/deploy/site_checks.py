@@ -253,6 +253,7 @@ def _read_data(folder: Path, site: SiteSettings, data: Path) -> Iterator[Finding
     approved = set(map(fold, site.policy.classes))
     others = [name for name in dataset.classes.values() if not {ANY, fold(name)} & approved]
     text = (
-        f"Used only if the run lists them, or you do under policy.classes: {listing(others, 50)}."
+        f"A run uses these only if it lists them, or you add them to policy.classes: "
+        f"{listing(others, 50)}."
     )
     yield Finding("classes", text if others else "You have approved all of their names.")

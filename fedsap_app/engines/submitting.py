@@ -54,7 +54,7 @@ def submit(run_config: Mapping[str, str], connection: str, display: Display) -> 
     run_id = start(run_config, connection)
     display.show(
         f"Submitted run {run_id}. It goes on if you disconnect; to end it: "
-        f"flwr stop {run_id} {connection}"
+        f"flwr stop {run_id} {connection} (or, on the server, fedsap deploy stop)"
     )
     return follow(run_id, connection, display.take)
 

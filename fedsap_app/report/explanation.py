@@ -43,11 +43,11 @@ def draw_explanation(found: Explanation, path: Path) -> None:
         plain.set_title(shown(found.path.name, 40) + frame)
         side, strongest = len(found.pixels), max(float(np.abs(found.evidence).max()), 1e-6)
         colours = mpl.colormaps["bwr"](np.where(found.evidence > 0, 1.0, 0.0))
-        colours[..., 3] = 0.65 * np.abs(found.evidence) / strongest
+        colours[..., 3] = 0.7 * (found.evidence / strongest) ** 2  # Weak evidence is mostly noise.
         marked.imshow(found.pixels.mean(2), cmap="gray", vmin=0, vmax=255)
         marked.imshow(colours, extent=(-0.5, side - 0.5, side - 0.5, -0.5))
         marked.set_title(
-            f"{shown(found.label, 30)}, {found.confidence:.0%}: red speaks for it, blue against"
+            f"{shown(found.label, 30)}: {found.verdict}\nRed speaks for it, and blue against"
         )
         for part in below:
             part.suptitle("The most similar training images")

@@ -46,7 +46,7 @@ def mistakes_chart(run: RunFolder) -> Chart:
         "mistakes",
         "The most confident mistakes",
         "Test images, with the site, their label and what its model said. Many turn out to be "
-        "wrong labels. This page now holds images: treat it like them.",
+        "wrong labels. This page now holds images: keep it private.",
     )
     progress = run.progress()
     found: list[tuple[float, dict[str, str], Pixels]] = []

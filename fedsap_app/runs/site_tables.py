@@ -64,7 +64,9 @@ def legend(summary: Mapping[str, Any]) -> list[str]:
         classes = listing(target["class"]) or "each label"
         lines += [f"Thresholds aim at a {measure} of {100 * target[measure]:g}% for {classes}."]
     if summary.get("unseen"):
-        lines += ["Unseen is the figure to its left for a classifier fitted without that site."]
+        lines += [
+            "Unseen repeats the measure to its left, for a classifier from the other sites alone."
+        ]
     return lines
 
 

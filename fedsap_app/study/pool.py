@@ -147,7 +147,10 @@ class RunPool:
         if all(len(rows) >= before + FIRST_ROUNDS for rows, before in begun):
             pace = fmean(rows[-1]["seconds"] for rows, _ in begun) / len(active)
             done = sum(self._settled.values()) + sum(len(rows) for rows, _ in begun)
-            left = timedelta(seconds=round(max(self.rounds_planned - done, 0) * pace))
+            rounds = max(self.rounds_planned - done, 0)
+            starting = time.monotonic() - self._started - sum(r["seconds"] for r in begun[0][0])
+            runs = rounds // next(iter(active.values()))[0].num_rounds
+            left = timedelta(seconds=round(rounds * pace + runs * max(starting, 0) / len(active)))
             self.display.show(f"At the pace of the first rounds, the rest will take {left}.")
             self._has_told_duration = True
 

@@ -40,9 +40,14 @@ class Explanation:
     frame: int | None  # From 1, in a file with several: the one that speaks most for the label.
     label: str
     confidence: float
+    is_named: bool  # Whether the model gives the image that label.
     pixels: Pixels
     evidence: np.ndarray
     neighbours: list[Neighbour]  # The most similar training images, if they are at hand.
+
+    @property
+    def verdict(self) -> str:
+        return f"{'named' if self.is_named else 'not named'}, {self.confidence:.0%} likely"
 
 
 def explain(
@@ -77,6 +82,7 @@ def explain_with(model: StoredModel, path: Path, label: str | None) -> Explanati
         frame=frame + 1 if len(frames) > 1 else None,
         label=card.classes[number],
         confidence=float(shares[frame, number]),
+        is_named=bool(model.readout.calls(shares)[frame, number]),
         pixels=shown,
         evidence=evidence_for(model, frames[frame], number),
         neighbours=_neighbours(model, outputs.features[frame]),

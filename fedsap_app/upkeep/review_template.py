@@ -30,7 +30,7 @@ mistakes first. On the right are the most similar images, with their labels. Sto
 look right to you.</p>
 {% if content.canSave %}<p>Save your corrections, and give the file to the next run: as
 <code>data.corrections=FILE</code>, or as <code>corrections: FILE</code> in <code>site.yaml</code>.
-This page holds images, so treat it like them.</p>{% endif %}
+This page holds images, so keep it private.</p>{% endif %}
 <main></main><button id="more">Show more</button>
 <script nonce="{{ nonce }}">
 const { classes, several, canSave, cases, pictures } = {{ content | tojson }};

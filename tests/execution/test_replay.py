@@ -17,7 +17,7 @@ from tests.support import FROM_SCRATCH, SMALL, checkpoint, close, models, same, 
 
 RUN = {"clients": 1, "rounds": 2, "eval-every": 2, "data.labelled": 0.5, "data.shots": 24}
 RUN |= {"semi.start": 1, "train.augment": "shift", "fedtgp.server-epochs": 1}
-RUN |= {"label-free.fine-tune-epochs": 0}
+RUN |= {"label-free.fine-tune-epochs": 0, "data.common-per-class": 2}
 PLAIN = {"train.graphs": False}
 SIZED_BY_VALUES = ("nonzero", "bincount", "unique", "masked_select", "repeat_interleave")
 

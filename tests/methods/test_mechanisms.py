@@ -11,6 +11,7 @@ from fedsap_app.runs.folder import RunFolder
 from tests.support import FROZEN, checkpoint, models, small_run
 
 BASE = {"clients": 3, "rounds": 4, "eval-every": 4, "data.shots": 24, "train.lr": 0.03}
+BASE |= {"data.common-per-class": 20}
 BASE |= {"data.ways": 5, "label-free.crop": 0.7, "label-free.fine-tune-epochs": 0}
 # Each loss term, at a weight that makes it count in so short a run.
 TERMS = [

@@ -21,6 +21,7 @@ def test_an_extended_run_equals_an_uninterrupted_one(tmp_path, method):
     overrides = {"method": method, "participation": 0.5, "fedsap.start": 1, "fedsap.end": 4}
     overrides |= {"fedcmd.selection-rounds": 1, "data.shots": 6, "data.common-per-class": 2}
     overrides |= {"train.augment": "shift", "model.name": "lenet", "alone": True}
+    overrides |= {"eval-every": 2, "clients": 3, "fedtgp.server-epochs": 3}
     whole = small_run(tmp_path / "whole", overrides | {"rounds": 4})
     small_run(tmp_path / "parts", overrides | {"rounds": 2})
     parts = fedsap_app.resume(tmp_path / "parts", ["rounds=4"], quiet=True)

@@ -261,6 +261,17 @@ def test_every_form_of_table_gives_the_same_marks_by_the_suggested_command(root,
         )
 
 
+def test_capitals_and_formatted_numbers_in_a_table_of_marks(root, tmp_path):
+    header, rows = (root / "farms.csv").read_text().split("\n", 1)
+    rows = re.sub(r"(?m),([01])(?=,|$)", r",\1.00E+00", rows)
+    (tmp_path / "t.csv").write_text(f"{header.replace('label:', 'Label: ')}\n{rows}")
+    first, second = (
+        fedsap_app.inspect("own-images", MULTI | {"data.source": str(table)}).counts
+        for table in (root / "farms.csv", tmp_path / "t.csv")
+    )
+    assert "E+00" in rows and first == second
+
+
 def test_the_manuals_recipes(root, tmp_path):
     for name in "leaves", "parts", "new-parts":
         shutil.copytree(root / name, tmp_path / name)

@@ -131,6 +131,7 @@ def test_explain_marks_the_part_that_tells_the_class(tmp_path, encoder):
     assert quarters[0] > max(quarters[1:].max(), 2 * quarters[1:].mean())
     assert len(found.neighbours) == 4
     against = fedsap_app.explain(model, tmp_path / "new.png", "one")
+    assert (found.is_named, against.is_named) == (True, False)
     assert np.allclose(against.evidence, -found.evidence, atol=1e-3)
     if encoder == FROZEN["model.name"]:
         shutil.copytree(model, tmp_path / "copy")

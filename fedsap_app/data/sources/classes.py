@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from fedsap_app.common.errors import InputError
 from fedsap_app.common.names import fold
 from fedsap_app.config.schema import DataSettings
 from fedsap_app.data.dataset import UNLABELLED_WORDS
-from fedsap_app.data.marks import COLUMN_PREFIX
+from fedsap_app.data.marks import label_of_column
 from fedsap_app.data.sources.guessing import ONE_HOT, UNCERTAIN
 from fedsap_app.data.sources.tables import EMPTY_LIST, SEVERAL, Table, read_text
 
@@ -92,13 +93,19 @@ def _listed(data: DataSettings) -> set[str]:
 
 def _marked(table: Table, line: int, cells: list[str], columns: Sequence[int]) -> Labels:
     marked = [table.header[n] for n in columns if _mark(table, line, n, cells[n])]
-    marked += [f"{table.header[n]}: not known" for n in columns if fold(cells[n]) in UNCERTAIN]
-    is_one = len(marked) < 2 and not any(fold(cells[n]) in UNCERTAIN for n in columns)
-    return Labels(", ".join(marked).removeprefix(COLUMN_PREFIX), None if is_one else tuple(marked))
+    marked += [f"{table.header[n]}: not known" for n in columns if _word(cells[n]) in UNCERTAIN]
+    is_one = len(marked) < 2 and not any(_word(cells[n]) in UNCERTAIN for n in columns)
+    return Labels(label_of_column(", ".join(marked)), None if is_one else tuple(marked))
+
+
+def _word(cell: str) -> str:
+    with suppress(ValueError):  # However a spreadsheet has formatted the number.
+        return f"{float(cell):g}"
+    return fold(cell)
 
 
 def _mark(table: Table, line: int, column: int, cell: str) -> bool | None:
-    word = fold(cell)
+    word = _word(cell)
     if not word or word in UNCERTAIN or word in MISSING or cell == "NA":
         return None
     if word not in ONE_HOT:
@@ -110,7 +117,7 @@ def _mark(table: Table, line: int, column: int, cell: str) -> bool | None:
 
 
 def _marks(table: Table, columns: Sequence[int]) -> list[Labels]:
-    rows, names = [], {n: table.header[n].removeprefix(COLUMN_PREFIX) for n in columns}
+    rows, names = [], {n: label_of_column(table.header[n]) for n in columns}
     for line, cells in table.rows:
         marks = {name: _mark(table, line, n, cells[n]) for n, name in names.items()}
         present, absent = ([n for n in marks if marks[n] is side] for side in (True, False))

@@ -9,7 +9,7 @@ from fedsap_app.common.errors import InputError, listing, suggest
 from fedsap_app.common.names import fold
 from fedsap_app.config.schema import Columns, DataSettings
 from fedsap_app.data.dataset import SPLIT_WORDS, TEST, TRAIN, UNLABELLED_WORDS
-from fedsap_app.data.marks import COLUMN_PREFIX
+from fedsap_app.data.marks import label_of_column
 from fedsap_app.data.sources.classes import Labels, SeveralLabels, read_labels, read_names
 from fedsap_app.data.sources.entries import Entry, Listing
 from fedsap_app.data.sources.group_column import plain_group_column
@@ -173,7 +173,7 @@ class Manifest:
     def _label_columns(self) -> list[int]:
         given: list[str | None] = [name for name in self.data.columns.label if name]
         found = [self._column("label", name) for name in given or [None]]
-        marked = [n for n, title in enumerate(self.table.header) if title.startswith(COLUMN_PREFIX)]
+        marked = [n for n, title in enumerate(self.table.header) if label_of_column(title) != title]
         if found == [None] and marked:
             return marked
         if found == [None] and self.table.path.name.lower() == ONE_HOT_TABLE:
