@@ -17,7 +17,8 @@ from fedsap_app.common.network import free_port
 from fedsap_app.flower.environments import flower_environment
 
 CLASSES = "data.classes=0,1,2,3,4,5,6,7,8,9"
-NODE, WORKER, SUPERLINK = (f"fedsap_app.deploy.{name}" for name in ("node", "worker", "superlink"))
+NODE, WORKER = "fedsap_app.deploy.node", "fedsap_app.deploy.worker"
+SUPERLINK = "fedsap_app.flower.superlink"
 
 
 def wait_for(condition, what, seconds=600):
@@ -36,7 +37,10 @@ class Testbed(contextlib.ExitStack):
         super().__init__()
         self.root, self.sites, self.prefix = Path(root).resolve(), sites, prefix
         self.server = self.root / "server"
-        self.machines, self.environment = {}, flower_environment() | (environment or {})
+        self.machines, self.environment = (
+            {},
+            flower_environment() | {"FLWR_LOG_LEVEL": "INFO"} | (environment or {}),
+        )
         options = ["--host", host, "--sites", ",".join(sites), "--out", self.root]
         options += ["--port", str(free_port()), "--control-port", str(free_port())]
         subprocess.run(

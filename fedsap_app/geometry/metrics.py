@@ -1,5 +1,7 @@
 """Accuracy from predictions [images] and labels [images]. Each is None without images."""
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -26,11 +28,17 @@ def confusion(predictions: Tensor, labels: Tensor, num_classes: int) -> list[tup
 
 
 def silhouette(features: Tensor, labels: Tensor) -> float | None:
-    """The mean silhouette of features [images, dim]; None with fewer than two classes."""
-    from sklearn.metrics import silhouette_score
+    """Rousseeuw's mean silhouette of features [images, dim]; None with fewer than two classes.
 
-    if (classes := len(labels.unique())) < 2 or not features.isfinite().all():
+    It is scikit-learn's figure. Its function is slower to import and to call, and would add over
+    three seconds to the 13 of the default run, inline and without a report.
+    """
+    classes, labels = labels.unique(return_inverse=True)
+    if len(classes) < 2:
         return None
-    if classes == len(labels):
-        return 0.0
-    return float(silhouette_score(features.cpu().double().numpy(), labels.cpu().numpy()))
+    members = F.one_hot(labels).double()
+    sizes, totals = members.sum(0), torch.cdist(features.double(), features.double()) @ members
+    within = (totals * members).sum(1) / (sizes[labels] - 1).clamp(min=1)
+    nearest = (totals / sizes).masked_fill(members.bool(), torch.inf).amin(1)
+    each = ((nearest - within) / torch.maximum(nearest, within)).nan_to_num()
+    return float((each * (sizes[labels] > 1)).mean())
