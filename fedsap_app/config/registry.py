@@ -13,6 +13,7 @@ from fedsap_app.config import plugins
 from fedsap_app.config.traits import Traits
 
 _AVERAGING = Traits(shares_weights=True, summable=True)
+_LABEL_FREE = replace(_AVERAGING, label_free=True)
 _PROTOTYPES = Traits(shares_class_statistics=True)
 _BUILT_IN = {  # The class within `fedsap_app.methods`, and its traits.
     "fedsap": (
@@ -65,10 +66,10 @@ _BUILT_IN = {  # The class within `fedsap_app.methods`, and its traits.
     "fedpac": ("fedpac:FedPAC", replace(_PROTOTYPES, shares_weights=True, revision=2)),
     "fedmps": ("fedmps:FedMPS", replace(_PROTOTYPES, two_depths=True, replayable=False)),
     "fedcmd": ("fedcmd:FedCMD", Traits(shares_weights=True)),
-    "ssd": ("ssd:SSD", replace(_AVERAGING, label_free=True)),
-    "fedalignuniform": ("fedalignuniform:FedAlignUniform", replace(_AVERAGING, label_free=True)),
-    "fedsimclr": ("fedsimclr:FedSimCLR", replace(_AVERAGING, label_free=True)),
-    "feddecorr": ("feddecorr:FedDecorr", replace(_AVERAGING, label_free=True)),
+    "ssd": ("ssd:SSD", _LABEL_FREE),
+    "fedalignuniform": ("fedalignuniform:FedAlignUniform", _LABEL_FREE),
+    "fedsimclr": ("fedsimclr:FedSimCLR", _LABEL_FREE),
+    "feddecorr": ("feddecorr:FedDecorr", _LABEL_FREE),
 }
 METHODS = {name: f"fedsap_app.methods.{path}" for name, (path, _) in _BUILT_IN.items()}
 DEFAULT, BASELINE = "fedsap", "local"

@@ -93,9 +93,9 @@ def _listed(data: DataSettings) -> set[str]:
 
 def _marked(table: Table, line: int, cells: list[str], columns: Sequence[int]) -> Labels:
     marked = [table.header[n] for n in columns if _mark(table, line, n, cells[n])]
-    marked += [f"{table.header[n]}: not known" for n in columns if _word(cells[n]) in UNCERTAIN]
-    is_one = len(marked) < 2 and not any(_word(cells[n]) in UNCERTAIN for n in columns)
-    return Labels(label_of_column(", ".join(marked)), None if is_one else tuple(marked))
+    unsure = [f"{table.header[n]}: not known" for n in columns if _word(cells[n]) in UNCERTAIN]
+    is_one, names = len(marked) < 2 and not unsure, (*marked, *unsure)
+    return Labels(label_of_column(", ".join(names)), None if is_one else names)
 
 
 def _word(cell: str) -> str:
