@@ -92,3 +92,6 @@ def test_the_local_connection_follows_the_gpu_and_is_written_nowhere(tmp_path):
         config.write_text(text)
         assert python(SHOW_CONNECTION, environment)[-1] == share
         assert config.read_text() == text
+    config.write_text(own)
+    smi.write_text("#!/bin/sh\n")
+    assert float(python(SHOW_CONNECTION, environment)[-1]) == 0

@@ -38,6 +38,9 @@ def test_review_at_a_real_site(sites, tmp_path):
     assert {(row["path"], row["label"], row["suggested"]) for row in rows[:3]} == {
         (p, "one", "zero") for p in wrong
     }
+    assert {each.doubted_by for each in fedsap_app.review(tmp_path / "state/a/latest")[:3]} == {
+        "both"
+    }
     assert list(rows[0]) == ["path", "label", "suggested", "score"]
     assert float(rows[2]["score"]) > 0.5 > float(rows[9]["score"])
     shutil.copytree(tmp_path / "state/a/latest", tmp_path / "copy")
