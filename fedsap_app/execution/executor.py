@@ -37,7 +37,9 @@ def execute(step: Step, epochs: Iterable[Iterable[Parts]]) -> Descent:
 
 
 def run(step: Step, batches: Iterable[Parts]) -> list[Output]:
-    trained = step.objective.trained
-    if step.settings.graphs and trained and trained[0].device.type in graphs.RECORDERS:
+    """A step without a kind gets no graph, since that could serve only one client and round."""
+    trained, is_shared = step.objective.trained, step.objective.kind is not None
+    can_record = bool(trained) and trained[0].device.type in graphs.RECORDERS
+    if step.settings.graphs and is_shared and can_record:
         return graphs.replay(step, batches)
     return [step(batch) for batch in batches]

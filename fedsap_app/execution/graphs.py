@@ -3,9 +3,11 @@
 A small network's step is a hundred tiny kernels, and launching them costs more than running them.
 A graph repeats them on the tensors that it was recorded with. To serve another client or round,
 those tensors exchange their values with that client's for as long as it trains.
+
+No graph is destroyed while another may still be replayed. All are recorded on one stream, and
+destroying one frees the cuBLAS workspace that they share (pytorch#193402).
 """
 
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
@@ -17,11 +19,11 @@ from fedsap_app.execution.checking import agree, give_up, given_up
 from fedsap_app.execution.step import Output, Parts, Step
 
 GRAPHS = "the CUDA graph"
-MOST_KEPT = 32
+MOST_KEPT = 64  # Further kinds of step are taken plainly.
 CHECKED_USES = 3  # The later ones show whether it serves other clients than its first.
 
 Repeat = Callable[[], Output]
-kept: OrderedDict[Hashable, "Graph"] = OrderedDict()  # The least recently used goes first.
+kept: dict[Hashable, "Graph"] = {}
 # A memory pool lives as long as a graph that uses it, so each device's newest graph is kept, and
 # the next one is recorded into its pool.
 _newest: dict[torch.device, torch.cuda.CUDAGraph] = {}
@@ -30,7 +32,7 @@ _newest: dict[torch.device, torch.cuda.CUDAGraph] = {}
 def replay(step: Step, batches: Iterable[Parts]) -> list[Output]:
     """The first batch is plain, which warms the libraries up and makes the optimiser's moments."""
     outputs: list[Output] = []
-    graph, known = None, step.graphs if step.objective.kind is None else kept
+    graph = None
     with _beside_default_stream(step.objective.trained[0].device), ExitStack() as in_use:
         for batch in batches:
             if graph and _shapes(batch) == _shapes(graph.batch):
@@ -42,12 +44,16 @@ def replay(step: Step, batches: Iterable[Parts]) -> list[Output]:
                 outputs.append(step(batch))
                 continue
             key = step.kind, _shapes(batch)
-            if is_new := key not in known or known[key].uses < CHECKED_USES:
-                outputs.append(_checked(step, batch, known, key))
-            if graph := known.get(key):
-                known.move_to_end(key)
+            if key not in kept and len(kept) >= MOST_KEPT:
+                outputs.append(step(batch))
+                continue
+            is_trusted = key in kept and kept[key].uses >= CHECKED_USES
+            if not is_trusted:
+                outputs.append(_checked(step, batch, key))
+            if graph := kept.get(key):
                 in_use.enter_context(graph.working_on(step.tensors()))
-                outputs += [] if is_new else [graph(batch)]
+                if is_trusted:
+                    outputs.append(graph(batch))
     return outputs
 
 
@@ -68,28 +74,28 @@ class Graph:
 
     @contextmanager
     def working_on(self, tensors: Sequence[Tensor]) -> Iterator[None]:
+        """Lend the graph's places to these tensors. Parts of one stack may overlap the places."""
         pairs = zip(self.places, tensors, strict=True)
         apart = [pair for pair in pairs if pair[0].data_ptr() != pair[1].data_ptr()]
         ours, theirs = [pair[0] for pair in apart], [pair[1] for pair in apart]
         former = _clones(ours)
-        _copy(ours, theirs)
+        _copy(ours, _clones(theirs))
         try:
             yield
         finally:
-            _copy(theirs, ours)
+            results = _clones(ours)
             _copy(ours, former)
+            _copy(theirs, results)
 
 
-def _checked(
-    step: Step, batch: Parts, known: OrderedDict[Hashable, Graph], key: Hashable
-) -> Output:
+def _checked(step: Step, batch: Parts, key: Hashable) -> Output:
     """Take the step by its graph, take that back, and take it plainly."""
     tensors, error = step.tensors(), None
     before, device = _clones(tensors), tensors[0].device
     on_gpu = [device] if device.type == "cuda" else []
     try:
         with torch.random.fork_rng(on_gpu):
-            graph = known[key] = known.get(key) or Graph(step, batch)
+            graph = kept[key] = kept.get(key) or Graph(step, batch)
         _copy(tensors, before)
         with torch.random.fork_rng(on_gpu), graph.working_on(tensors):
             replayed = graph(batch)
@@ -108,9 +114,7 @@ def _checked(
     plain = [output[:1], output[1:], *changes(tensors)]
     if error or not all(map(agree, [replayed[:1], replayed[1:], *changes(after)], plain)):
         give_up(GRAPHS, error)
-        known.clear()
-    if len(known) > MOST_KEPT:
-        known.popitem(last=False)
+        kept.clear()
     return output
 
 

@@ -1,10 +1,8 @@
 """One step of gradient descent, as a function of tensors."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -58,7 +56,6 @@ class Step:
         self.optimizer = OPTIMIZERS[settings.optimizer](settings)
         self.names: list[str] = []  # The terms', known after the first batch.
         self.factors: Tensors = {}  # The weights that are not zero.
-        self.graphs: OrderedDict[Hashable, Any] = OrderedDict()  # Its own, if it has no kind.
         self.gradient_norms: Tensors = {}  # Each term's, by the features of the first batch.
         is_linear = settings.optimizer == "sgd" and not (settings.weight_decay or clip)
         is_on_cpu = all(parameter.is_cpu for parameter in objective.trained)
