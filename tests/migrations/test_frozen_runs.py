@@ -1,4 +1,4 @@
-"""A run of `own-images` that 72fd4a2 stored, without its copies of the encoder."""
+"""Runs of `own-images` that 72fd4a2 and 512d714 stored, without their copies of the encoder."""
 
 import csv
 import json
@@ -15,12 +15,16 @@ from fedsap_app.runs.folder import RunFolder
 from tests.support import ROOT, digits
 
 
-@pytest.fixture
-def stored(tmp_path):
-    run = shutil.copytree(ROOT / "tests/stored/frozen-72fd4a2", tmp_path / "run")
+def restored(name, tmp_path):
+    run = shutil.copytree(ROOT / "tests/stored" / name, tmp_path / "run")
     for model in run.glob("clients/*"):
         locate_weights(read_card(model).blueprint.name).copy_to(model / "encoder")
     return run
+
+
+@pytest.fixture
+def stored(tmp_path):
+    return restored("frozen-72fd4a2", tmp_path)
 
 
 def accuracy(model):
@@ -43,7 +47,24 @@ def test_its_models_keep_their_default_and_the_report_speaks_of_that(stored):
     assert f"{100 * summary['model']['accuracy']:.1f}%" in page
 
 
-def test_a_resume_delivers_the_classifier_of_today(stored):
+@pytest.mark.parametrize("method", ["fedlda", "fedsap"])
+def test_models_that_mix_two_classifiers_give_the_probabilities_that_they_gave(method, tmp_path):
+    run = restored(f"frozen-512d714/{method}", tmp_path)
+    expected = json.loads((ROOT / "tests/stored/frozen-512d714/expected.json").read_text())
+    for site in "01":
+        for rule in None, "head", "all-classes":
+            found = Classifier(run / "clients" / site, rule).probabilities(digits()[0][:10])
+            wanted = expected[f"{method}/clients/{site} {rule or ''}".strip()]
+            np.testing.assert_allclose(found, wanted, atol=1e-3)
+    accuracy = json.loads((run / "summary.json").read_text())["model"]["accuracy"]
+    assert f"{100 * accuracy:.1f}%" in fedsap_app.write_report(run).read_text()
+
+
+@pytest.mark.parametrize(
+    "name", ["frozen-72fd4a2", "frozen-512d714/fedlda", "frozen-512d714/fedsap"]
+)
+def test_a_resume_delivers_the_classifier_of_today(name, tmp_path):
+    stored = restored(name, tmp_path)
     summary = fedsap_app.resume(stored, quiet=True).summary
     for name, site in summary["per_client"].items():
         assert accuracy(stored / "clients" / name) == site["model"]["accuracy"]
