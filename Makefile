@@ -8,7 +8,7 @@ QUICK := tests/test_design.py tests/config tests/data tests/flower tests/geometr
 .PHONY: run test quick lint install
 
 run: install
-	$(BIN)/fedsap run $(ARGS)
+	$(BIN)/fedsap run $(or $(ARGS),alone=true)
 
 install: $(VENV)/.installed
 

@@ -3,6 +3,7 @@ preset: own-images
 method: fedsap-tuned
 rounds: 9  # One on the frozen encoder, six of tuning, and two that end with a classifier.
 eval-every: 3
+data: {image-size: 168}
 model: {rank: 8}
 train: {optimizer: adamw, lr: 0.002, augment: shift}  # Augmentation applies where all blocks are tuned.
 fedsap-tuned: {alignment: 0}  # Separation alone validated best; see docs/benchmarks.md.

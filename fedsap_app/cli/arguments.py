@@ -20,6 +20,9 @@ ModelFolder = Annotated[Path, typer.Argument(help="RUN/clients/ID, or a site's s
 Rule = Annotated[
     str | None, typer.Option(help="For papers: head, prototype or all-classes instead.")
 ]
+Classes = Annotated[
+    str, typer.Option(metavar="A,B", help="Choose among these only, if no other class occurs.")
+]
 Trust = Annotated[
     str | None,
     typer.Option(metavar="MODULE:FUNCTION", help="Allow a model to be built by your own code."),

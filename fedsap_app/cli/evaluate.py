@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from fedsap_app.cli.arguments import ModelFolder, Rule, Trust
+from fedsap_app.cli.arguments import Classes, ModelFolder, Rule, Trust
 from fedsap_app.common.names import printable
 
 
@@ -17,6 +17,7 @@ def evaluate(
     ] = None,
     rule: Rule = None,
     trust: Trust = None,
+    classes: Classes = "",
     split: Annotated[str | None, typer.Option(help="Only this split: train, val or test.")] = None,
     include_training: Annotated[
         bool, typer.Option("--include-training", help="Also score the images that it trained on.")
@@ -28,9 +29,10 @@ def evaluate(
     from fedsap_app.evaluation.warnings import without_skill
     from fedsap_app.inference.classifier import Classifier
 
-    classifier = Classifier(model, rule, trust=trust)
+    classifier = Classifier(model, rule, trust=trust, classes=classes)
     result = classifier.evaluate(images, split, settings or (), include_training)
     unwanted = {"outside_window", "notes", "classes_named", "validation", "all_classes"}
+    unwanted |= {"named", "found", "overall"}
     print(result.model_dump_json(exclude=unwanted) if as_json else result)
     notes = [*skipped_note(result.skipped), *map(printable, result.notes)]
     notes += [f"The model {text}"] if (text := without_skill(result)) else []

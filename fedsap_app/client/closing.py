@@ -4,12 +4,13 @@ from torch import Tensor
 
 from fedsap_app.client.final_classifiers import FinalClassifiers
 from fedsap_app.client.restored import RestoredClient
-from fedsap_app.client.sites import AnySite
-from fedsap_app.common.tensors import prefixed, save_tensors
+from fedsap_app.common.names import site_label
+from fedsap_app.common.tensors import Tensors, prefixed, save_tensors
 from fedsap_app.evaluation.counts import histograms, reliability
 from fedsap_app.evaluation.delivery import Delivered
 from fedsap_app.evaluation.measures import Measures
 from fedsap_app.evaluation.measuring import measure, measure_gain
+from fedsap_app.evaluation.naming import count_calls, no_calls, with_naming
 from fedsap_app.evaluation.predictions import Predictions
 from fedsap_app.evaluation.scores import Scores
 from fedsap_app.evaluation.scoring import evaluate, known_region
@@ -17,24 +18,19 @@ from fedsap_app.geometry.metrics import confusion
 from fedsap_app.inference.folder import ModelCard, save_encoder, write_model_folder
 from fedsap_app.inference.training_images import write_image_list
 from fedsap_app.models.embedding import settled
-from fedsap_app.protocol.messages import Task
+from fedsap_app.protocol.pace import Pace
 from fedsap_app.runs.folder import OTHERS_SCORES
 from fedsap_app.training.alone import AloneLearner
-from fedsap_app.training.examples import ClientData
 from fedsap_app.training.learner import Learner
 
+STEPS = 4  # Fitting, scoring, comparing and saving.
 
-def close(client: RestoredClient, pooled_counts: Tensor | None) -> Scores:
+
+def close(client: RestoredClient, pooled_counts: Tensors) -> Scores:
     site, traits, learner = client.site, client.task.traits, client.learner
     site.before_closing()
-    if len(learner.data.train):
-        scores = _deliver_own(FinalClassifiers(client, pooled_counts))
-    else:
-        scores = (
-            _deliver_common(FinalClassifiers(client, pooled_counts))
-            if learner.others()
-            else Scores()
-        )
+    finals = FinalClassifiers(client, learner, pooled_counts)
+    scores = _deliver_own(finals) if len(learner.data.train) else _deliver_common(finals)
     if traits.label_free:
         dim, tensors = learner.network.head.in_features, learner.network.encoder.state_dict()
         save_encoder(site.model_folder, client.blueprint, dim, tensors)
@@ -48,21 +44,25 @@ def close(client: RestoredClient, pooled_counts: Tensor | None) -> Scores:
 
 
 def _deliver_common(finals: FinalClassifiers) -> Scores:
-    """For a site without labels, which has nothing to score it on."""
+    """For a site without labels, which has nothing of its own to score it on."""
     if finals.unseen is None:
         return Scores()
     model, points = finals.aimed(finals.unseen)
-    scores = Scores(model=Measures(classes_named=_nameable(model, True)), operating_points=points)
-    _save_model(finals.client.site, finals.client.task, model, scores, finals.data)
+    nothing = no_calls(len(finals.client.task.classes))
+    scores = Scores(model=_named(finals, model, Measures(), nothing), operating_points=points)
+    _save_model(finals, model, scores)
     return scores
 
 
 def _deliver_own(finals: FinalClassifiers) -> Scores:
-    client, learner, data = finals.client, finals.learner, finals.data
+    client, learner = finals.client, finals.learner
     site, images, task = client.site, client.site.images(), learner.task
+    pace = Pace("Closing", "steps", site_label(site.name, site.settings.clients))
+    pace(0, STEPS)
     with settled(finals.own.network):
-        model, points = finals.aimed(finals.own)
-        tested, scores = _scored(client, model, is_own=True)
+        pace(1, STEPS)
+        (model, points), data = finals.aimed(finals.own), finals.data
+        tested, scores = _scored(finals, model)
         site.after_scoring(learner, model.network, model.rules)
         site.keep_answers(tested.right.tolist())
         scores.choices, scores.operating_points = learner.choices, points
@@ -76,44 +76,51 @@ def _deliver_own(finals: FinalClassifiers) -> Scores:
             scores.confusion = confusion(tested.named, tested.truth, learner.num_classes)
         if task.is_exclusive and not site.settings.privacy.epsilon:  # Noise can reverse means.
             scores.exchanged = model.exchanged_classes(data.train)
+        pace(2, STEPS)
         if finals.unseen:
             elsewhere = finals.aimed(finals.unseen)[0].predict(data.test)
             scores.unseen = measure(elsewhere, list(client.task.classes.values()))
             theirs = finals.unseen.scores(data.train, data.validation, data.test)
             save_tensors(site.state / OTHERS_SCORES, {"scores": theirs}, durable=False)
         if alone := _finished_alone(client):
-            _compare_with_alone(finals, alone, tested, scores)
-        _save_model(site, client.task, model, scores, data)
+            _compare_with_alone(FinalClassifiers(client, alone, {}), tested, scores)
+        pace(3, STEPS)
+        _save_model(finals, model, scores)
+    pace(STEPS, STEPS)
     return scores
 
 
-def _compare_with_alone(
-    finals: FinalClassifiers, alone: Learner, ours: Predictions, scores: Scores
-) -> None:
-    model = finals.delivered(*alone.classifier())
-    with settled(model.network):
-        theirs, scores.alone = _scored(finals.client, finals.aimed(model, True)[0], is_own=False)
+def _compare_with_alone(alone: FinalClassifiers, ours: Predictions, scores: Scores) -> None:
+    with settled(alone.own.network):
+        theirs, scores.alone = _scored(alone, alone.aimed(alone.own)[0])
     scores.alone.sites_per_group = scores.sites_per_group
     if len(ours):
-        strata = ours.truth if finals.fitter.classes else None
-        scores.gain = measure_gain(ours.right, theirs.right, ours.decision_groups, strata)
+        scores.gain = measure_gain(ours.right, theirs.right, ours.decision_groups, ours.truth)
 
 
-def _scored(client: RestoredClient, model: Delivered, is_own: bool) -> tuple[Predictions, Scores]:
+def _scored(finals: FinalClassifiers, model: Delivered) -> tuple[Predictions, Scores]:
     """The client's own classifier, or the one that it would have alone."""
-    data = client.learner.data
-    common = client.data(client.site.common)[0] if client.site.common else None
+    client, data, common = finals.client, finals.data, finals.common_data
     tested = model.predict(data.test)
-    scores = evaluate(model.network, model.rules, data, common, is_own)
-    scores.model = model.measures(tested, list(client.task.classes.values()), data, common)
-    scores.model.classes_named = _nameable(model, is_own and client.task.traits.shares_classifier)
+    scores = evaluate(model.network, model.rules, data, common, finals.learner is client.learner)
+    measures = model.measures(tested, list(client.task.classes.values()), data, common)
+    here = count_calls(model.held_out(data, with_test=True))
+    scores.model = _named(finals, model, measures, here)
     return tested, scores
 
 
-def _nameable(model: Delivered, is_shared: bool) -> int:
+def _named(
+    finals: FinalClassifiers, model: Delivered, measures: Measures, here: Tensor
+) -> Measures:
+    """With what the classifier can name, and what it is shown to."""
+    client, task = finals.client, finals.learner.task
+    is_shared = finals.learner is client.learner and client.task.traits.shares_classifier
     bias = None if model.network.head.bias is None else model.network.head.bias.cpu()
-    outputs = model.rules.nameable(model.default, bias, is_shared)
-    return int(model.readout.learning_task.of_classes(outputs).sum())
+    nameable = task.of_classes(model.rules.nameable(model.default, bias, is_shared))
+    measures.classes_named = int(nameable.sum())
+    takes_likeliest = task.is_exclusive and not model.readout.thresholds
+    classes, elsewhere = list(client.task.classes.values()), finals.calls_elsewhere(model)
+    return with_naming(measures, classes, nameable, here, elsewhere, takes_likeliest)
 
 
 def _finished_alone(client: RestoredClient) -> Learner | None:
@@ -126,12 +133,11 @@ def _finished_alone(client: RestoredClient) -> Learner | None:
     return alone
 
 
-def _save_model(
-    site: AnySite, task: Task, model: Delivered, scores: Scores, data: ClientData
-) -> None:
+def _save_model(finals: FinalClassifiers, model: Delivered, scores: Scores) -> None:
+    site, task, parts = finals.client.site, finals.client.task, finals.learner.parts
     images, settings, network = site.images(), site.settings, model.network
     blueprint = getattr(network, "blueprint", site.blueprint())
-    centres, limit = known_region(network, model.rules, data)
+    centres, limit = known_region(network, model.rules, finals.data, parts)
     card = ModelCard(
         method=settings.method,
         site=site.name,
@@ -149,6 +155,6 @@ def _save_model(
         scores=scores,
     )
     tensors = prefixed("network/", network.state_dict()) | prefixed("rules/", model.rules.tensors())
-    tensors["centres"] = centres
+    tensors |= {"centres": centres} | prefixed("parts/", parts.tensors() if parts else {})
     write_model_folder(site.model_folder, card, tensors, site.weights(blueprint))
     write_image_list(site.image_list, images, by_unit=bool(model.readout.pooling))

@@ -8,6 +8,7 @@ import torch
 from fedsap_app.client.owner import NodeConfig
 from fedsap_app.client.site import BLUEPRINT, Site, pin, reading_images
 from fedsap_app.client.sites import kind_of
+from fedsap_app.common.names import site_label
 from fedsap_app.config.privacy import check_sampler_is_installed
 from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.dataset import TRAIN, UNLABELLED
@@ -52,6 +53,7 @@ def prepare(node: NodeConfig, request: Request) -> Enrolment:
         site.model_name,
         site.weights(),
         images.native_shape,
+        settings.reads_patches,
     )
     is_real = site.mode is not SIMULATION
     pin(
@@ -72,7 +74,7 @@ def prepare(node: NodeConfig, request: Request) -> Enrolment:
                 weights,
                 device,
                 site.cores,
-                Pace("Encoding", "images", site.name),
+                Pace("Encoding", "images", site_label(site.name, enrolment.clients)),
             )
     shared, shared_images = _shared_counts(images, settings.data.share_minimum)
     learns = TRAIN in images.splits or site.traits.label_free or bool(settings.privacy.epsilon)

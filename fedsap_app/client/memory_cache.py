@@ -14,7 +14,7 @@ from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.network import Network
 from fedsap_app.protocol.messages import Task
 from fedsap_app.training.examples import ClientData, hidden_labels
-from fedsap_app.training.inputs import load_inputs
+from fedsap_app.training.inputs import Patches, load_inputs
 
 DATA_BYTES = 500 * 10**6  # A GPU takes more, as long as half of it stays free for training.
 NETWORKS = 8
@@ -33,9 +33,10 @@ def client_data(
         weights = site.weights(blueprint) if blueprint.frozen else None
         with reading_images():
             images = site.images(image_list)
-            inputs, _ = load_inputs(images, blueprint, weights, device, site.cores)
-        minimum = site.settings.data.share_minimum
-        loaded = ClientData.of(images, inputs, list(task.classes), minimum)
+            source = images, blueprint, weights, device, site.cores
+            inputs, _ = load_inputs(*source)
+        patches = Patches(*source) if blueprint.patches else None
+        loaded = ClientData.of(images, inputs, list(task.classes), site.stand_ins(images), patches)
         held = sum(size for _, _, size in data.values())
         while data and held + loaded.nbytes > DATA_BYTES and not _has_room(loaded, device):
             held -= data.popitem(last=False)[1][2]

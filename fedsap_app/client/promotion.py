@@ -13,6 +13,7 @@ from fedsap_app.config.target import TargetSettings
 from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.dataset import TEST, TRAIN, UNLABELLED, VALIDATION
 from fedsap_app.data.sources.catalogue import aimed_classes
+from fedsap_app.evaluation.measures import Measures
 from fedsap_app.evaluation.predictions import Predictions
 from fedsap_app.geometry.groups import clearly_better
 from fedsap_app.inference import folder as model_files
@@ -67,6 +68,8 @@ def _compare(
             return f"It cannot name {listing(lost)}, and model {present.number} can.", True
         if _purpose(old) != _purpose(new):
             return f"Model {present.number} has another task or target.", False
+        if gained := _gained_classes(old, new):
+            return f"It names {listing(gained)}, and model {present.number} is not shown to.", False
         if not site.images().has_labels:
             return f"Without labels it cannot be compared with model {present.number}.", False
         images = _unseen(site.images(), old, history.state / present.experiment / IMAGES)
@@ -93,13 +96,24 @@ def _compare(
 
 def _purpose(folder: Path) -> tuple[object, ...]:
     readout = model_files.read_card(folder).readout
-    return readout.task, readout.pooling is None, readout.target
+    return readout.task, readout.pooling is None, readout.target.model_dump(exclude={"normal"})
 
 
 def _reached(predictions: Predictions, aimed: list[int], target: TargetSettings) -> float:
     mark = int(bool(target.sensitivity))
     cases = predictions.marks[:, aimed] == mark
     return int((predictions.calls[:, aimed][cases] == mark).sum()) / max(int(cases.sum()), 1)
+
+
+def _gained_classes(old: Path, new: Path) -> list[str]:
+    """Those that only the other sites have, so that this site's images cannot speak for them."""
+    earlier, later = (model_files.read_card(each).scores.model or Measures() for each in (old, new))
+    known = set(map(fold, earlier.named or ()))
+    return [
+        name
+        for name in later.named or ()
+        if later.found[name].where == "elsewhere" and fold(name) not in known
+    ]
 
 
 def _lost_classes(old: Path, new: Path) -> list[str]:

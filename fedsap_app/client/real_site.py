@@ -28,12 +28,13 @@ from fedsap_app.client.site import Site, UnusableImages, pin
 from fedsap_app.common.errors import FedSAPError, InputError, PublicError
 from fedsap_app.common.files import WRITING, private_folder
 from fedsap_app.common.names import folder_name, printable, tidy
-from fedsap_app.common.tables import percent
+from fedsap_app.common.tables import table
 from fedsap_app.config.registry import methods_with
 from fedsap_app.config.schema import PRETRAINED_PREFIXES
 from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.partitioning.census import take_census
 from fedsap_app.data.partitioning.partitions import Partition, whole
+from fedsap_app.data.sources.catalogue import normal_class
 from fedsap_app.data.sources.listings import Reading
 from fedsap_app.data.sources.opening import open_source
 from fedsap_app.evaluation.scores import Scores
@@ -49,6 +50,8 @@ from fedsap_app.protocol.events import say, warn
 from fedsap_app.protocol.messages import Enrolment, Outcome, Problem, Request, Task
 from fedsap_app.runs.folder import IMAGES
 from fedsap_app.runs.mode import DEPLOYMENT
+from fedsap_app.runs.sentences import site_sentence
+from fedsap_app.runs.site_tables import found_rows
 from fedsap_app.training.learner import Learner
 
 
@@ -218,14 +221,16 @@ class RealSite(Site):
     def after_closing(self, learner: Learner, scores: Scores, task: Task) -> Scores:
         """Tell the owner, and return what the server is told."""
         classes = list(task.classes.values())
-        if (model := scores.model) and model.test_images:
-            gain = f"; against alone, {scores.gain} points" if scores.gain else ""
-            say(
-                f"Accuracy on this site's test images: {model.text('accuracy')}, where always "
-                f"naming the commonest class gives {percent(model.baseline)}{gain}."
-            )
-        if scores.unseen and scores.unseen.test_images:
-            say(f"A classifier from the other sites alone gives {scores.unseen.text('accuracy')}.")
+        if model := scores.model:
+            normal = normal_class(self.settings.target, self.settings.data, task.classes)
+            spelt = None if normal is None else classes[normal]
+            say(printable(site_sentence(self.name, model, len(classes), spelt)))
+            say("\n".join(table(found_rows({self.name: model}, classes))))
+        if scores.gain:
+            say(f"Against training alone, on this site's test images: {scores.gain} points.")
+        if scores.unseen and scores.unseen.balanced_accuracy is not None:
+            figure = scores.unseen.text("balanced_accuracy")
+            say(f"A classifier from the other sites alone gives {figure}.")
         for problem in site_warnings(self.name, scores, classes):
             warn(problem.text)
         learned = task.snapshot or task.traits.shares_classifier

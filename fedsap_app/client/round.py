@@ -8,7 +8,6 @@ from contextlib import contextmanager
 
 import torch
 from flwr.app import Message, RecordDict
-from torch import Tensor
 
 from fedsap_app.client.closing import close
 from fedsap_app.client.failures import Diverged
@@ -26,6 +25,7 @@ from fedsap_app.geometry.pseudo_labels import REJECTED
 from fedsap_app.privacy.uploads import Order, Protected, Uploads
 from fedsap_app.protocol.events import warn
 from fedsap_app.protocol.messages import (
+    CALL_COUNTS,
     SCORE_COUNTS,
     Outcome,
     Task,
@@ -46,7 +46,7 @@ class ClientRound(RestoredClient):
         super().__init__(kind_of(node).of(node, task), task, copy)
         self.message, self.outcome = message, Outcome()
         self.received: Tensors = {}
-        self.pooled_counts: Tensor | None = None
+        self.pooled_counts: Tensors = {}
         self.seconds: dict[str, float] = defaultdict(float)
 
     def prepare(self) -> None:
@@ -73,7 +73,8 @@ class ClientRound(RestoredClient):
             self.load_snapshot()
         with self.site.keeping_failures():
             self.received = to_tensors(arrays_of(self.message))
-            self.pooled_counts = self.received.pop(SCORE_COUNTS, None)
+            for name in self.received.keys() & {SCORE_COUNTS, CALL_COUNTS}:
+                self.pooled_counts[name] = self.received.pop(name)
             self.learner.receive(moved(self.received, self.device))
 
     @property
@@ -123,7 +124,7 @@ class ClientRound(RestoredClient):
         return pack(self.site.reported(self.outcome), to_record(upload))
 
     def _score_counts(self) -> RecordDict:
-        upload = {SCORE_COUNTS: FinalClassifiers(self).score_counts()}
+        upload = FinalClassifiers(self, self.learner, {}).counts()
         if self.site.settings.privacy.is_on:
             sent = (self.received[name].numpy().tobytes() for name in sorted(self.received))
             source = f"{self.task.snapshot} {hashlib.sha256(b''.join(sent)).hexdigest()}"

@@ -1,17 +1,23 @@
 """A client's identity, and the folder in which it keeps what was fixed at enrolment."""
 
+import hashlib
+import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from filelock import FileLock
+
 from fedsap_app.common.errors import InputError, PublicError
-from fedsap_app.common.files import write_atomically
+from fedsap_app.common.files import private_folder, write_atomically, write_secret
 from fedsap_app.common.stored import RESTORE, read_stored
 from fedsap_app.config.schema import Settings
 from fedsap_app.config.traits import Traits
+from fedsap_app.data.cache import cache_root
 from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.sources.opening import restore_arrays
+from fedsap_app.geometry.stand_ins import StandIns
 from fedsap_app.migrations.images import read_images
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.network import Network, build_network
@@ -23,6 +29,7 @@ from fedsap_app.privacy.uploads import Sender
 from fedsap_app.runs.folder import IMAGES
 
 BLUEPRINT = "blueprint.json"
+SECRET = "stand-ins.secret"
 
 
 class UnusableImages(InputError):
@@ -62,6 +69,19 @@ class Site:
         keys = Keys(self.name, experiment, self.state, self.identity, self.peers)
         ledger = Ledger(self.records, self.policy) if self.records and self.policy else None
         return Sender(keys, self.policy, ledger)
+
+    def stand_ins(self, images: ClientImages) -> StandIns:
+        """The secret outlasts a run, so that two runs' models cannot be averaged to undo the move.
+
+        A simulation's is in the cache, so that runs on one machine agree.
+        """
+        private_folder(folder := self.state.parent if self.policy else cache_root())
+        with FileLock(folder / f".{SECRET}.lock"):
+            if not (folder / SECRET).exists():
+                write_secret(folder / SECRET, secrets.token_bytes(32))
+        material = (folder / SECRET).read_bytes() + " ".join(sorted(images.refs)).encode()
+        seed = int.from_bytes(hashlib.sha256(material).digest())
+        return StandIns(self.settings.data.share_minimum, seed)
 
     def weights(self, blueprint: Blueprint | None = None) -> Weights | None:
         weights = locate_weights(self.model_name, self.local_weights)

@@ -57,3 +57,8 @@ def csv_text(text: str) -> str:
     """Put an apostrophe before a cell that a spreadsheet would run as a formula."""
     harmless = re.fullmatch(r"[-+]?[0-9]*\.?[0-9]*", text)
     return f"'{text}" if text.startswith(tuple("=+-@\t\r")) and not harmless else text
+
+
+def site_label(name: str, clients: int | None) -> str:
+    """What a text calls a site. Data that names no sites gives one whose id is 0."""
+    return "This site" if name == "0" and clients == 1 else name

@@ -1,9 +1,10 @@
 """Named tensors, and their files."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -42,6 +43,18 @@ class Record:
             name, value = each.metadata.get("name", each.name), getattr(self, each.name)
             flat |= prefixed(name, value) if name[-1] == "/" else {name: value}
         return flat
+
+
+Summed = TypeVar("Summed", bound=Record)
+
+
+def total(records: Iterable[Summed]) -> Summed:
+    """The sum of one or more records, tensor by tensor."""
+    first = next(records := iter(records))
+    sums = first.tensors()
+    for record in records:
+        sums = {name: sums[name] + tensor for name, tensor in record.tensors().items()}
+    return first.read(sums)
 
 
 def stored_as(name: str) -> Any:

@@ -32,6 +32,8 @@ ARCHITECTURES = ("cnn-bn", "cnn", "cnn-wide", "lenet", "resnet18")
 PRETRAINED_PREFIXES = ("timm/", "hf/")
 DEFAULT_ROUNDS = 20
 FEWEST_TUNED_ROUNDS = 4
+PART_ROUNDS = 4  # In which sites learn part prototypes, behind one of these encoders.
+PATCH_ENCODERS = tuple(f"hf/facebook/dinov2-{size}" for size in ("small", "base", "large"))
 DEFAULT_CLIENTS = 20
 MAX_CLIENTS = 10_000
 
@@ -289,8 +291,9 @@ class Settings(_WithOptions):
         return self.data.is_multi_label or self.data.unit == "group" or bool(self.target.level)
 
     def pools_score_counts(self, traits: Traits) -> bool:
-        """For an operating point. Noise does not cover them, so under it each site sets its own."""
-        return bool(self.target.level) and not (self.privacy.epsilon or traits.sends_nothing)
+        """Whether sites may add up counts of held-out results. Noise does not cover those."""
+        has_use = bool(self.target.level) or traits.serves_unlabelled
+        return has_use and not (self.privacy.epsilon or traits.sends_nothing)
 
     def _check_task(self, traits: Traits) -> None:
         target, is_multi_label = self.target, self.data.is_multi_label
@@ -303,6 +306,11 @@ class Settings(_WithOptions):
             raise InputError(
                 "privacy.epsilon does not cover data.task=multi-label, where an image adds to "
                 "several sums. Remove it, or make a single-label run for each label."
+            )
+        if is_multi_label and target.normal is not None:
+            raise InputError(
+                "With data.task=multi-label, an image without a label is the normal one. Remove "
+                "target.normal: each label's sensitivity and specificity say the same."
             )
         if target.level and not is_multi_label and len(target.classes) != 1:
             raise InputError(
@@ -396,7 +404,27 @@ class Settings(_WithOptions):
 
     @property
     def num_rounds(self) -> int:
-        return self.rounds or (1 if traits_of(self.method).closed_form else DEFAULT_ROUNDS)
+        if self.rounds:
+            return self.rounds
+        if traits_of(self.method).closed_form:
+            return 1 + PART_ROUNDS * self.reads_patches
+        return 1 if self.reads_patches else DEFAULT_ROUNDS
+
+    @property
+    def can_read_patches(self) -> bool:
+        """Noise would swamp part prototypes, and a user's method expects one vector per image."""
+        model = self.model
+        is_plain = model.is_frozen and not (model.rank or model.features or self.privacy.epsilon)
+        is_known = len(model.name) == 1 and model.name[0] in PATCH_ENCODERS
+        if not (is_plain and is_known and self.method in METHODS):
+            return False
+        return traits_of(self.method).closed_form or traits_of(self.method).trains_alone
+
+    @property
+    def reads_patches(self) -> bool:
+        """Whether an image's features come from its patches too, and not only its class token."""
+        has_rounds = self.rounds is None or self.rounds > PART_ROUNDS
+        return self.can_read_patches and (has_rounds or traits_of(self.method).trains_alone)
 
     @property
     def unused_sections(self) -> set[str]:
@@ -412,11 +440,14 @@ class Settings(_WithOptions):
 
     def evaluates(self, done: int) -> bool:
         """Whether every client is scored once `done` rounds are over."""
+        if self.reads_patches:  # There is no classifier before the end.
+            return done == self.num_rounds
         return done > 0 and (done % self.eval_every == 0 or done == self.rounds)
 
     def evaluates_sampled(self, done: int) -> bool:
         """Whether the next round's clients are scored before they train."""
-        return max(1, self.num_rounds - self.eval_sampled) <= done < self.num_rounds
+        first = max(1, self.num_rounds - self.eval_sampled)
+        return first <= done < self.num_rounds and not self.reads_patches
 
     def replies_needed(self, asked: int) -> int:
         """The quorum among `asked` clients: a majority, unless `quorum` is a share or a count."""

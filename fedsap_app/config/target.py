@@ -1,4 +1,4 @@
-"""The settings under `target`: the operating point that a classifier's thresholds aim at."""
+"""The settings under `target`: what a classifier is to find, and what its thresholds aim at."""
 
 from typing import Self
 
@@ -9,6 +9,7 @@ from fedsap_app.config.section import Names, Section
 
 class TargetSettings(Section):
     classes: Names = Field((), alias="class")
+    normal: str | None = None
     sensitivity: float | None = Field(None, gt=0, lt=1)
     specificity: float | None = Field(None, gt=0, lt=1)
 

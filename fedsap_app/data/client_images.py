@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
@@ -131,24 +132,31 @@ class ClientImages:
         threads: int = 1,
         turn: AbstractContextManager[None] | None = None,
         progress: Callable[[int, int], None] = lambda done, total: None,
+        keep: bool = True,
     ) -> np.ndarray:
-        """One array per image from the cache `name`. Those that it lacks are computed in `turn`."""
+        """One array per image from the cache `name`. Those that it lacks are computed in `turn`.
+
+        Without `keep` it only fills the cache, and the result is empty.
+        """
         cache = BlobCache(name)
         places: dict[str, list[int]] = {}
         for position, digest in enumerate(self._digests()):
             places.setdefault(digest, []).append(position)
-        result: np.ndarray = np.empty((len(self.refs), *shape), dtype)
+        result: np.ndarray = np.empty((len(self.refs) if keep else 0, *shape), dtype)
+        size = math.prod(shape) * result.itemsize
 
         def look_up() -> list[str]:
             for digest, value in cache.find(list(places)):
-                if len(value) == result[0].nbytes:
-                    result[places.pop(digest)] = np.frombuffer(value, dtype).reshape(shape)
+                if len(value) == size:
+                    positions = places.pop(digest)
+                    if keep:
+                        result[positions] = np.frombuffer(value, dtype).reshape(shape)
             return list(places)
 
         def fill(chunk: Sequence[str]) -> int:
             values = dict(zip(chunk, compute([places[key][0] for key in chunk]), strict=True))
             cache.store({digest: value.tobytes() for digest, value in values.items()})
-            for digest, value in values.items():
+            for digest, value in values.items() if keep else ():
                 result[places[digest]] = value
             return len(chunk)
 

@@ -12,7 +12,7 @@ from fedsap_app.config.schema import Settings
 from fedsap_app.data.dataset import TRAIN
 from fedsap_app.data.partitioning.census import nothing_shared, take_census
 from fedsap_app.data.partitioning.partitions import partition
-from fedsap_app.data.sources.catalogue import aimed_classes
+from fedsap_app.data.sources.catalogue import aimed_classes, normal_class
 from fedsap_app.data.sources.opening import namesake_warning, open_source
 from fedsap_app.engines.display import Display
 from fedsap_app.models import trained
@@ -32,6 +32,7 @@ def check_run(settings: Settings, display: Display) -> Settings:
     if divided.dataset.description:
         display.show(printable(divided.dataset.description))
     aimed_classes(settings.target, settings.data, divided.dataset.classes)
+    normal_class(settings.target, settings.data, divided.dataset.classes)
     minimum = 1 if settings.privacy.epsilon else settings.data.share_minimum
     if traits.shares_only_statistics and divided.group_counts[..., TRAIN].max() < minimum:
         raise InputError(nothing_shared(minimum))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from fedsap_app.evaluation.predictions import Predictions
-from fedsap_app.evaluation.scores import EDGES, TENTHS
+from fedsap_app.evaluation.scores import ROC_BINS, TENTHS
 
 FEWEST_FOR_A_SUM = 5  # Groups. The summed confidence of fewer would be close to one image's.
 
@@ -14,15 +14,20 @@ Tenth = tuple[int, float, int]  # Images, their summed confidence, and the right
 
 
 def histograms(predictions: Predictions) -> Histograms:
-    """For ROC curves. With one class there is none."""
+    """For ROC curves. With one class there is none.
+
+    The bins end at set shares of false alarms, which lie closest where those are few. So the curve
+    does not depend on the scale of the scores, and no score leaves the site.
+    """
     found: Histograms = {}
+    levels = 1 - torch.linspace(1, 0, ROC_BINS + 1, dtype=torch.float64)[1:-1] ** 2
     for label in predictions.classes:
-        bins = torch.bucketize(predictions.probabilities[:, label].clone(), torch.tensor(EDGES))
-        own, rest = (
-            bins[predictions.marks[:, label] == mark].bincount(minlength=len(EDGES) + 1).tolist()
-            for mark in (1, 0)
-        )
-        found |= {label: (own, rest)} if any(rest) else {}
+        scores, marks = predictions.probabilities[:, label].double(), predictions.marks[:, label]
+        if (marks == 0).any():
+            edges = scores[marks == 0].quantile(levels, interpolation="higher")
+            bins = torch.bucketize(scores.contiguous(), edges)
+            own, rest = (bins[marks == mark].bincount(minlength=ROC_BINS) for mark in (1, 0))
+            found[label] = own.tolist(), rest.tolist()
     return found
 
 

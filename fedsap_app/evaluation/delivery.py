@@ -1,6 +1,6 @@
 """Settling the one classifier that a site ends with, and scoring it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -8,18 +8,19 @@ import torch
 from torch import Tensor
 
 from fedsap_app.common.tensors import CPU
-from fedsap_app.config.schema import DataSettings
-from fedsap_app.config.target import TargetSettings
+from fedsap_app.config.schema import Settings
+from fedsap_app.data.sources.catalogue import normal_class
 from fedsap_app.evaluation.exchanged import exchanged_classes
 from fedsap_app.evaluation.measures import Measures
 from fedsap_app.evaluation.measuring import measure
 from fedsap_app.evaluation.predictions import Predictions
 from fedsap_app.evaluation.scoring import on_cpu
 from fedsap_app.geometry.calibration import fit_temperature
+from fedsap_app.geometry.folds import Samples
 from fedsap_app.geometry.metrics import accuracy, balanced_accuracy
-from fedsap_app.geometry.rules import Rules
-from fedsap_app.geometry.trust import Samples
+from fedsap_app.geometry.rules import HeldOut, Rules
 from fedsap_app.models.network import Network
+from fedsap_app.tasks.classifier import SiteClassifier
 from fedsap_app.tasks.group_pooling import GroupPooling
 from fedsap_app.tasks.readout import Readout
 from fedsap_app.tasks.task import group_targets
@@ -38,11 +39,11 @@ class Delivered:
 
     @classmethod
     def as_given(
-        cls, network: Network, rules: Rules, data: DataSettings, target: TargetSettings
+        cls, network: Network, rules: Rules, settings: Settings, classes: Mapping[str, str]
     ) -> Self:
         """With nothing fitted to the site's images."""
-        default = rules.default or "head"
-        readout = Readout(task=data.task, target=target)
+        default, data, target = rules.default or "head", settings.data, settings.target
+        readout = Readout(task=data.task, target=target, normal=normal_class(target, data, classes))
         if data.unit == "group":
             readout.pooling = GroupPooling.plain(*readout.learning_task.options(rules.own).shape)
             readout.group_column = data.columns.group
@@ -84,9 +85,19 @@ class Delivered:
     def scores(self, *parts: Examples) -> Tensor:
         return self._scored(*parts)[0]
 
-    def held_out(self, data: ClientData) -> Predictions:
+    def held_out(self, data: ClientData, with_test: bool = False) -> Predictions:
         """For the validation images, and for the training images where folds held those out."""
-        return Predictions.of(self.readout, *self._held_out(data))
+        columns = self._held_out(data)
+        if with_test:
+            columns = list(map(torch.cat, zip(columns, self._scored(data.test), strict=True)))
+        return Predictions.of(self.readout, *columns)
+
+    def before_adapting(self) -> Self:
+        """With the pooled classifier deciding among the site's own classes too."""
+        folded = self.rules.held_out
+        if folded and folded.pooled is not None:
+            folded = HeldOut(folded.pooled, folded.rows)
+        return replace(self, rules=replace(self.rules, adapted=None, held_out=folded))
 
     def measures(
         self,
@@ -95,7 +106,8 @@ class Delivered:
         data: ClientData,
         common: ClientData | None,
     ) -> Measures:
-        measures, validated = measure(tested, classes), self.predict(data.validation)
+        measures = measure(tested, classes, self.readout.normal)
+        validated = self.predict(data.validation)
         measures.validation = accuracy(validated.named, validated.truth)
         if common and not self.readout.pooling:  # It is a sample of images, not of groups.
             everywhere = self.predict(common.test)
@@ -104,14 +116,15 @@ class Delivered:
 
     def exchanged_classes(self, train: Examples) -> list[tuple[int, int]]:
         features, logits, labels = on_cpu(self.network, train)
-        scores, styles = self.rules.scores("all_classes", features, logits), self.rules.styles
-        own = Samples(features, labels, train.groups)
-        return exchanged_classes(own, scores, None if styles is None else styles[1])
+        scores, others = self.rules.scores("all_classes", features, logits), self.rules.others
+        return exchanged_classes(Samples(features, labels, train.groups), scores, others)
 
     def _scored(self, *parts: Examples) -> list[Tensor]:
         """Calibrated scores, and then `_facts`."""
-        each = [self.rules.scores(self.default, *on_cpu(self.network, p)[:2]) for p in parts]
-        return [torch.cat(each) / (self.temperatures[self.default] or 1.0), *_facts(*parts)]
+        temperature = self.temperatures[self.default]
+        classifier = SiteClassifier(self.rules, self.default, temperature, self.readout)
+        each = [classifier(*on_cpu(self.network, part)[:2]) for part in parts]
+        return [torch.cat(each), *_facts(*parts)]
 
     def _held_out(self, data: ClientData) -> list[Tensor]:
         if (folded := self.rules.held_out) is None:

@@ -5,8 +5,8 @@ from itertools import combinations
 import torch
 from torch import Tensor
 
+from fedsap_app.geometry.folds import Samples
 from fedsap_app.geometry.groups import group_sums
-from fedsap_app.geometry.trust import Samples
 
 SIGNIFICANCE = 0.001  # The chance of a false alarm at a site, over all its pairs of classes.
 LEAST_SEPARATION = 1.5  # In standard deviations, between the two classes' groups.

@@ -11,14 +11,14 @@ Difference = Annotated[float, Field(ge=-1, le=1)]
 
 
 class Gain(BaseModel):
-    """Accuracy minus that alone, with a 95% interval."""
+    """A measure minus the same alone, with a 95% interval."""
 
     only_federated: NonNegativeInt  # Images that only the federated model got right.
     only_alone: NonNegativeInt
     difference: Difference
     low: Difference
     high: Difference
-    is_balanced: bool = False  # Of balanced accuracy, which is fair to a classifier with a target.
+    is_balanced: bool = False  # Of balanced accuracy. A comparison's are of plain accuracy.
 
     @classmethod
     def of(cls, won: int, lost: int, difference: float, discord: float, groups: float) -> Self:

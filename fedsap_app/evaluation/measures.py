@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from statistics import fmean
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, Field, NonNegativeInt
 
@@ -83,6 +83,15 @@ class ClassMeasures(Figures):
     average_precision: Fraction | None = None
 
 
+class Found(BaseModel):
+    """How often a classifier finds one class, on held-out images."""
+
+    share: Fraction
+    groups: float = Field(gt=0, le=1e9)
+    where: Literal["here", "elsewhere"]
+    wrongly: Fraction | None = None  # The share of the other images that get its name.
+
+
 class Measures(Figures):
     accuracy: Fraction | None = None
     balanced_accuracy: Fraction | None = None
@@ -91,6 +100,8 @@ class Measures(Figures):
     # The means over the classes that have a threshold, or else over all of several labels.
     sensitivity: Fraction | None = None
     specificity: Fraction | None = None
+    missed: Fraction | None = None  # With `target.normal`: findings that are called normal.
+    false_alarms: Fraction | None = None  # And normal cases that are called a finding.
     baseline: Fraction | None = None  # The accuracy of always naming the commonest class.
     test_images: NonNegativeInt = 0
     test_groups: NonNegativeInt = 0
@@ -98,6 +109,9 @@ class Measures(Figures):
     classes_tested: NonNegativeInt = 0
     per_class: dict[str, ClassMeasures] = Field(default_factory=dict)
     # What a run adds.
-    classes_named: NonNegativeInt | None = None
+    classes_named: NonNegativeInt | None = None  # Those that it can give as an answer at all.
+    named: list[str] | None = None  # Those that it is shown to find more often than by chance.
+    found: dict[str, Found] = Field(default_factory=dict)
+    overall: Fraction | None = None  # The mean of `found` over all the federation's classes.
     validation: Fraction | None = None  # Accuracy on the site's validation images.
     all_classes: Fraction | None = None  # Balanced accuracy on all simulated sites' test images.

@@ -15,7 +15,9 @@ from fedsap_app.geometry.metrics import accuracy, balanced_accuracy
 RANKING_EFFICIENCY = 0.75
 
 
-def measure(predictions: Predictions, classes: Sequence[str]) -> Measures:
+def measure(
+    predictions: Predictions, classes: Sequence[str], normal: int | None = None
+) -> Measures:
     named, truth, groups = predictions.named, predictions.truth, predictions.decision_groups
     if (plain := accuracy(named, truth)) is None:
         return Measures()
@@ -42,6 +44,10 @@ def measure(predictions: Predictions, classes: Sequence[str]) -> Measures:
             if known := [share for share in shares if share]:
                 mean = Estimate.mean(known)
                 estimates[name] = Estimate(mean.value, min(mean.groups, cases))
+    if normal is not None:
+        for name, mark in ("missed", 0), ("false_alarms", 1):
+            if right := _share(predictions, normal, mark):
+                estimates[name] = Estimate(1 - right.value, right.groups)
     counts = task.options(task.counts(predictions.targets, task.outputs(len(classes))))
     return Measures.of(
         estimates,
@@ -60,7 +66,7 @@ def measure_gain(ours: Tensor, alone: Tensor, groups: Tensor, strata: Tensor | N
     leads = group_sums(weights * (ours.double() - alone.double()), groups)
     discord = float((leads.square() / group_sums(weights, groups)).sum())
     won, lost = int((ours & ~alone).sum()), int((alone & ~ours).sum())
-    lead = (won - lost) / len(groups) if strata is None else float(leads.sum().clamp(-1, 1))
+    lead = (won - lost) / len(groups) if strata is None else round(float(leads.sum()), 12)
     gain = Gain.of(won, lost, lead, discord, effective_groups(weights, groups))
     return gain.model_copy(update={"is_balanced": strata is not None})
 

@@ -33,6 +33,7 @@ class ThresholdFitter:
     share_minimum: int
     classes: list[int]
     held: Tensor  # [absent and present, all classes]: the site's training cases.
+    has_prior: bool = True  # Whether the scores hold the site's class frequencies.
 
     @classmethod
     def of(
@@ -75,6 +76,8 @@ class ThresholdFitter:
 
     def _prior(self, label: int) -> float:
         """Scores are counted without it, since a class is commoner at some sites than at others."""
+        if not self.has_prior:
+            return 0.0
         absent, present = self.held[:, label] + 0.5
         return float((present / absent).log())
 

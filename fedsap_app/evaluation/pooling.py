@@ -12,7 +12,7 @@ from fedsap_app.evaluation.measures import ClassMeasures, Estimate, Figures, Mea
 from fedsap_app.evaluation.scores import RULES, Scores
 
 WITH_INTERVALS: tuple[str, ...] = ("accuracy", "balanced_accuracy", "auroc", "average_precision")
-WITH_INTERVALS += ("sensitivity", "specificity")
+WITH_INTERVALS += ("sensitivity", "specificity", "missed", "false_alarms", "overall")
 Cells = Iterable[tuple[int, int, int]]
 
 
@@ -33,7 +33,7 @@ def mean_model(scores: Iterable[Scores], field: str = "model") -> dict[str, Any]
     if cases := sum(model.test_cases or 0 for model, _ in sites):
         others["test_cases"] = cases
     return Measures.of(estimates, **others).model_dump(
-        exclude={"per_class", "classes_named", "classes_tested"}
+        exclude={"per_class", "classes_named", "classes_tested", "named", "found"}
     )
 
 

@@ -1,6 +1,5 @@
 """A client's evaluation results, in the form in which they are sent and stored."""
 
-import math
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -10,12 +9,10 @@ from fedsap_app.evaluation.gain import Gain
 from fedsap_app.evaluation.measures import Fraction, Measures, Word
 from fedsap_app.tasks.operating_point import OperatingPoint
 
-# Between the bins of a class's probability: 0.0001 to 0.9999, in equal steps of the log odds.
-EDGES = tuple(1 / (1 + math.exp(-step)) for step in range(-9, 10))
-TENTHS = 10
+ROC_BINS, TENTHS = 20, 10
 Count = Annotated[int, Field(ge=0, le=10**8)]
 Confusion = list[tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt]]  # True, predicted, count.
-Histogram = Annotated[list[Count], Field(min_length=len(EDGES) + 1, max_length=len(EDGES) + 1)]
+Histogram = Annotated[list[Count], Field(min_length=ROC_BINS, max_length=ROC_BINS)]
 MEASURES = ("accuracy", "balanced_accuracy", "validation")
 RULES = ("head", "prototype", "all_classes")
 REPRESENTATION = {  # What users see of `Representation`: each title, and whether it is an accuracy.
@@ -88,6 +85,12 @@ class Scores(BaseModel):
     copies: Fraction = 0.0  # The share of the site's images that have a copy.
     sites_per_group: float = Field(1.0, ge=1, le=10**4)  # Over 1 if simulated sites share groups.
 
+    @property
+    def names_more_than_alone(self) -> bool:
+        """Then its own images favour training alone, which has fewer ways to be wrong."""
+        ours, alone = self.model, self.alone and self.alone.model
+        return bool(ours and alone and (ours.classes_named or 0) > (alone.classes_named or 0))
+
     def withholding(self, labels: set[int], classes: Sequence[str]) -> "Scores":
         """Without what is said of these classes in particular."""
         hidden = {classes[label] for label in labels}
@@ -106,4 +109,6 @@ class Scores(BaseModel):
             None, (told.model, told.unseen, told.alone.model if told.alone else None)
         ):
             model.per_class = {n: each for n, each in model.per_class.items() if n not in hidden}
+            model.found = {n: each for n, each in model.found.items() if n not in hidden}
+            model.named = model.named and [n for n in model.named if n not in hidden]
         return told

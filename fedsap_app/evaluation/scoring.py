@@ -8,6 +8,7 @@ from fedsap_app.evaluation.scores import ByRule, OwnImages, Scores
 from fedsap_app.geometry.bank import class_prototypes
 from fedsap_app.geometry.metrics import accuracy, balanced_accuracy, confusion, silhouette
 from fedsap_app.geometry.novelty import distance, left_out_distance, threshold
+from fedsap_app.geometry.parts import Parts
 from fedsap_app.geometry.rules import Rules
 from fedsap_app.models.embedding import embed
 from fedsap_app.models.network import Network
@@ -77,18 +78,20 @@ def evaluate(
     )
 
 
-def known_region(network: Network, rules: Rules, data: ClientData) -> tuple[Tensor, float | None]:
+def known_region(
+    network: Network, rules: Rules, data: ClientData, parts: Parts | None
+) -> tuple[Tensor, float | None]:
     """The centres of the classes that a client can name, and how far from them to give up."""
+    parts = parts and Parts.read(moved(parts.tensors(), CPU))
+    others = [] if rules.others is None else [rules.others[rules.others.any(1)].float().cpu()]
     if not len(data.train):
-        assert rules.centres is not None
-        centres, images = [rules.centres.float().cpu()], data.unlabelled
-        return centres[0], threshold(distance(embed(network, images)[0].cpu(), centres[0]))
+        features = embed(network, data.unlabelled)[0].cpu()
+        return others[0], threshold(distance(features, others[0], parts))
     known = data.train.task.decisions(data.train.labels.cpu())
     features, labels = data.storable_features(network).cpu()[known.rows], known.outputs
-    centres = [class_prototypes(features, labels)[1]]
-    centres += [rules.bank.prototypes[rules.bank.present].cpu()] if rules.bank else []
-    centres += [] if rules.centres is None else [rules.centres.float().cpu()]
-    held_out = distance(on_cpu(network, data.validation)[0], torch.cat(centres))
+    bank = [rules.bank.prototypes[rules.bank.present].cpu()] if rules.bank else []
+    centres = torch.cat([class_prototypes(features, labels)[1], *bank, *others])
+    held_out = distance(on_cpu(network, data.validation)[0], centres, parts)
     if len(held_out) < ENOUGH_FOR_A_THRESHOLD:
-        held_out = torch.cat([held_out, left_out_distance(features, labels)])
-    return torch.cat(centres), threshold(held_out)
+        held_out = torch.cat([held_out, left_out_distance(features, labels, parts)])
+    return centres, threshold(held_out)

@@ -12,6 +12,7 @@ from fedsap_app.evaluation.scores import Scores
 MANY_COPIES = 0.1  # Of a site's images. Public sets of photographs have a few percent.
 LEAST_SKILL = 1 / 3  # Of the way from chance to perfect, for a lead that may still be chance.
 COINCIDENCE = 0.9
+NOT_NAMED = "class-not-named"
 NAMED = 12  # The warnings of one kind that are shown in full.
 
 
@@ -22,6 +23,9 @@ class Problem(NamedTuple):
 
 
 def site_warnings(site: str, scores: Scores, classes: Sequence[str]) -> Iterator[Problem]:
+    """`site` is what the texts call it."""
+    if scores.model and scores.model.named is not None and len(scores.model.named) < len(classes):
+        yield Problem(NOT_NAMED, site, f"{site}'s classifier {_not_named(scores.model, classes)}")
     if scores.model and (text := without_skill(scores.model)):
         yield Problem("no-skill", site, f"{site}'s classifier {text}")
     if scores.untested:
@@ -54,13 +58,30 @@ def site_warnings(site: str, scores: Scores, classes: Sequence[str]) -> Iterator
             f"{site}'s threshold rests on too few held-out cases for {each}, so it may miss the "
             f"target by far. It needs {next(iter(weak.values())).needed}. Add cases or sites.",
         )
-    if scores.gain and scores.gain.verdict == "loses":
+    if scores.gain and scores.gain.verdict == "loses" and not scores.names_more_than_alone:
         yield Problem(
             "worse-than-alone",
             site,
             f"{site} does worse than alone on its own test images: {scores.gain} points. That is "
             "more than chance.",
         )
+
+
+def _not_named(model: Measures, classes: Sequence[str]) -> str:
+    lacking = [name for name in classes if name not in (model.named or ())]
+    each = [
+        f"{name} (found in {found.share:.0%} of {found.groups:.0f} cases)"
+        if (found := model.found.get(name))
+        else f"{name} (not measured)"
+        for name in lacking
+    ]
+    remedy = "Add images of such a class, from more cases."
+    if model.classes_named is not None and model.classes_named < len(classes):
+        remedy = (
+            f"It can answer with only {model.classes_named} of the {len(classes)} classes. With "
+            "the own-images preset, a site can give every class that another site shares."
+        )
+    return f"is not shown to name {listing(each, 6)}. {remedy}"
 
 
 def without_skill(model: Measures) -> str | None:
@@ -109,11 +130,16 @@ def classes_that_are_sites(holdings: Mapping[str, Mapping[str, int]]) -> Iterato
             )
 
 
-def in_short(warnings: Sequence[Mapping[str, str]]) -> list[str]:
-    """The texts of `summary.json`'s warnings, or as many as a reader would read."""
+def in_short(warnings: Sequence[Mapping[str, str]], by_site: bool = True) -> list[str]:
+    """The texts of `summary.json`'s warnings, or as many as a reader would read.
+
+    Classes that are not named come first. Clients that were drawn by lot share one such warning.
+    """
     texts = []
-    for kind in dict.fromkeys(warning["kind"] for warning in warnings):
+    for kind in dict.fromkeys([NOT_NAMED, *(warning["kind"] for warning in warnings)]):
         same = [warning["text"] for warning in warnings if warning["kind"] == kind]
+        if kind == NOT_NAMED and len(same) > 1 and not by_site:
+            same = [f"{len(same)} classifiers are not shown to name every class. See summary.json."]
         texts += same[:NAMED]
         texts += [f"summary.json has {len(same) - NAMED} more like that."] * (len(same) > NAMED)
     return texts

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fedsap_app.geometry.groups import balanced_weights, effective_groups
-from fedsap_app.geometry.rules import RULED_OUT
+from fedsap_app.geometry.rules import is_possible
 
 FLOOR = 1e-3  # On a label's probability, so that one wrong label cannot decide.
 VALUES_AT_ONCE = 10**6
@@ -43,7 +43,9 @@ def softened_temperature(scores: Tensor, labels: Tensor, groups: Tensor) -> floa
     candidates = torch.logspace(-0.5, 2.5, 13)
     if not len(labels):
         return float(candidates.median())
-    weights, possible = balanced_weights(labels), (scores > RULED_OUT / 1e6).double()
+    rows = slice(None, None, 1 + scores.numel() // VALUES_AT_ONCE)
+    scores, labels, groups = scores[rows], labels[rows], groups[rows]
+    weights, possible = balanced_weights(labels), is_possible(scores).double()
     doubt = 1 / (effective_groups(weights, groups) + 2)
     targets = (1 - doubt) * F.one_hot(labels, scores.shape[1])
     targets = targets + doubt * possible / possible.sum(1, keepdim=True)

@@ -10,9 +10,12 @@ import torch
 from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
-from fedsap_app.common.tensors import Record, moved
+from fedsap_app.common.tensors import Record, moved, total
 from fedsap_app.geometry.bank import class_sums
 from fedsap_app.geometry.rules import RULED_OUT
+
+PROBES = 16
+PRIOR_IMAGES_PER_FEATURE = 3  # What the sphere that a covariance is shrunk to counts for.
 
 
 @dataclass(frozen=True)
@@ -47,8 +50,7 @@ class Moments(Record):
         return self.read(moved(self.tensors(), device))
 
     def __add__(self, other: Self) -> Self:
-        theirs = other.tensors()
-        return self.read({name: ours + theirs[name] for name, ours in self.tensors().items()})
+        return total([self, other])
 
     def __mul__(self, weight: float) -> Self:
         return self.read({name: each.double() * weight for name, each in self.tensors().items()})
@@ -110,36 +112,38 @@ def oracle_shrinkage(covariance: Tensor, images: float) -> float:
     return min(float((mean_square + mean_variance**2) / spread), 1.0) if spread > 0 else 1.0
 
 
-def fit_discriminant(moments: Moments, shrinkage: float | None) -> tuple[Tensor, Tensor]:
-    """Weights [classes, dim] and biases [classes] of the scores hᵀS⁻¹μ − ½μᵀS⁻¹μ, without priors.
-
-    S is the pooled within-class covariance, moved towards a sphere by `shrinkage`; None derives
-    that from the moments. Classes without images are ruled out.
-    """
-    (matrix,) = fit_discriminants(moments, [shrinkage])
-    return matrix[:, :-1].contiguous(), matrix[:, -1].contiguous()
+def usual_shrinkage(covariance: Tensor, images: float) -> float:
+    """More than the oracle's, which aims at the covariance and not at telling classes apart."""
+    prior = PRIOR_IMAGES_PER_FEATURE * len(covariance)
+    return max(oracle_shrinkage(covariance, images), prior / (prior + images))
 
 
 def fit_discriminants(moments: Moments, shrinkages: Sequence[float | None]) -> list[Tensor]:
-    """The same for each shrinkage, as a matrix [classes, dim + 1]: weights, then the bias."""
-    return fit_to_means(moments.counts, moments.means, moments.within(), shrinkages)
+    """For each shrinkage, the scores hᵀS⁻¹μ − ½μᵀS⁻¹μ as a matrix [classes, dim + 1].
 
-
-def fit_to_means(
-    counts: Tensor, means: Tensor, within: Tensor, shrinkages: Sequence[float | None]
-) -> list[Tensor]:
-    images, dim, matrices = float(counts.sum()), len(within), []
-    covariance = within / max(images, 1)
+    S is the covariance within classes, moved towards a sphere by the shrinkage; None derives that
+    from the moments. Every class counts the same, and those without images are ruled out. The
+    noise in a mean of n images adds tr(S⁻¹Σ) / n to μᵀS⁻¹μ, which would count against rare classes,
+    so that is taken off.
+    """
+    counts, means, matrices = moments.counts, moments.means, []
+    images = float(counts.sum())
+    covariance, dim = moments.within() / max(images, 1), means.shape[1]
     variance = float(covariance.trace()) / dim
     if variance < 1e-10:  # One image per class: all that is left is the nearest mean.
         shrinkages, variance = [1.0] * len(shrinkages), 1 / dim
+    signs = torch.randint(2, (dim, PROBES), generator=torch.Generator().manual_seed(0))
+    probes = (2 * signs - 1).to(covariance)  # Hutchinson's, which estimate a trace.
     for shrinkage in shrinkages:
-        gamma = oracle_shrinkage(covariance, images) if shrinkage is None else shrinkage
+        gamma = shrinkage or usual_shrinkage(covariance, images)
         shrunk = (1 - gamma) * covariance
         shrunk.diagonal().add_(gamma * variance)
-        weights = means / variance if gamma == 1 else solve(shrunk, means.T).T
-        biases = torch.where(counts > 0, -(weights * means).sum(1) / 2, RULED_OUT)
-        matrices.append(torch.column_stack([weights, biases]).float())
+        columns = torch.cat([means.T, probes], 1)
+        solved = columns / variance if gamma == 1 else solve(shrunk, columns)
+        weights, probed = solved[:, :-PROBES].T, solved[:, -PROBES:]
+        noise = (probed * (covariance @ probes)).sum() / PROBES / counts.clamp(min=1)
+        biases = (noise - (weights * means).sum(1)) / 2
+        matrices.append(torch.column_stack([weights, biases.where(counts > 0, RULED_OUT)]).float())
     return matrices
 
 

@@ -41,16 +41,10 @@ def standard_error(values: Tensor, weights: Tensor, groups: Tensor) -> float:
 
 
 def clearly_better(ours: Tensor, theirs: Tensor, labels: Tensor, groups: Tensor) -> bool:
-    """Of two sets of answers [images], each right or not: a lead that chance would seldom give.
-
-    It must show in accuracy or in balanced accuracy, while the other is not behind as clearly.
-    """
-    leads = [
-        group_sums(weights * (ours.double() - theirs.double()), groups)
-        for weights in (even_weights(labels), balanced_weights(labels))
-    ]
-    errors = [float(lead.sum() / (lead.norm() + 1e-12)) for lead in leads]
-    return max(errors) > CLEAR_LEAD and min(errors) > -CLEAR_LEAD
+    """Whether the first answers [images], each right or not, lead in balanced accuracy by more
+    than chance would give."""
+    leads = group_sums(balanced_weights(labels) * (ours.double() - theirs.double()), groups)
+    return float(leads.sum() / (leads.norm() + 1e-12)) > CLEAR_LEAD
 
 
 def assign_folds(labels: Tensor, groups: Tensor, folds: int) -> Tensor:

@@ -7,7 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fedsap_app.geometry.adaptation import SHARPNESS
 from fedsap_app.geometry.calibration import softened_temperature
+from fedsap_app.geometry.folds import FOLDS, Samples
 from fedsap_app.geometry.groups import (
     CLEAR_LEAD,
     assign_folds,
@@ -23,7 +25,6 @@ from fedsap_app.geometry.label_moments import (
     with_prior,
 )
 from fedsap_app.geometry.rules import RULED_OUT, HeldOut, Rules, linear_scores
-from fedsap_app.geometry.trust import FOLDS, SHARPNESS, Samples
 
 SHRINKAGES = (0.75, 0.9, 0.6, 0.3, 0.1)  # The first serves where nothing can be held out.
 OUTLINE_WEIGHT = 0.3  # Of the others' covariance, of which a site has only the outline.
@@ -76,7 +77,7 @@ def fit_labels(
     train: Samples,
     validation: Samples,
     others: LabelMoments | None,
-    trust: float | None,
+    is_trusted: bool,
     has_whole_matrix: bool,
     shrinkage: float | None,
 ) -> LabelFit:
@@ -103,7 +104,7 @@ def fit_labels(
     def scores(matrices: Tensor, features: Tensor) -> Tensor:
         return features @ matrices[..., :-1].mT + matrices[..., None, :, -1]
 
-    matrices, folds = fit(own), assign_folds(_rarest(train.labels), train.groups, FOLDS)
+    matrices, folds = fit(own), label_folds(train.labels, train.groups)
     whole = Samples(*map(torch.cat, zip(train, validation, strict=True)))
     held_out = scores(matrices, whole.features)
     for rows in ((folds == fold).nonzero().flatten() for fold in folds.unique()):
@@ -116,7 +117,7 @@ def fit_labels(
         n = min(range(len(heats)), key=lambda n: judge.mean_error(tested[n] / heats[n]))
         best.append((fitted[n] / heats[n][:, None], tested[n] / heats[n], shrinkages[n]))
     (alone, alone_tested, _), (ratios, tested, gamma) = best[0], best[-1]
-    keeps_own = judge.leads(alone_tested, tested, CLEAR_LEAD) & (trust is None)
+    keeps_own = judge.leads(alone_tested, tested, CLEAR_LEAD) & (not is_trusted)
     matrix = with_prior(torch.where(keeps_own[:, None], alone, ratios), own.counts)
     odds = torch.where(keeps_own, alone_tested, tested) + prior_odds(own.counts)
     facts = {"shrinkage": gamma}
@@ -168,7 +169,8 @@ def head_or_bank(
     return as_pairs(torch.where((is_better & (evidence > 0))[:, None], theirs, blend))
 
 
-def _rarest(marks: Tensor) -> Tensor:
-    """A label for each image, by which to spread the images over folds."""
+def label_folds(marks: Tensor, groups: Tensor) -> Tensor:
+    """Each image's fold. Images are spread over the folds by their rarest label."""
     is_present = F.pad(marks == 1, (0, 1), value=True)
-    return torch.where(is_present, is_present.sum(0), len(marks) + 1).argmin(1)
+    rarest = torch.where(is_present, is_present.sum(0), len(marks) + 1).argmin(1)
+    return assign_folds(rarest, groups, FOLDS)

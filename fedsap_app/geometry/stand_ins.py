@@ -4,8 +4,10 @@ A model holds its classes' means, and the mean of one image is that image's feat
 class is moved at random, until its mean lies as far from its images as a shared class's does.
 """
 
-from dataclasses import dataclass
+import secrets
+from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,7 +20,8 @@ LEAST_SPREAD = 0.05  # Of the features' squared length, where a site's classes s
 @dataclass(frozen=True)
 class StandIns:
     minimum: int = 1  # A class with that many groups keeps its features.
-    seed: int = 0  # Whoever knows it can undo the move.
+    # Whoever knows the seed can undo the move.
+    seed: int = field(default_factory=lambda: secrets.randbits(128), repr=False)
 
     def of(self, features: Tensor, labels: Tensor, groups: Tensor) -> Tensor:
         """`features` [images, dim] with the same length each, and the rare classes moved."""
@@ -26,11 +29,12 @@ class StandIns:
         counts = group_counts(classes, groups, max(classes.tolist(), default=0) + 1)
         if not (is_rare := counts[classes] < self.minimum).any():
             return features
-        exact, random = features.cpu().double(), torch.Generator().manual_seed(self.seed)
+        # PyTorch's generator would use only 32 bits of the seed.
+        exact, random = features.cpu().double(), np.random.default_rng(self.seed)
         covariance = _spread(exact, classes, len(counts))
         # A class's draw follows from its place among the rare ones, which other sites leave alone.
         rare, places = classes[is_rare].unique(return_inverse=True)
-        draws = torch.randn(len(rare), exact.shape[1], generator=random, dtype=torch.float64)
+        draws = torch.from_numpy(random.standard_normal((len(rare), exact.shape[1])))
         missing = (1 / counts[rare] - 1 / self.minimum).sqrt()[:, None]
         moved = exact[is_rare] + (missing * draws @ torch.linalg.cholesky(covariance).T)[places]
         lengths = exact[is_rare].norm(dim=1, keepdim=True)

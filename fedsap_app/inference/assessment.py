@@ -13,6 +13,7 @@ from fedsap_app.evaluation.predictions import Predictions
 from fedsap_app.geometry.metrics import confusion
 
 WIDEST_MATRIX = 30
+ERRORS = {"missed": "Findings missed", "false_alarms": "False alarms"}
 
 
 class Assessment(Measures):
@@ -31,9 +32,9 @@ class Assessment(Measures):
 
     @classmethod
     def of_predictions(
-        cls, predictions: Predictions, classes: Sequence[str], **facts: object
+        cls, predictions: Predictions, classes: Sequence[str], normal: int | None, **facts: object
     ) -> "Assessment":
-        measures = measure(predictions, classes)
+        measures = measure(predictions, classes, normal)
         names = sorted(measures.per_class, key=natural_order)
         rows: dict[str, dict[str, int]] = {n: {} for n in names if predictions.task.is_exclusive}
         cells = confusion(predictions.named, predictions.truth, len(classes)) if rows else []
@@ -53,9 +54,14 @@ class Assessment(Measures):
         lines = table(
             [
                 ["Images", f"{self.images}{groups}"],
+                ["Balanced accuracy", self.text("balanced_accuracy")],
+                *(
+                    [title, self.text(name)]
+                    for name, title in ERRORS.items()
+                    if self.estimate(name)
+                ),
                 ["Accuracy", self.text("accuracy")],
                 ["Always the commonest class", percent(self.baseline)],
-                ["Balanced accuracy", self.text("balanced_accuracy")],
                 ["AUROC", self.text("auroc")],
                 ["Average precision", self.text("average_precision")],
                 ["Calibration error", percent(self.calibration_error)],

@@ -20,7 +20,6 @@ from fedsap_app.inference.assessment import Assessment
 from fedsap_app.inference.export import export_onnx
 from fedsap_app.inference.finding import find_images
 from fedsap_app.inference.labelled import read_labelled
-from fedsap_app.inference.pipeline import Answering
 from fedsap_app.inference.prediction import Prediction
 from fedsap_app.inference.stored_model import StoredModel
 from fedsap_app.inference.training_images import IMAGES, TrainingImages
@@ -31,6 +30,7 @@ class Classifier:
 
     `rule` takes another of a paper's rules instead: `head`, `prototype` or `all-classes`. `trust`
     repeats the import path of a user's own architecture, which is called only if it is given.
+    With `classes` (a list, or a text like "A,B") it chooses among those only.
     Raises `InputError` if `folder` is no model, or is damaged.
 
         [each.label for each in Classifier("runs/first/clients/north").predict("new-photos")]
@@ -42,12 +42,13 @@ class Classifier:
         rule: str | None = None,
         device: str = "auto",
         trust: str | None = None,
+        classes: str | Sequence[str] = (),
     ) -> None:
-        self._model = model = StoredModel(folder, rule, device, trust)
+        self._model = model = StoredModel(folder, rule, device, trust, classes)
         self._card, self._readout, self._task = model.card, model.readout, model.task
         self.classes = list(model.card.classes)
-        self.rule = model.pipeline.rule.replace("_", "-")
-        self.calibrated = model.card.temperatures[model.pipeline.rule] is not None
+        self.rule = model.classifier.rule.replace("_", "-")
+        self.calibrated = model.card.temperatures[model.classifier.rule] is not None
         self.threshold = model.card.unknown_beyond  # None if the model cannot tell unknown images.
         # The probability from which a class is named, where a target has set one.
         self.class_thresholds = {self.classes[n]: p for n, p in model.readout.thresholds.items()}
@@ -153,6 +154,7 @@ class Classifier:
         return Assessment.of_predictions(
             replace(predictions, probabilities=shares),
             classes,
+            self._readout.normal,
             rule=self.rule,
             unknown_classes=unknown,
             training_images_left_out=0 if include_training else trained,
@@ -186,7 +188,7 @@ class Classifier:
     def export_onnx(self, path: str | Path) -> None:
         """Write one ONNX file with the class names and the preprocessing in its metadata."""
         export_onnx(
-            Answering(self._model.pipeline, self._readout).eval(),
+            self._model.pipeline,
             self._card,
             self.rule,
             Path(path),

@@ -14,11 +14,11 @@ from fedsap_app.common.files import replacing
 from fedsap_app.data.pixels import NEARLY_WHITE
 from fedsap_app.data.window import spelt
 from fedsap_app.inference.folder import ModelCard
-from fedsap_app.inference.pipeline import Answering
+from fedsap_app.inference.pipeline import Pipeline
 
 
 def export_onnx(
-    pipeline: Answering, card: ModelCard, rule: str, path: Path, device: torch.device
+    pipeline: Pipeline, card: ModelCard, rule: str, path: Path, device: torch.device
 ) -> None:
     if find_spec("onnxscript") is None:
         raise InputError("ONNX export needs the onnx extra: pip install '.[onnx]'.")
@@ -48,7 +48,7 @@ def export_onnx(
         rule=rule,
         preprocessing="\n".join(f"{n}. {step}" for n, step in enumerate(_steps(card), 1)),
     )
-    readout = pipeline.readout
+    readout = pipeline.classifier.readout
     program.model.metadata_props.update(
         task=readout.task, unit="group" if readout.pooling else "image"
     )

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field
 
-from fedsap_app.common.errors import InputError, listing
+from fedsap_app.common.errors import InputError, listing, suggest
 from fedsap_app.common.files import (
     FORMAT,
     file_digest,
@@ -17,14 +17,15 @@ from fedsap_app.common.files import (
     scratch_folder,
     write_secret,
 )
-from fedsap_app.common.names import fold, tidy
+from fedsap_app.common.names import MODEL, fold, tidy
 from fedsap_app.common.stored import damaged, read_stored
-from fedsap_app.common.tensors import Tensors, load_tensors, save_tensors, under
+from fedsap_app.common.tensors import CPU, Tensors, load_tensors, moved, save_tensors, under
 from fedsap_app.config.registry import METHODS, traits_of
 from fedsap_app.data.window import Rendering
 from fedsap_app.evaluation.scores import Scores
 from fedsap_app.geometry.rules import Rules
 from fedsap_app.migrations.checksums import model_predates_checksums
+from fedsap_app.migrations.classifiers import read_rules
 from fedsap_app.migrations.images import with_rendering
 from fedsap_app.migrations.scores import with_model
 from fedsap_app.models import trained
@@ -53,6 +54,14 @@ class ModelCard(BaseModel):
     unknown_beyond: float | None = None  # The distance past which an image is of no known class.
     readout: Readout = Readout()
     scores: Scores
+
+    def number_of(self, name: str) -> int:
+        """Raises `InputError` unless the model has a class of that name."""
+        spell = tidy if self.match_case else fold
+        numbers = {spell(each): number for number, each in enumerate(self.classes)}
+        if spell(name) not in numbers:
+            raise InputError(f"This model has no class {name!r}. {suggest(name, self.classes)}")
+        return numbers[spell(name)]
 
     def keys_of(self, own: Mapping[str, str]) -> list[str]:
         """For each class, its key among a site's `own`, or else one that the site does not have."""
@@ -109,11 +118,19 @@ def read_card(folder: Path) -> ModelCard:
 def nameable_classes(folder: Path) -> list[str]:
     """Those that the model can give as an answer. It lists the whole federation's."""
     card = read_card(folder)
-    tensors = read_tensors(folder, card)
+    return nameable_in(read_tensors(folder, card), card, card.default_rule)
+
+
+def nameable_in(tensors: Tensors, card: ModelCard, rule: str) -> list[str]:
+    tensors = moved(tensors, CPU)
     is_shared = card.method not in METHODS or traits_of(card.method).shares_classifier
-    rules, bias = Rules.from_tensors(under("rules/", tensors)), tensors.get("network/head.bias")
-    nameable = rules.nameable(card.default_rule, bias, is_shared)
+    rules, bias = rules_in(tensors, card), tensors.get("network/head.bias")
+    nameable = rules.nameable(rule, bias, is_shared)
     return list(compress(card.classes, card.readout.learning_task.of_classes(nameable).tolist()))
+
+
+def rules_in(tensors: Tensors, card: ModelCard) -> Rules:
+    return read_rules(under("rules/", tensors), MODEL in card.temperatures)
 
 
 def _digest(card: dict[str, object]) -> str:

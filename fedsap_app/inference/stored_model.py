@@ -1,5 +1,6 @@
 """A model folder, loaded: from files, arrays or a site's list of images to features and scores."""
 
+import csv
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedsap_app.common.errors import InputError, suggest
+from fedsap_app.common.errors import InputError, listing, suggest
 from fedsap_app.common.tensors import moved, under
 from fedsap_app.config.plugins import is_import_path, look_in_working_directory
 from fedsap_app.data.client_images import ClientImages
@@ -18,15 +19,24 @@ from fedsap_app.data.dataset import Pixels
 from fedsap_app.data.formats.files import UnreadableImage
 from fedsap_app.data.pixels import conform, decode_frames
 from fedsap_app.geometry.novelty import distance
-from fedsap_app.geometry.rules import Rules
-from fedsap_app.inference.folder import COPY_AGAIN, ENCODER, TENSORS, read_card, read_tensors
+from fedsap_app.geometry.parts import Parts
+from fedsap_app.inference.folder import (
+    COPY_AGAIN,
+    ENCODER,
+    TENSORS,
+    nameable_in,
+    read_card,
+    read_tensors,
+    rules_in,
+)
 from fedsap_app.inference.pipeline import Pipeline
 from fedsap_app.models.embedding import embed
 from fedsap_app.models.front import Front
 from fedsap_app.models.network import as_input, build_network
 from fedsap_app.models.weights import locate_weights
+from fedsap_app.tasks.classifier import SiteClassifier
 from fedsap_app.training.devices import choose_device
-from fedsap_app.training.inputs import load_inputs
+from fedsap_app.training.inputs import Patches, load_inputs
 
 BATCH = 32
 
@@ -57,6 +67,7 @@ class StoredModel:
         rule: str | None = None,
         device: str = "auto",
         trust: str | None = None,
+        classes: str | Sequence[str] = (),
     ) -> None:
         self.folder = folder = Path(folder).expanduser().absolute()
         self.card = card = read_card(folder)
@@ -91,13 +102,31 @@ class StoredModel:
         network = build_network(blueprint, self.task.outputs(len(card.classes)), weights)
         try:
             network.load_state_dict(under("network/", tensors))
-            rules = Rules.from_tensors(under("rules/", tensors))
+            rules = rules_in(tensors, card)
+            parts = Parts.read(under("parts/", tensors)) if blueprint.patches else None
         except (RuntimeError, KeyError):
             raise InputError(f"{folder / TENSORS} is another run's. {COPY_AGAIN}") from None
         frozen = Front(blueprint, weights, self.device)
-        pipeline = Pipeline(frozen, network, rules, key, card.temperatures[key] or 1.0)
-        pipeline.centres = tensors.get("centres")
+        allowed = self._allowed(classes, nameable_in(tensors, card, key)) if classes else None
+        self.classifier = SiteClassifier(rules, key, card.temperatures[key], self.readout, allowed)
+        pipeline = Pipeline(frozen, parts, network, self.classifier, tensors.get("centres"))
         self.pipeline = pipeline.to(self.device).eval()
+
+    def _allowed(self, names: str | Sequence[str], nameable: list[str]) -> Tensor:
+        """The outputs that remain where only these classes occur. Thresholds of others go."""
+        known = self.card.classes
+        if isinstance(names, str):
+            names = [names] if names in known else next(csv.reader([names], skipinitialspace=True))
+        wanted = [self.card.number_of(name) for name in names]
+        is_wanted = torch.isin(torch.arange(len(known)), torch.tensor(wanted))
+        if lacking := [known[number] for number in wanted if known[number] not in nameable]:
+            raise InputError(
+                f"This model cannot name {listing(lacking)}. Choose --classes from: "
+                f"{listing(nameable, 20)}."
+            )
+        thresholds = {n: least for n, least in self.readout.thresholds.items() if n in wanted}
+        self.readout = self.readout.model_copy(update={"thresholds": thresholds})
+        return (self.task.by_option(is_wanted[None] / 2)[0] > 0).to(self.device)
 
     def of_files(self, files: Sequence[Path]) -> Scored:
         shape, rendering = self.card.blueprint.shape, self.card.rendering
@@ -130,15 +159,20 @@ class StoredModel:
         parts = [self._outputs(*embed(network, torch.zeros(0)))]
         while batch := list(islice(remaining, BATCH)):
             inputs = as_input(torch.from_numpy(np.stack(batch)).to(self.device))
-            parts.append(self._outputs(*network(self.pipeline.frozen(inputs))))
+            parts.append(self._outputs(*self.pipeline.embed(inputs)))
         return Outputs(*map(torch.cat, zip(*parts, strict=True)))
 
     def of_listed(self, images: ClientImages) -> Outputs:
         """For a site's own images, whose features are probably in the cache."""
-        inputs, _ = load_inputs(images, self.card.blueprint, self.weights, self.device)
+        source = images, self.card.blueprint, self.weights, self.device
+        inputs, _ = load_inputs(*source)
+        if parts := self.pipeline.parts:
+            batches = Patches(*source).batches(torch.arange(len(inputs)))
+            inputs = torch.cat([parts.features(tokens) for _, tokens in batches])
         return self._outputs(*embed(self.pipeline.network, inputs.to(self.device)))
 
     def _outputs(self, features: Tensor, logits: Tensor) -> Outputs:
-        centres, scores = self.pipeline.centres, self.pipeline.scores(features, logits)
-        far = torch.zeros(len(scores)) if centres is None else distance(features, centres)
+        centres, scores = self.pipeline.centres, self.classifier(features, logits)
+        parts = self.pipeline.parts
+        far = torch.zeros(len(scores)) if centres is None else distance(features, centres, parts)
         return Outputs(features.cpu(), scores.cpu(), far.cpu())

@@ -18,13 +18,13 @@ from fedsap_app.evaluation.scores import Representation
 from fedsap_app.evaluation.scoring import on_cpu
 from fedsap_app.execution.executor import execute
 from fedsap_app.execution.step import Objective, Step
-from fedsap_app.geometry.discriminant import Moments, fit_discriminant
+from fedsap_app.geometry.discriminant import Moments
 from fedsap_app.geometry.rules import Rules
 from fedsap_app.geometry.views import uniformity_loss, view_alignment_loss
 from fedsap_app.inference.folder import save_encoder
 from fedsap_app.methods.fedavg import FedAvg, FedAvgLearner
 from fedsap_app.methods.options import LabelFreeOptions
-from fedsap_app.models.network import Network, as_input
+from fedsap_app.models.network import Network, as_input, set_head
 from fedsap_app.runs.progress import Profile
 from fedsap_app.training.batches import Draw, at_least_two, forward, into_batches, start_training
 from fedsap_app.training.examples import ClientData
@@ -101,9 +101,9 @@ class TwoViewLearner(FedAvgLearner):
         """The encoder under a linear discriminant, fitted to the client's own labelled images."""
         features, _, labels = on_cpu(self.network, self.data.train)
         moments = Moments.of(features, labels, self.num_classes)
-        weight, bias = fit_discriminant(moments, None)
-        prior = (moments.counts.clamp(min=1) / len(labels)).log()
-        self.network.head.load_state_dict({"weight": weight, "bias": bias + prior})
+        matrix = self.task.fit_common(moments, None)
+        matrix[:, -1] += (moments.counts.clamp(min=1) / len(labels)).log()
+        set_head(self.network, matrix)
         return super().classifier()
 
     def assess(self, untrained: Network, pooled: ClientData) -> Representation | None:

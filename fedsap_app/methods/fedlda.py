@@ -1,4 +1,11 @@
-"""FedLDA: linear discriminant analysis on a frozen encoder, from moments sent once."""
+"""FedLDA: linear discriminant analysis on a frozen encoder, from moments that each site sends once.
+
+Behind DINOv2, the sites first learn the features together, also from sums:
+
+    round 1        sites send sums of their tokens, from which the part prototypes start
+    rounds 2 to 4  sites send sums of the patches that match each prototype best
+    round 5        sites send the moments of the resulting features
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -6,19 +13,30 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fedsap_app.common.tensors import Tensors, under
+from fedsap_app.common.tensors import Tensors, prefixed, total, under
+from fedsap_app.config.schema import PART_ROUNDS
 from fedsap_app.geometry.discriminant import Moments
-from fedsap_app.geometry.rules import RULED_OUT, Rules
+from fedsap_app.geometry.parts import (
+    SUMMARIES,
+    Parts,
+    PartSums,
+    TokenSums,
+    feature_count,
+    part_count,
+)
+from fedsap_app.geometry.rules import Rules, is_possible
 from fedsap_app.methods.method import Method
 from fedsap_app.methods.options import FedLDAOptions
 from fedsap_app.models.network import Network, set_head, under_linear_head
-from fedsap_app.privacy.outline import shared_moments
+from fedsap_app.privacy.outline import shared_moments, shared_token_sums
 from fedsap_app.protocol.checks import Rejected, Update, check_counts
 from fedsap_app.training.closed_form import discriminant
 from fedsap_app.training.learner import Learner, OtherSites
+from fedsap_app.training.patches import first_sums, over_folds, sums_by_fold, with_features
 
 UNSEEN_IMAGES = 0.1  # The prior counts a class that a site never saw as this many images.
 COUNTED = "counted"  # Sent to a site whose own moments are in the pooled ones.
+PARTS, TOKENS, FOLD_SUMS = "parts/", "tokens/", "folds/"
 
 
 def others_in(pooled: Tensors, own: Moments) -> Moments:
@@ -33,12 +51,26 @@ def check_moments(moments: Moments) -> None:
 class FedLDALearner(Learner):
     options: FedLDAOptions
     shared: Mapping[str, Tensor] = {}
+    fold_sums: PartSums | None = None  # This site's share in the final part prototypes.
+
+    @property
+    def is_learning_parts(self) -> bool:
+        return self.data.patches is not None and self.round <= PART_ROUNDS
+
+    def restore(self, snapshot: Tensors) -> None:
+        super().restore({k: v for k, v in snapshot.items() if not k.startswith(FOLD_SUMS)})
+        if saved := under(FOLD_SUMS, snapshot):
+            self.fold_sums = PartSums.read(saved)
 
     def receive(self, shared: Tensors) -> None:
         self.shared = shared
+        if parts := under(PARTS, shared):
+            self.parts = Parts.read(parts)
+        if self.parts and not self.is_learning_parts:
+            self.data = with_features(self.data, self.parts, self.fold_sums)
         if "weight" in shared:
             common = torch.column_stack([shared["weight"], shared["bias"]]).cpu()
-            if ((self.class_counts.cpu() > 0) & (common[:, -1] <= RULED_OUT / 2)).any():
+            if ((self.class_counts.cpu() > 0) & ~is_possible(common[:, -1])).any():
                 own = self.data.samples(self.network)[0]
                 common = self.task.with_unshared(common, own, self.options.shrinkage)
             set_head(self.network, common)
@@ -47,18 +79,31 @@ class FedLDALearner(Learner):
         return {}
 
     def upload(self) -> Tensors:
-        return shared_moments(self, self.network).tensors()
+        if not self.is_learning_parts:
+            return shared_moments(self, self.network).tensors()
+        if self.parts is None:
+            tokens, patches = first_sums(self.data, self.shared_rows, self.num_classes)
+            return prefixed(TOKENS, shared_token_sums(self, tokens).tensors()) | patches.tensors()
+        sums = sums_by_fold(self.data, self.shared_rows, self.num_classes, self.parts)
+        self.fold_sums = sums if self.round == PART_ROUNDS else None
+        return over_folds(sums).tensors()
+
+    def snapshot(self) -> Tensors:
+        kept = self.fold_sums.tensors() if self.fold_sums else {}
+        return super().snapshot() | prefixed(FOLD_SUMS, kept)
 
     def classifier(self) -> tuple[Network, Rules]:
-        if "weight" not in self.shared and (others := self.others()):
-            own = discriminant(self, self.network, others.moments, shrinkage=others.shrinkage)
+        if "weight" not in self.shared:
+            others = self.others()
+            moments = others.moments if others else None
+            own = discriminant(self, self.network, moments, shrinkage=self.options.shrinkage)
             self.choices = own.choices
             return own.network, own.rules
         network, rules = super().classifier()
         counts = self.class_counts.float().clamp(min=UNSEEN_IMAGES)
         prior = (counts / counts.sum()).log() if self.task.is_exclusive else None
-        centres = self.shared.get("centres")
-        return network, replace(rules, log_prior=prior, centres=centres, default="all_classes")
+        means = self.task.moments.read(dict(self.shared)).means
+        return network, replace(rules, log_prior=prior, others=means, default="all_classes")
 
     def others(self) -> OtherSites | None:
         if "scatter" not in self.shared:
@@ -68,41 +113,71 @@ class FedLDALearner(Learner):
 
 
 class FedLDA(Method):
-    """One round is enough. Further rounds only take in the sites that have not been heard yet."""
+    """Further rounds only take in the moments of the sites that have not been heard yet."""
 
     options: FedLDAOptions
     learner = FedLDALearner
+
+    @property
+    def feature_dim(self) -> int:
+        if not self.part_rounds:
+            return super().feature_dim
+        return feature_count(self.blueprint.backbone_dim or 0, self.num_classes)
 
     def initial_state(self) -> Tensors:
         return self.task.moments.empty(self.num_classes, self.feature_dim).tensors()
 
     def cohort(self, server_round: int) -> list[str]:
-        return [
-            name for name in super().cohort(server_round) if name not in self.progress.snapshots
-        ]
+        if server_round <= self.part_rounds:
+            return self.progress.learners
+        return [name for name in super().cohort(server_round) if name not in self.heard]
 
     def broadcast(self, state: Tensors) -> Tensors:
-        """The pooled moments, for each site to weigh against its own; or one classifier as well."""
-        total = self.task.moments.read(state)
-        if not total.counts.any():
-            return {}
-        if self.options.trust == "auto":
-            return total.tensors()
-        centres = total.means[total.counts > 0].float()
-        return total.tensors() | under("head/", state) | {"centres": centres}
+        """The parts, and the pooled moments for each site to adapt; or one classifier as well."""
+        parts, pooled = prefixed(PARTS, under(PARTS, state)), self.task.moments.read(state)
+        if not pooled.counts.any():
+            return parts
+        common = under("head/", state) if self.options.trust == "pooled" else {}
+        return parts | pooled.tensors() | common
 
     def personal(self, state: Tensors, client: str) -> Tensors:
-        return {COUNTED: torch.tensor(True)} if client in self.progress.snapshots else {}
+        return {COUNTED: torch.tensor(True)} if client in self.heard else {}
 
     def upload_template(self) -> Tensors:
-        return self.initial_state()
+        if self.progress.round >= self.part_rounds:
+            return self.initial_state()
+        dim, parts = self.blueprint.backbone_dim or 0, part_count(self.num_classes)
+        sums = PartSums(torch.zeros(2, parts).double(), torch.zeros(2, parts, dim).double())
+        if under(PARTS, self.state):
+            return sums.tensors()
+        tokens = TokenSums.of(torch.zeros(0, SUMMARIES + 1, dim))
+        return prefixed(TOKENS, tokens.tensors()) | sums.tensors()
 
     def check_upload(self, update: Update) -> None:
-        check_counts(update, self.progress.classes, self.task)
-        check_moments(self.task.moments.read(update.tensors))
+        if self.progress.round >= self.part_rounds:
+            check_counts(update, self.progress.classes, self.task)
+            check_moments(self.task.moments.read(update.tensors))
+            return
+        most = max([update.client.train_images, *update.client.counts.values()])
+        tokens, patches = under(TOKENS, update.tensors), PartSums.read(update.tensors)
+        if not patches.are_of_at_most(most) or (
+            tokens and not TokenSums.read(tokens).are_of_at_most(most)
+        ):
+            raise Rejected("its sums of patches cannot come from the images that it enrolled with")
 
     def aggregate(self, state: Tensors, updates: Sequence[Update]) -> Tensors:
+        if self.progress.round < self.part_rounds:
+            return state | prefixed(PARTS, _next_parts(state, updates).tensors())
         read = self.task.moments.read
-        total = sum((read(update.tensors) for update in updates), read(state))
-        common = self.task.fit_common(total, self.options.shrinkage)
-        return state | total.tensors() | {"head/weight": common[:, :-1], "head/bias": common[:, -1]}
+        pooled = sum((read(update.tensors) for update in updates), read(state))
+        common = self.task.fit_common(pooled, self.options.shrinkage)
+        head = {"head/weight": common[:, :-1], "head/bias": common[:, -1]}
+        return state | pooled.tensors() | head
+
+
+def _next_parts(state: Tensors, updates: Sequence[Update]) -> Parts:
+    patches = total(PartSums.read(update.tensors) for update in updates)
+    if parts := under(PARTS, state):
+        return Parts.read(parts).refined(patches)
+    tokens = total(TokenSums.read(under(TOKENS, update.tensors)) for update in updates)
+    return Parts.start(tokens, patches)

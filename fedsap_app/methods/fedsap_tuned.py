@@ -22,8 +22,7 @@ from fedsap_app.geometry.bank import Bank, pool
 from fedsap_app.geometry.curriculum import ramp
 from fedsap_app.geometry.discriminant import Moments
 from fedsap_app.geometry.pooled import Pooled
-from fedsap_app.geometry.rules import RULED_OUT, Rules
-from fedsap_app.geometry.trust import log_prior
+from fedsap_app.geometry.rules import Rules, only
 from fedsap_app.methods.fedavg import weighted_average
 from fedsap_app.methods.fedlda import COUNTED, check_moments, others_in
 from fedsap_app.methods.options import TunedOptions
@@ -129,12 +128,12 @@ class TunedLearner(PrototypeLearner):
         moments = moments or self.task.moments.read(self._moments(kind))
         if kind == PROTOTYPE:
             weight = self.options.scale * F.normalize(moments.means, dim=1)
-            bias = torch.where(moments.counts > 0, 0.0, RULED_OUT)
+            bias = only(moments.counts > 0)
             set_head(network, torch.column_stack([weight, bias]))
         else:
             set_head(network, self.task.fit_common(moments, None))
-        held, centres = self.class_counts > 0, moments.means[moments.counts > 0]
-        rules = Rules(held, log_prior=log_prior(self.class_counts), centres=centres)
+        held = self.class_counts > 0
+        rules = Rules(held, log_prior=only(held), others=moments.means, default="all_classes")
         return Candidate(network, rules, {"classifier": kind})
 
     def _own(self, kind: str) -> Candidate:
@@ -142,8 +141,7 @@ class TunedLearner(PrototypeLearner):
         if kind == PROTOTYPE:  # With the classes that this site withheld.
             images = self.data.storable_features(self.network), self.data.train.labels
             return self._common(kind, others + Moments.of(*images, self.num_classes))
-        trust = 1.0 if self.options.trust == "pooled" else None
-        own = discriminant(self, network, others, trust=trust)
+        own = discriminant(self, network, others, is_trusted=self.options.trust == "pooled")
         return replace(own, choices={"classifier": kind} | own.choices)
 
 

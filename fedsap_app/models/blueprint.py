@@ -32,6 +32,7 @@ class Blueprint(BaseModel):
     weights_digest: str | None = None  # Set unless the encoder starts afresh.
     means_tokens: bool = False  # Whether the feature is the mean over tokens, and not the first.
     tuning: Tuning | None = None
+    patches: int = 0  # Of an image, if the features are read from them with part prototypes.
     precision: str = "float32"  # `model.precision`, for the part that never changes.
 
     @property
@@ -44,6 +45,8 @@ class Blueprint(BaseModel):
         """One training example: pixels, or what that part makes of them."""
         if not (self.is_precomputed and self.backbone_dim):
             return self.shape
+        if self.patches:  # These stay on disk.
+            return (0,)
         return self.tuning.activations if self.tuning else (self.backbone_dim,)
 
     def tuned_in(self, blocks: str | None) -> "Blueprint":

@@ -99,6 +99,27 @@ class Dinov2(nn.Module):
             x = block(x, block is self.blocks[-1])
         return self.forward_head(self.norm(x))
 
+    def tokens(self, images: Tensor) -> Tensor:
+        """[batch, 3 + patches, dim]: three summaries of the image, then the last block's patches.
+
+        The summaries are the last class token, the sum of those after a third and two thirds of the
+        blocks, and the sum of the patches' standard deviations at all three depths.
+        """
+        x, seen = self._pos_embed(self.patch_embed(images)), []
+        depths = [math.ceil(len(self.blocks) * third / 3) for third in (1, 2, 3)]
+        for depth, block in enumerate(self.blocks, 1):
+            x = block(x)
+            if depth in depths:
+                seen += [self.norm(x.float())] * depths.count(depth)
+        early, middle, last = seen
+        spreads = torch.stack([_deviation(each[:, 1:]) for each in seen]).sum(0)
+        return torch.cat([last[:, :1], early[:, :1] + middle[:, :1], spreads, last[:, 1:]], 1)
+
+
+def _deviation(patches: Tensor) -> Tensor:
+    """`torch.std` takes several times as long along this axis."""
+    return (patches - patches.mean(1, keepdim=True)).square().mean(1, keepdim=True).sqrt()
+
 
 def dinov2(config: Mapping[str, Any], stored: Tensors, size: int) -> nn.Module:
     state = {}

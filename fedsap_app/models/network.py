@@ -11,8 +11,10 @@ from fedsap_app.common.tensors import Tensors, load_tensors
 from fedsap_app.config import plugins
 from fedsap_app.config.schema import PRETRAINED_PREFIXES
 from fedsap_app.execution.small_maps import skip_padding
+from fedsap_app.geometry.parts import feature_count
 from fedsap_app.models.backbones import load_backbone
 from fedsap_app.models.blueprint import Blueprint
+from fedsap_app.models.dinov2 import Dinov2
 from fedsap_app.models.scratch import ENCODERS, HEAD_DROPOUT, output_width, projection
 from fedsap_app.models.tuning import FixedBlocks, TunedBlocks
 from fedsap_app.models.weights import Weights
@@ -101,11 +103,26 @@ class FrozenEncoder(nn.Module):
         return F.normalize(self.encoder(images).float(), dim=1)
 
 
+class FrozenTokens(nn.Module):
+    """Images in 0–1 to the tokens that part prototypes read."""
+
+    def __init__(self, blueprint: Blueprint, weights: Weights) -> None:
+        super().__init__()
+        self.standardise, self.transformer = build_encoder(blueprint, weights).children()
+        self.requires_grad_(False).eval()
+
+    def forward(self, images: Tensor) -> Tensor:
+        assert isinstance(self.transformer, Dinov2)
+        return self.transformer.tokens(self.standardise(images))
+
+
 def build_network(blueprint: Blueprint, num_classes: int, weights: Weights | None) -> Network:
     """A fresh network, drawn from torch's generator. `weights` matter only for tuning."""
     encoder: nn.Module
     if blueprint.tuning and blueprint.backbone_dim:
         encoder, dim = TunedBlocks(blueprint, weights), blueprint.backbone_dim
+    elif blueprint.patches and blueprint.backbone_dim:
+        encoder, dim = nn.Identity(), feature_count(blueprint.backbone_dim, num_classes)
     elif blueprint.backbone_dim is None:
         encoder = build_encoder(blueprint, weights)
         dim = output_width(encoder, blueprint.shape)
@@ -131,6 +148,8 @@ def build_front(blueprint: Blueprint, weights: Weights | None) -> nn.Module:
     """From images in 0–1 to what the network takes."""
     if not (weights and blueprint.is_precomputed):
         return nn.Identity()
+    if blueprint.patches:
+        return FrozenTokens(blueprint, weights)
     return (
         FixedBlocks(blueprint, weights) if blueprint.tuning else FrozenEncoder(blueprint, weights)
     )
@@ -142,7 +161,8 @@ def under_linear_head(like: Network, tuned: bool = False) -> Network:
     encoder = deepcopy(like.encoder) if blueprint.tuning else nn.Identity()
     if isinstance(encoder, TunedBlocks) and not tuned:
         encoder.switch_off()
-    network = Network(encoder, blueprint.backbone_dim or 0, like.head.out_features)
+    dim = like.head.in_features if blueprint.patches else blueprint.backbone_dim or 0
+    network = Network(encoder, dim, like.head.out_features)
     # In one of our own encoders, `features` is its width and not a projection after it.
     features = None if blueprint.name.startswith(PRETRAINED_PREFIXES) else blueprint.features
     network.blueprint = blueprint.model_copy(update=plain | {"features": features})

@@ -26,6 +26,7 @@ def plan_model(
     name: str,
     weights: Weights | None,
     native_shape: Sequence[int] | None,
+    reads_patches: bool = False,
 ) -> Blueprint:
     features = model.features or (MIXED_FEATURES if len(set(model.name)) > 1 else None)
     if weights is not None:
@@ -35,6 +36,9 @@ def plan_model(
             if model.is_frozen:
                 source = source.model_copy(update={"precision": model.precision})
             features = features if trainable else None
+            if reads_patches and not weights.needs_transformers:
+                side = source.shape[0] // weights.read("config.json")["patch_size"]
+                return source.model_copy(update={"frozen": True, "patches": side**2})
             if model.rank:
                 tuning = plan_tuning(source, weights, model.rank)
                 return source.model_copy(
@@ -74,7 +78,7 @@ def plan_model(
 
 def plan_alone(blueprint: Blueprint, model: ModelSettings) -> Blueprint:
     """The model that `local` would have where another method has `blueprint`."""
-    if blueprint.tuning:
+    if blueprint.tuning or blueprint.patches:
         return blueprint
     trainable = {"adapter": model.adapter, "features": blueprint.features or model.features}
     return blueprint.model_copy(

@@ -11,12 +11,14 @@ import torch
 from torch import Tensor
 
 from fedsap_app.geometry.discriminant import Moments, upper_triangle
+from fedsap_app.geometry.parts import TokenSums
 from fedsap_app.models.embedding import embed
 from fedsap_app.models.network import Network
 from fedsap_app.privacy.noise import unit_moments
 from fedsap_app.training.learner import Learner
 
 GROUPS_PER_DIRECTION = 20
+PATCH_DIRECTIONS_PER_GROUP = 1
 
 
 def outline(moments: Moments, groups: int, explained: Tensor | None = None) -> Moments:
@@ -27,10 +29,26 @@ def outline(moments: Moments, groups: int, explained: Tensor | None = None) -> M
     explained = moments.sums.T @ moments.means if explained is None else explained
     if (directions := groups // GROUPS_PER_DIRECTION) >= len(explained):
         return moments
-    values, vectors = torch.linalg.eigh(moments.full_scatter() - explained)
+    rest = leading(moments.full_scatter() - explained, directions)
+    return replace(moments, scatter=upper_triangle(rest + explained))
+
+
+def leading(scatter: Tensor, directions: int) -> Tensor:
+    """`scatter` in that many leading directions, and its mean variance in all the others."""
+    values, vectors = torch.linalg.eigh(scatter)
     rest = len(values) - directions
     kept = torch.cat([values[:rest].mean().expand(rest), values[rest:]])
-    return replace(moments, scatter=upper_triangle(vectors * kept @ vectors.T + explained))
+    outlined: Tensor = vectors * kept @ vectors.T
+    return outlined
+
+
+def shared_token_sums(learner: Learner, exact: TokenSums) -> TokenSums:
+    """An image has hundreds of patches, so their scatter can keep more directions."""
+    directions = PATCH_DIRECTIONS_PER_GROUP * _shared_groups(learner)
+    if learner.settings.privacy.whole_matrix or directions >= len(exact.scatter):
+        return exact
+    spread = exact.around_mean()
+    return replace(exact, scatter=exact.scatter - spread + leading(spread, directions))
 
 
 def shared_moments(learner: Learner, network: Network) -> Moments:
@@ -41,7 +59,10 @@ def shared_moments(learner: Learner, network: Network) -> Moments:
         return unit_moments(features, labels, train.units, learner.num_classes).to(learner.device)
     features, labels = features[learner.shared_rows], labels[learner.shared_rows]
     exact = kind.of(features, labels, learner.num_classes)
-    groups = len(train.groups[learner.shared_rows.cpu()].unique())
-    return (
-        exact if privacy.whole_matrix else outline(exact, groups, kind.explained(features, labels))
-    )
+    if privacy.whole_matrix:
+        return exact
+    return outline(exact, _shared_groups(learner), kind.explained(features, labels))
+
+
+def _shared_groups(learner: Learner) -> int:
+    return len(learner.data.train.groups[learner.shared_rows.cpu()].unique())

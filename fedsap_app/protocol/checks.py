@@ -119,6 +119,7 @@ def check_outcome(
         or not {list(classes)[number] for number in scores.histograms} <= tested
         or not all(map(any, chain(*scores.histograms.values())))
         or not tested <= set(classes)
+        or (model and not {*model.found, *(model.named or ())} <= set(classes))
         or (model and model.test_images != scores.test_images)
         or (scores.gain and not is_paired)
     ):

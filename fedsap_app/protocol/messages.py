@@ -19,7 +19,8 @@ from fedsap_app.tasks.kinds import TASKS
 
 PING = "ping"  # A query with no content, and none in its reply.
 OPEN = "open"  # A query for the key of a seal.
-SCORE_COUNTS = "score-counts"  # The array of them: a site's in its reply, and all at the closing.
+# Arrays of counts of held-out results: a site's in its reply, and all sites' at the closing.
+SCORE_COUNTS, CALL_COUNTS = "score-counts", "call-counts"
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
@@ -45,7 +46,7 @@ class Task(Request):
     evaluate: bool = False
     train: bool = False
     closing: bool = False  # Evaluate in full, and write the model folder.
-    count_scores: bool = False  # Send counts of held-out scores, for an operating point.
+    count_scores: bool = False  # Send counts of held-out results.
     loss_weights: dict[str, float] = Field(default_factory=dict)
     cohort: Cohort | None = None
     removals: NonNegativeInt = 0  # The running total of secure sums starts anew with each.

@@ -11,17 +11,22 @@ from fedsap_app.report.chart import Chart, colour
 from fedsap_app.report.lettering import shown
 from fedsap_app.report.results import Results
 from fedsap_app.runs.site_tables import (
+    FOUND_LEGEND,
     class_rows,
+    found_rows,
     gain_rows,
     gains,
     legend,
     score_rows,
+    site_models,
     threshold_rows,
+    verdict,
 )
 
 VERDICTS = {
     "gains": "clearly better",
     "may gain": "better, but that may be chance",
+    "names more": "no better, but alone it could not name the classes that it lacks",
     "even": "the same",
     "may lose": "worse, but that may be chance",
     "loses": "clearly worse",
@@ -35,7 +40,7 @@ def scores_table(summary: Mapping[str, Any], by_site: bool) -> Results:
         "The classifier that predict uses, on each site's own test images. In brackets are 95% "
         "intervals, in which a patient's images or the copies of a picture count as one.",
         *legend(summary),
-        "Balanced accuracy counts every class equally, and an AUROC of 0.5 is chance.",
+        "An AUROC of 0.5 is chance.",
     ]
     notes += ["A measure is undefined if one class was tested."] * any(
         "undefined" in r for r in rows
@@ -43,15 +48,21 @@ def scores_table(summary: Mapping[str, Any], by_site: bool) -> Results:
     return Results(header, rows, notes, title="How good is each site's classifier?")
 
 
+def found_table(summary: Mapping[str, Any]) -> list[Results]:
+    if not (models := site_models(summary)):
+        return []
+    header, *rows = found_rows(models, summary["classes"])
+    return [Results(header, rows, [FOUND_LEGEND], title="Which classes does each site name?")]
+
+
 def gains_table(summary: Mapping[str, Any]) -> list[Results]:
-    if not (verdicts := Counter(gain.verdict for gain in gains(summary).values())):
+    if not (verdicts := Counter(verdict(summary["per_client"][name]) for name in gains(summary))):
         return []
     header, *rows = gain_rows(summary)
     told = [f"at {verdicts[key]} {words}" for key, words in VERDICTS.items() if verdicts[key]]
     notes = [f"Against training alone, on each site's own test images: {'; '.join(told)}."]
     meanings = {
         "trust": "Trust is what one of the others' images counts for; the site chose it.",
-        "names": "Names is how many of the federation's classes the site's classifier can name.",
         "all sites' images": "On all sites' test images together, every class counts equally.",
     }
     notes += [text for column, text in meanings.items() if column in header]

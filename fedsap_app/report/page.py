@@ -21,6 +21,7 @@ from fedsap_app.report.curves import curves
 from fedsap_app.report.decision import (
     calibration_chart,
     classes_table,
+    found_table,
     gains_table,
     roc_chart,
     scores_table,
@@ -42,6 +43,7 @@ from fedsap_app.report.subject import Subject
 from fedsap_app.report.tallies import tally_charts
 from fedsap_app.runs.closing import is_scored
 from fedsap_app.runs.folder import RunFolder
+from fedsap_app.runs.sentences import opening_sentences
 
 SIMULATION_ONLY = ("engine", "device", "workers", "together", "ray-address", "checkpoint-seconds")
 DATA_AT_REAL_SITES = {"classes", "aliases", "match-case", "test-share", "labelled", "share-minimum"}
@@ -62,6 +64,7 @@ table { border-collapse: collapse; margin: 1.2rem 0 .6rem; font-variant-numeric:
 th, td { font-size: .9rem; padding: .35rem .5rem; text-align: right;
          border-bottom: 1px solid #dde2ea }
 td { white-space: nowrap } td.long { white-space: normal; min-width: 12rem }
+.result { margin: .8rem 0; font-size: 1.1rem; color: inherit }
 p, td.long { overflow-wrap: anywhere }
 th:first-child, td:first-child { text-align: left }
 .warnings { background: #fff6e0; border-left: .3rem solid #d98200; margin: 1.2rem 0;
@@ -69,7 +72,8 @@ th:first-child, td:first-child { text-align: left }
 </style>
 <h1>{{ title }}</h1>
 <p>{{ setting }}</p>
-{% if warnings %}<div class="warnings"><strong>Warnings</strong>
+{% for text in sentences %}<p class="result">{{ text }}</p>
+{% endfor %}{% if warnings %}<div class="warnings"><strong>Warnings</strong>
 {% for text in warnings %}<p>{{ text }}</p>
 {% endfor %}</div>{% endif %}
 {% for part in parts %}{% if part.title %}<h2>{{ part.title }}</h2>{% endif %}
@@ -117,12 +121,14 @@ def write_report(
     for name in {"mistakes", *(p.name for p in parts if isinstance(p, Chart))} - set(pictures):
         for suffix in "pdf", "csv":
             (root / "figures" / f"{name}.{suffix}").unlink(missing_ok=True)
-    methods = (group.names.get(group.entry.method, group.entry.method) for group in subject.groups)
+    each = (group.names.get(group.entry.method, group.entry.method) for group in subject.groups)
+    methods = ", ".join(dict.fromkeys(each))
     page = (
         Environment(autoescape=True)
         .from_string(TEMPLATE)
         .render(
-            title=", ".join(dict.fromkeys(methods)),
+            title=f"{_data_name(first)}: {methods}" if first else methods,
+            sentences=_sentences(subject),
             setting=_setting(subject) if first else "No run finished.",
             parts=[part for part in parts if isinstance(part, Results) or part.numbers],
             pictures=pictures,
@@ -149,7 +155,7 @@ def _parts(subject: Subject, tables: list[Results], mistakes: bool) -> list[Resu
     if not (progress and progress.has_named_sites(settings)):
         return [*tables, scores_table(summary, by_site=False), *rest, gained, *model]
     by_rule = [replace(tables[0], title="By rule")] if progress.shows_rules(settings) else []
-    sites = [scores_table(summary, by_site=True), *gains_table(summary)]
+    sites = [scores_table(summary, by_site=True), *found_table(summary), *gains_table(summary)]
     return [
         *sites,
         gained,
@@ -162,6 +168,18 @@ def _parts(subject: Subject, tables: list[Results], mistakes: bool) -> list[Resu
     ]
 
 
+def _has_named_sites(run: RunFolder) -> bool:
+    progress = run.progress()
+    return bool(progress and progress.has_named_sites(run.settings()))
+
+
+def _sentences(subject: Subject) -> list[str]:
+    if subject.is_comparison or not subject.distinct:
+        return []
+    run = subject.distinct[0].first
+    return list(map(printable, opening_sentences(run.read_summary(), _has_named_sites(run))))
+
+
 def _warnings(subject: Subject) -> list[str]:
     """In a comparison, those of each method's first seed."""
     found = [
@@ -169,7 +187,8 @@ def _warnings(subject: Subject) -> list[str]:
         for group in subject.distinct
         for warning in next(iter(group.summaries.values()))["warnings"]
     ]
-    return list(map(printable, in_short(found)))
+    by_site = all(_has_named_sites(group.first) for group in subject.distinct)
+    return list(map(printable, in_short(found, by_site)))
 
 
 def _settings_shown(run: RunFolder) -> str:
@@ -200,18 +219,23 @@ def _write_tables(
     return tables
 
 
+def _data_name(run: RunFolder) -> str:
+    """A table is often called `labels.csv`, so its folder is named too."""
+    progress, source = run.progress(), Path(run.settings().data.source)
+    if not (progress and progress.mode.clients_in_run_folder):
+        return "Real sites"
+    is_table = source.suffix.lower() in (".csv", ".tsv")
+    return printable("/".join(source.parts[-2:]) if is_table else source.name)
+
+
 def _setting(subject: Subject) -> str:
     run = subject.distinct[0].first
     settings, summary, progress = run.settings(), run.read_summary(), run.progress()
-    is_real = not (progress and progress.mode.clients_in_run_folder)
-    data = "Real sites" if is_real else Path(settings.data.source).name
+    clients = "One site" if summary["clients"] == 1 else f"{summary['clients']} clients"
     if progress and progress.shows_rules(settings):
-        data += f", {settings.data.partition} partition"
-    return (
-        f"{data}; {summary['clients']} clients; "
-        f"{', '.join(settings.model.name)}; rounds: {summary['rounds']}. "
-        + " ".join(privacy_notes(summary))
-    ).strip()
+        clients += f", {settings.data.partition} partition"
+    models = ", ".join(settings.model.name)
+    return " ".join([f"{clients}; {models}; rounds: {summary['rounds']}.", *privacy_notes(summary)])
 
 
 def _save(chart: Chart, folder: Path) -> str:

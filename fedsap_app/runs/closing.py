@@ -12,15 +12,18 @@ from fedsap_app.evaluation.scores import REPRESENTATION, RULES
 from fedsap_app.privacy.exposure import privacy_notes
 from fedsap_app.runs.progress import Progress
 from fedsap_app.runs.site_tables import (
+    FOUND_LEGEND,
     class_rows,
+    found_rows,
     gain_rows,
     gains,
     legend,
     score_rows,
+    site_models,
     threshold_rows,
 )
 
-LONGEST_TABLE = 32
+LONGEST_TABLE, MOST_COLUMNS = 32, 6
 LEGEND = "These are the classifiers that `fedsap predict` uses. In brackets are 95% intervals."
 
 
@@ -53,10 +56,15 @@ def closing_table(summary: Mapping[str, Any], settings: Settings, progress: Prog
     if is_scored(summary):
         rows = score_rows(summary, by_site)
         lines += [*table(rows if len(rows) <= LONGEST_TABLE else [rows[0], rows[-1]]), ""]
-        lines += _if_short(gain_rows(summary), "Each site's gains") if gains(summary) else []
+        found = site_models(summary) if by_site else {}
+        if found and len(found) <= MOST_COLUMNS:
+            lines += _if_short(found_rows(found, summary["classes"]), "The classes found")
+        if gains(summary) and by_site:
+            lines += _if_short(gain_rows(summary), "Each site's gains")
         lines += _if_short(class_rows(summary), "Each class's results") if by_site else []
         lines += _if_short(rows, "The thresholds") if (rows := threshold_rows(summary)) else []
         lines += [LEGEND, *legend(summary)]
+        lines += [FOUND_LEGEND] if found and len(found) <= MOST_COLUMNS else []
     if is_scored(summary) and progress.shows_rules(settings):
         lines += ["", *table(_rule_rows(summary))]
     if sampled := summary.get("sampled"):

@@ -20,7 +20,7 @@ from fedsap_app.common.files import private_folder, write_atomically
 from fedsap_app.common.names import csv_text, printable
 from fedsap_app.common.stored import damaged, read_stored
 from fedsap_app.config.loading import Overrides, as_keys, load_settings, override, to_yaml
-from fedsap_app.config.schema import Settings
+from fedsap_app.config.schema import PART_ROUNDS, Settings
 from fedsap_app.config.yaml_text import read_yaml
 from fedsap_app.evaluation.scores import MEASURES, Scores
 from fedsap_app.migrations.scores import summary_with_model
@@ -155,7 +155,10 @@ class RunFolder:
             )
         # A tuned run ends with two rounds of their own kind, which a shorter one must still have.
         ending = 2 * bool(settings.model.rank and settings.num_rounds < stored.num_rounds)
-        if progress and settings.num_rounds < (least := progress.round + ending):
+        least = progress.round + ending if progress else 0
+        if stored.reads_patches and not settings.reads_patches:
+            least = max(least, PART_ROUNDS + 1)
+        if progress and settings.num_rounds < least:
             raise InputError(
                 f"rounds={settings.num_rounds}, but {self.path} has finished {progress.round}. "
                 f"Set rounds={min(least, stored.num_rounds)} or more."

@@ -74,6 +74,7 @@ class Progress(BaseModel):
     purged: int = 0  # How many of those are out of the banks, and of the running total.
     exposure: Exposure = Exposure()
     score_counts: list[float] | None = None  # All sites' after `round`, for an operating point.
+    call_counts: list[float] | None = None  # Likewise, to show which classes are named.
 
     @property
     def learners(self) -> list[str]:
@@ -82,6 +83,12 @@ class Progress(BaseModel):
     @property
     def mode(self) -> RunMode:
         return next((member.mode for member in self.members.values()), SIMULATION)
+
+    @property
+    def has_partial_sites(self) -> bool:
+        """Whether a site lacks one of the classes, or withholds it."""
+        shared = (sum(member.sharing.values()) for member in self.members.values())
+        return any(count < len(self.classes) for count in shared)
 
     def can_start_over(self, settings: Settings) -> bool:
         """Behind a frozen encoder the finished rounds can be repeated, from cached features."""

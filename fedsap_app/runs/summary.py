@@ -5,11 +5,12 @@ from statistics import fmean
 from typing import Any
 
 from fedsap_app.common.files import FORMAT
-from fedsap_app.common.names import MODEL
+from fedsap_app.common.names import MODEL, site_label
 from fedsap_app.config.schema import Settings
+from fedsap_app.data.sources.catalogue import normal_class
 from fedsap_app.evaluation.pooling import mean_model, per_class, pooled_histograms
 from fedsap_app.evaluation.scores import MEASURES, RULES, Scores
-from fedsap_app.evaluation.warnings import Problem, classes_that_are_sites, site_warnings
+from fedsap_app.evaluation.warnings import NOT_NAMED, Problem, classes_that_are_sites, site_warnings
 from fedsap_app.privacy.noise import noise_scale
 from fedsap_app.runs.progress import Progress
 
@@ -72,12 +73,14 @@ def summarise(
     probed = (s.representation.model_dump() for s in scores.values() if s.representation)
     held = {key for member in progress.members.values() for key in member.sharing}
     held_names = [name for key, name in progress.classes.items() if key in held]
+    normal = normal_class(settings.target, settings.data, progress.classes)
     return {
         "format": FORMAT,
         "method": settings.method,
         "experiment": progress.experiment,
         "task": settings.data.task,
         "target": settings.target.model_dump(by_alias=True) if settings.target.level else None,
+        "normal": None if normal is None else classes[normal],
         "rounds": progress.round,
         "clients": len(progress.members),
         "seconds_per_round": fmean(row["seconds"] for row in rows),
@@ -127,5 +130,12 @@ def _warnings(
                 holdings[name] = {label: each.images for label, each in model.per_class.items()}
         found += classes_that_are_sites(holdings)
     for name, each in scores.items():
-        found += site_warnings(name, each, classes)
+        label = site_label(name, len(progress.members))
+        found += [problem._replace(site=name) for problem in site_warnings(label, each, classes)]
+        if each.model is None and settings.privacy.epsilon:
+            text = (
+                f"Under privacy.epsilon no result leaves {name}, so its classifier is not shown "
+                "here to name any class. Its own log says which it names."
+            )
+            found.append(Problem(NOT_NAMED, name, text))
     return [problem._asdict() for problem in found]

@@ -6,7 +6,7 @@ from fedsap_app.common.errors import InputError, listing
 from fedsap_app.common.names import natural_order
 from fedsap_app.config.traits import Traits
 from fedsap_app.data.partitioning.census import nothing_shared
-from fedsap_app.data.sources.catalogue import aimed_classes, class_key, spelling
+from fedsap_app.data.sources.catalogue import aimed_classes, class_key, normal_class, spelling
 from fedsap_app.data.window import spelt
 from fedsap_app.protocol.messages import Request
 from fedsap_app.runs.progress import Profile, Progress
@@ -88,6 +88,7 @@ def label_map(progress: Progress, request: Request) -> dict[str, str]:
             "two. Check their folders, wait for more with clients=N, or set data.classes."
         )
     aimed_classes(request.settings.target, data, classes)
+    normal_class(request.settings.target, data, classes)
     return {key: classes[key] for key in sorted(classes, key=natural_order)}
 
 

@@ -7,14 +7,15 @@ from typing import Any
 
 from fedsap_app.common.errors import listing
 from fedsap_app.common.hardware import Workers, count_gpus
-from fedsap_app.common.names import printable
+from fedsap_app.common.names import printable, site_label
 from fedsap_app.config.registry import METHODS, methods_with
-from fedsap_app.config.schema import Settings
+from fedsap_app.config.schema import PART_ROUNDS, Settings
 from fedsap_app.evaluation.warnings import in_short
 from fedsap_app.protocol.events import FolderNamed, RoundDone, Waiting, emit, say, warn
 from fedsap_app.protocol.messages import Enrolment, Request
 from fedsap_app.runs.closing import closing_table
 from fedsap_app.runs.progress import Profile, Progress
+from fedsap_app.runs.sentences import opening_sentences
 from fedsap_app.server.names import server_folder
 from fedsap_app.server.strategy import BaseStrategy
 
@@ -39,7 +40,8 @@ def waiting(stage: str, sites: list[str]) -> None:
 
 
 def joined(profile: Profile, enrolment: Enrolment, request: Request, enrolled: int) -> None:
-    name, few, traits = profile.name, (enrolment.clients or 0) <= FEW, request.traits
+    name = site_label(profile.name, enrolment.clients)
+    few, traits = (enrolment.clients or 0) <= FEW, request.traits
     for note in enrolment.notes:
         warn(note[:5000])
     if not profile.learns and traits.serves_unlabelled:
@@ -76,7 +78,7 @@ def results(summary: Mapping[str, Any], strategy: BaseStrategy, how_to_resume: s
     settings, progress = strategy.settings, strategy.progress
     if undelivered := summary["not_evaluated"]:
         warn(f"No model was written at {listing(undelivered)}. {how_to_resume}")
-    if unheard := [name for name in progress.learners if name not in progress.snapshots]:
+    if unheard := [name for name in progress.learners if name not in strategy.heard]:
         is_lone = strategy.closed_form and strategy.masks_uploads and len(unheard) == 1
         remedy = "A new run takes it in." if is_lone else "Resuming with more rounds lets them."
         warn(f"Took part in no round: {listing(unheard)}. {remedy}")
@@ -86,14 +88,25 @@ def results(summary: Mapping[str, Any], strategy: BaseStrategy, how_to_resume: s
             f"No model was written at {listing(bare)}, for lack of labelled training images. "
             f"These methods serve such a site: {methods_with('serves_unlabelled')}."
         )
-    say("\n".join(["", *closing_table(summary, settings, progress)]))
-    for text in in_short(summary["warnings"]):
+    by_site = progress.has_named_sites(settings)
+    if sentences := opening_sentences(summary, by_site):
+        say("\n".join(["", *map(printable, sentences)]))
+    for text in in_short(summary["warnings"], by_site):
         warn(text)
+    say("\n".join(["", *closing_table(summary, settings, progress)]))
     clients = summary["per_client"].items()
     if kept := [name for name, s in clients if s.get("choices", {}).get("latest") == "kept"]:
         warn(
             f"The model in use stays at {listing(kept)}, where it names more classes than the new "
             "one, or is clearly better. Its owner can choose with `fedsap deploy models`."
+        )
+
+
+def few_rounds(settings: Settings) -> None:
+    if settings.can_read_patches and not settings.reads_patches:
+        say(
+            f"With rounds={settings.rounds} the classifier sees only a summary of each image. For "
+            f"small defects, start a run with rounds={PART_ROUNDS + 1}, which reads its patches."
         )
 
 

@@ -136,7 +136,7 @@ class Driver:
         cohort = strategy.cohort(server_round)
         if strategy.masks_uploads and cohort and not training:
             text = f"Round {server_round} has under two sites to send, and a secure sum needs two."
-            if not (strategy.closed_form and strategy.progress.snapshots):
+            if not (strategy.closed_form and strategy.heard):
                 is_lone = len(strategy.progress.learners) == 1
                 raise RunError(f"{text}\n{LONE_SITE if is_lone else self._how_to_resume()}")
             warn(f"{text} Left out: {listing(cohort)}.")
@@ -155,14 +155,18 @@ class Driver:
         return secure.run(lambda: self._attempt(server_round), self._stop_if_sites_changed)
 
     def _count_scores(self) -> None:
-        """For an operating point. With fewer than two sites to ask, each goes by its own."""
-        strategy, progress = self.strategy, self.strategy.progress
-        names, counts = (
-            [n for n in progress.learners if n in progress.snapshots],
-            ScoreCounts(strategy),
-        )
-        is_masked = bool(strategy.settings.privacy.secure_sum)
-        is_due = strategy.settings.pools_score_counts(strategy) and progress.score_counts is None
+        """For an operating point, and to show a site how well the classes that it lacks are named.
+
+        With fewer than two sites to ask, each goes by its own.
+        """
+        strategy, progress, settings = self.strategy, self.strategy.progress, self.strategy.settings
+        names, counts = strategy.heard, ScoreCounts(strategy)
+        is_masked = bool(settings.privacy.secure_sum)
+        is_due = settings.pools_score_counts(strategy) and progress.score_counts is None
+        if not settings.target.level:
+            names = [name for name in names if name in strategy.nodes]
+            is_due &= progress.has_named_sites(settings) and progress.has_partial_sites
+            is_due &= len(progress.members) > 1
         if not is_due or len(names) < 1 + is_masked:
             return
 
@@ -181,7 +185,7 @@ class Driver:
             strategy, self.conditions, self.grid, progress.round, self._how_to_resume(), names
         )
         traffic = secure.run(attempt, self._stop_if_sites_changed) if is_masked else attempt()
-        strategy.take_score_counts(counts.total(traffic.replies))
+        strategy.take_counts(counts.total(traffic.replies))
         sent = self._sent_so_far
         self.pending["bytes_so_far"] = {way: n + traffic.sent[way] for way, n in sent.items()}
         self._save()
@@ -281,6 +285,7 @@ class Driver:
         warn_of_traces(strategy.progress)
         roster = Roster(self.grid, strategy.request(), strategy.progress)
         roster.assemble()
+        announce.few_rounds(strategy.settings)
         self.conditions, self.pending = Conditions(), dict(strategy.progress.pending)
         self._choose_speed(roster.nodes)
         strategy.begin(roster.nodes, initial_arrays, saved, self.conditions)

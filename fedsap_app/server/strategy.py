@@ -17,7 +17,7 @@ from fedsap_app.common.tensors import Tensors
 from fedsap_app.config import plugins
 from fedsap_app.config.configured import Configured
 from fedsap_app.config.registry import METHODS, load_method
-from fedsap_app.config.schema import Settings
+from fedsap_app.config.schema import PART_ROUNDS, Settings
 from fedsap_app.config.traits import Traits
 from fedsap_app.evaluation.scores import Scores
 from fedsap_app.models.blueprint import Blueprint
@@ -36,6 +36,7 @@ from fedsap_app.protocol.checks import (
 )
 from fedsap_app.protocol.events import say, warn
 from fedsap_app.protocol.messages import (
+    CALL_COUNTS,
     SCORE_COUNTS,
     Outcome,
     Request,
@@ -146,6 +147,18 @@ class BaseStrategy(Configured, Traits, Strategy):
         planned = next(iter(self.progress.members.values())).blueprint
         return planned.tuned_in(self.settings.model.tuned_blocks)
 
+    @property
+    def part_rounds(self) -> int:
+        """The first rounds of a closed form, in which the sites learn part prototypes."""
+        return PART_ROUNDS if self.closed_form and self.blueprint.patches else 0
+
+    @property
+    def heard(self) -> list[str]:
+        """The clients that have taken part in a round after those."""
+        snapshots, first = self.progress.snapshots, self.part_rounds + 1
+        rounds = {name: int(snapshot.partition("-")[0]) for name, snapshot in snapshots.items()}
+        return [name for name in self.progress.learners if rounds.get(name, 0) >= first]
+
     def fresh_network(self) -> Network:
         """The common starting point, for methods that share weights."""
         blueprint, local = self.blueprint, self.settings.model.weights
@@ -217,10 +230,9 @@ class BaseStrategy(Configured, Traits, Strategy):
                 not self.sends_nothing
             )
             task.removed = sorted(removed_names())
-        if closing and (counts := self.progress.score_counts):
-            pooled = torch.tensor(counts, dtype=torch.float64).view(2, -1, 2, BINS)
+        if closing and (counts := self._pooled_counts()):
             arrays = arrays or to_record(self.broadcast(self.state))
-            arrays = ArrayRecord({**arrays, **to_record({SCORE_COUNTS: pooled})})
+            arrays = ArrayRecord({**arrays, **to_record(counts)})
         return self._messages(self._evaluating, task, arrays, config)
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord:
@@ -275,8 +287,17 @@ class BaseStrategy(Configured, Traits, Strategy):
             state = self.forget(state, EVERYONE if self.settings.privacy.is_on else name)
         return state
 
-    def take_score_counts(self, counts: list[float]) -> None:
-        self.progress.score_counts = counts
+    def take_counts(self, counts: Tensors) -> None:
+        self.progress.score_counts = counts[SCORE_COUNTS].flatten().tolist()
+        self.progress.call_counts = counts[CALL_COUNTS].flatten().tolist()
+
+    def _pooled_counts(self) -> Tensors:
+        counts, progress = {}, self.progress
+        if scores := progress.score_counts:
+            counts[SCORE_COUNTS] = torch.tensor(scores, dtype=torch.float64).view(2, -1, 2, BINS)
+        if progress.score_counts is not None and (calls := progress.call_counts):
+            counts[CALL_COUNTS] = torch.tensor(calls, dtype=torch.float64).view(-1, 2, 2)
+        return counts
 
     def begin(
         self,

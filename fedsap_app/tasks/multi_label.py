@@ -10,11 +10,11 @@ from torch import Tensor
 from fedsap_app.common.names import MODEL
 from fedsap_app.geometry.bank import Bank
 from fedsap_app.geometry.discriminant import Moments
-from fedsap_app.geometry.label_fit import fit_labels, head_or_bank
+from fedsap_app.geometry.folds import Samples
+from fedsap_app.geometry.label_fit import fit_labels, head_or_bank, label_folds
 from fedsap_app.geometry.label_moments import LabelMoments, as_pairs, membership
 from fedsap_app.geometry.losses import pair_alignment_loss, pair_separation_loss
 from fedsap_app.geometry.rules import RULED_OUT, Rules
-from fedsap_app.geometry.trust import Samples
 from fedsap_app.tasks.task import Decisions, LearningTask, Others, SiteFit, Thresholds
 
 
@@ -45,6 +45,9 @@ class MultiLabel(LearningTask):
     def decisions(self, targets: Tensor) -> Decisions:
         rows, labels = (targets >= 0).nonzero().T
         return Decisions(rows, labels, targets[rows, labels], 2 * labels + targets[rows, labels])
+
+    def folds(self, targets: Tensor, groups: Tensor) -> Tensor:
+        return label_folds(targets, groups)
 
     def calls(self, probabilities: Tensor, thresholds: Thresholds) -> Tensor:
         least = [thresholds.get(label, 0.5) for label in range(probabilities.shape[1])]
@@ -107,12 +110,12 @@ class MultiLabel(LearningTask):
         others: Others | None,
         shrinkage: float | None,
     ) -> SiteFit:
-        theirs, trust, is_whole = others or (None, None, False)
+        theirs, is_trusted, is_whole = others or (None, False, False)
         assert theirs is None or isinstance(theirs, LabelMoments)
-        fit = fit_labels(train, validation, theirs, trust, is_whole, shrinkage)
+        fit = fit_labels(train, validation, theirs, is_trusted, is_whole, shrinkage)
         rules = Rules(
             self.counts(train.labels, outputs) > 0,
-            centres=theirs.means[theirs.counts > 0] if theirs else None,
+            others=theirs.means if theirs else None,
             default="head",
             is_calibrated=True,
             held_out=fit.held_out,

@@ -26,6 +26,7 @@ class Readout(BaseModel):
     pooling: GroupPooling | None = None  # Under `data.unit=group`.
     group_column: str | None = None  # What named the groups in the training table.
     target: TargetSettings = TargetSettings()
+    normal: int | None = None  # The number of the class that means "nothing found".
     thresholds: dict[int, float] = Field(default_factory=dict)  # By class number.
 
     @property

@@ -1,17 +1,20 @@
 """The task in which every image is of exactly one class."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fedsap_app.common.names import MODEL
+from fedsap_app.geometry.adaptation import better_ways, fit_ways, trust
 from fedsap_app.geometry.bank import Bank
 from fedsap_app.geometry.discriminant import Moments, fit_discriminants
+from fedsap_app.geometry.folds import FOLDS, CrossValidation, Samples
+from fedsap_app.geometry.groups import assign_folds
 from fedsap_app.geometry.losses import alignment_loss, separation_loss
-from fedsap_app.geometry.reaching import beside_head, beside_own_classes
-from fedsap_app.geometry.rules import RULED_OUT, HeldOut, Rules, linear_scores
-from fedsap_app.geometry.trust import CrossValidation, Samples, choose_trust
+from fedsap_app.geometry.rules import RULED_OUT, HeldOut, Rules, joined, linear_scores, only
 from fedsap_app.tasks.task import Decisions, LearningTask, Others, SiteFit, Thresholds
 
 TYPICAL_LEAD = 4.0  # The log odds of a class's mean image over the next class, once softened.
@@ -42,6 +45,9 @@ class SingleLabel(LearningTask):
     def decisions(self, targets: Tensor) -> Decisions:
         rows = torch.arange(len(targets), device=targets.device)
         return Decisions(rows, torch.zeros_like(rows), targets, targets)
+
+    def folds(self, targets: Tensor, groups: Tensor) -> Tensor:
+        return assign_folds(targets, groups, FOLDS)
 
     def calls(self, probabilities: Tensor, thresholds: Thresholds) -> Tensor:
         """A class with a threshold is named from there on, and never below."""
@@ -98,22 +104,32 @@ class SingleLabel(LearningTask):
         others: Others | None,
         shrinkage: float | None,
     ) -> SiteFit:
-        """The head chooses among the site's own classes. With `others`, the pooled classifier
-        names the images that are not of the site's own kind."""
-        folds = CrossValidation(train, validation, outputs)
-        theirs, trust = (others.moments, others.trust) if others else (None, None)
-        choice, prior = choose_trust(folds, theirs, trust, shrinkage), folds.log_prior
-        if theirs:
-            rules = beside_own_classes(folds, choice, theirs, shrinkage)
-        else:
-            rules = Rules(
-                folds.own.counts > 0,
-                log_prior=prior,
-                default="head",
-                is_calibrated=True,
-                held_out=HeldOut(choice.fitted.held_out + prior, folds.rows),
-            )
-        return SiteFit(choice.fitted.matrix, rules, choice.facts)
+        """The head chooses among the site's own classes, and the rule `model` among all."""
+        folds, theirs = CrossValidation(train, validation, outputs), others and others.moments
+        own = folds.own.counts > 0
+
+        def fit_pooled(moments: Moments) -> list[Tensor]:
+            return [self.fit_common(moments + theirs if theirs else moments, shrinkage)]
+
+        pooled = folds.calibrated(folds.run(fit_pooled)[0])
+        rules = Rules(
+            own,
+            log_prior=only(own),
+            pooled=pooled.matrix,
+            others=theirs.means if theirs else None,
+            default=MODEL,
+            is_calibrated=True,
+            held_out=HeldOut(pooled.held_out, folds.rows),
+        )
+        ways = [] if others and others.is_trusted else better_ways(folds, theirs, shrinkage)
+        facts = {"trust": round(trust(ways, theirs), 3)} if theirs else {}
+        if not ways:
+            return SiteFit(pooled.matrix, rules, facts)
+        adapted = fit_ways(folds, theirs, ways)
+        scores = joined(pooled.held_out, adapted.held_out, own)
+        held_out = HeldOut(scores, folds.rows, pooled.held_out)
+        rules = replace(rules, adapted=adapted.matrix, held_out=held_out)
+        return SiteFit(adapted.matrix, rules, facts)
 
     def settle(
         self,
@@ -122,7 +138,27 @@ class SingleLabel(LearningTask):
         head: Callable[[Tensor], Tensor],
         is_frozen: bool,
     ) -> Rules:
-        """Behind one frozen encoder the sites share their features, and can name every class."""
-        if not is_frozen:
+        """Behind one frozen encoder the sites share their features, and can name every class.
+
+        The bank stands in for the others' moments. It does not say how many images are behind a
+        prototype or how they vary, so both are taken to be as at this site.
+        """
+        if not (is_frozen and rules.bank):
             return rules
-        return beside_head(rules, CrossValidation(*samples(), len(rules.own)), head)
+        train, validation = samples()
+        if rules.unit_features:
+            train = train._replace(features=F.normalize(train.features, dim=1))
+            validation = validation._replace(features=F.normalize(validation.features, dim=1))
+        own = Moments.of(train.features, train.labels, len(rules.own))
+        counts = rules.bank.present.double() * own.size / rules.own.sum()
+        within = own.within() * counts.sum() / own.size
+        bank = Moments.around(counts, rules.bank.prototypes.double(), within)
+        others = Others(bank) if counts.any() else None
+        fitted = self.fit_site(train, validation, len(counts), others, None).rules
+        return replace(
+            fitted,
+            bank=rules.bank,
+            log_prior=rules.log_prior,
+            unit_features=rules.unit_features,
+            others=None,
+        )

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from fedsap_app.geometry.bank import Bank, class_counts, class_sums
 from fedsap_app.geometry.discriminant import Moments
+from fedsap_app.geometry.folds import Samples
 from fedsap_app.geometry.groups import group_counts
 from fedsap_app.geometry.rules import Rules
-from fedsap_app.geometry.trust import Samples
 
 Thresholds = Mapping[int, float]  # By class, the least probability at which it is named.
 
@@ -34,7 +34,7 @@ class Others(NamedTuple):
     """The other sites' moments, and how a site is to use them."""
 
     moments: Moments
-    trust: float | None = None  # None leaves it to the site.
+    is_trusted: bool = False  # Then the site takes the pooled classifier as it is.
     has_whole_matrix: bool = False
 
 
@@ -80,6 +80,18 @@ class LearningTask(ABC):
 
     @abstractmethod
     def decisions(self, targets: Tensor) -> Decisions: ...
+
+    @abstractmethod
+    def folds(self, targets: Tensor, groups: Tensor) -> Tensor:
+        """Each image's fold in a cross-validation."""
+
+    def sides(self, targets: Tensor, outputs: int) -> Tensor:
+        """[images, 2, outputs]: 1 where an output is right, and 1 where it is known to be wrong."""
+        known = self.decisions(targets)
+        right = torch.zeros(len(targets), outputs, dtype=torch.float64, device=targets.device)
+        right[known.rows, known.outputs] = 1
+        wrong = self.options(right).sum(2, keepdim=True) - self.options(right)
+        return torch.stack([right, wrong.flatten(1)], 1)
 
     def counts(self, targets: Tensor, outputs: int) -> Tensor:
         return class_counts(self.decisions(targets).outputs, outputs)

@@ -4,24 +4,27 @@ from collections.abc import Mapping
 
 from fedsap_app.common.seeds import derive
 from fedsap_app.config.schema import DEFAULT_ROUNDS
-from fedsap_app.geometry.rules import Rules
-from fedsap_app.geometry.trust import log_prior
+from fedsap_app.geometry.rules import Rules, only
 from fedsap_app.models.network import CosineHead, Network, is_tuned, under_linear_head
 from fedsap_app.training.closed_form import Candidate, discriminant, first_unless_beaten
 from fedsap_app.training.devices import seed_torch
 from fedsap_app.training.learner import Learner
 from fedsap_app.training.loop import fit
+from fedsap_app.training.patches import learn_alone, with_features
 
 TUNING_SCALE = 16.0
 
 
 class AloneLearner(Learner):
     """Trains on cross-entropy. Behind a pretrained encoder the closed form is often better, so it
-    ends with that unless training did clearly better on its validation images."""
+    ends with that unless training did clearly better on its validation images. Where features
+    are read from patches, it has only the closed form."""
 
     missed_rounds = False  # Whether the run's method gave it no rounds to train in.
 
     def train(self, weights: Mapping[str, float]) -> dict[str, float]:
+        if self.data.patches:
+            return {}
         if self.settings.model.rank:
             if self.round not in self.tuning_rounds:
                 return {}
@@ -32,14 +35,18 @@ class AloneLearner(Learner):
         return super().train(weights)
 
     def classifier(self) -> tuple[Network, Rules]:
+        if self.data.patches:
+            self.parts, own = learn_alone(self.data, self.shared_rows, self.num_classes)
+            self.data = with_features(self.data, self.parts, own)
+            closed_form = discriminant(self, self.network)
+            return closed_form.network, closed_form.rules
         if not self.settings.model.is_frozen or self.round <= self.settings.num_rounds:
             return super().classifier()
         if not self.settings.model.rank:
             self._train_out()
         kinds = (True, False) if self.settings.model.rank else (False,)
         closed = [discriminant(self, under_linear_head(self.network, tuned)) for tuned in kinds]
-        among_own = log_prior((self.class_counts > 0).float())
-        rules = Rules(self.class_counts > 0, log_prior=among_own, default="head")
+        rules = Rules(self.class_counts > 0, log_prior=only(self.class_counts > 0), default="head")
         trained = Candidate(self.network, rules, {})
         best = first_unless_beaten(self, *closed, trained)
         self.choices = best.choices

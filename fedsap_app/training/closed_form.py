@@ -32,12 +32,12 @@ def discriminant(
     learner: Learner,
     network: Network,
     others: Moments | None = None,
-    trust: float | None = None,
+    is_trusted: bool = False,
     shrinkage: float | None = None,
 ) -> Candidate:
     """Set `network`'s head from the site's own images, and from the others' where they help."""
     others, is_whole = _usable(learner, others), learner.settings.privacy.whole_matrix
-    theirs = Others(others, trust, is_whole) if others else None
+    theirs = Others(others, is_trusted, is_whole) if others else None
     head, rules, facts = learner.task.fit_site(
         *learner.data.samples(network), network.head.out_features, theirs, shrinkage
     )
@@ -57,7 +57,7 @@ def common_classifier(learner: Learner, with_own: bool = False) -> Candidate | N
         moments += task.moments.of(own.features, own.labels, learner.num_classes)
     set_head(network, task.softened(task.fit_common(moments, given.shrinkage), moments))
     held = moments.counts > 0
-    rules = Rules(held, centres=moments.means[held], default="head")
+    rules = Rules(held, others=moments.means, default="head")
     return Candidate(network, rules.to(learner.device), {})
 
 

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from fedsap_app.common.errors import InputError
-from fedsap_app.common.seeds import derive
 from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.dataset import UNLABELLED
+from fedsap_app.geometry.folds import Samples
 from fedsap_app.geometry.stand_ins import StandIns
-from fedsap_app.geometry.trust import Samples
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.embedding import embed
 from fedsap_app.models.network import Network
 from fedsap_app.tasks.kinds import task_of
 from fedsap_app.tasks.task import LearningTask
+from fedsap_app.training.inputs import Patches
 
 
 @dataclass(frozen=True)
@@ -57,10 +57,16 @@ class ClientData:
     unlabelled: Tensor = field(default_factory=lambda: torch.empty(0))
     group_counts: Tensor | None = None  # Of each class in `train`, where images have groups.
     stand_ins: StandIns = field(default_factory=StandIns)
+    patches: Patches | None = None  # Then the inputs are empty until they are read from these.
 
     @classmethod
     def of(
-        cls, images: ClientImages, inputs: Tensor, classes: Sequence[str], share_minimum: int = 1
+        cls,
+        images: ClientImages,
+        inputs: Tensor,
+        classes: Sequence[str],
+        stand_ins: StandIns | None = None,
+        patches: Patches | None = None,
     ) -> "ClientData":
         """Label the inputs by the federation's order of class keys."""
         labels, splits = torch.from_numpy(images.targets(classes)), torch.tensor(images.splits)
@@ -71,9 +77,8 @@ class ClientData:
         )
         outputs = max(train.task.outputs(len(classes)), 1)
         counts = train.task.group_counts(train.labels, train.groups, outputs)
-        # Only whoever has all of these images can work out the seed.
-        stand_ins = StandIns(share_minimum, derive(0, "stand-ins", *sorted(images.refs)))
-        return cls(train, validation, test, inputs[splits == UNLABELLED], counts, stand_ins)
+        unlabelled = inputs[splits == UNLABELLED]
+        return cls(train, validation, test, unlabelled, counts, stand_ins or StandIns(), patches)
 
     def storable_features(self, network: Network) -> Tensor:
         """The training images' features, as far as a model that is passed on may hold them."""

@@ -6,6 +6,7 @@ import socket
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
@@ -16,12 +17,37 @@ from torch import Tensor
 from fedsap_app.common.hardware import count_cores, total_memory
 from fedsap_app.data.cache import cache_root
 from fedsap_app.data.client_images import ClientImages
+from fedsap_app.geometry.parts import SUMMARIES
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.front import Front, precision_on
 from fedsap_app.models.network import as_input
 from fedsap_app.models.weights import Weights
 
 BYTES_PER_BATCH = 10**9  # At most, for the activations of a large encoder.
+IMAGES_AT_ONCE = 32
+Progress = Callable[[int, int], None]
+
+
+@dataclass(frozen=True)
+class Patches:
+    """The tokens of a client's images. They are large, so they are read a batch at a time."""
+
+    images: ClientImages
+    blueprint: Blueprint
+    weights: Weights | None
+    device: torch.device
+    cores: int | None = None
+
+    def rows(self, split: int) -> Tensor:
+        return (torch.tensor(self.images.splits) == split).nonzero().flatten()
+
+    def batches(self, rows: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """Each batch's place among `rows`, and its tokens. No rows give one empty batch."""
+        for start in range(0, max(len(rows), 1), IMAGES_AT_ONCE):
+            places = slice(start, start + IMAGES_AT_ONCE)
+            some = self.images.subset(rows[places].tolist())
+            tokens, _ = _encoded(some, self.blueprint, self.weights, self.device, self.cores)
+            yield places, tokens.to(self.device).float()
 
 
 def load_inputs(
@@ -30,15 +56,33 @@ def load_inputs(
     weights: Weights | None,
     device: torch.device,
     cores: int | None = None,
-    progress: Callable[[int, int], None] = lambda done, total: None,
+    progress: Progress | None = None,
 ) -> tuple[Tensor, int]:
     """A client's inputs on the CPU, and how many images the encoder had to compute.
 
-    Each core decodes and encodes batches of its own, so their number changes no result.
+    Patches only go into the cache, where `Patches` finds them.
     """
-    cores = cores or max(1, min(count_cores(), total_memory() // BYTES_PER_BATCH // 2))
     if not blueprint.is_precomputed:
-        return torch.from_numpy(images.pixels(blueprint.shape, cores)), 0
+        return torch.from_numpy(images.pixels(blueprint.shape, cores or _usable_cores())), 0
+    keep = not blueprint.patches
+    inputs, count = _encoded(images, blueprint, weights, device, cores, progress, keep)
+    return inputs if keep else torch.zeros(len(images.refs), 0), count
+
+
+def _usable_cores() -> int:
+    return max(1, min(count_cores(), total_memory() // BYTES_PER_BATCH // 2))
+
+
+def _encoded(
+    images: ClientImages,
+    blueprint: Blueprint,
+    weights: Weights | None,
+    device: torch.device,
+    cores: int | None,
+    progress: Progress | None = None,
+    keep: bool = True,
+) -> tuple[Tensor, int]:
+    """Each core decodes and encodes batches of its own, so their number changes no result."""
     assert weights is not None
     encoded: list[int] = []
     loading = threading.Lock()
@@ -51,15 +95,20 @@ def load_inputs(
         with torch.inference_mode(), loading if device.type == "cuda" else nullcontext():
             features: Tensor = front(as_input(pixels.to(device)))
         encoded.append(len(positions))
-        return features.cpu().numpy()
+        return (features.half() if blueprint.patches else features).cpu().numpy()
 
     parts = {"name", "shape", "mean", "std", "weights_digest", "means_tokens"}
     recipe = blueprint.model_dump_json(include=parts)
     recipe += f"{blueprint.tuning.blocks} blocks early" if blueprint.tuning else ""
     recipe += precision_on(blueprint, device)
+    shape, dtype = blueprint.input_shape, np.float16 if blueprint.patches else np.float32
+    if blueprint.patches:
+        recipe += " with patches"
+        shape = SUMMARIES + blueprint.patches, blueprint.backbone_dim or 0
     cache = f"features-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}"
-    shape, turn = blueprint.input_shape, _whole_machine(device)
-    features = images.cached(cache, shape, np.float32, encode, cores, turn, progress)
+    cores, turn = cores or _usable_cores(), _whole_machine(device)
+    progress = progress or (lambda done, total: None)
+    features = images.cached(cache, shape, dtype, encode, cores, turn, progress, keep)
     return torch.from_numpy(features), sum(encoded)
 
 

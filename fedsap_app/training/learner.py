@@ -12,6 +12,7 @@ from fedsap_app.config.configured import Configured
 from fedsap_app.config.schema import Settings, TrainSettings
 from fedsap_app.data.augment import augment
 from fedsap_app.geometry.discriminant import Moments
+from fedsap_app.geometry.parts import Parts
 from fedsap_app.geometry.pooled import Pooled
 from fedsap_app.geometry.rules import Rules
 from fedsap_app.models.network import Network, as_input
@@ -31,6 +32,7 @@ class Learner(Configured):
 
     round = 1  # The round that it trains in next.
     client = ""
+    parts: Parts | None = None  # What its features are read with, where they come from patches.
 
     def __init__(self, network: Network, data: ClientData, settings: Settings) -> None:
         self.network = network

@@ -1,9 +1,11 @@
-"""Which parts of an image spoke for a model's answer, found by showing it random parts.
+"""Which parts of an image spoke for a model's answer.
 
-The masks are those of RISE (Petsiuk et al. 2018), and a ridge regression reads the result. Covering
-one small part at a time shows little, since a vision transformer hardly notices it.
+A model with part prototypes says how well each patch matches them. Any other is shown the image
+through random masks. These are those of RISE (Petsiuk et al. 2018), and a ridge regression reads
+the result. Covering one small part at a time shows little, since a transformer hardly notices it.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,9 +15,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fedsap_app.common.errors import InputError, suggest
+from fedsap_app.common.errors import InputError
 from fedsap_app.data.dataset import TRAIN, Pixels
 from fedsap_app.data.pixels import decode_frames
+from fedsap_app.geometry.parts import USUAL_MATCH
 from fedsap_app.inference.stored_model import BATCH, StoredModel
 from fedsap_app.models.network import as_input
 from fedsap_app.upkeep.site_images import SiteImages, labels_text, nearest
@@ -34,7 +37,7 @@ class Neighbour:
 
 @dataclass(frozen=True)
 class Explanation:
-    """`evidence` [height, width] is what showing that part adds to the log odds of `label`."""
+    """`evidence` [height, width] is above 0 where the image speaks for `label`."""
 
     path: Path
     frame: int | None  # From 1, in a file with several: the one that speaks most for the label.
@@ -68,13 +71,12 @@ def explain(
 
 def explain_with(model: StoredModel, path: Path, label: str | None) -> Explanation:
     card = model.card
-    if label is not None and label not in card.classes:
-        raise InputError(f"This model has no class {label!r}. {suggest(label, card.classes)}")
+    asked = None if label is None else card.number_of(label)
     frames = [pixels for pixels, _ in decode_frames(path, card.blueprint.shape, card.rendering)]
     outputs = model.of_pixels(frames)
     shares = model.task.probabilities(outputs.scores)
     leading = (shares + model.readout.calls(shares)).amax(0).argmax()
-    number = int(leading) if label is None else card.classes.index(label)
+    number = int(leading) if asked is None else asked
     frame = int(shares[:, number].argmax())
     ((shown, _),) = decode_frames(path, (SHOWN_SIDE, SHOWN_SIDE, 3), card.rendering, [frame])
     return Explanation(
@@ -91,28 +93,52 @@ def explain_with(model: StoredModel, path: Path, label: str | None) -> Explanati
 
 def log_odds(model: StoredModel, scores: Tensor, number: int) -> Tensor:
     """Of one class [images]. Unlike a probability near 1, they still show what an image loses."""
+    own, rivals = _own_and_rivals(model, scores, number)
+    return own - rivals.logsumexp(1)
+
+
+def _own_and_rivals(model: StoredModel, scores: Tensor, number: int) -> tuple[Tensor, Tensor]:
+    """Of [rows, outputs], one class's [rows], and those of the other answers to its question."""
     task = model.task
     output = int(task.of_classes(torch.arange(scores.shape[1]))[number])
     question, option = divmod(output, task.options(scores).shape[2])
     options = task.options(scores)[:, question].clamp(min=-1e4)
     rest = options.index_fill(1, torch.tensor(option, device=scores.device), -torch.inf)
-    return options[:, option] - rest.logsumexp(1)
+    return options[:, option], rest
 
 
 @torch.no_grad()
 def evidence_for(model: StoredModel, pixels: Pixels, number: int) -> np.ndarray:
-    """It only runs the model forwards, so it holds for any architecture."""
+    """[height, width]: from the patches' matches where there are parts, and else from masks."""
     image = as_input(torch.from_numpy(pixels[None].copy()).to(model.device))
+    parts = model.pipeline.parts
+    if parts and parts.counts.numel():
+        cells = _by_parts(model, parts.matches(model.pipeline.frozen(image))[0].cpu(), number)
+    else:
+        cells = _by_masks(model, image, number)
+    side = math.isqrt(len(cells))
+    grid = cells.view(1, 1, side, side)
+    return F.interpolate(grid, pixels.shape[:2], mode="bilinear")[0, 0].numpy()
+
+
+def _by_parts(model: StoredModel, matches: Tensor, number: int) -> Tensor:
+    """Each patch's match to the class's part, less that to another's. Weak matches count as 0."""
+    strong = (matches - USUAL_MATCH / 2).clamp(min=0)
+    own, rivals = _own_and_rivals(model, strong, number)
+    return own - rivals.amax(1).clamp(min=0)
+
+
+def _by_masks(model: StoredModel, image: Tensor, number: int) -> Tensor:
+    """It only runs the model forwards, so it holds for any architecture."""
     plain, odds, cells = image.mean((2, 3), keepdim=True), [], []
-    for masks in _masks(*pixels.shape[:2]):
-        scores = model.pipeline(plain.lerp(image, masks.to(image)))[0]
+    for masks in _masks(*image.shape[2:]):
+        scores = model.classifier(*model.pipeline.embed(plain.lerp(image, masks.to(image))))
         odds.append(log_odds(model, scores, number).cpu())
         cells.append(F.adaptive_avg_pool2d(masks, MAP_CELLS).flatten(1))
     shown, found = (each - each.mean(0) for each in (torch.cat(cells), torch.cat(odds)))
     ridge = shown.square().sum(1).mean() * torch.eye(MAP_CELLS**2)
-    weights = torch.linalg.solve(shown.T @ shown + ridge, shown.T @ found)
-    grid = weights.view(1, 1, MAP_CELLS, MAP_CELLS)
-    return F.interpolate(grid, pixels.shape[:2], mode="bilinear")[0, 0].numpy()
+    weights: Tensor = torch.linalg.solve(shown.T @ shown + ridge, shown.T @ found)
+    return weights
 
 
 def _masks(height: int, width: int) -> Iterator[Tensor]:

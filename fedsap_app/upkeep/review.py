@@ -10,8 +10,8 @@ from fedsap_app.common.errors import InputError
 from fedsap_app.common.tensors import load_tensors
 from fedsap_app.data.dataset import UNLABELLED
 from fedsap_app.geometry.calibration import fit_temperature
-from fedsap_app.geometry.rules import RULED_OUT
-from fedsap_app.geometry.trust import Samples
+from fedsap_app.geometry.folds import Samples
+from fedsap_app.geometry.rules import RULED_OUT, is_possible
 from fedsap_app.inference.stored_model import StoredModel
 from fedsap_app.runs.folder import OTHERS_SCORES
 from fedsap_app.tasks.task import LearningTask, group_targets
@@ -59,7 +59,8 @@ def suspects(site: SiteImages) -> list[Suspect]:
         each[rows]
         for each in (site.targets(), torch.tensor(images.groups), torch.tensor(images.units))
     )
-    everything = Samples(site.outputs(rows.tolist()).features, targets, groups)
+    features, parts = site.outputs(rows.tolist()).features, model.pipeline.parts
+    everything = Samples(parts.without_matches(features) if parts else features, targets, groups)
     views = [_out_of_fold(task, everything, task.outputs(len(model.card.classes)))]
     if (path := site.state / OTHERS_SCORES).exists():
         views.append(_tempered(task, load_tensors(path)["scores"], everything))
@@ -107,15 +108,15 @@ def _out_of_fold(task: LearningTask, samples: Samples, outputs: int) -> Tensor:
 def _tempered(task: LearningTask, scores: Tensor, samples: Samples) -> Tensor:
     """The less the others' classifier agrees with this site, the less sure it becomes."""
     choices, known = task.choices(scores, samples.labels)
-    rows = choices.gather(1, known.answers[:, None]).flatten() > RULED_OUT / 1e6
+    rows = is_possible(choices.gather(1, known.answers[:, None]).flatten())
     groups = samples.groups[known.rows][rows]
     return scores / (fit_temperature(choices[rows], known.answers[rows], groups) or 1.0)
 
 
 def _knows(task: LearningTask, scores: Tensor, targets: Tensor, places: Tensor) -> Tensor:
     known = task.decisions(targets)
-    is_possible = scores[known.rows, known.outputs] > RULED_OUT / 1e10
-    return torch.isin(torch.arange(int(places.max()) + 1), places[known.rows[is_possible]])
+    is_known = is_possible(scores[known.rows, known.outputs])
+    return torch.isin(torch.arange(int(places.max()) + 1), places[known.rows[is_known]])
 
 
 def _doubt(task: LearningTask, shares: Tensor, marks: Tensor) -> Tensor:

@@ -55,14 +55,23 @@ def aimed_classes(
     """The numbers of the classes that the target is for. `classes` are from key to spelling."""
     if not target.level:
         return []
-    keys, found = list(classes), set()
-    for name in target.classes:
-        if (key := name if name in classes else class_key(name, data)) not in classes:
-            raise InputError(
-                f"target.class={name} is no class here. {suggest(name, classes.values())}"
-            )
-        found.add(keys.index(key))
-    return sorted(found) or list(range(len(keys)))
+    found = {_class_number("target.class", name, data, classes) for name in target.classes}
+    return sorted(found) or list(range(len(classes)))
+
+
+def normal_class(
+    target: TargetSettings, data: DataSettings, classes: Mapping[str, str]
+) -> int | None:
+    """The number of the class that means "nothing found"."""
+    if target.normal is None:
+        return None
+    return _class_number("target.normal", target.normal, data, classes)
+
+
+def _class_number(setting: str, name: str, data: DataSettings, classes: Mapping[str, str]) -> int:
+    if (key := name if name in classes else class_key(name, data)) not in classes:
+        raise InputError(f"{setting}={name} is no class here. {suggest(name, classes.values())}")
+    return list(classes).index(key)
 
 
 def catalogue(source: Path, found: Listing, data: DataSettings) -> Dataset:

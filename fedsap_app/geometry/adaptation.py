@@ -1,0 +1,97 @@
+"""Adapting the pooled classifier to a site, where the site's held-out images favour that.
+
+They can only show how well the site's own classes are told apart, so nothing else is adapted.
+Whether an image is of an own class at all stays the pooled classifier's decision.
+"""
+
+from statistics import fmean
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fedsap_app.geometry.discriminant import Moments, fit_discriminants
+from fedsap_app.geometry.folds import CrossValidation, Fitted
+from fedsap_app.geometry.groups import balanced_weights, standard_error
+from fedsap_app.geometry.rules import only
+
+BORROWED_GROUPS = (100, 10, 0)  # What the others' mean of a class may count for.
+SHRINKAGES = (0.9, 0.6, 0.2)
+SHARPNESS = 2.0  # Makes the expected error nearly a count of errors, which wrong labels sway less.
+EVIDENCE = 1.0  # Standard errors by which another classifier must beat the pooled one.
+MOST_JUDGED = 3000  # Held-out images.
+
+
+class Way(NamedTuple):
+    borrowed: float  # Images, for each of the others' class means.
+    shrinkage: float
+
+
+def better_ways(
+    folds: CrossValidation, others: Moments | None, shrinkage: float | None
+) -> list[Way]:
+    """Those that err less than the pooled classifier, with every own class weighing the same.
+
+    Without `others`, the pooled classifier is that of the site's images.
+    """
+    among_own = only(folds.own.counts > 0)
+    if len(folds.labels.unique()) < 2:
+        return []
+    sample = CrossValidation(folds.train, folds.validation, len(among_own), MOST_JUDGED)
+    group_size = len(folds.train.labels) / len(folds.train.groups.unique())
+    amounts = [groups * group_size for groups in BORROWED_GROUPS] if others else [0.0]
+    shrinkages, weights = (shrinkage,) if shrinkage else SHRINKAGES, balanced_weights(sample.labels)
+
+    def fit(own: Moments) -> list[Tensor]:
+        matrices = fit_discriminants(own + others if others else own, [shrinkage])
+        for amount in amounts:
+            matrices += fit_discriminants(borrowing(own, others, amount), shrinkages)
+        return matrices
+
+    def errors(fitted: Fitted) -> Tensor:
+        scores = SHARPNESS * sample.calibrated(fitted, among_own).held_out + among_own
+        return 1 - scores.softmax(1).gather(1, sample.labels[:, None]).flatten().double()
+
+    pooled, *rest = map(errors, sample.run(fit))
+    leads, found = (pooled - each for each in rest), []
+    for amount in amounts:
+        tried = zip(shrinkages, leads, strict=False)
+        gamma, lead = max(tried, key=lambda pair: float(pair[1] @ weights))
+        if lead @ weights > EVIDENCE * standard_error(lead, weights, sample.groups):
+            found.append(Way(amount, gamma))
+    return found
+
+
+def fit_ways(folds: CrossValidation, others: Moments | None, ways: list[Way]) -> Fitted:
+    """The mean of their calibrated classifiers."""
+
+    def fit(own: Moments) -> list[Tensor]:
+        each = ((borrowing(own, others, way.borrowed), [way.shrinkage]) for way in ways)
+        return [fit_discriminants(*pair)[0] for pair in each]
+
+    among_own = only(folds.own.counts > 0)
+    each = [folds.calibrated(fitted, among_own) for fitted in folds.run(fit)]
+    return Fitted(
+        torch.stack([fitted.matrix for fitted in each]).mean(0),
+        torch.stack([fitted.held_out for fitted in each]).mean(0),
+    )
+
+
+def borrowing(own: Moments, others: Moments | None, most: float) -> Moments:
+    """The site's moments, and the others' as if in its style, with `most` images of a class.
+
+    Sites differ mostly by one offset in their features, which the classes in common show.
+    """
+    if not (others and most):
+        return own
+    in_common = own.counts * others.counts / (own.counts + others.counts).clamp(min=1)
+    offset = in_common.double() @ (own.means - others.means) / in_common.sum().clamp(min=1e-9)
+    counts = others.counts.double().clamp(max=most)
+    within = others.within() * counts.sum() / others.counts.sum()
+    return own + Moments.around(counts, others.means + offset, within)
+
+
+def trust(ways: list[Way], others: Moments) -> float:
+    """What one of the others' images counts for, on average. In the pooled classifier that is 1."""
+    counts = others.counts.double()
+    return fmean([float(counts.clamp(max=w.borrowed).sum() / counts.sum()) for w in ways] or [1])

@@ -1,0 +1,91 @@
+"""A site's passes over its images' patches, which stay on disk: its sums, and then its features."""
+
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fedsap_app.common.tensors import total
+from fedsap_app.config.schema import PART_ROUNDS
+from fedsap_app.data.dataset import TRAIN, UNLABELLED
+from fedsap_app.geometry.folds import FOLDS
+from fedsap_app.geometry.parts import SUMMARIES, Parts, PartSums, TokenSums, part_count
+from fedsap_app.training.examples import ClientData
+
+
+def first_sums(data: ClientData, shared: Tensor, outputs: int) -> tuple[TokenSums, PartSums]:
+    """What the parts start from, over the `shared` [images] training images."""
+    assert data.patches is not None
+    sides = _sides(data, outputs)[shared]
+
+    def sums(places: slice, tokens: Tensor) -> tuple[TokenSums, PartSums]:
+        means = tokens[:, SUMMARIES:].mean(1, keepdim=True).expand(-1, sides.shape[2], -1)
+        return TokenSums.of(tokens), PartSums.of(means, sides[places])
+
+    batches = data.patches.batches(data.patches.rows(TRAIN)[shared.cpu()])
+    token_sums, part_sums = sums(*next(batches))
+    for more_tokens, more_parts in (sums(*batch) for batch in batches):
+        token_sums, part_sums = total([token_sums, more_tokens]), total([part_sums, more_parts])
+    return token_sums, part_sums
+
+
+def sums_by_fold(data: ClientData, shared: Tensor, outputs: int, parts: Parts) -> PartSums:
+    """Of the best patches of the `shared` training images. The first axis is the folds'."""
+    assert data.patches is not None
+    in_fold = F.one_hot(_folds(data), FOLDS)[:, :, None, None]
+    sides = (in_fold * _sides(data, outputs)[:, None])[shared]
+    rows = data.patches.rows(TRAIN)[shared.cpu()]
+    return total(
+        PartSums.of(parts.best_patches(tokens), sides[places])
+        for places, tokens in data.patches.batches(rows if sides.numel() else rows[:0])
+    )
+
+
+def over_folds(sums: PartSums) -> PartSums:
+    return PartSums(sums.counts.sum(0), sums.sums.sum(0))
+
+
+def with_features(data: ClientData, parts: Parts, own: PartSums | None = None) -> ClientData:
+    """The same data, with the features that `parts` give as its inputs.
+
+    A training image matches a prototype that it helped to make better than a new image would. So
+    it is matched to prototypes without its fold, whose sums are among the site's `own`.
+    """
+    patches = data.patches
+    assert patches is not None
+
+    def features(split: int) -> Tensor:
+        folds = _folds(data) if own and split == TRAIN else None
+        found = []
+        for places, tokens in patches.batches(patches.rows(split)):
+            theirs = parts
+            if own and folds is not None:
+                theirs = parts.without(PartSums(own.counts[folds[places]], own.sums[folds[places]]))
+            found.append(theirs.features(tokens))
+        return torch.cat(found)
+
+    train, validation, test = (
+        replace(examples, inputs=features(split))
+        for split, examples in enumerate((data.train, data.validation, data.test))
+    )
+    unlabelled = data.unlabelled if len(train) else features(UNLABELLED)
+    return replace(data, train=train, validation=validation, test=test, unlabelled=unlabelled)
+
+
+def learn_alone(data: ClientData, shared: Tensor, outputs: int) -> tuple[Parts, PartSums]:
+    """A federation's rounds, on one site's images. Also returns its last sums by fold."""
+    parts = Parts.start(*first_sums(data, shared, outputs))
+    for _ in range(1, PART_ROUNDS):
+        own = sums_by_fold(data, shared, outputs, parts)
+        parts = parts.refined(over_folds(own))
+    return parts, own
+
+
+def _sides(data: ClientData, outputs: int) -> Tensor:
+    return data.train.task.sides(data.train.labels, outputs)[:, :, : part_count(outputs)]
+
+
+def _folds(data: ClientData) -> Tensor:
+    train = data.train
+    return train.task.folds(train.labels.cpu(), train.groups).to(train.labels.device)
