@@ -13,10 +13,12 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
+from unittest.mock import patch
 
 from common import SEEDS, arguments, record, spread, summary_of
 
 from fedsap_app import Classifier
+from fedsap_app.models.front import Front
 
 TEST_SHARE, VALIDATION_EVERY = 0.3, 8
 LEAVES = {"0": "healthy", "1": "miner", "2": "rust", "3": "phoma", "4": "cercospora"}
@@ -99,8 +101,21 @@ def write_table(path, rows):
     return path
 
 
+def encode_each_batch_once():
+    """Every model has the same frozen encoder, and is shown the same batches of test images."""
+    forward, known = Front.forward, {}
+
+    def remembered(front, images):
+        key = hashlib.sha256(images.contiguous().numpy()).digest()
+        if key not in known:
+            known[key] = forward(front, images)
+        return known[key]
+
+    return patch.object(Front, "forward", remembered)
+
+
 def balanced_accuracy(model, images, left_out):
-    named = Classifier(model).predict(*(image.path for image in images))
+    named = Classifier(model, device="cpu").predict(*(image.path for image in images))
     right = defaultdict(list)
     for image, prediction in zip(images, named, strict=True):
         if image.label not in left_out:
@@ -121,6 +136,7 @@ def main():
     parser.add_argument("--deals", nargs="+", default=["one", "like", "unlike"])
     options, results = parser.parse_args(), []
     (work := options.work / "hard-images").mkdir(parents=True, exist_ok=True)
+    encoding = encode_each_batch_once()
     for name, deal in ((name, deal) for name in options.sets for deal in options.deals):
         read, only, others = SETS[name]
         images, by_site, withheld = read(options.data.absolute() / name), defaultdict(list), set()
@@ -133,7 +149,9 @@ def main():
             tested = [image for image, _, split in rows if split == "test"]
             withheld.update(left_out := withheld_everywhere(summary))
             for site in summary["per_client"]:
-                by_site[site].append(balanced_accuracy(run / "clients" / site, tested, left_out))
+                with encoding:
+                    found = balanced_accuracy(run / "clients" / site, tested, left_out)
+                by_site[site].append(found)
         figures = {site: spread(each) for site, each in by_site.items()}
         results.append({"set": name, "deal": deal, "withheld": sorted(withheld), **figures})
         record(f"hard-images-{options.preset}", results, quiet=True)

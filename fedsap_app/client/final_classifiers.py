@@ -70,9 +70,7 @@ class FinalClassifiers:
         return Delivered.as_given(network, rules, self.settings, self.client.task.classes)
 
     def _fitter_for(self, model: Delivered) -> ThresholdFitter:
-        """In a discriminant for one label, every class counts the same."""
-        is_even = self.learner.task.is_exclusive and model.default != "head"
-        return replace(self.fitter, has_prior=not is_even)
+        return replace(self.fitter, has_prior=not model.is_balanced)
 
     def counts(self) -> Tensors:
         """To be sent: of held-out scores for a target, and of the pooled classifier's answers."""

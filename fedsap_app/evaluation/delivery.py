@@ -73,8 +73,15 @@ class Delivered:
             scores, targets, _, units = model._held_out(data)
             places = units.unique(return_inverse=True)[1]
             answers = task.answers(group_targets(targets, places))
-            model.readout.pooling = GroupPooling.fit(task.options(scores), answers, places)
+            model.readout.pooling = GroupPooling.fit(
+                task.options(scores), answers, places, model.is_balanced
+            )
         return model
+
+    @property
+    def is_balanced(self) -> bool:
+        """Whether every class counts the same. A trained head has the site's class frequencies."""
+        return self.readout.learning_task.is_exclusive and self.default != "head"
 
     def with_thresholds(self, thresholds: dict[int, float]) -> Self:
         return replace(self, readout=self.readout.model_copy(update={"thresholds": thresholds}))

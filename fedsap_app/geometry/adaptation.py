@@ -62,8 +62,13 @@ def better_ways(
     return found
 
 
-def fit_ways(folds: CrossValidation, others: Moments | None, ways: list[Way]) -> Fitted:
-    """The mean of their calibrated classifiers."""
+def adapt(
+    pooled: Fitted, folds: CrossValidation, others: Moments | None, ways: list[Way]
+) -> Fitted:
+    """Halfway from `pooled` to the mean of these ways' calibrated classifiers.
+
+    They were chosen on few images, whose labels may be wrong, so they do not get the whole say.
+    """
 
     def fit(own: Moments) -> list[Tensor]:
         each = ((borrowing(own, others, way.borrowed), [way.shrinkage]) for way in ways)
@@ -72,8 +77,8 @@ def fit_ways(folds: CrossValidation, others: Moments | None, ways: list[Way]) ->
     among_own = only(folds.own.counts > 0)
     each = [folds.calibrated(fitted, among_own) for fitted in folds.run(fit)]
     return Fitted(
-        torch.stack([fitted.matrix for fitted in each]).mean(0),
-        torch.stack([fitted.held_out for fitted in each]).mean(0),
+        (pooled.matrix + torch.stack([fitted.matrix for fitted in each]).mean(0)) / 2,
+        (pooled.held_out + torch.stack([fitted.held_out for fitted in each]).mean(0)) / 2,
     )
 
 
@@ -92,6 +97,6 @@ def borrowing(own: Moments, others: Moments | None, most: float) -> Moments:
 
 
 def trust(ways: list[Way], others: Moments) -> float:
-    """What one of the others' images counts for, on average. In the pooled classifier that is 1."""
+    """What one of the others' images counts for in these ways, on average. Without any, 1."""
     counts = others.counts.double()
     return fmean([float(counts.clamp(max=w.borrowed).sum() / counts.sum()) for w in ways] or [1])

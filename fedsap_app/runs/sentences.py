@@ -37,19 +37,19 @@ def site_sentence(site: str, model: Measures, classes: int, normal: str | None) 
     share = "both" if classes == 2 else f"all {classes}"
     text = f"{site} is shown to name {share if named == classes else f'{named} of the {classes}'}"
     text += " classes"
+    missed, false_alarms = model.missed, model.false_alarms
     if model.overall is not None and model.classes_tested < classes:
         is_abroad = any(each.where == "elsewhere" for each in model.found.values())
-        text += f", with a balanced accuracy of {model.text('overall')} over all of them"
-        text += ", measured partly at other sites" if is_abroad else ""
+        text += f", with a balanced accuracy of {model.text('overall')}"
+        text += ", measured partly at other sites" if is_abroad else " on its held-out images"
+        if normal in model.found:
+            missed, false_alarms = model.found[normal].wrongly, 1 - model.found[normal].share
     elif model.balanced_accuracy is not None:
         text += f", with a balanced accuracy of {model.text('balanced_accuracy')}"
         text += " on its test images" if model.classes_tested == classes else " on its own classes"
-    missed = model.missed
-    if missed is None and normal in model.found:
-        missed = model.found[normal].wrongly
     errors = [] if missed is None else [f"misses {missed:.0%} of findings"]
-    if model.false_alarms is not None:
-        errors.append(f"raises a false alarm on {model.false_alarms:.0%} of normal cases")
+    if false_alarms is not None:
+        errors.append(f"raises a false alarm on {false_alarms:.0%} of normal cases")
     return f"{text}; it {' and '.join(errors)}." if errors else f"{text}."
 
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from pydantic import BaseModel
 from torch import Tensor
 
-from fedsap_app.geometry.groups import group_sums
+from fedsap_app.geometry.groups import balanced_weights, even_weights, group_sums
 
 MEAN = -1  # In place of a background.
 LOWEST = -30.0  # Of an image's log probability, so that one image has no veto.
@@ -34,9 +34,11 @@ class GroupPooling(BaseModel):
         return cls(backgrounds=[MEAN] * questions, slopes=[1.0] * questions, offsets=offsets)
 
     @classmethod
-    def fit(cls, scores: Tensor, answers: Tensor, places: Tensor) -> Self:
+    def fit(
+        cls, scores: Tensor, answers: Tensor, places: Tensor, is_balanced: bool = False
+    ) -> Self:
         """From held-out scores [images, questions, options], the groups' answers [groups,
-        questions], and each image's group."""
+        questions], and each image's group. If it `is_balanced`, every option counts the same."""
         found, logs = cls.plain(*scores.shape[1:]), _logs(scores).double()
         for question, column in enumerate(answers.T):
             known = column >= 0
@@ -44,10 +46,12 @@ class GroupPooling(BaseModel):
             if (counts > 1).sum() < 2:
                 continue
             common = counts.argsort(descending=True, stable=True)[:MOST_BACKGROUNDS].tolist()
-            fits = []
+            fits, weights = [], balanced_weights if is_balanced else even_weights
             for way in MEAN, *(option for option in common if counts[option] > 1):
                 evidence = _pooled(logs[:, question], places, way)[known]
-                loss, slope, offsets = _calibration(evidence, column[known], counts > 0)
+                loss, slope, offsets = _calibration(
+                    evidence, column[known], weights(column[known]), counts > 0
+                )
                 fits.append((loss + HEAD_START * (way != MEAN), way, slope, offsets))
             best = min(fits)[1:]
             found.backgrounds[question], found.slopes[question], found.offsets[question] = best
@@ -83,7 +87,7 @@ def _pooled(logs: Tensor, places: Tensor, background: int) -> Tensor:
 
 
 def _calibration(
-    evidence: Tensor, answers: Tensor, is_held: Tensor
+    evidence: Tensor, answers: Tensor, weights: Tensor, is_held: Tensor
 ) -> tuple[float, float, list[float]]:
     """The least penalised log loss, with its slope and offsets. Platt's doubt keeps them finite."""
     doubt = 1 / (len(answers) + 2)
@@ -97,7 +101,8 @@ def _calibration(
 
     def loss() -> Tensor:
         slope, offsets = parts()
-        fit = F.cross_entropy(slope * evidence + offsets, wanted.double(), reduction="sum")
+        each = F.cross_entropy(slope * evidence + offsets, wanted.double(), reduction="none")
+        fit = len(answers) * weights @ each
         prior = (values[0] / SLOPE_SPREAD) ** 2 + (values[1:] / OFFSET_SPREAD).square().sum()
         total = fit + prior / 2
         (values.grad,) = torch.autograd.grad(total, values)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fedsap_app.common.names import MODEL
-from fedsap_app.geometry.adaptation import better_ways, fit_ways, trust
+from fedsap_app.geometry.adaptation import adapt, better_ways, trust
 from fedsap_app.geometry.bank import Bank
 from fedsap_app.geometry.discriminant import Moments, fit_discriminants
 from fedsap_app.geometry.folds import FOLDS, CrossValidation, Samples
@@ -125,7 +125,7 @@ class SingleLabel(LearningTask):
         facts = {"trust": round(trust(ways, theirs), 3)} if theirs else {}
         if not ways:
             return SiteFit(pooled.matrix, rules, facts)
-        adapted = fit_ways(folds, theirs, ways)
+        adapted = adapt(pooled, folds, theirs, ways)
         scores = joined(pooled.held_out, adapted.held_out, own)
         held_out = HeldOut(scores, folds.rows, pooled.held_out)
         rules = replace(rules, adapted=adapted.matrix, held_out=held_out)

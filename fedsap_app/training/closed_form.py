@@ -57,7 +57,7 @@ def common_classifier(learner: Learner, with_own: bool = False) -> Candidate | N
         moments += task.moments.of(own.features, own.labels, learner.num_classes)
     set_head(network, task.softened(task.fit_common(moments, given.shrinkage), moments))
     held = moments.counts > 0
-    rules = Rules(held, others=moments.means, default="head")
+    rules = Rules(held, others=moments.means, default="all_classes")
     return Candidate(network, rules.to(learner.device), {})
 
 
