@@ -2,7 +2,8 @@
 
 Three tenths of each class's groups, chosen by their names, are the test images of every run. Each
 seed deals the rest to sites in three ways, and draws the validation groups. Every figure is the
-balanced accuracy of `predict` on all the test images.
+balanced accuracy of `predict` on all the test images. Only for unlike sites does it leave out a
+class that the sharing minimum withholds everywhere.
 """
 
 import csv
@@ -147,7 +148,8 @@ def main():
             settings = {"data.source": table, "seed": seed, "alone": False}
             summary = summary_of(run, options.preset, settings)
             tested = [image for image, _, split in rows if split == "test"]
-            withheld.update(left_out := withheld_everywhere(summary))
+            withheld.update(withheld_everywhere(summary))
+            left_out = withheld_everywhere(summary) if deal == "unlike" else []
             for site in summary["per_client"]:
                 with encoding:
                     found = balanced_accuracy(run / "clients" / site, tested, left_out)

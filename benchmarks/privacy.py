@@ -12,7 +12,7 @@ from common import arguments, record, spread, summary_of
 from features import joined, sites_of
 from membership import membership_aucs
 
-from fedsap_app.geometry.discriminant import fit_discriminant
+from fedsap_app.geometry.discriminant import fit_discriminants
 from fedsap_app.geometry.metrics import balanced_accuracy
 from fedsap_app.privacy.noise import denoised, noise_scale, release
 
@@ -26,7 +26,8 @@ def study(sites):
     members, _, others = min(sites, key=lambda site: len(site[0].labels))
 
     def accuracy(moments):
-        weight, bias = fit_discriminant(moments, None)
+        (matrix,) = fit_discriminants(moments, [None])
+        weight, bias = matrix[:, :-1], matrix[:, -1]
         return balanced_accuracy((test.features @ weight.T + bias).argmax(1), test.labels)
 
     def draws(part, sigma):

@@ -1,6 +1,6 @@
-"""Adapting the pooled classifier to a site, where the site's held-out images favour that.
+"""A site's pooled classifier, and adapting it where the site's held-out images favour that.
 
-They can only show how well the site's own classes are told apart, so nothing else is adapted.
+Those can only show how well the site's own classes are told apart, so nothing else is adapted.
 Whether an image is of an own class at all stays the pooled classifier's decision.
 """
 
@@ -27,6 +27,26 @@ class Way(NamedTuple):
     shrinkage: float
 
 
+def pooled_moments(own: Moments, others: Moments | None) -> Moments:
+    """All sites' moments, with every class's mean halfway between the site's style and the others'.
+
+    In a plain sum, only the classes that the site has would be in its style, and so its images of
+    any class would look like those. The difference in style counts as variance within the classes.
+    """
+    if not others:
+        return own
+    offset = style_offset(own, others)
+    moved = own + Moments.around(others.counts, others.means + offset, others.within())
+    within = moved.within() + moved.size * (offset / 2).outer(offset / 2)
+    return Moments.around(moved.counts, moved.means - offset / 2, within)
+
+
+def style_offset(own: Moments, others: Moments) -> Tensor:
+    """Sites differ mostly by one offset [dim] in their features, which classes in common show."""
+    in_common = own.counts * others.counts / (own.counts + others.counts).clamp(min=1)
+    return in_common.double() @ (own.means - others.means) / in_common.sum().clamp(min=1e-9)
+
+
 def better_ways(
     folds: CrossValidation, others: Moments | None, shrinkage: float | None
 ) -> list[Way]:
@@ -43,7 +63,7 @@ def better_ways(
     shrinkages, weights = (shrinkage,) if shrinkage else SHRINKAGES, balanced_weights(sample.labels)
 
     def fit(own: Moments) -> list[Tensor]:
-        matrices = fit_discriminants(own + others if others else own, [shrinkage])
+        matrices = fit_discriminants(pooled_moments(own, others), [shrinkage])
         for amount in amounts:
             matrices += fit_discriminants(borrowing(own, others, amount), shrinkages)
         return matrices
@@ -83,17 +103,12 @@ def adapt(
 
 
 def borrowing(own: Moments, others: Moments | None, most: float) -> Moments:
-    """The site's moments, and the others' as if in its style, with `most` images of a class.
-
-    Sites differ mostly by one offset in their features, which the classes in common show.
-    """
+    """The site's moments, and the others' as if in its style, with `most` images of a class."""
     if not (others and most):
         return own
-    in_common = own.counts * others.counts / (own.counts + others.counts).clamp(min=1)
-    offset = in_common.double() @ (own.means - others.means) / in_common.sum().clamp(min=1e-9)
     counts = others.counts.double().clamp(max=most)
     within = others.within() * counts.sum() / others.counts.sum()
-    return own + Moments.around(counts, others.means + offset, within)
+    return own + Moments.around(counts, others.means + style_offset(own, others), within)
 
 
 def trust(ways: list[Way], others: Moments) -> float:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fedsap_app.common.names import MODEL
-from fedsap_app.geometry.adaptation import adapt, better_ways, trust
+from fedsap_app.geometry.adaptation import adapt, better_ways, pooled_moments, trust
 from fedsap_app.geometry.bank import Bank
 from fedsap_app.geometry.discriminant import Moments, fit_discriminants
 from fedsap_app.geometry.folds import FOLDS, CrossValidation, Samples
@@ -109,7 +109,9 @@ class SingleLabel(LearningTask):
         own = folds.own.counts > 0
 
         def fit_pooled(moments: Moments) -> list[Tensor]:
-            return [self.fit_common(moments + theirs if theirs else moments, shrinkage)]
+            is_plain = others and others.is_trusted
+            both = moments + theirs if theirs and is_plain else pooled_moments(moments, theirs)
+            return [self.fit_common(both, shrinkage)]
 
         pooled = folds.calibrated(folds.run(fit_pooled)[0])
         rules = Rules(

@@ -9,11 +9,11 @@ from fedsap_app.geometry.rules import Rules
 T = torch.tensor
 
 
-def test_the_pooled_classifier_names_lacking_classes_and_the_head_the_own():
+def test_the_pooled_classifier_names_lacking_classes_and_the_adapted_one_the_own():
     pooled = T([[1.0, 0], [0, 0], [-1, 0]])  # Class 0 for a positive feature, else class 2.
-    rules = Rules(T([True, True, False]), pooled=pooled)
-    scores = rules.scores("all_classes", T([[2.0], [-2]]), T([[5.0, 6, 9], [5, 6, 9]]))
-    assert scores.tolist() == [[1, 2, -2], [-1, 0, 2]]
+    rules = Rules(T([True, True, False]), pooled=pooled, adapted=T([[0.0, 5], [0, 6], [0, 9]]))
+    assert rules.scores("model", T([[2.0], [-2]]), None).tolist() == [[1, 2, -2], [-1, 0, 2]]
+    assert rules.scores("all_classes", T([[2.0]]), None).tolist() == [[2, 0, -2]]
 
 
 def test_distances_and_the_threshold():
@@ -27,10 +27,3 @@ def test_distances_and_the_threshold():
         38,
         96,
     ]
-
-
-def test_the_pooled_scores_join_in_only_for_an_image_in_the_others_style():
-    pooled, styles = T([[0.0, 3], [0, 0]]), T([[[1.0], [2]], [[-1], [-2]]])
-    rules = Rules(T([True, True]), pooled=pooled, styles=styles)
-    scores = rules.scores("all_classes", T([[1.0], [-1]]), T([[0.0, 1], [0, 1]]))
-    assert scores.tolist() == [[2, 3], [3, 1]]

@@ -11,7 +11,7 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from fedsap_app.geometry.bank import Bank, class_prototypes, class_sums, pool, shareable_means
 from fedsap_app.geometry.calibration import fit_temperature
 from fedsap_app.geometry.curriculum import ramp
-from fedsap_app.geometry.discriminant import Moments, fit_discriminant, oracle_shrinkage
+from fedsap_app.geometry.discriminant import Moments, fit_discriminants, oracle_shrinkage
 from fedsap_app.geometry.losses import alignment_loss, separation_loss
 from fedsap_app.geometry.metrics import accuracy, balanced_accuracy, confusion
 from fedsap_app.geometry.rules import Rules
@@ -116,10 +116,16 @@ def test_the_discriminant_agrees_with_scikit_learn():
     images, labels = digits()
     x = images.reshape(-1, 64) / 255
     parts = [Moments.of(T(x[i::3]), T(labels[i::3]), 10) for i in range(3)]
-    weights, biases = fit_discriminant(parts[0] + parts[1] + parts[2], 0.1)
+    (matrix,) = fit_discriminants(parts[0] + parts[1] + parts[2], [0.1])
+    weights, biases = matrix[:, :-1], matrix[:, -1]
     reference = LinearDiscriminantAnalysis(solver="lsqr", shrinkage=0.1).fit(x, labels)
     np.testing.assert_allclose(weights, reference.coef_, rtol=1e-4, atol=1e-4)
-    np.testing.assert_allclose(biases, reference.intercept_ - np.log(reference.priors_), rtol=1e-4)
+    plain, within = (
+        reference.intercept_ - np.log(reference.priors_),
+        sum(parts[1:], parts[0]).within(),
+    )
+    noise = np.trace(np.linalg.solve(reference.covariance_, within / len(x))) / np.bincount(labels)
+    np.testing.assert_allclose(biases.numpy() - plain, noise / 2, rtol=0.1)
 
 
 def test_shrinkage_agrees_with_scikit_learn():

@@ -6,10 +6,12 @@ import shutil
 
 import numpy as np
 import pytest
+from torch import tensor as T
 
 import fedsap_app
 from fedsap_app import Classifier
 from fedsap_app.inference.folder import nameable_classes, read_card
+from fedsap_app.migrations.classifiers import read_rules
 from fedsap_app.models.weights import locate_weights
 from fedsap_app.runs.folder import RunFolder
 from tests.support import ROOT, digits
@@ -69,3 +71,10 @@ def test_a_resume_delivers_the_classifier_of_today(name, tmp_path):
     for name, site in summary["per_client"].items():
         assert accuracy(stored / "clients" / name) == site["model"]["accuracy"]
         assert site["model"]["auroc"] > 0.9
+
+
+def test_stored_pooled_scores_join_in_only_for_an_image_in_the_others_style():
+    pooled, styles = T([[0.0, 3], [0, 0]]), T([[[1.0], [2]], [[-1], [-2]]])
+    rules = read_rules({"own": T([True, True]), "pooled": pooled, "styles": styles}, False)
+    scores = rules.scores("all_classes", T([[1.0], [-1]]), T([[0.0, 1], [0, 1]]))
+    assert scores.tolist() == [[2, 3], [3, 1]]

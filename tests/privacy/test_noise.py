@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fedsap_app.geometry.discriminant import Moments, fit_discriminant
+from fedsap_app.geometry.discriminant import Moments, fit_discriminants
 from fedsap_app.privacy.noise import (
     contribution,
     denoised,
@@ -82,7 +82,8 @@ def test_denoised_moments_still_classify(sigma, least):
     images, labels = map(torch.tensor, digits())
     features = F.normalize(images.flatten(1).float(), dim=1)
     moments = denoised(release(features, labels, torch.arange(len(labels)), 10, True, sigma))
-    weight, bias = fit_discriminant(moments, None)
+    (matrix,) = fit_discriminants(moments, [None])
+    weight, bias = matrix[:, :-1], matrix[:, -1]
     assert ((features @ weight.T + bias).argmax(1) == labels).float().mean() > least
     assert torch.linalg.eigvalsh(moments.full_scatter() - moments.sums.T @ moments.means)[0] > 0
     assert (moments.counts - Moments.of(features, labels, 10).counts).abs().max() <= 25 * sigma

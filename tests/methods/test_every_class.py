@@ -1,0 +1,205 @@
+"""`own-images` at sites that lack classes: simulated, and on real nodes under secure sums."""
+
+import csv
+import io
+import json
+import random
+import shutil
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from PIL import Image
+
+import fedsap_app
+from fedsap_app import Classifier
+from fedsap_app.client import memory_cache
+from fedsap_app.common.errors import InputError
+from fedsap_app.inference.folder import read_card
+from fedsap_app.training.inputs import Patches
+from fedsap_app.upkeep.explain import explain
+from tests.commands import cli
+from tests.support import NAMES, FaultyGrid, digits, site_node, write_class, write_sites
+
+HOLDINGS = {"every": (0, 1, 2, 3), "single": (0,), "some": (1, 2)}
+OWN = {"device": "cpu", "data.image-size": 56, "model.precision": "float32", "report": False}
+OWN |= {"target.normal": "zero"}
+ON_NODES = OWN | {"method": "fedlda", "fedlda.trust": "auto", "rounds": 5, "alone": False}
+ON_NODES |= {"model.name": "hf/facebook/dinov2-small", "privacy.secure-sum": True}
+
+
+def run(source, out, overrides=None):
+    settings = OWN | {"engine": "inline", "data.source": source} | (overrides or {})
+    return fedsap_app.run("own-images", settings, out=out, quiet=True)
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("every")
+    write_sites(root / "data", HOLDINGS)
+    for digit in range(4):
+        write_class(root / "new" / NAMES[digit], digit, 15, start=120)
+    return root
+
+
+@pytest.fixture(scope="module")
+def simulated(root):
+    return run(root / "data", root / "run", {"report": True})
+
+
+def on_nodes(root, tmp_path, overrides=None, fault=None):
+    nodes = [site_node(root, name, state=str(tmp_path / name)) for name in HOLDINGS]
+    out = FaultyGrid(nodes, fault).serve(tmp_path / "run", ON_NODES | (overrides or {}))
+    return json.loads((out / "summary.json").read_text())
+
+
+def test_every_site_names_every_class_and_says_where_that_was_measured(root, simulated):
+    summary = simulated.summary
+    for name, site in summary["per_client"].items():
+        found = Classifier(simulated.folder / "clients" / name).evaluate(root / "new")
+        assert min(found.recall.values()) > 0.6
+        assert found.balanced_accuracy > 0.8
+        assert site["model"]["named"] == summary["classes"]
+        here = {label for label, each in site["model"]["found"].items() if each["where"] == "here"}
+        assert here == {NAMES[digit] for digit in HOLDINGS[name]}
+    assert not {"class-not-named", "worse-than-alone"} & {w["kind"] for w in summary["warnings"]}
+    assert summary["per_client"]["single"]["alone"]["model"]["named"] == []
+
+
+def test_predict_gives_the_figures_of_the_run(simulated):
+    for name, site in simulated.summary["per_client"].items():
+        folder = simulated.folder / "clients" / name
+        found = Classifier(folder).evaluate(folder / "images.csv", "test")
+        for measure in "accuracy", "missed", "false_alarms":
+            assert getattr(found, measure) == site["model"][measure]
+    single, some = (simulated.summary["per_client"][name]["model"] for name in ("single", "some"))
+    assert (single["missed"], some["false_alarms"]) == (None, None)
+    assert single["false_alarms"] == pytest.approx(1 - single["accuracy"])
+
+
+def test_the_report_names_the_data_and_opens_with_a_sentence_for_each_site(simulated):
+    page = (simulated.folder / "report.html").read_text()
+    opening = page[page.index("<h1>") : page.index("<table>")]
+    assert "<h1>data: fedlda</h1>" in opening
+    assert all(f"{name} is shown to name all 4 classes" in opening for name in HOLDINGS)
+    assert opening.count("measured partly at other sites") == 2
+    for table in page.split("<table>")[1:]:
+        header = table[: table.index("</tr>")].split("<th>")
+        assert len(header) == len(set(header))
+
+
+def test_classes_limits_the_answers_of_predict_evaluate_and_onnx(root, simulated, tmp_path):
+    folder = simulated.folder / "clients/single"
+    printed = cli("predict", folder, root / "new", "--classes", "ONE, zero").stdout
+    rows = list(csv.DictReader(io.StringIO(printed)))
+    assert {row["label"] for row in rows} == {"zero", "one"}
+    assert {row["unknown"] for row in rows} <= {"", "yes"}
+    limited = Classifier(folder, classes=["zero", "one"])
+    assert limited.evaluate(root / "new").recall["two"] == 0
+    with pytest.raises(InputError, match="no class 'on'"):
+        Classifier(folder, classes="on")
+    limited.export_onnx(tmp_path / "model.onnx")
+    images = np.stack([Image.fromarray(x).resize((56, 56)).convert("RGB") for x in digits()[0][:5]])
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    shares, far = session.run(None, {"images": images.transpose(0, 3, 1, 2) / np.float32(255)})
+    np.testing.assert_allclose(shares, limited.probabilities(images), atol=1e-3)
+    np.testing.assert_allclose(far, limited.distances(images), atol=1e-3)
+
+
+def test_an_image_unlike_any_other_is_marked_unasked(simulated, tmp_path):
+    noise = np.random.default_rng(0).integers(0, 256, (56, 56, 3), np.uint8)
+    Image.fromarray(noise).save(tmp_path / "noise.png")
+    printed = cli("predict", simulated.folder / "clients/every", tmp_path).stdout
+    assert next(csv.DictReader(io.StringIO(printed)))["unknown"] == "yes"
+
+
+def test_real_nodes_learn_the_same_under_secure_sums(root, tmp_path, simulated):
+    summary = on_nodes(root, tmp_path)
+    assert summary["privacy"]["secure_sum"]
+    for name, site in summary["per_client"].items():
+        assert site["model"]["named"] == summary["classes"]
+        assert read_card(tmp_path / name / "latest").scores.model.named == summary["classes"]
+        assert Classifier(tmp_path / name / "latest").evaluate(root / "new").balanced_accuracy > 0.8
+    assert summary["per_client"]["single"]["model"]["found"]["three"]["where"] == "elsewhere"
+
+
+def test_a_site_that_misses_the_rounds_of_parts_still_gets_a_classifier(root, tmp_path):
+    def fault(grid, site, server_round, message):
+        return [] if site == "some" and server_round in (1, 4) else None
+
+    summary = on_nodes(root, tmp_path, {"deadline": 4}, fault)
+    assert summary["per_client"]["some"]["model"]["named"] == summary["classes"]
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {"method": "fedsap", "model.name": "cnn", "rounds": 1, "data.image-size": 28},
+        {"rounds": 1, "privacy.epsilon": 4, "data.classes": NAMES[:4], "data.image-size": 28},
+    ],
+)
+def test_real_sites_are_warned_of_a_class_that_is_not_shown_to_be_named(root, tmp_path, overrides):
+    warnings = on_nodes(root, tmp_path, overrides)["warnings"]
+    assert {"single", "some"} <= {w["site"] for w in warnings if w["kind"] == "class-not-named"}
+
+
+def test_a_resume_ends_with_the_same_models_after_the_cache_is_lost(root, tmp_path, cold_cache):
+    def stop(number, figures):
+        if number == 3:
+            raise KeyboardInterrupt
+
+    settings = OWN | {"engine": "inline", "data.source": root / "data", "alone": False}
+    settings |= {"data.image-size": 28}
+    whole = fedsap_app.run("own-images", settings, out=tmp_path / "whole", quiet=True)
+    with pytest.raises(KeyboardInterrupt):
+        fedsap_app.run("own-images", settings, out=tmp_path / "cut", quiet=True, on_round=stop)
+    shutil.rmtree(cold_cache)
+    memory_cache.data.clear()
+    resumed = fedsap_app.resume(tmp_path / "cut", quiet=True)
+    assert resumed.summary["per_client"] == whole.summary["per_client"]
+
+
+def test_patches_are_read_a_batch_at_a_time(root, tmp_path, monkeypatch):
+    batches, sizes = Patches.batches, []
+
+    def noted(self, rows):
+        for places, tokens in batches(self, rows):
+            sizes.append(len(tokens))
+            yield places, tokens
+
+    monkeypatch.setattr(Patches, "batches", noted)
+    run(root / "data", tmp_path / "run", {"alone": False})
+    assert max(sizes) == 32
+    newest = next(reversed(memory_cache.data.values()))[0]
+    assert newest.patches and newest.nbytes == 0
+
+
+def test_random_labels_are_not_shown_to_be_named(tmp_path):
+    """Cross-validation must not see the labels again through the part prototypes."""
+    write_class(tmp_path / "all", 5, 160)
+    for number, path in enumerate(random.Random(0).sample(sorted(tmp_path.glob("all/*")), 160)):
+        (folder := tmp_path / "data" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        path.rename(folder / path.name)
+    summary = run(tmp_path / "data", tmp_path / "run", {"target.normal": None}).summary
+    assert summary["per_client"]["0"]["model"]["overall"] < 0.62
+    texts = [w["text"] for w in summary["warnings"] if w["kind"] == "class-not-named"]
+    assert texts[0].startswith("This site's classifier is not shown to name")
+
+
+def test_a_small_mark_is_found_and_explained_where_it_is(tmp_path):
+    draw, places = np.random.default_rng(0), {}
+    for number, digit in enumerate(digits()[0][:120]):
+        image = np.array(Image.fromarray(digit).resize((112, 112)).convert("RGB"))
+        path = tmp_path / ("new" if number >= 100 else "data") / ("good", "marked")[number % 2]
+        path.mkdir(parents=True, exist_ok=True)
+        if number % 2:
+            y, x = places[path / f"{number}.png"] = draw.integers(0, 104, 2)
+            image[y : y + 8, x : x + 8] = 200, 60, 60
+        Image.fromarray(image).save(path / f"{number}.png")
+    settings = {"data.image-size": 112, "target.normal": "good", "alone": False}
+    model = run(tmp_path / "data", tmp_path / "run", settings).folder / "clients/0"
+    assert Classifier(model).evaluate(tmp_path / "new").balanced_accuracy >= 0.9
+    for path, place in list(places.items())[-3:]:
+        evidence = torch.from_numpy(explain(model, path, "marked").evidence)
+        assert np.abs(divmod(int(evidence.argmax()), 112) - (place + 4)).max() < 16
