@@ -16,7 +16,7 @@ PROTOCOL = {
     "eval-every": 20,
 }
 TRIALS = {
-    "fedlda": [{"fedlda.trust": "pooled", "privacy.whole-matrix": True}],
+    "fedlda": [{"fedlda.trust": "pooled", "privacy.whole-matrix": True, "rounds": 1}],
     **{
         method: [
             {"train.lr": lr, f"{method}.alignment": weight, "alone": False}

@@ -24,6 +24,7 @@ def main():
                     "model.name": name,
                     "fedlda.trust": "pooled",
                     "privacy.whole-matrix": True,
+                    "rounds": 1,  # One feature vector for an image, from every encoder.
                     "seed": seed,
                 },
             )

@@ -4,14 +4,18 @@ from typing import NamedTuple
 
 import torch
 
+from fedsap_app.client.snapshots import Snapshots
+from fedsap_app.common.tensors import CPU, load_tensors, under
+from fedsap_app.geometry.parts import Parts, PartSums
 from fedsap_app.migrations.images import read_images
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.weights import locate_weights
-from fedsap_app.training.inputs import load_inputs
+from fedsap_app.runs.folder import RunFolder
+from fedsap_app.training.inputs import Patches, load_inputs
 
 
 class Part(NamedTuple):
-    features: torch.Tensor
+    features: torch.Tensor  # Or tokens, where the run read patches.
     labels: torch.Tensor
     groups: torch.Tensor
 
@@ -28,8 +32,21 @@ def sites_of(run):
     for path in sorted(run.glob("state/*/share.json"), key=lambda path: int(path.parent.name)):
         images = read_images(path)
         blueprint = Blueprint.model_validate_json(path.with_name("blueprint.json").read_text())
-        weights = locate_weights(blueprint.name)
-        features = load_inputs(images, blueprint, weights, torch.device("cpu"))[0]
+        source = images, blueprint, locate_weights(blueprint.name), CPU
+        features = load_inputs(*source)[0]
+        if blueprint.patches:
+            batches = Patches(*source).batches(torch.arange(len(features)))
+            features = torch.cat([tokens for _, tokens in batches])
         labels = torch.tensor([sorted(images.classes).index(label) for label in images.labels])
         whole = Part(features, labels, torch.tensor(images.groups))
         yield [whole.rows(torch.tensor(images.splits) == split) for split in range(3)]
+
+
+def parts_of(run):
+    """The final parts, and each site's sums by fold in them."""
+    folder, each = RunFolder(run), []
+    progress = folder.progress()
+    for number, name in enumerate(progress.members):
+        snapshot = Snapshots(folder.client_state(number)).load(progress.snapshots[name])
+        each.append(PartSums.read(under("own/folds/", snapshot)))
+    return Parts.read(under("parts/", load_tensors(folder.checkpoint))), each

@@ -15,7 +15,7 @@ from fedsap_app import Classifier
 
 SITES, PER_CLASS = ("amazon", "dslr", "webcam"), 30
 RUNS = {
-    "alone": {"method": "local", "eval-every": 99},
+    "alone": {"method": "local"},
     "federated": {},
     "epsilon 1": {"privacy.epsilon": 1},
 }

@@ -1,6 +1,6 @@
 """How well the server or another site can tell whether an image took part, and what that costs.
 
-Each test scores a site's training images and its test images against pooled moments. The server has
+Each test scores a site's training images and its test images against what was sent. The server has
 the total. Another site has the total less its own part. A server that runs again without a site has
 that site's upload. Every figure is the best test's AUC, as the mean over sites and seeds.
 """
@@ -9,21 +9,26 @@ import csv
 from collections import defaultdict
 from pathlib import Path
 from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from common import SEEDS, arguments, record, spread, summary_of
-from features import joined, sites_of
+from features import joined, parts_of, sites_of
 from PIL import Image
 from sklearn.metrics import roc_auc_score
 
-from fedsap_app.common.tensors import load_tensors
+from fedsap_app.common.tensors import load_tensors, total
 from fedsap_app.geometry.discriminant import Moments
 from fedsap_app.geometry.groups import group_counts
-from fedsap_app.privacy.outline import outline
+from fedsap_app.geometry.parts import BEST_PATCHES, SUMMARIES, Parts, PartSums, TokenSums
+from fedsap_app.privacy.outline import outline, outline_of_patches
+from fedsap_app.tasks.single_label import SingleLabel
+from fedsap_app.training.patches import over_folds
 
 IMAGES, TESTED = 60, 180  # At each of two small sites.
 RIDGES = (1e-6, 0.1, 10)
+TASK = SingleLabel()
 
 
 def squared_length(vectors, matrix, ridge=1e-6):
@@ -51,31 +56,81 @@ def membership_aucs(seen, members, others, reference=None):
     return {name: roc_auc_score(truth, -score) for name, score in scores.items()}
 
 
+class Sent(NamedTuple):
+    """What a site sent in the first round, in the last round of parts, and at the end."""
+
+    tokens: TokenSums
+    patches: PartSums
+    moments: Moments
+
+
+def patch_aucs(seen, members, others, reference=None):
+    """By test. A member's patches are whitened better, and match its class's part better."""
+    images = joined([members, others])
+    truth = torch.arange(len(images.labels)) < len(members.labels)
+
+    def scores(sent):
+        parts = Parts.start(sent.tokens, sent.patches)
+        whitened = (images.features[:, SUMMARIES:] - parts.centre) @ parts.whitening
+        best = parts.matches(images.features).topk(BEST_PATCHES, 1).values.mean(1)
+        own = best.gather(1, images.labels[:, None]).flatten()
+        return torch.stack([-whitened.square().mean((1, 2)).log(), own])
+
+    found = scores(seen) - scores(reference) if reference else scores(seen)
+    return dict(zip(("patches", "parts"), (roc_auc_score(truth, f) for f in found), strict=True))
+
+
 def attacked(run, is_whole):
     """Yields who attacks, and the AUCs on one site's images."""
-    total, sites = Moments.read(load_tensors(run / "checkpoint.safetensors")), list(sites_of(run))
+    pooled = Moments.read(load_tensors(run / "checkpoint.safetensors"))
+    (parts, fold_sums), classes = parts_of(run), len(pooled.counts)
 
-    def shared(train, _, test):
-        """Without the classes that the site withheld."""
-        is_shared = group_counts(train.labels, train.groups, len(total.counts)) >= 3
-        return train.rows(is_shared[train.labels]), test.rows(is_shared[test.labels])
+    def sent(images, features, patches):
+        tokens, groups = TokenSums.of(images.features), len(images.groups.unique())
+        moments = Moments.of(features, images.labels, classes)
+        if is_whole:
+            return Sent(tokens, patches, moments)
+        return Sent(outline_of_patches(tokens, groups), patches, outline(moments, groups))
 
-    def sent(part):
-        exact = Moments.of(part.features, part.labels, len(total.counts))
-        return exact if is_whole else outline(exact, len(part.groups.unique()))
+    def read(images):
+        return images._replace(features=parts.features(images.features))
 
-    sites = [shared(*site) for site in sites]
-    uploads = [sent(train) for train, _ in sites]
-    assert torch.allclose(sum(each.scatter for each in uploads), total.scatter, atol=1e-5)
+    def aucs(seen, members, others, reference=None):
+        theirs = reference and reference.moments
+        found = membership_aucs(seen.moments, read(members), read(others), theirs)
+        return found | patch_aucs(seen, members, others, reference)
+
+    def added(uploads):
+        return Sent(*map(total, zip(*uploads, strict=True)))
+
+    sites, uploads = [], []
+    for (train, _, test), own in zip(sites_of(run), fold_sums, strict=True):
+        folds = TASK.folds(train.labels, train.groups)
+        features = parts.without(PartSums(own.counts[folds], own.sums[folds])).features(
+            train.features
+        )
+        is_shared = group_counts(train.labels, train.groups, classes) >= 3
+        rows = is_shared[train.labels]
+        sites.append((train.rows(rows), test.rows(is_shared[test.labels])))
+        uploads.append(sent(train.rows(rows), features[rows], over_folds(own)))
+    assert torch.allclose(added(uploads).moments.sums, pooled.sums, atol=1e-3)
     for upload, (train, test) in zip(uploads, sites, strict=True):
-        largest = max((u for u in uploads if u is not upload), key=lambda u: int(u.counts.sum()))
-        views = {"server": total, "another site": total + largest * -1, "one upload": upload}
+        largest = max((u for u in uploads if u is not upload), key=lambda u: u.moments.size)
+        rest = [each for each in uploads if each is not largest]
+        views = {"server": added(uploads), "another site": added(rest), "one upload": upload}
         for who, seen in views.items():
-            yield who, membership_aucs(seen, train, test)
+            yield who, aucs(seen, train, test)
         if len(test.labels) >= 2 * len(train.labels):
             is_known = torch.arange(len(test.labels)) % 3 == 0
-            known, rest = test.rows(is_known), test.rows(~is_known)
-            yield "one upload, with a reference", membership_aucs(upload, train, rest, sent(known))
+            known = test.rows(is_known)
+            best = PartSums.of(
+                parts.best_patches(known.features), TASK.sides(known.labels, classes)
+            )
+            reference = sent(known, read(known).features, best)
+            yield (
+                "one upload, with a reference",
+                aucs(upload, train, test.rows(~is_known), reference),
+            )
 
 
 def small_sites(folders, path, seed):
@@ -120,6 +175,7 @@ def study(work, name, source_of, settings):
                 for test, auc in found.items():
                     aucs[who][test].append(auc)
         row = {who: round(max(map(fmean, tests.values())), 3) for who, tests in aucs.items()}
+        row["server, by test"] = {k: round(fmean(v), 3) for k, v in aucs["server"].items()}
         row["worst upload"] = round(max(map(max, aucs["one upload"].values())), 3)
         for measure in "accuracy", "all_classes":
             row[measure] = spread(summary["model"][measure] for summary in summaries)

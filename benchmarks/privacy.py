@@ -18,6 +18,7 @@ from fedsap_app.privacy.noise import denoised, noise_scale, release
 
 EPSILONS, DELTA, DRAWS = (8, 4, 2, 1), 1e-5, 3
 PLAIN = {"fedlda.trust": "pooled", "alone": False, "data.common-per-class": 1000}
+PLAIN |= {"rounds": 1}  # The class token alone, as under noise.
 CIFAR = {"data.partition": "n-way", "clients": 20, "data.shots": 100, "data.image-size": 112}
 
 

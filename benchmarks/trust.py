@@ -9,7 +9,6 @@ import csv
 import io
 import random
 from pathlib import Path
-from statistics import fmean
 
 import numpy as np
 from common import SEEDS, arguments, record, spread, summary_of
@@ -36,7 +35,7 @@ def degraded(path, folder):
     return target
 
 
-def manifest(source, work, shots, harmed, seed, one_site=False):
+def manifest(source, work, shots, harmed, seed):
     draw, spoil, rows = random.Random(seed), random.Random(seed), []
     for folder in sorted(source.glob("*/*/")):
         site, classes = folder.parent.name, sorted(p.name for p in folder.parent.iterdir())
@@ -51,8 +50,8 @@ def manifest(source, work, shots, harmed, seed, one_site=False):
             if harmed and site == MISLABELLED and split != "test" and spoil.random() < WRONG_SHARE:
                 label = classes[(classes.index(label) + 1) % len(classes)]
             path = degraded(path, work / "degraded") if harmed and site == DEGRADED else path
-            rows.append([path.absolute(), label, "all" if one_site else site, split])
-    path = work / f"{shots}-{harmed}-{seed}-{one_site}.csv"
+            rows.append([path.absolute(), label, site, split])
+    path = work / f"{shots}-{harmed}-{seed}.csv"
     with path.open("w", newline="") as file:
         csv.writer(file).writerows([["path", "label", "site", "split"], *rows])
     return path
@@ -63,32 +62,17 @@ def main():
     source, work, results = Path(options.office_caltech), options.work / "trust", []
     work.mkdir(parents=True, exist_ok=True)
     for harmed, shots in ((harmed, shots) for harmed in (False, True) for shots in SHOTS):
-
-        def summaries(name, overrides, one_site=False, shots=shots, harmed=harmed):
-            tables = [manifest(source, work, shots, harmed, seed, one_site) for seed in SEEDS]
-            return [
-                summary_of(
-                    work / f"{table.stem}-{name}",
-                    "own-images",
-                    overrides | {"data.source": table, "seed": seed},
-                )
-                for seed, table in zip(SEEDS, tables, strict=True)
-            ]
-
-        ours = summaries("auto", {})
-        plain = summaries("pooled", {"fedlda.trust": "pooled"})
-        central = summaries("central", {"method": "local", "eval-every": 99}, one_site=True)
+        tables = [manifest(source, work, shots, harmed, seed) for seed in SEEDS]
+        ours = [
+            summary_of(work / table.stem, "own-images", {"data.source": table, "seed": seed})
+            for seed, table in zip(SEEDS, tables, strict=True)
+        ]
         row = {"harmed": harmed, "shots": shots}
-        for name, runs in ("auto", ours), ("pooled", plain), ("alone", [s["alone"] for s in ours]):
-            measures = "accuracy", "all_classes"
+        for name, runs in ("together", ours), ("alone", [s["alone"] for s in ours]):
+            measures = "balanced_accuracy", "all_classes"
             row[name] = {each: spread(s["model"][each] for s in runs) for each in measures}
-        row["all_images_at_one_site"] = spread(s["model"]["all_classes"] for s in central)
-        for name, runs in ("auto", ours), ("pooled", plain):
-            sites = {site: [s["per_client"][site] for s in runs] for site in runs[0]["per_client"]}
-            row[name]["gain"] = {
-                k: spread(s["gain"]["difference"] for s in v) for k, v in sites.items()
-            }
-            row[name]["mean_gain"] = round(fmean(g["mean"] for g in row[name]["gain"].values()), 2)
+        sites = {site: [s["per_client"][site] for s in ours] for site in ours[0]["per_client"]}
+        row["gain"] = {k: spread(s["gain"]["difference"] for s in v) for k, v in sites.items()}
         row["trust"] = {k: [s["per_client"][k]["choices"]["trust"] for s in ours] for k in sites}
         row["test_images"] = {site: each[0]["test_images"] for site, each in sites.items()}
         record("trust", results := [*results, row], quiet=True)

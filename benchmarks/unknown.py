@@ -10,9 +10,7 @@ from pathlib import Path
 from statistics import fmean
 
 import numpy as np
-import torch
 from common import SEEDS, arguments, record, spread, summary_of
-from safetensors.torch import load_file
 from sklearn.metrics import roc_auc_score
 
 from fedsap_app import load_settings
@@ -20,18 +18,10 @@ from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.dataset import TEST
 from fedsap_app.data.partitioning.partitions import whole
 from fedsap_app.data.sources.opening import open_source
-from fedsap_app.geometry.novelty import distance
+from fedsap_app.inference.stored_model import StoredModel
 from fedsap_app.migrations.images import read_images
-from fedsap_app.models.blueprint import Blueprint
-from fedsap_app.models.weights import locate_weights
-from fedsap_app.training.inputs import load_inputs
 
 UNKNOWN_IMAGES = 300
-
-
-def features(images, blueprint):
-    """From the cache, where `predict` would encode every image again for each site."""
-    return load_inputs(images, blueprint, locate_weights(blueprint.name), torch.device("cpu"))[0]
 
 
 def sample(source, wanted=lambda name: True):
@@ -45,12 +35,11 @@ def sample(source, wanted=lambda name: True):
 def measure(run, unknown):
     figures = []
     for number, site in enumerate(json.loads((run / "state/clients.json").read_text())):
-        card = json.loads((run / "clients" / site / "model.json").read_text())
-        centres = load_file(run / "clients" / site / "model.safetensors")["centres"]
-        own = read_images(run / f"state/{number}/share.json")
-        blueprint, limit = Blueprint(**card["blueprint"]), card["unknown_beyond"]
-        near = distance(features(own, blueprint)[np.equal(own.splits, TEST)], centres).numpy()
-        far = distance(features(unknown, blueprint), centres).numpy()
+        model = StoredModel(run / "clients" / site, device="cpu")
+        own, limit = read_images(run / f"state/{number}/share.json"), model.card.unknown_beyond
+        tested = own.subset(np.flatnonzero(np.equal(own.splits, TEST)).tolist())
+        # From the cache, where `predict` would encode every image again for each site.
+        near, far = (model.of_listed(images).distances.numpy() for images in (tested, unknown))
         auroc = roc_auc_score([0] * len(near) + [1] * len(far), [*near, *far])
         figures.append((np.mean(near <= limit), np.mean(far > limit), auroc))
     return [fmean(column) for column in zip(*figures, strict=True)]

@@ -75,8 +75,8 @@ def covering(work, rows, seed, encoder):
         evidence = evidence_for(model, pixels, answer)
         marked = evidence.argsort(None).argsort().reshape(evidence.shape) >= 0.9 * evidence.size
         moved = [np.roll(marked, random.integers(len(marked), size=2), (0, 1)) for _ in range(5)]
-        cells = (random.permutation(144).reshape(12, 12) < 15 for _ in range(5))
-        scattered = [np.kron(each, np.ones((len(marked) // 12,) * 2)) > 0 for each in cells]
+        cells = (random.permutation(196).reshape(14, 14) < 20 for _ in range(5))
+        scattered = [np.kron(each, np.ones((len(marked) // 14,) * 2)) > 0 for each in cells]
         covered = [
             np.where(m[..., None], np.uint8(128), pixels) for m in (marked, *moved, *scattered)
         ]

@@ -18,7 +18,6 @@ from fedsap_app.privacy.noise import unit_moments
 from fedsap_app.training.learner import Learner
 
 GROUPS_PER_DIRECTION = 20
-PATCH_DIRECTIONS_PER_GROUP = 1
 
 
 def outline(moments: Moments, groups: int, explained: Tensor | None = None) -> Moments:
@@ -42,13 +41,19 @@ def leading(scatter: Tensor, directions: int) -> Tensor:
     return outlined
 
 
-def shared_token_sums(learner: Learner, exact: TokenSums) -> TokenSums:
-    """An image has hundreds of patches, so their scatter can keep more directions."""
-    directions = PATCH_DIRECTIONS_PER_GROUP * _shared_groups(learner)
-    if learner.settings.privacy.whole_matrix or directions >= len(exact.scatter):
+def outline_of_patches(exact: TokenSums, groups: int) -> TokenSums:
+    """An image has hundreds of patches, so their scatter keeps a direction for every group."""
+    if groups >= len(exact.scatter):
         return exact
     spread = exact.around_mean()
-    return replace(exact, scatter=exact.scatter - spread + leading(spread, directions))
+    return replace(exact, scatter=exact.scatter - spread + leading(spread, groups))
+
+
+def shared_token_sums(learner: Learner, exact: TokenSums) -> TokenSums:
+    """What this site adds to the sums from which the part prototypes start."""
+    if learner.settings.privacy.whole_matrix:
+        return exact
+    return outline_of_patches(exact, _shared_groups(learner))
 
 
 def shared_moments(learner: Learner, network: Network) -> Moments:
