@@ -96,6 +96,9 @@ def _compare_with_alone(alone: FinalClassifiers, ours: Predictions, scores: Scor
     scores.alone.sites_per_group = scores.sites_per_group
     if len(ours):
         scores.gain = measure_gain(ours.right, theirs.right, ours.decision_groups, ours.truth)
+        is_new = alone.learner.class_counts.cpu()[ours.named] == 0
+        loss = scores.gain.only_alone - scores.gain.only_federated
+        scores.gain.names_more = 0 < loss <= 2 * int((is_new & theirs.right).sum())
 
 
 def _scored(finals: FinalClassifiers, model: Delivered) -> tuple[Predictions, Scores]:

@@ -15,7 +15,7 @@ from fedsap_app.client.final_classifiers import FinalClassifiers
 from fedsap_app.client.owner import NodeConfig
 from fedsap_app.client.restored import RestoredClient
 from fedsap_app.client.sites import kind_of
-from fedsap_app.common.errors import InputError
+from fedsap_app.common.errors import InputError, PublicError
 from fedsap_app.common.seeds import derive
 from fedsap_app.common.tensors import CPU, Tensors, all_finite, moved, prefixed, under
 from fedsap_app.evaluation.scores import Scores
@@ -124,6 +124,8 @@ class ClientRound(RestoredClient):
         return pack(self.site.reported(self.outcome), to_record(upload))
 
     def _score_counts(self) -> RecordDict:
+        if not len(self.learner.data.train):
+            raise PublicError("it was asked for counts of scores, but has no labels to count by.")
         upload = FinalClassifiers(self, self.learner, {}).counts()
         if self.site.settings.privacy.is_on:
             sent = (self.received[name].numpy().tobytes() for name in sorted(self.received))

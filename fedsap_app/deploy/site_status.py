@@ -69,6 +69,9 @@ def _about(model: ModelInUse) -> Iterator[tuple[str, str]]:
             f"{tested.text('accuracy')} on {tested.test_images} test images{commonest}",
         )
         for title, measure in (
+            ("Balanced", "balanced_accuracy"),
+            ("Missed", "missed"),
+            ("False alarms", "false_alarms"),
             ("Sensitivity", "sensitivity"),
             ("Specificity", "specificity"),
             ("AUROC", "auroc"),

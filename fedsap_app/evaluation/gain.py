@@ -19,6 +19,9 @@ class Gain(BaseModel):
     low: Difference
     high: Difference
     is_balanced: bool = False  # Of balanced accuracy. A comparison's are of plain accuracy.
+    # Whether most of a loss is from naming classes that the site lacks. That is the price of being
+    # able to, and the site's own images cannot show what it buys.
+    names_more: bool = False
 
     @classmethod
     def of(cls, won: int, lost: int, difference: float, discord: float, groups: float) -> Self:
@@ -40,6 +43,8 @@ class Gain(BaseModel):
 
     @property
     def verdict(self) -> str:
+        if self.names_more:
+            return "names more"
         if self.low > 0 or self.high < 0:
             return "gains" if self.low > 0 else "loses"
         return "may gain" if self.difference > 0 else "may lose" if self.difference else "even"

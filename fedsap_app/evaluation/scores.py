@@ -85,12 +85,6 @@ class Scores(BaseModel):
     copies: Fraction = 0.0  # The share of the site's images that have a copy.
     sites_per_group: float = Field(1.0, ge=1, le=10**4)  # Over 1 if simulated sites share groups.
 
-    @property
-    def names_more_than_alone(self) -> bool:
-        """Then its own images favour training alone, which has fewer ways to be wrong."""
-        ours, alone = self.model, self.alone and self.alone.model
-        return bool(ours and alone and (ours.classes_named or 0) > (alone.classes_named or 0))
-
     def withholding(self, labels: set[int], classes: Sequence[str]) -> "Scores":
         """Without what is said of these classes in particular."""
         hidden = {classes[label] for label in labels}

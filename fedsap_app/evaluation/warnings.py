@@ -58,7 +58,7 @@ def site_warnings(site: str, scores: Scores, classes: Sequence[str]) -> Iterator
             f"{site}'s threshold rests on too few held-out cases for {each}, so it may miss the "
             f"target by far. It needs {next(iter(weak.values())).needed}. Add cases or sites.",
         )
-    if scores.gain and scores.gain.verdict == "loses" and not scores.names_more_than_alone:
+    if scores.gain and scores.gain.verdict == "loses":
         yield Problem(
             "worse-than-alone",
             site,

@@ -4,6 +4,7 @@ Those can only show how well the site's own classes are told apart, so nothing e
 Whether an image is of an own class at all stays the pooled classifier's decision.
 """
 
+from itertools import chain
 from statistics import fmean
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from fedsap_app.geometry.discriminant import Moments, fit_discriminants
 from fedsap_app.geometry.folds import CrossValidation, Fitted
-from fedsap_app.geometry.groups import balanced_weights, standard_error
+from fedsap_app.geometry.groups import CLEAR_LEAD, balanced_weights, standard_error
 from fedsap_app.geometry.rules import only
 
 BORROWED_GROUPS = (100, 10, 0)  # What the others' mean of a class may count for.
@@ -48,38 +49,45 @@ def style_offset(own: Moments, others: Moments) -> Tensor:
 
 
 def better_ways(
-    folds: CrossValidation, others: Moments | None, shrinkage: float | None
+    pooled: Fitted, folds: CrossValidation, others: Moments | None, shrinkage: float | None
 ) -> list[Way]:
-    """Those that err less than the pooled classifier, with every own class weighing the same.
+    """Those that err less than `pooled`, and not clearly more than the best way.
 
-    Without `others`, the pooled classifier is that of the site's images.
+    Every own class weighs the same. Without `others`, the ways differ only in their shrinkage.
     """
-    among_own = only(folds.own.counts > 0)
     if len(folds.labels.unique()) < 2:
         return []
+    among_own = only(folds.own.counts > 0)
     sample = CrossValidation(folds.train, folds.validation, len(among_own), MOST_JUDGED)
     group_size = len(folds.train.labels) / len(folds.train.groups.unique())
     amounts = [groups * group_size for groups in BORROWED_GROUPS] if others else [0.0]
     shrinkages, weights = (shrinkage,) if shrinkage else SHRINKAGES, balanced_weights(sample.labels)
 
     def fit(own: Moments) -> list[Tensor]:
-        matrices = fit_discriminants(pooled_moments(own, others), [shrinkage])
-        for amount in amounts:
-            matrices += fit_discriminants(borrowing(own, others, amount), shrinkages)
-        return matrices
+        each = (fit_discriminants(borrowing(own, others, n), shrinkages) for n in amounts)
+        return list(chain(*each))
 
-    def errors(fitted: Fitted) -> Tensor:
+    def errors_of(fitted: Fitted) -> Tensor:
         scores = SHARPNESS * sample.calibrated(fitted, among_own).held_out + among_own
         return 1 - scores.softmax(1).gather(1, sample.labels[:, None]).flatten().double()
 
-    pooled, *rest = map(errors, sample.run(fit))
-    leads, found = (pooled - each for each in rest), []
-    for amount in amounts:
-        tried = zip(shrinkages, leads, strict=False)
-        gamma, lead = max(tried, key=lambda pair: float(pair[1] @ weights))
-        if lead @ weights > EVIDENCE * standard_error(lead, weights, sample.groups):
-            found.append(Way(amount, gamma))
-    return found
+    def leads(ours: Tensor, theirs: Tensor, margin: float) -> bool:
+        lead = theirs - ours
+        return bool(lead @ weights > margin * standard_error(lead, weights, sample.groups))
+
+    def best_of(ways: list[Way]) -> Way:
+        return min(ways, key=lambda way: float(errors[way] @ weights))
+
+    tried = [[Way(amount, gamma) for gamma in shrinkages] for amount in amounts]
+    errors = dict(zip(chain(*tried), map(errors_of, sample.run(fit)), strict=True))
+    start = errors_of(Fitted(pooled.matrix, pooled.held_out[torch.isin(folds.rows, sample.rows)]))
+    finalists = list(map(best_of, tried))
+    least = errors[best_of(finalists)]
+    return [
+        way
+        for way in finalists
+        if leads(errors[way], start, EVIDENCE) and not leads(least, errors[way], CLEAR_LEAD)
+    ]
 
 
 def adapt(

@@ -20,13 +20,12 @@ from fedsap_app.runs.site_tables import (
     score_rows,
     site_models,
     threshold_rows,
-    verdict,
 )
 
 VERDICTS = {
     "gains": "clearly better",
     "may gain": "better, but that may be chance",
-    "names more": "no better, but alone it could not name the classes that it lacks",
+    "names more": "worse, but mostly by naming classes that it could not name alone",
     "even": "the same",
     "may lose": "worse, but that may be chance",
     "loses": "clearly worse",
@@ -56,7 +55,7 @@ def found_table(summary: Mapping[str, Any]) -> list[Results]:
 
 
 def gains_table(summary: Mapping[str, Any]) -> list[Results]:
-    if not (verdicts := Counter(verdict(summary["per_client"][name]) for name in gains(summary))):
+    if not (verdicts := Counter(gain.verdict for gain in gains(summary).values())):
         return []
     header, *rows = gain_rows(summary)
     told = [f"at {verdicts[key]} {words}" for key, words in VERDICTS.items() if verdicts[key]]

@@ -8,7 +8,6 @@ from fedsap_app.common.names import MODEL, site_label
 from fedsap_app.common.tables import percent
 from fedsap_app.evaluation.gain import Gain
 from fedsap_app.evaluation.measures import ClassMeasures, Measures
-from fedsap_app.evaluation.scores import Scores
 
 Rows = list[list[str]]  # The first is the header.
 MEAN = "Mean"
@@ -125,19 +124,11 @@ def gain_rows(summary: Mapping[str, Any]) -> Rows:
         row = [site_label(name, summary["clients"])]
         # With one class, balanced accuracy is the plain one.
         row += [percent(each[measure] or each["accuracy"]) for each in both]
-        row += [str(gain), verdict(site)]
+        row += [str(gain), gain.verdict]
         row += [_area(each["auroc"]) if has_thresholds(summary) else "-" for each in both]
         row.append(f"{trust:.2g}" if isinstance(trust, float) else "-")
         rows.append([*row, *(percent(each["all_classes"]) for each in both)])
     return _filled(rows)
-
-
-def verdict(site: Mapping[str, Any]) -> str:
-    """From a site's entry in `summary.json`."""
-    gain = Gain(**site["gain"])
-    if gain.difference <= 0 and Scores.model_validate(site).names_more_than_alone:
-        return "names more"
-    return gain.verdict
 
 
 def class_rows(summary: Mapping[str, Any], in_full: bool = False) -> Rows:

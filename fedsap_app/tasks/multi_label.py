@@ -110,7 +110,7 @@ class MultiLabel(LearningTask):
         others: Others | None,
         shrinkage: float | None,
     ) -> SiteFit:
-        theirs, is_trusted, is_whole = others or (None, False, False)
+        theirs, is_trusted, is_whole = others[:3] if others else (None, False, False)
         assert theirs is None or isinstance(theirs, LabelMoments)
         fit = fit_labels(train, validation, theirs, is_trusted, is_whole, shrinkage)
         rules = Rules(

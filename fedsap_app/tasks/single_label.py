@@ -12,7 +12,7 @@ from fedsap_app.geometry.adaptation import adapt, better_ways, pooled_moments, t
 from fedsap_app.geometry.bank import Bank
 from fedsap_app.geometry.discriminant import Moments, fit_discriminants
 from fedsap_app.geometry.folds import FOLDS, CrossValidation, Samples
-from fedsap_app.geometry.groups import assign_folds
+from fedsap_app.geometry.groups import assign_folds, balanced_weights
 from fedsap_app.geometry.losses import alignment_loss, separation_loss
 from fedsap_app.geometry.rules import RULED_OUT, HeldOut, Rules, joined, linear_scores, only
 from fedsap_app.tasks.task import Decisions, LearningTask, Others, SiteFit, Thresholds
@@ -105,33 +105,12 @@ class SingleLabel(LearningTask):
         shrinkage: float | None,
     ) -> SiteFit:
         """The head chooses among the site's own classes, and the rule `model` among all."""
-        folds, theirs = CrossValidation(train, validation, outputs), others and others.moments
-        own = folds.own.counts > 0
-
-        def fit_pooled(moments: Moments) -> list[Tensor]:
-            is_plain = others and others.is_trusted
-            both = moments + theirs if theirs and is_plain else pooled_moments(moments, theirs)
-            return [self.fit_common(both, shrinkage)]
-
-        pooled = folds.calibrated(folds.run(fit_pooled)[0])
-        rules = Rules(
-            own,
-            log_prior=only(own),
-            pooled=pooled.matrix,
-            others=theirs.means if theirs else None,
-            default=MODEL,
-            is_calibrated=True,
-            held_out=HeldOut(pooled.held_out, folds.rows),
-        )
-        ways = [] if others and others.is_trusted else better_ways(folds, theirs, shrinkage)
-        facts = {"trust": round(trust(ways, theirs), 3)} if theirs else {}
-        if not ways:
-            return SiteFit(pooled.matrix, rules, facts)
-        adapted = adapt(pooled, folds, theirs, ways)
-        scores = joined(pooled.held_out, adapted.held_out, own)
-        held_out = HeldOut(scores, folds.rows, pooled.held_out)
-        rules = replace(rules, adapted=adapted.matrix, held_out=held_out)
-        return SiteFit(adapted.matrix, rules, facts)
+        folds = CrossValidation(train, validation, outputs)
+        fit = _fit_site(folds, others, shrinkage)
+        if not (others and others.is_noisy and len(folds.labels)):
+            return fit
+        alone = _fit_site(folds, None, shrinkage)._replace(facts={"trust": 0.0})
+        return max(fit, alone, key=lambda each: _expected_finds(each.rules, folds))
 
     def settle(
         self,
@@ -164,3 +143,43 @@ class SingleLabel(LearningTask):
             unit_features=rules.unit_features,
             others=None,
         )
+
+
+def _fit_site(folds: CrossValidation, others: Others | None, shrinkage: float | None) -> SiteFit:
+    own, theirs = folds.own.counts > 0, others.moments if others else None
+
+    def fit_pooled(moments: Moments) -> list[Tensor]:
+        if others and (others.is_trusted or others.is_noisy):  # Noise would pass for a style.
+            return fit_discriminants(moments + others.moments, [shrinkage])
+        return fit_discriminants(pooled_moments(moments, theirs), [shrinkage])
+
+    pooled = folds.calibrated(folds.run(fit_pooled)[0])
+    rules = Rules(
+        own,
+        log_prior=only(own),
+        pooled=pooled.matrix,
+        others=theirs.means if theirs else None,
+        default=MODEL,
+        is_calibrated=True,
+        held_out=HeldOut(pooled.held_out, folds.rows),
+    )
+    ways = [] if others and others.is_trusted else better_ways(pooled, folds, theirs, shrinkage)
+    facts = {"trust": round(trust(ways, theirs), 3)} if theirs else {}
+    if not ways:
+        return SiteFit(pooled.matrix, rules, facts)
+    adapted = adapt(pooled, folds, theirs, ways)
+    held_out = HeldOut(joined(pooled.held_out, adapted.held_out, own), folds.rows, pooled.held_out)
+    return SiteFit(adapted.matrix, replace(rules, adapted=adapted.matrix, held_out=held_out), facts)
+
+
+def _expected_finds(rules: Rules, folds: CrossValidation) -> float:
+    """The sum over all classes of the share that is found. Heavy noise leaves less than alone.
+
+    The site cannot test a class that it lacks. Known only through noise, such a class is found
+    less often than its own, so it counts with the square of their share.
+    """
+    assert rules.held_out is not None
+    right = rules.held_out.scores.argmax(1) == folds.labels
+    share = float(balanced_weights(folds.labels) @ right.double())
+    lacking = rules.nameable(MODEL, None, True) & ~rules.own
+    return share * int(rules.own.sum()) + share**2 * int(lacking.sum())

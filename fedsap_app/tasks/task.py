@@ -36,6 +36,7 @@ class Others(NamedTuple):
     moments: Moments
     is_trusted: bool = False  # Then the site takes the pooled classifier as it is.
     has_whole_matrix: bool = False
+    is_noisy: bool = False
 
 
 class SiteFit(NamedTuple):

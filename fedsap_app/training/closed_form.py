@@ -36,8 +36,9 @@ def discriminant(
     shrinkage: float | None = None,
 ) -> Candidate:
     """Set `network`'s head from the site's own images, and from the others' where they help."""
-    others, is_whole = _usable(learner, others), learner.settings.privacy.whole_matrix
-    theirs = Others(others, is_trusted, is_whole) if others else None
+    others, privacy = _usable(learner, others), learner.settings.privacy
+    is_noisy = privacy.epsilon is not None
+    theirs = Others(others, is_trusted, privacy.whole_matrix, is_noisy) if others else None
     head, rules, facts = learner.task.fit_site(
         *learner.data.samples(network), network.head.out_features, theirs, shrinkage
     )

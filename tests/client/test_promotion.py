@@ -93,3 +93,12 @@ def test_an_older_sites_model_survives_the_resume_that_replaces_it(site):
     choose_model(site, {}, None, True)
     assert (state / "latest/model.safetensors").read_bytes() == before
     assert len(Classifier(state / "latest").classes) == 4
+
+
+def test_a_model_that_names_the_others_classes_replaces_one_that_is_always_right_at_home(tmp_path):
+    write_sites(tmp_path / "data", {"a": (0,), "b": (0, 1)})
+    for method in "local", "fedlda":
+        grid = FaultyGrid([site_node(tmp_path, name) for name in "ab"])
+        grid.serve(tmp_path / method, FROZEN | {"method": method, "rounds": 1})
+    assert in_use(tmp_path) == 2
+    assert ModelHistory(tmp_path / "state/a").models[1].comparison.startswith("It names one, and")

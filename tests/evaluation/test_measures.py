@@ -7,8 +7,9 @@ from scipy.stats import binomtest, norm
 from sklearn import metrics
 
 from fedsap_app.evaluation.counts import calibration_error, histograms, reliability
-from fedsap_app.evaluation.measures import Estimate
+from fedsap_app.evaluation.measures import Estimate, Measures
 from fedsap_app.evaluation.measuring import measure, measure_gain
+from fedsap_app.evaluation.naming import with_naming
 from fedsap_app.evaluation.pooling import mean_model, per_class
 from fedsap_app.evaluation.predictions import Predictions
 from fedsap_app.evaluation.scores import Scores
@@ -148,7 +149,29 @@ def test_what_is_sent_does_not_show_one_images_score():
     first, second = (binary([share, 0.02, 0.98], [1, 0, 1]) for share in (0.61, 0.68))
     assert histograms(first) == histograms(second)
     assert reliability(first, is_coarse=True) == reliability(second, is_coarse=True)
-    assert [np.flatnonzero(counts).tolist() for counts in histograms(first)[1]] == [[10, 13], [6]]
+    assert [np.flatnonzero(counts).tolist() for counts in histograms(first)[1]] == [[19], [0]]
+
+
+def test_a_roc_curve_keeps_its_area_however_close_the_scores_are():
+    random, marks = np.random.default_rng(0), np.arange(400) % 2
+    tested = binary(
+        (0.01 + (random.normal(size=400) + 1.4 * marks) / 10_000).tolist(), marks.tolist()
+    )
+    hits, alarms = (np.cumsum([0, *counts[::-1]]) / 200 for counts in histograms(tested)[1])
+    assert np.trapezoid(hits, alarms) == pytest.approx(measure(tested, NAMES[:2]).auroc, abs=0.01)
+
+
+def test_a_class_is_named_if_its_interval_lies_above_chance():
+    def calls(*rows):
+        return torch.tensor(rows, dtype=torch.float64)
+
+    # 9 of 10 here; 2 of 2 here, but 3 of 12 at all sites; always answered, whatever the image.
+    here = calls([[0, 20], [9, 10]], [[0, 20], [2, 2]], [[20, 20], [10, 10]])
+    everywhere = calls([[0, 50], [0, 40]], [[0, 50], [3, 12]], [[0, 0], [0, 0]])
+    found = with_naming(Measures(), NAMES[:3], torch.ones(3).bool(), here, everywhere, True)
+    assert found.named == NAMES[:1]
+    assert [each.where for each in found.found.values()] == ["here", "elsewhere", "here"]
+    assert found.overall == pytest.approx((0.9 + 0.25 + 1) / 3)
 
 
 def test_calibration_error():

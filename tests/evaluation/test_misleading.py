@@ -120,7 +120,9 @@ def test_one_class_tested(tmp_path, capsys):
         assert scores["model"]["balanced_accuracy"] is scores["model"]["auroc"] is None
         assert scores["balanced_accuracy"]["head"] is None
         assert scores["model"]["baseline"] == 1
-    assert re.search(r"Mean .*\(\d+ to 100\) +[\d.]+% +100.0% +undefined", capsys.readouterr().out)
+    assert re.search(
+        r"Mean .* undefined .*\(\d+ to 100\) +undefined +100.0%", capsys.readouterr().out
+    )
 
 
 @pytest.mark.parametrize("is_real", [False, True])
@@ -158,11 +160,14 @@ def test_few_classes_each(tmp_path, overrides):
         truth = {row["path"]: row["label"] for row in listed(model) if row["split"] == "test"}
         named = Classifier(model).predict(*truth)
         assert np.mean([p.label == truth[str(p.path)] for p in named]) == site["model"]["accuracy"]
-        alone = site["alone"]["model"]["accuracy"]
-        assert site["gain"]["difference"] == pytest.approx(site["model"]["accuracy"] - alone)
+        ours, alone = (each["model"]["balanced_accuracy"] for each in (site, site["alone"]))
+        assert site["gain"]["difference"] == pytest.approx(ours - alone)
     ours, alone = run.summary["model"], run.summary["alone"]["model"]
-    assert ours["accuracy"] > alone["accuracy"] - 0.1
-    assert "privacy.epsilon" in overrides or ours["all_classes"] > alone["all_classes"] + 0.05
+    if "privacy.epsilon" in overrides:  # So few images are drowned, and must do no harm.
+        assert ours["all_classes"] > alone["all_classes"] - 0.1
+        assert warned(run.summary, "class-not-named") == set(SITES)
+    else:
+        assert ours["all_classes"] > alone["all_classes"] + 0.3
 
 
 def test_evaluate_and_predict_give_the_tables_figures_at_a_real_site(sites, tmp_path):

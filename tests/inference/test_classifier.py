@@ -124,7 +124,7 @@ def test_photographs_are_unknown_to_a_model_of_digits(sites, tmp_path):
 
     plain = cli("predict", model, photos)
     assert all(row["label"] for row in csv.DictReader(io.StringIO(plain.stdout)))
-    assert plain.stdout.startswith("path,label,confidence\n")
+    assert plain.stdout.startswith("path,label,confidence,unknown\n")
     assert "2 of 2 images are far from every known class" in plain.stderr
     done = cli("predict", model, photos, sites / "a" / "one", "--reject", "--top", 2)
     rows = list(csv.DictReader(io.StringIO(done.stdout)))

@@ -46,7 +46,9 @@ def test_alone_is_what_local_scores(sites, tmp_path, method, shared):
         theirs = local.summary["per_client"][name]["accuracy"]
         assert site["alone"]["accuracy"] == theirs
         assert site["alone"]["model"] == local.summary["per_client"][name]["model"]
-        difference = site["model"]["accuracy"] - theirs["head"]
+        difference = (
+            site["model"]["balanced_accuracy"] - site["alone"]["model"]["balanced_accuracy"]
+        )
         assert site["gain"]["difference"] == pytest.approx(difference)
     model = local.folder / "clients" / "c"
     result = fedsap_app.Classifier(model, "head").evaluate(model / "images.csv", "test")

@@ -9,11 +9,12 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 
+import fedsap_app
 from fedsap_app import Classifier
 from fedsap_app.geometry.stand_ins import StandIns
 from fedsap_app.migrations.images import read_images
 from tests.privacy.sites import LDA, serve
-from tests.support import NAMES, small_run, write_class
+from tests.support import FROZEN, NAMES, models, small_run, write_class
 
 
 def features_of(model, path):
@@ -105,3 +106,20 @@ def test_no_other_user_can_read_state_models_or_caches(nodes, sites, tmp_path, c
     ]
     files = [*simulated.glob("clients/0/*"), *cold_cache.glob("*.sqlite"), cold_cache / "arrays"]
     assert not [path for path in folders + files if path.stat().st_mode & 0o077]
+
+
+def test_the_stand_ins_follow_from_a_secret_that_stays_out_of_the_run(tmp_path, monkeypatch):
+    write_class(tmp_path / "data/common", 0, 30)
+    write_class(tmp_path / "data/rare", 1, 1)
+
+    def centres(name, cache):
+        monkeypatch.setenv("FEDSAP_CACHE", str(tmp_path / cache))
+        settings = FROZEN | {"data.source": tmp_path / "data", "alone": False}
+        folder = fedsap_app.run("own-images", settings, out=tmp_path / name, quiet=True).folder
+        assert not list(folder.rglob("*.secret"))
+        return models(folder)["0/centres"]
+
+    first, again, other = centres("a", "here"), centres("b", "here"), centres("c", "elsewhere")
+    assert torch.equal(first, again)
+    assert torch.equal(first[0], other[0])
+    assert (first[1] - other[1]).norm() > 0.05

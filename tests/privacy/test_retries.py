@@ -1,12 +1,14 @@
 """A retry without a late site gives the server no difference, and what it says of that is true."""
 
 import json
+import shutil
 
 import pytest
 import torch
 from flwr.app import Error, Message
 
 from fedsap_app import Classifier, RunError
+from fedsap_app.client.site import SECRET
 from fedsap_app.privacy.exposure import privacy_notes
 from fedsap_app.privacy.ledger import Ledger
 from fedsap_app.privacy.masks import add_masked
@@ -45,7 +47,7 @@ class LateSite:
 def test_the_late_sites_upload_is_not_the_difference_of_two_totals(nodes, tmp_path):
     serve(nodes, tmp_path / "run", LDA, late := LateSite())
     uploads = [to_tensors(arrays_of(reply))["masked"] for reply in late.replies[:5]]
-    keys = [bytes.fromhex(json.loads(header(reply, "body"))["key"]) for reply in late.replies[5:]]
+    keys = [bytes.fromhex(json.loads(header(reply, "body"))["key"]) for reply in late.replies[5:7]]
 
     def readable(total):
         return (total.abs() < 2**45).double().mean()
@@ -130,9 +132,10 @@ def test_only_totals_is_said_only_where_it_is_true(nodes, sites, tmp_path):
     assert "only totals" not in (text := said("withheld", LDA)) and "The total of one came" in text
 
 
-def test_a_sum_gives_the_simulations_numbers(nodes, sites, tmp_path):
+def test_a_sum_gives_the_simulations_numbers(nodes, sites, tmp_path, cold_cache):
     write_class(sites / "a/three", 3, 1, start=100)
     real = checkpoint(serve(nodes, tmp_path / "real", LDA).path)
+    shutil.copy(tmp_path / "state/a" / SECRET, cold_cache)  # For the stand-in of a's one three.
     natural = {"data.source": sites, "data.partition": "natural", "clients": 3}
     simulated = checkpoint(small_run(tmp_path / "simulated", LDA | natural).folder)
     torch.testing.assert_close(real["scatter"], simulated["scatter"], atol=1e-7, rtol=0)

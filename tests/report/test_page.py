@@ -27,6 +27,7 @@ def test_a_runs_page_is_self_contained_and_keeps_names_as_text(sites, tmp_path):
     sections = page.split("<h2>")[1:]
     opening = [
         "How good is each site",
+        "Which classes does each site name",
         "Did each site gain",
         "Each client",
         "Each class",
@@ -36,8 +37,8 @@ def test_a_runs_page_is_self_contained_and_keeps_names_as_text(sites, tmp_path):
         "By rule",
     ]
     assert all(map(str.startswith, sections, opening))
-    assert all(str(gain) in sections[1] for gain in gains(run.summary).values())
-    assert f"{100 * run.summary['accuracy']['head']:.1f}" in sections[7]
+    assert all(str(gain) in sections[2] for gain in gains(run.summary).values())
+    assert f"{100 * run.summary['accuracy']['head']:.1f}" in sections[8]
     figures = run.folder / "figures"
     expected = "accuracy calibration confusion curriculum gains gradients holdings losses "
     expected += "roc rules silhouette similarity tsne"

@@ -86,7 +86,7 @@ def test_a_server_gets_no_upload_from_it_by_asking(with_newcomer, tmp_path):
             return answers[-1:]
 
     serve(with_newcomer, tmp_path / "run", LDA, ask_for_counts)
-    assert "for which this run has no use" in header(answers[0], "body")
+    assert "has no labels to count by" in header(answers[0], "body")
     assert not arrays_of(answers[0])
 
 
