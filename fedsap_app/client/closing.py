@@ -57,7 +57,7 @@ def _deliver_common(finals: FinalClassifiers) -> Scores:
 def _deliver_own(finals: FinalClassifiers) -> Scores:
     client, learner = finals.client, finals.learner
     site, images, task = client.site, client.site.images(), learner.task
-    pace = Pace("Closing", "steps", site_label(site.name, site.settings.clients))
+    pace = Pace("Closing", "steps", site_label(site.name, site.settings.clients, lone=""))
     pace(0, STEPS)
     with settled(finals.own.network):
         pace(1, STEPS)

@@ -74,7 +74,7 @@ def prepare(node: NodeConfig, request: Request) -> Enrolment:
                 weights,
                 device,
                 site.cores,
-                Pace("Encoding", "images", site_label(site.name, enrolment.clients)),
+                Pace("Encoding", "images", site_label(site.name, enrolment.clients, lone="")),
             )
     shared, shared_images = _shared_counts(images, settings.data.share_minimum)
     learns = TRAIN in images.splits or site.traits.label_free or bool(settings.privacy.epsilon)

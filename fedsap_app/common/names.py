@@ -59,6 +59,6 @@ def csv_text(text: str) -> str:
     return f"'{text}" if text.startswith(tuple("=+-@\t\r")) and not harmless else text
 
 
-def site_label(name: str, clients: int | None) -> str:
+def site_label(name: str, clients: int | None, lone: str = "This site") -> str:
     """What a text calls a site. Data that names no sites gives one whose id is 0."""
-    return "This site" if name == "0" and clients == 1 else name
+    return lone if name == "0" and clients == 1 else name

@@ -8,7 +8,7 @@ from fedsap_app.common.names import site_label
 from fedsap_app.common.tables import percent
 from fedsap_app.evaluation.measures import Measures
 
-MOST_SENTENCES = 32
+MOST_SENTENCES, FEW_CASES = 32, 100
 
 
 def opening_sentences(summary: Mapping[str, Any], by_site: bool) -> list[str]:
@@ -47,10 +47,18 @@ def site_sentence(site: str, model: Measures, classes: int, normal: str | None) 
     elif model.balanced_accuracy is not None:
         text += f", with a balanced accuracy of {model.text('balanced_accuracy')}"
         text += " on its test images" if model.classes_tested == classes else " on its own classes"
+        if model.classes_tested == classes and _is_steadier(model):
+            text += f", and {model.text('overall')} with cross-validation"
     errors = [] if missed is None else [f"misses {missed:.0%} of findings"]
     if false_alarms is not None:
         errors.append(f"raises a false alarm on {false_alarms:.0%} of normal cases")
     return f"{text}; it {' and '.join(errors)}." if errors else f"{text}."
+
+
+def _is_steadier(model: Measures) -> bool:
+    """Whether the test images are few, and cross-validation has added many more."""
+    tested, overall = model.estimate("balanced_accuracy"), model.estimate("overall")
+    return bool(tested and overall and tested.groups < min(FEW_CASES, overall.groups / 2))
 
 
 def _about_all(summary: Mapping[str, Any], sites: list[Mapping[str, Any]]) -> list[str]:

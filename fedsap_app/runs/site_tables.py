@@ -36,7 +36,8 @@ def score_rows(summary: Mapping[str, Any], by_site: bool = True, in_full: bool =
     if summary.get("normal") is not None:
         measures |= {"missed": "missed", "false alarms": "false_alarms"}
     measures |= {"accuracy": "accuracy", "AUROC": "auroc"}
-    measures |= {"average precision": "average_precision"} if in_full else {}
+    if in_full and "missed" not in measures:  # The page has no room for both.
+        measures["average precision"] = "average_precision"
     # Thresholds move accuracy, so there it is the ranking that compares two classifiers.
     compared = "auroc" if has_thresholds(summary) else "balanced_accuracy"
     rows = [["Site", "test images", *measures, "commonest class", "unseen"]]

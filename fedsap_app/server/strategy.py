@@ -171,9 +171,8 @@ class BaseStrategy(Configured, Traits, Strategy):
     def summary(self) -> None:
         members, models = self.progress.members.values(), ", ".join(self.settings.model.name)
         devices = " and ".join(sorted({member.device for member in members}))
-        held = (
-            f"{len(members)} clients, {len(self.progress.classes)} classes, {models} on {devices}"
-        )
+        clients = "1 client" if len(members) == 1 else f"{len(members)} clients"
+        held = f"{clients}, {len(self.progress.classes)} classes, {models} on {devices}"
         say(f"{self.settings.method}: {held if members else models}.")
 
     def configure_train(
@@ -317,7 +316,8 @@ class BaseStrategy(Configured, Traits, Strategy):
             defaults["together"] = conditions.together
         if settings.alone is None:
             wanted = progress.has_named_sites(settings) or settings.model.is_frozen
-            defaults["alone"] = wanted and not (self.trains_alone or self.label_free)
+            is_same = self.trains_alone or (self.closed_form and len(progress.members) == 1)
+            defaults["alone"] = wanted and not (is_same or self.label_free)
         if settings.model.rank and not settings.model.tuned_blocks:
             blocks = blocks_for(member.device for member in progress.members.values())
             defaults["model"] = settings.model.model_copy(update={"tuned_blocks": blocks})

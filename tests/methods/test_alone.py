@@ -111,7 +111,9 @@ def test_where_training_beats_the_closed_form_every_run_finds_the_same_alone(tmp
     settings = {"clients": 1, "train.lr": 0.003, "train.optimizer": "adamw", "data.image-size": 16}
     results = [
         own_images(tmp_path / "parity.npz", tmp_path / str(number), settings | changes).summary
-        for number, changes in enumerate([{"rounds": 2}, {"method": "local", "rounds": 1}])
+        for number, changes in enumerate(
+            [{"rounds": 2, "alone": True}, {"method": "local", "rounds": 1}]
+        )
     ]
     assert results[1]["per_client"]["0"]["choices"] == {}  # No shrinkage: it took the trained head.
     assert results[0]["alone"]["accuracy"] == results[1]["accuracy"]
