@@ -71,9 +71,14 @@ class FedLDALearner(Learner):
         if "weight" in shared:
             common = torch.column_stack([shared["weight"], shared["bias"]]).cpu()
             if ((self.class_counts.cpu() > 0) & ~is_possible(common[:, -1])).any():
-                own = self.data.samples(self.network)[0]
-                common = self.task.with_unshared(common, own, self.options.shrinkage)
+                common = self._with_withheld(self.task.moments.read(shared))
             set_head(self.network, common)
+
+    def _with_withheld(self, pooled: Moments) -> Tensor:
+        """The pooled classifier, with this site's classes that nobody shared."""
+        features = self.data.storable_features(self.network)[~self.shared_rows]
+        withheld = pooled.of(features, self.data.train.labels[~self.shared_rows], self.num_classes)
+        return self.task.fit_common(pooled + withheld, self.options.shrinkage)
 
     def train(self, weights: Mapping[str, float]) -> dict[str, float]:
         return {}

@@ -14,7 +14,7 @@ from fedsap_app.geometry.folds import Samples
 from fedsap_app.geometry.label_fit import fit_labels, head_or_bank, label_folds
 from fedsap_app.geometry.label_moments import LabelMoments, as_pairs, membership
 from fedsap_app.geometry.losses import pair_alignment_loss, pair_separation_loss
-from fedsap_app.geometry.rules import RULED_OUT, Rules
+from fedsap_app.geometry.rules import Rules
 from fedsap_app.tasks.task import Decisions, LearningTask, Others, SiteFit, Thresholds
 
 
@@ -97,10 +97,6 @@ class MultiLabel(LearningTask):
     def fit_common(self, moments: Moments, shrinkage: float | None) -> Tensor:
         assert isinstance(moments, LabelMoments)
         return as_pairs(moments.classifier(shrinkage))
-
-    def with_unshared(self, common: Tensor, own: Samples, shrinkage: float | None) -> Tensor:
-        alone = self.fit_common(LabelMoments.of(own.features, own.labels, len(common)), shrinkage)
-        return torch.where(common[:, -1:] > RULED_OUT / 2, common, alone)
 
     def fit_site(
         self,

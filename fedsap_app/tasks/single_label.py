@@ -14,7 +14,7 @@ from fedsap_app.geometry.discriminant import Moments, fit_discriminants
 from fedsap_app.geometry.folds import FOLDS, CrossValidation, Samples
 from fedsap_app.geometry.groups import assign_folds, balanced_weights
 from fedsap_app.geometry.losses import alignment_loss, separation_loss
-from fedsap_app.geometry.rules import RULED_OUT, HeldOut, Rules, joined, linear_scores, only
+from fedsap_app.geometry.rules import HeldOut, Rules, joined, linear_scores, only
 from fedsap_app.tasks.task import Decisions, LearningTask, Others, SiteFit, Thresholds
 
 TYPICAL_LEAD = 4.0  # The log odds of a class's mean image over the next class, once softened.
@@ -81,20 +81,6 @@ class SingleLabel(LearningTask):
             return common
         best = linear_scores(common[held], moments.means[held].float()).topk(2).values
         return common / max(1.0, float((best[:, 0] - best[:, 1]).median()) / TYPICAL_LEAD)
-
-    def with_unshared(self, common: Tensor, own: Samples, shrinkage: float | None) -> Tensor:
-        """Each takes the scores of the shared own class that its images are mistaken for, plus the
-        margin by which this site's own analysis tells the two apart."""
-        moments = Moments.of(own.features, own.labels, len(common))
-        held, known = moments.counts > 0, common[:, -1] > RULED_OUT / 2
-        if not (held & known).any():
-            return common
-        alone, matrix = self.fit_common(moments, shrinkage), common.clone()
-        for label in (held & ~known).nonzero().flatten():
-            scores = linear_scores(common, own.features[own.labels == label]).mean(0)
-            rival = torch.where(held & known, scores, RULED_OUT).argmax()
-            matrix[label] = common[rival] + alone[label] - alone[rival]
-        return matrix
 
     def fit_site(
         self,

@@ -167,10 +167,6 @@ class LearningTask(ABC):
         return common
 
     @abstractmethod
-    def with_unshared(self, common: Tensor, own: Samples, shrinkage: float | None) -> Tensor:
-        """The common classifier, with the site's classes that nobody shared."""
-
-    @abstractmethod
     def fit_site(
         self,
         train: Samples,

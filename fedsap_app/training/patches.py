@@ -33,12 +33,14 @@ def first_sums(data: ClientData, shared: Tensor, outputs: int) -> tuple[TokenSum
 def sums_by_fold(data: ClientData, shared: Tensor, outputs: int, parts: Parts) -> PartSums:
     """Of the best patches of the `shared` training images. The first axis is the folds'."""
     assert data.patches is not None
+    if not part_count(outputs):
+        shared = torch.zeros_like(shared)
     in_fold = F.one_hot(_folds(data), FOLDS)[:, :, None, None]
     sides = (in_fold * _sides(data, outputs)[:, None])[shared]
     rows = data.patches.rows(TRAIN)[shared.cpu()]
     return total(
         PartSums.of(parts.best_patches(tokens), sides[places])
-        for places, tokens in data.patches.batches(rows if sides.numel() else rows[:0])
+        for places, tokens in data.patches.batches(rows)
     )
 
 
@@ -83,7 +85,10 @@ def learn_alone(data: ClientData, shared: Tensor, outputs: int) -> tuple[Parts, 
 
 
 def _sides(data: ClientData, outputs: int) -> Tensor:
-    return data.train.task.sides(data.train.labels, outputs)[:, :, : part_count(outputs)]
+    labels = data.train.labels
+    if not part_count(outputs):
+        return labels.new_zeros(len(labels), 2, 0).double()
+    return data.train.task.sides(labels, outputs)
 
 
 def _folds(data: ClientData) -> Tensor:

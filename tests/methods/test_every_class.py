@@ -17,6 +17,7 @@ from fedsap_app import Classifier
 from fedsap_app.client import memory_cache
 from fedsap_app.common.errors import InputError
 from fedsap_app.inference.folder import read_card
+from fedsap_app.protocol.messages import arrays_of, to_record, to_tensors
 from fedsap_app.training.inputs import Patches
 from fedsap_app.upkeep.explain import explain
 from tests.commands import cli
@@ -203,3 +204,35 @@ def test_a_small_mark_is_found_and_explained_where_it_is(tmp_path):
     for path, place in list(places.items())[-3:]:
         evidence = torch.from_numpy(explain(model, path, "marked").evidence)
         assert np.abs(divmod(int(evidence.argmax()), 112) - (place + 4)).max() < 16
+
+
+def test_with_too_many_classes_for_parts_the_other_features_remain(root, tmp_path, monkeypatch):
+    monkeypatch.setattr("fedsap_app.geometry.parts.MOST_PARTS", 3)
+    monkeypatch.setattr("fedsap_app.client.enrolment._sizes", {})
+    on_nodes(root, tmp_path)
+    model = tmp_path / "single/latest"
+    assert Classifier(model).evaluate(root / "new").balanced_accuracy > 0.8
+    assert explain(model, next(root.glob("new/one/*"))).evidence.any()
+
+
+def test_sites_that_share_nothing_or_have_no_labels_still_get_every_class(root, tmp_path):
+    data = shutil.copytree(root / "data", tmp_path / "data")
+    write_class(data / "tiny/zero", 0, 2, start=100)
+    write_class(data / "bare/unlabelled", 1, 20, start=100)
+    folder = run(data, tmp_path / "run", {"privacy.secure-sum": True}).folder
+    for name in "tiny", "bare":
+        assert Classifier(folder / "clients" / name).evaluate(root / "new").balanced_accuracy > 0.7
+        assert len(read_card(folder / "clients" / name).scores.model.named) == 4
+
+
+def test_a_server_refuses_sums_of_patches_that_no_images_could_give(root, tmp_path):
+    def inflate(grid, site, server_round, message):
+        if (site, server_round) != ("some", 2):
+            return None
+        reply = grid.deliver(message)
+        arrays = arrays_of(reply)
+        arrays["sums"] = to_record({"sums": to_tensors(arrays)["sums"] * 1000})["sums"]
+        return [reply]
+
+    on_nodes(root, tmp_path, {"privacy.secure-sum": False}, inflate)
+    assert "sums of patches cannot come" in (tmp_path / "run/metrics.jsonl").read_text()
