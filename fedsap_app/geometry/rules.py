@@ -90,7 +90,7 @@ class Rules:
     def to(self, device: torch.device) -> Self:
         return replace(
             self.from_tensors(moved(self.tensors(), device)),
-            others=self.others,
+            others=None if self.others is None else self.others.to(device),
             default=self.default,
             is_calibrated=self.is_calibrated,
             held_out=self.held_out,
