@@ -1,8 +1,8 @@
 # As own-images, but the sites also improve the encoder together: slower, and often more accurate.
 preset: own-images
 method: fedsap-tuned
-rounds: 9  # One on the frozen encoder, six of tuning, and two that end with a classifier.
-eval-every: 3
+rounds: 13  # Five on the frozen encoder, six of tuning, and two that end with a classifier.
+eval-every: 4
 data: {image-size: 168}
 model: {rank: 8}
 train: {optimizer: adamw, lr: 0.002, augment: shift}  # Augmentation applies where all blocks are tuned.

@@ -18,6 +18,7 @@ from fedsap_app.geometry.metrics import confusion
 from fedsap_app.inference.folder import ModelCard, save_encoder, write_model_folder
 from fedsap_app.inference.training_images import write_image_list
 from fedsap_app.models.embedding import settled
+from fedsap_app.models.network import parts_inside
 from fedsap_app.protocol.pace import Pace
 from fedsap_app.runs.folder import OTHERS_SCORES
 from fedsap_app.training.alone import AloneLearner
@@ -140,7 +141,7 @@ def _save_model(finals: FinalClassifiers, model: Delivered, scores: Scores) -> N
     site, task, parts = finals.client.site, finals.client.task, finals.learner.parts
     images, settings, network = site.images(), site.settings, model.network
     blueprint = getattr(network, "blueprint", site.blueprint())
-    centres, limit = known_region(network, model.rules, finals.data, parts)
+    centres, limit = known_region(network, model.rules, finals.data, parts or parts_inside(network))
     card = ModelCard(
         method=settings.method,
         site=site.name,

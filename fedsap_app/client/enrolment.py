@@ -53,7 +53,7 @@ def prepare(node: NodeConfig, request: Request) -> Enrolment:
         site.model_name,
         site.weights(),
         images.native_shape,
-        settings.reads_patches,
+        settings.reads_patches or settings.tunes_through_parts,
     )
     is_real = site.mode is not SIMULATION
     pin(

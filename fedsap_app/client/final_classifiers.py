@@ -12,7 +12,7 @@ from fedsap_app.evaluation.naming import count_calls, no_calls
 from fedsap_app.evaluation.operating import ThresholdFitter
 from fedsap_app.geometry.rules import Rules
 from fedsap_app.models.embedding import settled
-from fedsap_app.models.network import Network
+from fedsap_app.models.network import Network, parts_inside
 from fedsap_app.protocol.messages import CALL_COUNTS, SCORE_COUNTS
 from fedsap_app.tasks.operating_point import OperatingPoint
 from fedsap_app.training.closed_form import common_classifier
@@ -76,7 +76,9 @@ class FinalClassifiers:
         """To be sent: of held-out scores for a target, and of the pooled classifier's answers."""
         data, unseen, calls = self.data, None, no_calls(len(self.client.task.classes))
         if self.fitter.classes and self.unseen:
-            unseen = self.unseen.predict(data.train, data.validation)
+            is_shaped = parts_inside(self.unseen.network) is not None  # By the training labels.
+            held_out = [data.validation] if is_shaped else [data.train, data.validation]
+            unseen = self.unseen.predict(*held_out)
         if self.client.task.traits.serves_unlabelled:
             answered = self.own.before_adapting().held_out(data, with_test=True)
             calls = count_calls(answered, self.settings.data.share_minimum)

@@ -25,9 +25,14 @@ class Configured:
         return self.options_of(self.Options)
 
     @property
+    def part_rounds(self) -> int:
+        """How many of the first rounds go to learning part prototypes."""
+        raise NotImplementedError
+
+    @property
     def tuning_rounds(self) -> range:
         """With `model.rank`: the rounds in which adapters are trained, alone or federated."""
-        return range(2, self.settings.num_rounds - 1)
+        return range(self.part_rounds + 2, self.settings.num_rounds - 1)
 
     def options_of(self, kind: type[Kind]) -> Kind:
         """For a group that several methods share."""

@@ -33,6 +33,7 @@ PRETRAINED_PREFIXES = ("timm/", "hf/")
 DEFAULT_ROUNDS = 20
 FEWEST_TUNED_ROUNDS = 4
 PART_ROUNDS = 4  # In which sites learn part prototypes, behind one of these encoders.
+FEWEST_ROUNDS_THROUGH_PARTS = 10  # A shorter run that tunes the encoder has none to spare.
 PATCH_ENCODERS = tuple(f"hf/facebook/dinov2-{size}" for size in ("small", "base", "large"))
 DEFAULT_CLIENTS = 20
 MAX_CLIENTS = 10_000
@@ -427,6 +428,17 @@ class Settings(_WithOptions):
         return self.can_read_patches and (has_rounds or traits_of(self.method).trains_alone)
 
     @property
+    def can_tune_through_parts(self) -> bool:
+        is_known = self.model.name[0] in PATCH_ENCODERS and self.method in METHODS
+        return bool(self.model.rank) and is_known
+
+    @property
+    def tunes_through_parts(self) -> bool:
+        """Whether adapters are trained on features that part prototypes read from the patches."""
+        has_rounds = (self.rounds or DEFAULT_ROUNDS) >= FEWEST_ROUNDS_THROUGH_PARTS
+        return self.can_tune_through_parts and has_rounds
+
+    @property
     def unused_sections(self) -> set[str]:
         """The groups of settings that the method ignores. A user's method may build on any."""
         if self.method not in METHODS:
@@ -442,11 +454,14 @@ class Settings(_WithOptions):
         """Whether every client is scored once `done` rounds are over."""
         if self.reads_patches:  # There is no classifier before the end.
             return done == self.num_rounds
+        if self.tunes_through_parts and done <= PART_ROUNDS:
+            return False
         return done > 0 and (done % self.eval_every == 0 or done == self.rounds)
 
     def evaluates_sampled(self, done: int) -> bool:
         """Whether the next round's clients are scored before they train."""
-        first = max(1, self.num_rounds - self.eval_sampled)
+        earliest = PART_ROUNDS + 1 if self.tunes_through_parts else 1
+        first = max(earliest, self.num_rounds - self.eval_sampled)
         return first <= done < self.num_rounds and not self.reads_patches
 
     def replies_needed(self, asked: int) -> int:

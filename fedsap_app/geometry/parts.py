@@ -99,6 +99,13 @@ class Parts(Record):
     sums: Tensor
 
     @classmethod
+    def blank(cls, dim: int, outputs: int) -> Self:
+        """Zeros of the right shapes."""
+        summaries, parts = (SUMMARIES * dim,), (2, part_count(outputs))
+        shapes = summaries, summaries, (dim,), (dim, dim), parts, (*parts, dim)
+        return cls(*(torch.zeros(shape) for shape in shapes))
+
+    @classmethod
     def start(cls, tokens: TokenSums, patches: PartSums) -> Self:
         """`patches` are sums of whole images' mean patches."""
         images = tokens.images.clamp(min=1)

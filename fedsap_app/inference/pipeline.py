@@ -4,7 +4,8 @@ from torch import Tensor, nn
 
 from fedsap_app.geometry.novelty import distance
 from fedsap_app.geometry.parts import Parts
-from fedsap_app.models.network import Network
+from fedsap_app.models.network import Network, parts_inside
+from fedsap_app.models.tuning import TunedThroughParts
 from fedsap_app.tasks.classifier import SiteClassifier
 
 
@@ -20,8 +21,18 @@ class Pipeline(nn.Module):
         centres: Tensor | None,
     ) -> None:
         super().__init__()
-        self.frozen, self.parts, self.network = frozen, parts, network
+        self.frozen, self.parts_in_front, self.network = frozen, parts, network
         self.classifier, self.centres = classifier, centres
+
+    @property
+    def parts(self) -> Parts | None:
+        return self.parts_in_front or parts_inside(self.network)
+
+    def tokens(self, images: Tensor) -> Tensor:
+        """What the part prototypes read."""
+        inputs: Tensor = self.frozen(images)
+        encoder = self.network.encoder
+        return encoder.tokens(inputs) if isinstance(encoder, TunedThroughParts) else inputs
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         return tuple(self.outputs(images).values())
@@ -29,7 +40,9 @@ class Pipeline(nn.Module):
     def embed(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """Features and logits."""
         inputs = self.frozen(images)
-        features, logits = self.network(self.parts.features(inputs) if self.parts else inputs)
+        if self.parts_in_front:
+            inputs = self.parts_in_front.features(inputs)
+        features, logits = self.network(inputs)
         return features, logits
 
     def outputs(self, images: Tensor) -> dict[str, Tensor]:

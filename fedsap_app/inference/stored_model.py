@@ -166,7 +166,7 @@ class StoredModel:
         """For a site's own images, whose features are probably in the cache."""
         source = images, self.card.blueprint, self.weights, self.device
         inputs, _ = load_inputs(*source)
-        if parts := self.pipeline.parts:
+        if parts := self.pipeline.parts_in_front:
             batches = Patches(*source).batches(torch.arange(len(inputs)))
             inputs = torch.cat([parts.features(tokens) for _, tokens in batches])
         return self._outputs(*embed(self.pipeline.network, inputs.to(self.device)))

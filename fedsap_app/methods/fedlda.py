@@ -1,10 +1,6 @@
 """FedLDA: linear discriminant analysis on a frozen encoder, from moments that each site sends once.
 
-Behind DINOv2, the sites first learn the features together, also from sums:
-
-    round 1        sites send sums of their tokens, from which the part prototypes start
-    rounds 2 to 4  sites send sums of the patches that match each prototype best
-    round 5        sites send the moments of the resulting features
+Behind DINOv2, the sites first learn the features together, in the rounds of `part_rounds.py`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -13,30 +9,23 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fedsap_app.common.tensors import Tensors, prefixed, total, under
-from fedsap_app.config.schema import PART_ROUNDS
+from fedsap_app.common.tensors import Tensors, prefixed, under
 from fedsap_app.geometry.discriminant import Moments
-from fedsap_app.geometry.parts import (
-    SUMMARIES,
-    Parts,
-    PartSums,
-    TokenSums,
-    feature_count,
-    part_count,
-)
+from fedsap_app.geometry.parts import PartSums
 from fedsap_app.geometry.rules import Rules, is_possible
+from fedsap_app.methods import part_rounds
 from fedsap_app.methods.method import Method
 from fedsap_app.methods.options import FedLDAOptions
 from fedsap_app.models.network import Network, set_head, under_linear_head
-from fedsap_app.privacy.outline import shared_moments, shared_token_sums
+from fedsap_app.privacy.outline import shared_moments
 from fedsap_app.protocol.checks import Rejected, Update, check_counts
 from fedsap_app.training.closed_form import discriminant
 from fedsap_app.training.learner import Learner, OtherSites
-from fedsap_app.training.patches import first_sums, over_folds, sums_by_fold, with_features
+from fedsap_app.training.patches import over_folds, sums_by_fold, with_features
 
 UNSEEN_IMAGES = 0.1  # The prior counts a class that a site never saw as this many images.
 COUNTED = "counted"  # Sent to a site whose own moments are in the pooled ones.
-PARTS, TOKENS, FOLD_SUMS = "parts/", "tokens/", "folds/"
+FOLD_SUMS = "folds/"
 
 
 def others_in(pooled: Tensors, own: Moments) -> Moments:
@@ -53,10 +42,6 @@ class FedLDALearner(Learner):
     shared: Mapping[str, Tensor] = {}
     fold_sums: PartSums | None = None  # This site's share in the final part prototypes.
 
-    @property
-    def is_learning_parts(self) -> bool:
-        return self.data.patches is not None and self.round <= PART_ROUNDS
-
     def restore(self, snapshot: Tensors) -> None:
         super().restore({k: v for k, v in snapshot.items() if not k.startswith(FOLD_SUMS)})
         if saved := under(FOLD_SUMS, snapshot):
@@ -64,8 +49,7 @@ class FedLDALearner(Learner):
 
     def receive(self, shared: Tensors) -> None:
         self.shared = shared
-        if parts := under(PARTS, shared):
-            self.parts = Parts.read(parts)
+        self.parts = part_rounds.parts_in(shared)
         if self.parts and not self.is_learning_parts:
             self.data = with_features(self.data, self.parts, self.fold_sums)
         if "weight" in shared:
@@ -87,10 +71,9 @@ class FedLDALearner(Learner):
         if not self.is_learning_parts:
             return shared_moments(self, self.network).tensors()
         if self.parts is None:
-            tokens, patches = first_sums(self.data, self.shared_rows, self.num_classes)
-            return prefixed(TOKENS, shared_token_sums(self, tokens).tensors()) | patches.tensors()
+            return part_rounds.first_upload(self, self.data)
         sums = sums_by_fold(self.data, self.shared_rows, self.num_classes, self.parts)
-        self.fold_sums = sums if self.round == PART_ROUNDS else None
+        self.fold_sums = sums if self.round == self.part_rounds else None
         return over_folds(sums).tensors()
 
     def snapshot(self) -> Tensors:
@@ -123,12 +106,6 @@ class FedLDA(Method):
     options: FedLDAOptions
     learner = FedLDALearner
 
-    @property
-    def feature_dim(self) -> int:
-        if not self.part_rounds:
-            return super().feature_dim
-        return feature_count(self.blueprint.backbone_dim or 0, self.num_classes)
-
     def initial_state(self) -> Tensors:
         return self.task.moments.empty(self.num_classes, self.feature_dim).tensors()
 
@@ -139,7 +116,7 @@ class FedLDA(Method):
 
     def broadcast(self, state: Tensors) -> Tensors:
         """The parts, and the pooled moments for each site to adapt; or one classifier as well."""
-        parts, pooled = prefixed(PARTS, under(PARTS, state)), self.task.moments.read(state)
+        parts, pooled = part_rounds.only_parts(state), self.task.moments.read(state)
         if not pooled.counts.any():
             return parts
         common = under("head/", state) if self.options.trust == "pooled" else {}
@@ -151,38 +128,20 @@ class FedLDA(Method):
     def upload_template(self) -> Tensors:
         if self.progress.round >= self.part_rounds:
             return self.initial_state()
-        dim, parts = self.blueprint.backbone_dim or 0, part_count(self.num_classes)
-        sums = PartSums(torch.zeros(2, parts).double(), torch.zeros(2, parts, dim).double())
-        if under(PARTS, self.state):
-            return sums.tensors()
-        tokens = TokenSums.of(torch.zeros(0, SUMMARIES + 1, dim))
-        return prefixed(TOKENS, tokens.tensors()) | sums.tensors()
+        return part_rounds.upload_template(self.state, self.blueprint.token_dim, self.num_classes)
 
     def check_upload(self, update: Update) -> None:
         if self.progress.round >= self.part_rounds:
             check_counts(update, self.progress.classes, self.task)
             check_moments(self.task.moments.read(update.tensors))
-            return
-        most = max([update.client.train_images, *update.client.counts.values()])
-        tokens, patches = under(TOKENS, update.tensors), PartSums.read(update.tensors)
-        if not patches.are_of_at_most(most) or (
-            tokens and not TokenSums.read(tokens).are_of_at_most(most)
-        ):
-            raise Rejected("its sums of patches cannot come from the images that it enrolled with")
+        else:
+            part_rounds.check_upload(update)
 
     def aggregate(self, state: Tensors, updates: Sequence[Update]) -> Tensors:
         if self.progress.round < self.part_rounds:
-            return state | prefixed(PARTS, _next_parts(state, updates).tensors())
+            return part_rounds.aggregate(state, updates)
         read = self.task.moments.read
         pooled = sum((read(update.tensors) for update in updates), read(state))
         common = self.task.fit_common(pooled, self.options.shrinkage)
         head = {"head/weight": common[:, :-1], "head/bias": common[:, -1]}
         return state | pooled.tensors() | head
-
-
-def _next_parts(state: Tensors, updates: Sequence[Update]) -> Parts:
-    patches = total(PartSums.read(update.tensors) for update in updates)
-    if parts := under(PARTS, state):
-        return Parts.read(parts).refined(patches)
-    tokens = total(TokenSums.read(under(TOKENS, update.tensors)) for update in updates)
-    return Parts.start(tokens, patches)

@@ -1,13 +1,14 @@
 """FedSAP that improves the encoder. This goes beyond the paper, whose clients share no weights.
 
-    round 1        sites send the moments of their frozen features, whose class means are the bank
+    first round    sites send the moments of their frozen features, whose class means are the bank
     tuning rounds  each trains low-rank adapters inside the encoder on
                        CE + λ(t) · ‖ĥ − P̂_y‖² + w · L_sep
                    and sends them, with its class means; the server averages both
     last but one   sites send the moments of their tuned features
     last round     sites count the validation images that each of `CLASSIFIERS` gets right
 
-The bank is what lets a site with three classes train against all of them.
+The bank is what lets a site with three classes train against all of them. Behind DINOv2,
+the rounds of `part_rounds.py` come before these, and the features are read with part prototypes.
 """
 
 from collections.abc import Mapping, Sequence
@@ -23,11 +24,13 @@ from fedsap_app.geometry.curriculum import ramp
 from fedsap_app.geometry.discriminant import Moments
 from fedsap_app.geometry.pooled import Pooled
 from fedsap_app.geometry.rules import Rules, only
+from fedsap_app.methods import part_rounds
 from fedsap_app.methods.fedavg import weighted_average
 from fedsap_app.methods.fedlda import COUNTED, check_moments, others_in
 from fedsap_app.methods.options import TunedOptions
 from fedsap_app.methods.prototypes import PrototypeLearner, PrototypeMethod, Reports
 from fedsap_app.models.network import CosineHead, Network, set_head, under_linear_head
+from fedsap_app.models.tuning import TunedThroughParts
 from fedsap_app.privacy.outline import shared_moments
 from fedsap_app.protocol.checks import Rejected, Update
 from fedsap_app.protocol.events import say
@@ -38,6 +41,7 @@ from fedsap_app.training.closed_form import (
 )
 from fedsap_app.training.learner import OtherSites
 from fedsap_app.training.loop import Batch
+from fedsap_app.training.patches import over_folds, sums_by_fold, through
 
 # A tie goes to the earlier, so tuning has to help to be kept.
 FROZEN, TUNED, PROTOTYPE = CLASSIFIERS = "frozen", "tuned", "tuned prototypes"
@@ -52,6 +56,10 @@ class TunedState(Record):
     counted: Tensors = stored_as("counted/")  # By kind of moments, the clients in them.
 
 
+def adapters_of(network: Network) -> Tensors:
+    return {name: weight.detach() for name, weight in network.encoder.named_parameters()}
+
+
 class TunedLearner(PrototypeLearner):
     options: TunedOptions
     unit_features = True
@@ -63,7 +71,10 @@ class TunedLearner(PrototypeLearner):
     def receive(self, shared: Tensors) -> None:
         super().receive(shared)
         self.server = TunedState.read(shared)
-        self.network.encoder.load_state_dict(self.server.adapters)
+        encoder = self.network.encoder
+        encoder.load_state_dict(encoder.state_dict() | self.server.adapters)
+        if isinstance(encoder, TunedThroughParts) and (parts := part_rounds.parts_in(shared)):
+            encoder.set_parts(parts)
         start = CosineHead.towards(self.bank.prototypes, self.options.scale)
         self.network.head.load_state_dict(self.own_head or start)
 
@@ -78,8 +89,10 @@ class TunedLearner(PrototypeLearner):
         return super().train(weights) if self.round in self.tuning_rounds else {}
 
     def upload(self) -> Tensors:
+        if self.is_learning_parts:
+            return self._sums_for_parts()
         if self.round in self.tuning_rounds:
-            adapters = prefixed("encoder/", self.network.encoder.state_dict())
+            adapters = prefixed("encoder/", adapters_of(self.network))
             return adapters | self.class_means(*self.last_epoch())
         if self.round <= self.tuning_rounds.stop:
             return shared_moments(self, self.network).tensors()
@@ -88,6 +101,15 @@ class TunedLearner(PrototypeLearner):
         if self.has_special_task:  # These need scores that were calibrated by folds.
             right[CLASSIFIERS.index(PROTOTYPE)] *= 0
         return {"right": torch.stack(right)}
+
+    def _sums_for_parts(self) -> Tensors:
+        encoder = self.network.encoder
+        assert isinstance(encoder, TunedThroughParts)
+        data = through(encoder, self.data)
+        if self.round == 1:
+            return part_rounds.first_upload(self, data)
+        sums = sums_by_fold(data, self.shared_rows, self.num_classes, encoder.parts)
+        return over_folds(sums).tensors()
 
     @staticmethod
     def pooling(name: str) -> Pooled:
@@ -152,7 +174,7 @@ class FedSAPTuned(PrototypeMethod):
     learner = TunedLearner
 
     def initial_state(self) -> Tensors:
-        adapters = self.fresh_network().encoder.state_dict()
+        adapters = adapters_of(self.fresh_network())
         nothing = self.task.moments.empty(self.num_classes, self.feature_dim).tensors()
         own = TunedState(torch.zeros(0, dtype=torch.int64), adapters, nothing, nothing, {})
         return super().initial_state() | own.tensors()
@@ -165,7 +187,7 @@ class FedSAPTuned(PrototypeMethod):
         own = replace(TunedState.read(state), counted={})
         if self.progress.round < self.tuning_rounds.stop:
             own = replace(own, right=own.right[:0], frozen={}, tuned={})
-        return super().broadcast(state) | own.tensors()
+        return super().broadcast(state) | own.tensors() | part_rounds.only_parts(state)
 
     def personal(self, state: Tensors, client: str) -> Tensors:
         kinds = (kind for kind in (FROZEN, TUNED) if f"counted/{kind}/{client}" in state)
@@ -174,12 +196,17 @@ class FedSAPTuned(PrototypeMethod):
     def loss_weights(self, server_round: int) -> dict[str, float]:
         if server_round not in self.tuning_rounds:
             return {}
-        options = self.options
-        alignment = options.alignment * ramp(options.ramp, server_round, *options.span)
+        options, (start, end) = self.options, self.options.span
+        if self.part_rounds:
+            start = max(start, self.tuning_rounds.start)
+        alignment = options.alignment * ramp(options.ramp, server_round, start, end)
         return {"alignment": alignment, "separation": options.separation}
 
     def upload_template(self) -> Tensors:
         own, server_round = TunedState.read(self.state), self.progress.round + 1
+        if server_round <= self.part_rounds:
+            dim = self.blueprint.token_dim
+            return part_rounds.upload_template(self.state, dim, self.num_classes)
         if server_round in self.tuning_rounds:
             return super().upload_template() | prefixed("encoder/", own.adapters)
         if server_round <= self.tuning_rounds.stop:
@@ -187,7 +214,9 @@ class FedSAPTuned(PrototypeMethod):
         return {"right": own.right.new_zeros(len(CLASSIFIERS))}
 
     def check_upload(self, update: Update) -> None:
-        if "right" not in update.tensors:
+        if self.progress.round < self.part_rounds:
+            part_rounds.check_upload(update)
+        elif "right" not in update.tensors:
             super().check_upload(update)
         elif not all(0 <= count <= 10**8 for count in update.tensors["right"].tolist()):
             raise Rejected("its counts of validation images are implausible")
@@ -196,6 +225,8 @@ class FedSAPTuned(PrototypeMethod):
 
     def aggregate(self, state: Tensors, updates: Sequence[Update]) -> Tensors:
         own, server_round = TunedState.read(state), self.progress.round + 1
+        if server_round <= self.part_rounds:
+            return part_rounds.aggregate(state, updates)
         if server_round in self.tuning_rounds:
             sizes = [self.size_of(update.client) for update in updates]
             adapters = weighted_average([under("encoder/", u.tensors) for u in updates], sizes)
@@ -208,7 +239,8 @@ class FedSAPTuned(PrototypeMethod):
             )
             return state | prefixed("encoder/", adapters) | reports.tensors() | bank.tensors()
         if server_round <= self.tuning_rounds.stop:
-            return self._pool_moments(state, updates, FROZEN if server_round == 1 else TUNED)
+            kind = FROZEN if server_round < self.tuning_rounds.start else TUNED
+            return self._pool_moments(state, updates, kind)
         right = torch.stack([update.tensors["right"] for update in updates]).sum(0)
         each = ", ".join(f"{kind} {n}" for kind, n in zip(CLASSIFIERS, right.tolist(), strict=True))
         say(f"Validation images named rightly, among all classes: {each}.")

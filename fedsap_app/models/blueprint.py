@@ -15,6 +15,7 @@ class Tuning(BaseModel):
     blocks: int
     activations: tuple[int, int]  # Tokens and width, between two blocks.
     layers: tuple[tuple[str, int, int], ...]  # A block's linear layers: name, inputs, outputs.
+    reads_patches: bool = False  # Whether part prototypes follow the last block.
 
 
 class Blueprint(BaseModel):
@@ -39,6 +40,16 @@ class Blueprint(BaseModel):
     def is_precomputed(self) -> bool:
         """Whether the encoder begins with a part that never changes, and is run only once."""
         return self.frozen and not (self.tuning and self.tuning.blocks == self.tuning.depth)
+
+    @property
+    def has_parts(self) -> bool:
+        """Whether part prototypes make the features, behind a frozen encoder or a tuned one."""
+        return bool(self.patches or (self.tuning and self.tuning.reads_patches))
+
+    @property
+    def token_dim(self) -> int:
+        assert self.backbone_dim is not None
+        return self.backbone_dim
 
     @property
     def input_shape(self) -> tuple[int, ...]:

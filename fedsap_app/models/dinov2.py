@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from fedsap_app.common.tensors import Tensors, under
 
+RUNNING_SUMS = 2
 _RENAMED = {
     "embeddings.patch_embeddings.projection": "patch_embed.proj",
     "embeddings.cls_token": "cls_token",
@@ -105,20 +106,32 @@ class Dinov2(nn.Module):
         The summaries are the last class token, the sum of those after a third and two thirds of the
         blocks, and the sum of the patches' standard deviations at all three depths.
         """
-        x, seen = self._pos_embed(self.patch_embed(images)), []
+        return self.finish(self.advance(self.begin(images), range(len(self.blocks))))
+
+    def begin(self, images: Tensor) -> Tensor:
+        """What the first block receives, after two rows in which `advance` adds up summaries."""
+        return F.pad(self._pos_embed(self.patch_embed(images)), (0, 0, RUNNING_SUMS, 0))
+
+    def advance(self, state: Tensor, blocks: range) -> Tensor:
+        class_tokens, spreads, x = state[:, :1], state[:, 1:2], state[:, RUNNING_SUMS:]
         depths = [math.ceil(len(self.blocks) * third / 3) for third in (1, 2, 3)]
-        for depth, block in enumerate(self.blocks, 1):
-            x = block(x)
-            if depth in depths:
-                seen += [self.norm(x.float())] * depths.count(depth)
-        early, middle, last = seen
-        spreads = torch.stack([_deviation(each[:, 1:]) for each in seen]).sum(0)
-        return torch.cat([last[:, :1], early[:, :1] + middle[:, :1], spreads, last[:, 1:]], 1)
+        for number in blocks:
+            x = self.blocks[number](x)
+            if times := depths.count(number + 1):
+                seen = self.norm(x.float())
+                class_tokens = class_tokens + depths[:2].count(number + 1) * seen[:, :1]
+                spreads = spreads + times * _deviation(seen[:, 1:])
+        return torch.cat([class_tokens, spreads, x], 1)
+
+    def finish(self, state: Tensor) -> Tensor:
+        last = self.norm(state[:, RUNNING_SUMS:])
+        return torch.cat([last[:, :1], state[:, :RUNNING_SUMS], last[:, 1:]], 1)
 
 
 def _deviation(patches: Tensor) -> Tensor:
     """`torch.std` takes several times as long along this axis."""
-    return (patches - patches.mean(1, keepdim=True)).square().mean(1, keepdim=True).sqrt()
+    variance = (patches - patches.mean(1, keepdim=True)).square().mean(1, keepdim=True)
+    return variance.clamp(min=1e-12).sqrt()  # At 0 the root has no gradient.
 
 
 def dinov2(config: Mapping[str, Any], stored: Tensors, size: int) -> nn.Module:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from fedsap_app.models.network import Network, as_input
@@ -54,7 +54,7 @@ def _embed(network: Network, inputs: Tensor) -> tuple[Tensor, Tensor]:
 
 def _tuned_features(encoder: TunedBlocks, inputs: Tensor) -> Tensor:
     """They are slow to compute, and all clients ask for the same ones of the common test images."""
-    adapters = nn.utils.parameters_to_vector(encoder.parameters())
+    adapters = torch.cat([tensor.flatten() for tensor in encoder.state_dict().values()])
     known: list[tuple[Tensor, Tensor]] = _remembered.setdefault(inputs, [])
     for theirs, features in known:
         if torch.equal(theirs, adapters):

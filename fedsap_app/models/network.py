@@ -11,12 +11,12 @@ from fedsap_app.common.tensors import Tensors, load_tensors
 from fedsap_app.config import plugins
 from fedsap_app.config.schema import PRETRAINED_PREFIXES
 from fedsap_app.execution.small_maps import skip_padding
-from fedsap_app.geometry.parts import feature_count
+from fedsap_app.geometry.parts import Parts, feature_count
 from fedsap_app.models.backbones import load_backbone
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.dinov2 import Dinov2
 from fedsap_app.models.scratch import ENCODERS, HEAD_DROPOUT, output_width, projection
-from fedsap_app.models.tuning import FixedBlocks, TunedBlocks
+from fedsap_app.models.tuning import FixedBlocks, TunedBlocks, TunedThroughParts
 from fedsap_app.models.weights import Weights
 
 
@@ -119,10 +119,15 @@ class FrozenTokens(nn.Module):
 def build_network(blueprint: Blueprint, num_classes: int, weights: Weights | None) -> Network:
     """A fresh network, drawn from torch's generator. `weights` matter only for tuning."""
     encoder: nn.Module
-    if blueprint.tuning and blueprint.backbone_dim:
-        encoder, dim = TunedBlocks(blueprint, weights), blueprint.backbone_dim
-    elif blueprint.patches and blueprint.backbone_dim:
-        encoder, dim = nn.Identity(), feature_count(blueprint.backbone_dim, num_classes)
+    if blueprint.has_parts:
+        encoder = (
+            TunedThroughParts(blueprint, weights, num_classes)
+            if blueprint.tuning
+            else nn.Identity()
+        )
+        dim = feature_count(blueprint.token_dim, num_classes)
+    elif blueprint.tuning:
+        encoder, dim = TunedBlocks(blueprint, weights), blueprint.token_dim
     elif blueprint.backbone_dim is None:
         encoder = build_encoder(blueprint, weights)
         dim = output_width(encoder, blueprint.shape)
@@ -161,7 +166,7 @@ def under_linear_head(like: Network, tuned: bool = False) -> Network:
     encoder = deepcopy(like.encoder) if blueprint.tuning else nn.Identity()
     if isinstance(encoder, TunedBlocks) and not tuned:
         encoder.switch_off()
-    dim = like.head.in_features if blueprint.patches else blueprint.backbone_dim or 0
+    dim = like.head.in_features if blueprint.has_parts else blueprint.backbone_dim or 0
     network = Network(encoder, dim, like.head.out_features)
     # In one of our own encoders, `features` is its width and not a projection after it.
     features = None if blueprint.name.startswith(PRETRAINED_PREFIXES) else blueprint.features
@@ -180,6 +185,11 @@ def is_tuned(network: Network) -> bool:
     return isinstance(encoder, TunedBlocks) and bool(
         encoder.get_parameter("adapters.0.up.weight").any()
     )
+
+
+def parts_inside(network: Network) -> Parts | None:
+    """The part prototypes of an encoder that is tuned through them."""
+    return network.encoder.parts if isinstance(network.encoder, TunedThroughParts) else None
 
 
 def build_encoder(blueprint: Blueprint, weights: Weights | None) -> nn.Module:

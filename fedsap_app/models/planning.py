@@ -36,14 +36,15 @@ def plan_model(
             if model.is_frozen:
                 source = source.model_copy(update={"precision": model.precision})
             features = features if trainable else None
-            if reads_patches and not weights.needs_transformers:
-                side = source.shape[0] // weights.read("config.json")["patch_size"]
-                return source.model_copy(update={"frozen": True, "patches": side**2})
+            reads_patches = reads_patches and not weights.needs_transformers
             if model.rank:
-                tuning = plan_tuning(source, weights, model.rank)
+                tuning = plan_tuning(source, weights, model.rank, reads_patches)
                 return source.model_copy(
                     update={"frozen": True, "cosine_head": True, "tuning": tuning}
                 )
+            if reads_patches:
+                side = source.shape[0] // weights.read("config.json")["patch_size"]
+                return source.model_copy(update={"frozen": True, "patches": side**2})
         else:
             source = _describe_trained(name, weights, model, data.image_size)
             features = source.features

@@ -5,8 +5,8 @@ first needed, so snapshots and messages hold the adapters alone and the server n
 """
 
 import threading
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import lru_cache
 from typing import Any
 
@@ -15,9 +15,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fedsap_app.common.errors import InputError
+from fedsap_app.geometry.parts import Parts
 from fedsap_app.models.backbones import load_backbone
 from fedsap_app.models.blueprint import Blueprint, Tuning
-from fedsap_app.models.dinov2 import Unset
+from fedsap_app.models.dinov2 import RUNNING_SUMS, Unset
 from fedsap_app.models.weights import Weights
 
 CPU_BLOCKS = 4
@@ -29,7 +30,7 @@ def blocks_for(devices: Iterable[str]) -> str:
     return "all" if set(devices) == {"cuda"} else str(CPU_BLOCKS)
 
 
-def plan_tuning(blueprint: Blueprint, weights: Weights, rank: int) -> Tuning:
+def plan_tuning(blueprint: Blueprint, weights: Weights, rank: int, reads_patches: bool) -> Tuning:
     model: Any = load_backbone(blueprint.name, weights, blueprint.shape[0]).module
     if type(model).__name__ not in ("Dinov2", "VisionTransformer"):
         raise InputError(
@@ -42,8 +43,14 @@ def plan_tuning(blueprint: Blueprint, weights: Weights, rank: int) -> Tuning:
         if isinstance(layer, nn.Linear)
     )
     tokens, depth = model.patch_embed.num_patches + model.num_prefix_tokens, len(model.blocks)
-    activations, blocks = (tokens, model.embed_dim), min(CPU_BLOCKS, depth)
-    return Tuning(rank=rank, depth=depth, blocks=blocks, activations=activations, layers=layers)
+    return Tuning(
+        rank=rank,
+        depth=depth,
+        blocks=min(CPU_BLOCKS, depth),
+        activations=(tokens + RUNNING_SUMS if reads_patches else tokens, model.embed_dim),
+        layers=layers,
+        reads_patches=reads_patches,
+    )
 
 
 class _Pointwise(nn.Linear):
@@ -81,14 +88,19 @@ class _Part(nn.Module):
 
     def pretrained(self, device: torch.device) -> Any:
         assert self.weights is not None
-        return _pretrained(self.blueprint.name, self.weights, self.blueprint.shape[0], device)
+        name, size = self.blueprint.name, self.blueprint.shape[0]
+        return _pretrained(name, self.weights, size, device, self.tuning.reads_patches)
 
-    def tokens(self, images: Tensor) -> Tensor:
+    def activations(self, images: Tensor) -> Tensor:
         """What the first tuned block receives."""
         model = self.pretrained(images.device)
         channels = zip(images.unbind(1), self.blueprint.mean, self.blueprint.std, strict=True)
         images = torch.stack([(channel - mean) / std for channel, mean, std in channels], 1)
-        x: Tensor = model.norm_pre(model._pos_embed(model.patch_embed(images)))
+        x: Tensor
+        if self.tuning.reads_patches:
+            x = model.advance(model.begin(images), range(self.first_tuned))
+            return x
+        x = model.norm_pre(model._pos_embed(model.patch_embed(images)))
         for block in list(model.blocks)[: self.first_tuned]:
             x = block(x)
         return x
@@ -98,7 +110,7 @@ class FixedBlocks(_Part):
     """Images in 0–1 to the activations that tuning starts from."""
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.tokens(images)
+        return self.activations(images)
 
 
 class TunedBlocks(_Part):
@@ -114,18 +126,22 @@ class TunedBlocks(_Part):
         )
 
     def forward(self, inputs: Tensor) -> Tensor:
-        model, x = (
-            self.pretrained(inputs.device),
-            inputs if self.first_tuned else self.tokens(inputs),
-        )
+        x = inputs if self.first_tuned else self.activations(inputs)
+        with self._adapted(inputs.device) as model:
+            for block in list(model.blocks)[self.first_tuned :]:
+                x = block(x)
+        return F.normalize(model.forward_head(model.norm(x)), dim=1)
+
+    @contextmanager
+    def _adapted(self, device: torch.device) -> Iterator[Any]:
+        """The pretrained model, with these adapters in it."""
+        model = self.pretrained(device)
         blocks = list(model.blocks)[self.first_tuned :]
         layers = [block.get_submodule(name) for block in blocks for name, *_ in self.tuning.layers]
         with _attached, ExitStack() as hooks:
             for layer, adapter in zip(layers, self.adapters, strict=True):
                 hooks.enter_context(layer.register_forward_hook(adapter.add))
-            for block in blocks:
-                x = block(x)
-        return F.normalize(model.forward_head(model.norm(x)), dim=1)
+            yield model
 
     @torch.no_grad()
     def switch_off(self) -> None:
@@ -134,15 +150,47 @@ class TunedBlocks(_Part):
             parameter.zero_()
 
 
+class TunedThroughParts(TunedBlocks):
+    """Its features are those that part prototypes read from the tuned patches.
+
+    The prototypes are learned first, on the frozen encoder, and stay as they are during tuning.
+    """
+
+    def __init__(self, blueprint: Blueprint, weights: Weights | None, outputs: int) -> None:
+        super().__init__(blueprint, weights)
+        self.prototypes = nn.Module()
+        for name, tensor in Parts.blank(blueprint.token_dim, outputs).tensors().items():
+            self.prototypes.register_buffer(name, tensor)
+
+    @property
+    def parts(self) -> Parts:
+        return Parts.read(dict(self.prototypes.named_buffers()))
+
+    def set_parts(self, parts: Parts) -> None:
+        self.prototypes.load_state_dict(parts.tensors())
+
+    def tokens(self, inputs: Tensor) -> Tensor:
+        x = inputs if self.first_tuned else self.activations(inputs)
+        with self._adapted(inputs.device) as model:
+            x = model.advance(x, range(self.first_tuned, self.tuning.depth))
+        tokens: Tensor = model.finish(x)
+        return tokens
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.parts.features(self.tokens(inputs))
+
+
 @lru_cache(maxsize=4)
 @torch.inference_mode(False)
-def _pretrained(name: str, weights: Weights, size: int, device: torch.device) -> nn.Module:
+def _pretrained(
+    name: str, weights: Weights, size: int, device: torch.device, keeps_patches: bool
+) -> nn.Module:
     with torch.random.fork_rng(devices=[]):  # Whoever happens to load it draws the same after.
         model: Any = load_backbone(name, weights, size).module
     for layer in model.blocks.modules():
         if type(layer) in (nn.Linear, Unset):
             layer.__class__ = _Pointwise
-    if model.global_pool == "token":  # Only the class token leaves the last block.
+    if model.global_pool == "token" and not keeps_patches:  # Only the class token is needed.
         model.blocks[-1].mlp.register_forward_pre_hook(lambda _, inputs: inputs[0][:, :1])
     pretrained: nn.Module = model.requires_grad_(False).eval().to(device)
     return pretrained

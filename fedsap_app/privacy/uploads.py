@@ -11,7 +11,7 @@ from filelock import FileLock
 
 from fedsap_app.common.errors import RunError
 from fedsap_app.common.tensors import Tensors, load_tensors, prefixed, save_tensors, under
-from fedsap_app.config.schema import MAX_CLIENTS, PART_ROUNDS, Settings
+from fedsap_app.config.schema import MAX_CLIENTS, Settings
 from fedsap_app.config.traits import Traits
 from fedsap_app.geometry.pooled import Pooled
 from fedsap_app.privacy.attempts import Attempts
@@ -130,7 +130,7 @@ class Uploads:
         # The server numbers the rounds. What makes an upload the same is where it starts from.
         is_noisy = order.settings.privacy.epsilon is not None
         start = "" if order.traits.closed_form or is_noisy else order.snapshot or ""
-        if self.learner.data.patches and order.round <= PART_ROUNDS:
+        if order.round <= self.learner.part_rounds:
             start = f"parts {order.round}"
         attempts.note(
             context,

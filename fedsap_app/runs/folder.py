@@ -20,7 +20,7 @@ from fedsap_app.common.files import private_folder, write_atomically
 from fedsap_app.common.names import csv_text, printable
 from fedsap_app.common.stored import damaged, read_stored
 from fedsap_app.config.loading import Overrides, as_keys, load_settings, override, to_yaml
-from fedsap_app.config.schema import PART_ROUNDS, Settings
+from fedsap_app.config.schema import FEWEST_ROUNDS_THROUGH_PARTS, PART_ROUNDS, Settings
 from fedsap_app.config.yaml_text import read_yaml
 from fedsap_app.evaluation.scores import MEASURES, Scores
 from fedsap_app.migrations.scores import summary_with_model
@@ -158,6 +158,8 @@ class RunFolder:
         least = progress.round + ending if progress else 0
         if stored.reads_patches and not settings.reads_patches:
             least = max(least, PART_ROUNDS + 1)
+        if stored.tunes_through_parts and not settings.tunes_through_parts:
+            least = max(least, FEWEST_ROUNDS_THROUGH_PARTS)
         if progress and settings.num_rounds < least:
             raise InputError(
                 f"rounds={settings.num_rounds}, but {self.path} has finished {progress.round}. "

@@ -9,7 +9,7 @@ from fedsap_app.common.errors import listing
 from fedsap_app.common.hardware import Workers, count_gpus
 from fedsap_app.common.names import printable, site_label
 from fedsap_app.config.registry import METHODS, methods_with
-from fedsap_app.config.schema import PART_ROUNDS, Settings
+from fedsap_app.config.schema import FEWEST_ROUNDS_THROUGH_PARTS, PART_ROUNDS, Settings
 from fedsap_app.evaluation.warnings import in_short
 from fedsap_app.protocol.events import FolderNamed, RoundDone, Waiting, emit, say, warn
 from fedsap_app.protocol.messages import Enrolment, Request
@@ -104,10 +104,15 @@ def results(summary: Mapping[str, Any], strategy: BaseStrategy, how_to_resume: s
 
 def few_rounds(settings: Settings) -> None:
     if settings.can_read_patches and not settings.reads_patches:
-        say(
-            f"With rounds={settings.rounds} the classifier sees only a summary of each image. For "
-            f"small defects, start a run with rounds={PART_ROUNDS + 1}, which reads its patches."
-        )
+        needed = PART_ROUNDS + 1
+    elif settings.can_tune_through_parts and not settings.tunes_through_parts:
+        needed = FEWEST_ROUNDS_THROUGH_PARTS
+    else:
+        return
+    say(
+        f"With rounds={settings.rounds} the classifier sees only a summary of each image. For "
+        f"small defects, start a run with rounds={needed} or more, which reads its patches."
+    )
 
 
 def unused_images(request: Request, progress: Progress) -> None:

@@ -20,6 +20,7 @@ from fedsap_app.config.registry import METHODS, load_method
 from fedsap_app.config.schema import PART_ROUNDS, Settings
 from fedsap_app.config.traits import Traits
 from fedsap_app.evaluation.scores import Scores
+from fedsap_app.geometry.parts import feature_count
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.network import Network, build_network
 from fedsap_app.models.tuning import blocks_for
@@ -140,6 +141,8 @@ class BaseStrategy(Configured, Traits, Strategy):
 
     @property
     def feature_dim(self) -> int:
+        if self.blueprint.has_parts:
+            return feature_count(self.blueprint.token_dim, self.num_classes)
         return next(iter(self.progress.members.values())).feature_dim
 
     @property
@@ -149,8 +152,7 @@ class BaseStrategy(Configured, Traits, Strategy):
 
     @property
     def part_rounds(self) -> int:
-        """The first rounds of a closed form, in which the sites learn part prototypes."""
-        return PART_ROUNDS if self.closed_form and self.blueprint.patches else 0
+        return PART_ROUNDS if self.blueprint.has_parts and not self.trains_alone else 0
 
     @property
     def heard(self) -> list[str]:

@@ -6,11 +6,12 @@ from fedsap_app.common.seeds import derive
 from fedsap_app.config.schema import DEFAULT_ROUNDS
 from fedsap_app.geometry.rules import Rules, only
 from fedsap_app.models.network import CosineHead, Network, is_tuned, under_linear_head
+from fedsap_app.models.tuning import TunedThroughParts
 from fedsap_app.training.closed_form import Candidate, discriminant, first_unless_beaten
 from fedsap_app.training.devices import seed_torch
 from fedsap_app.training.learner import Learner
 from fedsap_app.training.loop import fit
-from fedsap_app.training.patches import learn_alone, with_features
+from fedsap_app.training.patches import learn_alone, through, with_features
 
 TUNING_SCALE = 16.0
 
@@ -29,6 +30,7 @@ class AloneLearner(Learner):
             if self.round not in self.tuning_rounds:
                 return {}
             if not is_tuned(self.network):
+                self._learn_parts_to_tune_through()
                 features = self.data.storable_features(self.network)
                 sums, _ = self.task.sums(features, self.data.train.labels, self.num_classes)
                 self.network.head.load_state_dict(CosineHead.towards(sums, TUNING_SCALE))
@@ -44,6 +46,7 @@ class AloneLearner(Learner):
             return super().classifier()
         if not self.settings.model.rank:
             self._train_out()
+        self._learn_parts_to_tune_through()
         kinds = (True, False) if self.settings.model.rank else (False,)
         closed = [discriminant(self, under_linear_head(self.network, tuned)) for tuned in kinds]
         rules = Rules(self.class_counts > 0, log_prior=only(self.class_counts > 0), default="head")
@@ -51,6 +54,12 @@ class AloneLearner(Learner):
         best = first_unless_beaten(self, *closed, trained)
         self.choices = best.choices
         return best.network, best.rules
+
+    def _learn_parts_to_tune_through(self) -> None:
+        encoder = self.network.encoder
+        if isinstance(encoder, TunedThroughParts) and not encoder.parts.whitening.any():
+            data = through(encoder, self.data)
+            encoder.set_parts(learn_alone(data, self.shared_rows, self.num_classes)[0])
 
     def _train_out(self) -> None:
         """Frozen features are cheap, so alone never has fewer rounds than a default run."""

@@ -9,7 +9,7 @@ from fedsap_app.geometry.discriminant import Moments
 from fedsap_app.geometry.groups import clearly_better
 from fedsap_app.geometry.rules import Rules
 from fedsap_app.models.embedding import embed
-from fedsap_app.models.network import Network, is_tuned, set_head
+from fedsap_app.models.network import Network, is_tuned, parts_inside, set_head
 from fedsap_app.tasks.task import Others
 from fedsap_app.training.examples import Examples
 from fedsap_app.training.learner import Learner
@@ -43,7 +43,7 @@ def discriminant(
         *learner.data.samples(network), network.head.out_features, theirs, shrinkage
     )
     set_head(network, head)
-    if is_tuned(network):  # The encoder has seen every fold.
+    if is_tuned(network) or parts_inside(network):  # The encoder has seen every fold.
         rules = replace(rules, held_out=None)
     return Candidate(network, rules.to(learner.device), dict(facts))
 

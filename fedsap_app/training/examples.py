@@ -17,7 +17,7 @@ from fedsap_app.models.embedding import embed
 from fedsap_app.models.network import Network
 from fedsap_app.tasks.kinds import task_of
 from fedsap_app.tasks.task import LearningTask
-from fedsap_app.training.inputs import Patches
+from fedsap_app.training.inputs import Patches, TunedPatches
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,8 @@ class ClientData:
     unlabelled: Tensor = field(default_factory=lambda: torch.empty(0))
     group_counts: Tensor | None = None  # Of each class in `train`, where images have groups.
     stand_ins: StandIns = field(default_factory=StandIns)
-    patches: Patches | None = None  # Then the inputs are empty until they are read from these.
+    # With `Patches`, the inputs are empty until they are read from those.
+    patches: Patches | TunedPatches | None = None
 
     @classmethod
     def of(

@@ -17,10 +17,12 @@ from torch import Tensor
 from fedsap_app.common.hardware import count_cores, total_memory
 from fedsap_app.data.cache import cache_root
 from fedsap_app.data.client_images import ClientImages
-from fedsap_app.geometry.parts import SUMMARIES
+from fedsap_app.data.dataset import TRAIN
+from fedsap_app.geometry.parts import BEST_PATCHES, SUMMARIES
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.front import Front, precision_on
 from fedsap_app.models.network import as_input
+from fedsap_app.models.tuning import TunedThroughParts
 from fedsap_app.models.weights import Weights
 
 BYTES_PER_BATCH = 10**9  # At most, for the activations of a large encoder.
@@ -48,6 +50,27 @@ class Patches:
             some = self.images.subset(rows[places].tolist())
             tokens, _ = _encoded(some, self.blueprint, self.weights, self.device, self.cores)
             yield places, tokens.to(self.device).float()
+
+
+@dataclass(frozen=True)
+class TunedPatches:
+    """The tokens of a client's training images, as an encoder with adapters gives them."""
+
+    encoder: TunedThroughParts
+    inputs: Tensor
+
+    def rows(self, split: int) -> Tensor:
+        assert split == TRAIN
+        return torch.arange(len(self.inputs))
+
+    @torch.no_grad()
+    def batches(self, rows: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        if not len(rows):
+            shape = 0, SUMMARIES + BEST_PATCHES, self.encoder.blueprint.token_dim
+            yield slice(0), torch.zeros(shape, device=self.inputs.device)
+        for start in range(0, len(rows), IMAGES_AT_ONCE):
+            places = slice(start, start + IMAGES_AT_ONCE)
+            yield places, self.encoder.tokens(as_input(self.inputs[rows[places]]))
 
 
 def load_inputs(
@@ -100,6 +123,7 @@ def _encoded(
     parts = {"name", "shape", "mean", "std", "weights_digest", "means_tokens"}
     recipe = blueprint.model_dump_json(include=parts)
     recipe += f"{blueprint.tuning.blocks} blocks early" if blueprint.tuning else ""
+    recipe += " with summaries" if blueprint.tuning and blueprint.has_parts else ""
     recipe += precision_on(blueprint, device)
     shape, dtype = blueprint.input_shape, np.float16 if blueprint.patches else np.float32
     if blueprint.patches:

@@ -1,4 +1,4 @@
-"""A site's passes over its images' patches, which stay on disk: its sums, and then its features."""
+"""A site's passes over its images' patches, a batch at a time: its sums, and then its features."""
 
 from dataclasses import replace
 
@@ -11,7 +11,14 @@ from fedsap_app.config.schema import PART_ROUNDS
 from fedsap_app.data.dataset import TRAIN, UNLABELLED
 from fedsap_app.geometry.folds import FOLDS
 from fedsap_app.geometry.parts import SUMMARIES, Parts, PartSums, TokenSums, part_count
+from fedsap_app.models.tuning import TunedThroughParts
 from fedsap_app.training.examples import ClientData
+from fedsap_app.training.inputs import TunedPatches
+
+
+def through(encoder: TunedThroughParts, data: ClientData) -> ClientData:
+    """The same data, with the patches that this encoder makes of its training images."""
+    return replace(data, patches=TunedPatches(encoder, data.train.inputs))
 
 
 def first_sums(data: ClientData, shared: Tensor, outputs: int) -> tuple[TokenSums, PartSums]:

@@ -113,7 +113,7 @@ def evidence_for(model: StoredModel, pixels: Pixels, number: int) -> np.ndarray:
     image = as_input(torch.from_numpy(pixels[None].copy()).to(model.device))
     parts = model.pipeline.parts
     if parts and parts.counts.numel():
-        cells = _by_parts(model, parts.matches(model.pipeline.frozen(image))[0].cpu(), number)
+        cells = _by_parts(model, parts.matches(model.pipeline.tokens(image))[0].cpu(), number)
     else:
         cells = _by_masks(model, image, number)
     side = math.isqrt(len(cells))

@@ -9,7 +9,6 @@ import shutil
 import numpy as np
 import onnxruntime
 import pytest
-import torch
 from PIL import Image
 
 import fedsap_app
@@ -21,6 +20,7 @@ from fedsap_app.protocol.messages import arrays_of, to_record, to_tensors
 from fedsap_app.training.inputs import Patches
 from fedsap_app.upkeep.explain import explain
 from tests.commands import cli
+from tests.marks import marks_found, write_marked
 from tests.support import NAMES, FaultyGrid, digits, site_node, write_class, write_sites
 
 HOLDINGS = {"every": (0, 1, 2, 3), "single": (0,), "some": (1, 2)}
@@ -189,21 +189,12 @@ def test_random_labels_are_not_shown_to_be_named(tmp_path):
 
 
 def test_a_small_mark_is_found_and_explained_where_it_is(tmp_path):
-    draw, places = np.random.default_rng(0), {}
-    for number, digit in enumerate(digits()[0][:120]):
-        image = np.array(Image.fromarray(digit).resize((112, 112)).convert("RGB"))
-        path = tmp_path / ("new" if number >= 100 else "data") / ("good", "marked")[number % 2]
-        path.mkdir(parents=True, exist_ok=True)
-        if number % 2:
-            y, x = places[path / f"{number}.png"] = draw.integers(0, 104, 2)
-            image[y : y + 8, x : x + 8] = 200, 60, 60
-        Image.fromarray(image).save(path / f"{number}.png")
+    write_marked(tmp_path / "data", range(100))
+    places = write_marked(tmp_path / "new", range(100, 120))
     settings = {"data.image-size": 112, "target.normal": "good", "alone": False}
     model = run(tmp_path / "data", tmp_path / "run", settings).folder / "clients/0"
     assert Classifier(model).evaluate(tmp_path / "new").balanced_accuracy >= 0.9
-    for path, place in list(places.items())[-3:]:
-        evidence = torch.from_numpy(explain(model, path, "marked").evidence)
-        assert np.abs(divmod(int(evidence.argmax()), 112) - (place + 4)).max() < 16
+    assert marks_found(model, places) >= 8
 
 
 def test_with_too_many_classes_for_parts_the_other_features_remain(root, tmp_path, monkeypatch):
