@@ -178,8 +178,8 @@ class Steps:
             Front.forward = forward
 
     def adapters(self, extra):
-        run = self.run("own-images-tuned", self.photos | {"rounds": 5, "eval-every": 9} | extra)
-        return self.timed(run, slice(2, 3))
+        run = self.run("own-images-tuned", self.photos | {"rounds": 10, "eval-every": 99} | extra)
+        return self.timed(run, slice(6, 7))
 
     def real_node(self):
         with Testbed(self.root / "bed", ("a",)) as bed:
