@@ -90,7 +90,8 @@ def attacked(run, is_whole):
         moments = Moments.of(features, images.labels, classes)
         if is_whole:
             return Sent(tokens, patches, moments)
-        return Sent(outline_of_patches(tokens, groups), patches, outline(moments, groups))
+        tokens = outline_of_patches(tokens, TokenSums.of_means(images.features), groups)
+        return Sent(tokens, patches, outline(moments, groups))
 
     def read(images):
         return images._replace(features=parts.features(images.features))

@@ -32,7 +32,9 @@ def fit_temperature(scores: Tensor, labels: Tensor, groups: Tensor) -> float | N
         return F.binary_cross_entropy(confidence, wanted, reduction="none").mean(1)
 
     parts = candidates.split(max(1, VALUES_AT_ONCE // scores.numel()))
-    return float(candidates[torch.cat([losses(part) for part in parts]).argmin()])
+    # Small tensors that outlive the large ones would keep the allocator from using those again.
+    found = [loss for part in parts for loss in losses(part).tolist()]
+    return float(candidates[found.index(min(found))])
 
 
 def softened_temperature(scores: Tensor, labels: Tensor, groups: Tensor) -> float:

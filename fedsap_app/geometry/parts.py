@@ -56,6 +56,12 @@ class TokenSums(Record):
             scatter=(flat.T @ flat).double() / patches.shape[1],
         )
 
+    @classmethod
+    def of_means(cls, tokens: Tensor) -> Self:
+        """As if each image had one patch, the mean of those that it has."""
+        means = tokens[:, SUMMARIES:].mean(1, keepdim=True)
+        return cls.of(torch.cat([tokens[:, :SUMMARIES], means], 1))
+
     def around_mean(self) -> Tensor:
         """The scatter of the patches around their mean."""
         return self.scatter - self.patches.outer(self.patches) / self.images.clamp(min=1)

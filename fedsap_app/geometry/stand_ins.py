@@ -30,24 +30,24 @@ class StandIns:
         if not (is_rare := counts[classes] < self.minimum).any():
             return features
         # PyTorch's generator would use only 32 bits of the seed.
-        exact, random = features.cpu().double(), np.random.default_rng(self.seed)
-        covariance = _spread(exact, classes, len(counts))
+        on_cpu, random = features.cpu(), np.random.default_rng(self.seed)
+        covariance = _spread(on_cpu, classes, len(counts))
         # A class's draw follows from its place among the rare ones, which other sites leave alone.
         rare, places = classes[is_rare].unique(return_inverse=True)
-        draws = torch.from_numpy(random.standard_normal((len(rare), exact.shape[1])))
+        draws = torch.from_numpy(random.standard_normal((len(rare), on_cpu.shape[1])))
         missing = (1 / counts[rare] - 1 / self.minimum).sqrt()[:, None]
-        moved = exact[is_rare] + (missing * draws @ torch.linalg.cholesky(covariance).T)[places]
-        lengths = exact[is_rare].norm(dim=1, keepdim=True)
-        result = exact.index_put((is_rare,), moved * lengths / moved.norm(dim=1, keepdim=True))
-        return result.to(features)
+        exact = on_cpu[is_rare].double()
+        moved = exact + (missing * draws @ torch.linalg.cholesky(covariance).T)[places]
+        moved = moved * exact.norm(dim=1, keepdim=True) / moved.norm(dim=1, keepdim=True)
+        return on_cpu.index_put((is_rare,), moved.to(on_cpu)).to(features)
 
 
 def _spread(features: Tensor, labels: Tensor, num_classes: int) -> Tensor:
     """The covariance within classes, with some variance in every direction."""
     freedom, dim = max(len(labels) - len(labels.unique()), 1), features.shape[1]
     covariance = Moments.of(features, labels, num_classes).within() / freedom
-    least = LEAST_SPREAD * float(features.square().sum(1).mean()) + 1e-12
+    least = LEAST_SPREAD * float(features.norm(dim=1).double().square().mean()) + 1e-12
     shown = float(covariance.trace())
     gamma = max(oracle_shrinkage(covariance, freedom), 0.01) if shown > least else 1.0
-    sphere = max(shown, least) / dim * torch.eye(dim, dtype=features.dtype)
+    sphere = max(shown, least) / dim * torch.eye(dim, dtype=covariance.dtype)
     return (1 - gamma) * covariance + gamma * sphere

@@ -30,8 +30,9 @@ def only_parts(state: Tensors) -> Tensors:
 
 
 def first_upload(learner: Learner, data: ClientData) -> Tensors:
-    tokens, patches = first_sums(data, learner.shared_rows, learner.num_classes)
-    return prefixed(TOKENS, shared_token_sums(learner, tokens).tensors()) | patches.tensors()
+    exact, of_means, patches = first_sums(data, learner.shared_rows, learner.num_classes)
+    tokens = shared_token_sums(learner, exact, of_means)
+    return prefixed(TOKENS, tokens.tensors()) | patches.tensors()
 
 
 def upload_template(state: Tensors, dim: int, outputs: int) -> Tensors:

@@ -18,6 +18,7 @@ from fedsap_app.privacy.noise import unit_moments
 from fedsap_app.training.learner import Learner
 
 GROUPS_PER_DIRECTION = 20
+GROUPS_PER_PATCH_DIRECTION = 2
 
 
 def outline(moments: Moments, groups: int, explained: Tensor | None = None) -> Moments:
@@ -34,6 +35,8 @@ def outline(moments: Moments, groups: int, explained: Tensor | None = None) -> M
 
 def leading(scatter: Tensor, directions: int) -> Tensor:
     """`scatter` in that many leading directions, and its mean variance in all the others."""
+    if directions >= len(scatter):
+        return scatter
     values, vectors = torch.linalg.eigh(scatter)
     rest = len(values) - directions
     kept = torch.cat([values[:rest].mean().expand(rest), values[rest:]])
@@ -41,19 +44,23 @@ def leading(scatter: Tensor, directions: int) -> Tensor:
     return outlined
 
 
-def outline_of_patches(exact: TokenSums, groups: int) -> TokenSums:
-    """An image has hundreds of patches, so their scatter keeps a direction for every group."""
-    if groups >= len(exact.scatter):
-        return exact
-    spread = exact.around_mean()
-    return replace(exact, scatter=exact.scatter - spread + leading(spread, groups))
+def outline_of_patches(exact: TokenSums, of_means: TokenSums, groups: int) -> TokenSums:
+    """`of_means` are the sums of the same images, each with its mean patch as its only one.
+
+    The spread between images gives them away as that of features does. The spread within images
+    comes from hundreds of patches each, and can keep more directions.
+    """
+    spread, between = exact.around_mean(), of_means.around_mean()
+    within = leading(spread - between, groups // GROUPS_PER_PATCH_DIRECTION)
+    between = leading(between, groups // GROUPS_PER_DIRECTION)
+    return replace(exact, scatter=exact.scatter - spread + within + between)
 
 
-def shared_token_sums(learner: Learner, exact: TokenSums) -> TokenSums:
+def shared_token_sums(learner: Learner, exact: TokenSums, of_means: TokenSums) -> TokenSums:
     """What this site adds to the sums from which the part prototypes start."""
     if learner.settings.privacy.whole_matrix:
         return exact
-    return outline_of_patches(exact, _shared_groups(learner))
+    return outline_of_patches(exact, of_means, _shared_groups(learner))
 
 
 def shared_moments(learner: Learner, network: Network) -> Moments:

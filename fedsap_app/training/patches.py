@@ -1,6 +1,7 @@
 """A site's passes over its images' patches, a batch at a time: its sums, and then its features."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -21,20 +22,29 @@ def through(encoder: TunedThroughParts, data: ClientData) -> ClientData:
     return replace(data, patches=TunedPatches(encoder, data.train.inputs))
 
 
-def first_sums(data: ClientData, shared: Tensor, outputs: int) -> tuple[TokenSums, PartSums]:
-    """What the parts start from, over the `shared` [images] training images."""
+class FirstSums(NamedTuple):
+    """What the parts start from."""
+
+    tokens: TokenSums
+    of_means: TokenSums  # These stay at the site, which needs them to outline the others.
+    patches: PartSums
+
+
+def first_sums(data: ClientData, shared: Tensor, outputs: int) -> FirstSums:
+    """Over the `shared` [images] training images."""
     assert data.patches is not None
     sides = _sides(data, outputs)[shared]
 
-    def sums(places: slice, tokens: Tensor) -> tuple[TokenSums, PartSums]:
+    def sums(places: slice, tokens: Tensor) -> FirstSums:
         means = tokens[:, SUMMARIES:].mean(1, keepdim=True).expand(-1, sides.shape[2], -1)
-        return TokenSums.of(tokens), PartSums.of(means, sides[places])
+        patches = PartSums.of(means, sides[places])
+        return FirstSums(TokenSums.of(tokens), TokenSums.of_means(tokens), patches)
 
     batches = data.patches.batches(data.patches.rows(TRAIN)[shared.cpu()])
-    token_sums, part_sums = sums(*next(batches))
-    for more_tokens, more_parts in (sums(*batch) for batch in batches):
-        token_sums, part_sums = total([token_sums, more_tokens]), total([part_sums, more_parts])
-    return token_sums, part_sums
+    so_far = sums(*next(batches))
+    for batch in batches:
+        so_far = FirstSums(*map(total, zip(so_far, sums(*batch), strict=True)))
+    return so_far
 
 
 def sums_by_fold(data: ClientData, shared: Tensor, outputs: int, parts: Parts) -> PartSums:
@@ -84,7 +94,8 @@ def with_features(data: ClientData, parts: Parts, own: PartSums | None = None) -
 
 def learn_alone(data: ClientData, shared: Tensor, outputs: int) -> tuple[Parts, PartSums]:
     """A federation's rounds, on one site's images. Also returns its last sums by fold."""
-    parts = Parts.start(*first_sums(data, shared, outputs))
+    first = first_sums(data, shared, outputs)
+    parts = Parts.start(first.tokens, first.patches)
     for _ in range(1, PART_ROUNDS):
         own = sums_by_fold(data, shared, outputs, parts)
         parts = parts.refined(over_folds(own))
