@@ -1,5 +1,29 @@
-"""Flower's entry point on the server."""
+"""The server: read the run config, build the strategy, start it.
 
-from fedsap_app.engines.server_app import app
+Under FedSAP every site trains a model of its own, and sends only prototypes: the mean feature
+vector of each of its classes. The strategy averages those into a bank. It sends the bank back with
+the weights of two losses. Alignment draws features to their class's prototype, and rises over the
+rounds, since early prototypes are poor. Separation keeps them from the other classes' prototypes.
+"""
 
-__all__ = ["app"]
+from flwr.app import Context
+from flwr.serverapp import Grid, ServerApp
+
+import fedsap_app
+
+app = ServerApp()
+
+
+@app.main()
+def main(grid: Grid, context: Context) -> None:
+    with fedsap_app.open_run(grid, context) as run:
+        # The setting `method` names the class: fedsap_app.FedSAP by default, or FedProto, FedAvg...
+        # Each has a file in fedsap_app/methods.
+        method = fedsap_app.load_method(run.settings.method)
+        strategy = method(run.settings, run.folder, run.resume)
+        strategy.start(grid)
+
+        # One of Flower's own strategies can take the place of those three lines:
+        #
+        # from flwr.serverapp.strategy import FedAvg
+        # FedAvg().start(grid, fedsap_app.initial_arrays(context), run.settings.num_rounds)

@@ -13,7 +13,10 @@ _HOMES = {
     "inspect": "engines.api",
     "compare": "study.comparison",
     "write_report": "report.page",
-    "client_app": "client.app",
+    "open_run": "engines.serving",
+    "load_method": "config.registry",
+    "initial_arrays": "client.stock",
+    "FedSAPStrategy": "methods.plain_strategy",
     "save_datasets": "data.torch_datasets",
     "Method": "methods.method",
     "Learner": "training.learner",
@@ -39,10 +42,14 @@ _HOMES = {
     "InputError": "common.errors",
     "RunError": "common.errors",
 }
-__all__ = list(_HOMES)
+__all__ = [*_HOMES, "client_app"]
 
 
 def __getattr__(name: str) -> Any:
+    if name == "client_app":
+        from fedsap_app.common.entry_files import CLIENT_APP, load_app
+
+        return load_app(CLIENT_APP)
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

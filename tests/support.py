@@ -12,10 +12,9 @@ from safetensors.torch import load_file
 from sklearn.datasets import load_digits
 
 import fedsap_app
-from fedsap_app.client.app import app
 from fedsap_app.config.registry import METHODS, traits_of
 from fedsap_app.engines.inline import InlineGrid
-from fedsap_app.engines.server_app import serve
+from fedsap_app.engines.serving import serve
 
 ROOT = Path(__file__).parent.parent
 QUICK = {"report": False, "label-free.probe-epochs": 2, "label-free.fine-tune-epochs": 1}
@@ -99,7 +98,7 @@ def wait_for(condition, seconds=240):
 
 
 def site_node(root, name, **extra):
-    paths = {"data": str(root / "data" / name), "state": str(root / "state" / name)}
+    paths = {"data-path": str(root / "data" / name), "state": str(root / "state" / name)}
     return {"site": name, **paths, "device": "cpu", "policy": json.dumps(LENIENT), **extra}
 
 
@@ -110,7 +109,7 @@ class FaultyGrid(InlineGrid):
     """
 
     def __init__(self, nodes, fault=None):
-        super().__init__(app, nodes)
+        super().__init__(fedsap_app.client_app, nodes)
         self.fault = fault
         self.log = []
 

@@ -23,12 +23,12 @@ def describe(error: Exception) -> Problem | None:
     """None for an error that has no known remedy."""
     if isinstance(error, FedSAPError):
         bad_input, diverged = isinstance(error, InputError), isinstance(error, Diverged)
-        return Problem(text=str(error), bad_input=bad_input, diverged=diverged)
+        return Problem(str(error), bad_input=bad_input, diverged=diverged)
     if isinstance(error, OSError):
-        return Problem(text=f"its disk failed: {error}. Check free space and permissions there.")
+        return Problem(f"its disk failed: {error}. Check free space and permissions there.")
     if is_out_of_memory(error):
         return Problem(
-            text="it ran out of memory. Lower workers, or start a new run with a lower "
+            "it ran out of memory. Lower workers, or start a new run with a lower "
             "train.batch-size or data.image-size."
         )
     return None

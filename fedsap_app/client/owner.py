@@ -3,16 +3,22 @@
 import hashlib
 import json
 import math
+import os
+import secrets
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from flwr.app import Message
+from flwr.app import Context, Message
+from pydantic import BaseModel, ValidationError
 
 from fedsap_app.client.site import pin
 from fedsap_app.common.code import code_hash
 from fedsap_app.common.errors import PublicError, listing
+from fedsap_app.common.files import private_folder
+from fedsap_app.common.names import folder_name, tidy
 from fedsap_app.common.stored import RESTORE, read_stored
 from fedsap_app.config import plugins
 from fedsap_app.config.registry import load_method
@@ -21,26 +27,84 @@ from fedsap_app.config.traits import Traits
 from fedsap_app.migrations.settings import stored_settings
 from fedsap_app.privacy import audit
 from fedsap_app.privacy.policy import Policy, Refusal
-from fedsap_app.protocol.messages import Request, Task, arrays_of, header
+from fedsap_app.protocol.messages import Problem, Request, Task, arrays_of, header
 from fedsap_app.runs.folder import changed_settings
 
 SETTINGS = "settings.json"
 SETTLED_LATER = ("alone=", "clients=", "model.tuned-blocks=")  # By the server, after enrolment.
 DECIDED_HERE = (*Description.model_fields, "layout")
 NodeConfig = Mapping[str, bool | float | int | str]
+Kind = TypeVar("Kind", bound=BaseModel)
 
 
-def policy_of(node: NodeConfig) -> Policy:
-    return Policy.model_validate_json(str(node.get("policy") or "{}"))
+@dataclass(frozen=True)
+class Owner:
+    """A real site's node config. `fedsap deploy` fills that in from `site.yaml`."""
 
+    node: NodeConfig
 
-def path_in(node: NodeConfig, key: str) -> Path | None:
-    return Path(str(node[key])).expanduser().resolve() if node.get(key) else None
+    @property
+    def has_site_yaml(self) -> bool:
+        return "policy" in self.node
 
+    def path(self, key: str) -> Path | None:
+        return Path(str(self.node[key])).expanduser().resolve() if self.node.get(key) else None
 
-def records_of(node: NodeConfig) -> Path | None:
-    """The folder of the audit log and the ledger."""
-    return path_in(node, "records") or path_in(node, "state")
+    @property
+    def source(self) -> Path:
+        if not (source := self.path("data-path")):
+            raise PublicError(
+                """it has no images. Start its SuperNode with --node-config 'data-path="FOLDER"'."""
+            )
+        return source
+
+    @property
+    def state(self) -> Path:
+        """By default each folder of images has its own, which outlasts the node."""
+        if given := self.path("state"):
+            return given
+        home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
+        digest = hashlib.sha256(os.fsencode(self.source)).hexdigest()[:8]
+        return home / "fedsap" / f"{folder_name(self.source.stem)}-{digest}"
+
+    @property
+    def name(self) -> str:
+        """By default one is drawn, and kept. A path or a host's name could say too much."""
+        if given := tidy(str(self.node.get("site", ""))):
+            return given
+        private_folder(self.state)
+        pin(self.state / "name.txt", lambda: f"site-{secrets.token_hex(3)}")
+        return tidy((self.state / "name.txt").read_text("utf-8"))
+
+    @property
+    def records(self) -> Path:
+        """The folder of the audit log and the ledger."""
+        return self.path("records") or self.state
+
+    @property
+    def policy(self) -> Policy:
+        return self._section(Policy, "policy", "policy")
+
+    @property
+    def description(self) -> OwnData:
+        return self._section(OwnData, "description", "data")
+
+    def _section(self, kind: type[Kind], whole: str, name: str) -> Kind:
+        """From JSON under the key `whole`, or from keys below `name`, such as `policy.weights`."""
+        values = json.loads(str(self.node.get(whole) or "{}"))
+        for key, value in self.node.items():
+            if key.startswith(f"{name}."):
+                *groups, leaf = key.split(".")[1:]
+                place = values
+                for group in groups:
+                    place = place.setdefault(group, {})
+                place[leaf] = value
+        try:
+            return kind.model_validate(values)
+        except ValidationError as error:
+            first = error.errors()[0]
+            key = ".".join([name, *map(str, first["loc"])])
+            raise PublicError(f"its --node-config has a bad {key}: {first['msg']}.") from None
 
 
 def checked_settings(
@@ -76,11 +140,10 @@ def checked_settings(
     return settings
 
 
-def own_data(node: NodeConfig, settings: Settings) -> DataSettings:
+def own_data(owner: Owner, settings: Settings) -> DataSettings:
     """A server that chose the label's column or folder could get patients' names as classes."""
-    own = OwnData.model_validate_json(str(node.get("description", "{}")))
     changes = {key: getattr(DataSettings(), key) for key in DECIDED_HERE}
-    changes |= {key: value for key, value in own if value is not None}
+    changes |= {key: value for key, value in owner.description if value is not None}
     if settings.privacy.epsilon:  # A refusal past a limit would tell the number of images.
         changes["resident_gb"] = math.inf
     return settings.data.model_copy(update=changes)
@@ -109,18 +172,33 @@ def pin_settings(folder: Path, request: Request, secure_sum: bool) -> None:
     pin(folder / SETTINGS, request.settings.with_secure_sum(secure_sum).model_dump_json)
 
 
-def log_reply(folder: Path, message: Message, reply: Message) -> None:
+def stock_experiment(context: Context) -> str:
+    """The name of a run whose strategy is one of Flower's own, and gives it none."""
+    return f"flower-{context.run_id}"
+
+
+def log_reply(context: Context, message: Message, reply: Message) -> None:
+    folder = Owner(context.node_config).records
     asked: dict[str, object] = {}
     with suppress(ValueError, TypeError):
         asked = dict(json.loads(header(message, "body")))
     settings, number = asked.get("settings"), asked.get("round")
+    if header(message, "server-round").isdecimal():
+        number = int(header(message, "server-round"))
+    if reply.has_error():
+        kind, text = Problem.__name__, json.dumps({"text": reply.error.reason})
+    elif not (kind := header(reply, "kind")):
+        metrics = {name: dict(record) for name, record in reply.content.metric_records.items()}
+        kind, text = "Outcome", json.dumps(metrics)
+    else:
+        text = header(reply, "body")
     entry = audit.Entry(
-        experiment=str(asked.get("experiment", "unknown")),
+        experiment=str(asked.get("experiment", stock_experiment(context))),
         round=number if isinstance(number, int) else None,
         code=code_hash(),
         settings=audit.keep_settings(folder, settings) if isinstance(settings, dict) else None,
-        kind=header(reply, "kind"),
-        text=header(reply, "body"),
+        kind=kind,
+        text=text,
         arrays=[
             audit.SentArray(
                 name=name,

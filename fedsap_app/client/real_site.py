@@ -5,29 +5,28 @@ import shutil
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import torch
-from flwr.app import Message
+from flwr.app import Context, Message
 
 from fedsap_app.client.failures import describe
 from fedsap_app.client.owner import (
     NodeConfig,
+    Owner,
     check_experiment,
     checked_settings,
     ignored_settings,
     log_reply,
     own_data,
-    path_in,
     pin_settings,
-    policy_of,
-    records_of,
 )
 from fedsap_app.client.promotion import offer
 from fedsap_app.client.site import Site, UnusableImages, pin
 from fedsap_app.common.errors import FedSAPError, InputError, PublicError
 from fedsap_app.common.files import WRITING, private_folder
-from fedsap_app.common.names import folder_name, printable, tidy
+from fedsap_app.common.names import folder_name, printable
 from fedsap_app.common.tables import table
 from fedsap_app.config.registry import methods_with
 from fedsap_app.config.schema import PRETRAINED_PREFIXES
@@ -63,16 +62,11 @@ class RealSite(Site):
 
     @classmethod
     def of(cls, node: NodeConfig, request: Request) -> "RealSite":
-        if missing := [k for k in ("site", "data", "state") if not str(node.get(k, "")).strip()]:
-            raise InputError(
-                f"This node's config lacks {' and '.join(missing)}. Start it with --node-config "
-                """'site="NAME" data="FOLDER" state="FOLDER"'."""
-            )
-        policy = policy_of(node)
-        source, state = (Path(str(node[key])).expanduser().resolve() for key in ("data", "state"))
+        owner = Owner(node)
+        policy, source, state = owner.policy, owner.source, owner.state
         model_name = request.settings.model.name_of(int(node.get("number", 0)))
         settings = checked_settings(
-            policy, request, model_name, lambda: _has_labels(node, request, source, state)
+            policy, request, model_name, lambda: _has_labels(owner, request)
         )
         bundled = Path(str(node.get("weights", ""))) / folder_name(model_name)
         wants_weights = settings.model.weights or model_name.startswith(PRETRAINED_PREFIXES)
@@ -87,9 +81,9 @@ class RealSite(Site):
             listed = request.classes if isinstance(request, Task) else None
             class_names.check_public_classes(settings.data, listed)
         private_folder(state)
-        data = own_data(node, settings).model_copy(update={"source": str(source)})
+        data = own_data(owner, settings).model_copy(update={"source": str(source)})
         return cls(
-            name=tidy(str(node["site"])),
+            name=owner.name,
             settings=settings.model_copy(update={"data": data}),
             traits=request.traits,
             state=state / request.experiment,
@@ -100,9 +94,9 @@ class RealSite(Site):
             threads=int(node.get("threads") or settings.num_threads),
             cores=int(node.get("threads") or 0) or None,
             policy=policy,
-            records=records_of(node),
-            identity=path_in(node, "identity"),
-            peers=path_in(node, "peers"),
+            records=owner.records,
+            identity=owner.path("identity"),
+            peers=owner.path("peers"),
         )
 
     @staticmethod
@@ -110,24 +104,29 @@ class RealSite(Site):
         return Enrolment(profile=None)
 
     @staticmethod
-    def log(node: NodeConfig, message: Message, reply: Message) -> None:
-        if folder := records_of(node):
-            log_reply(folder, message, reply)
+    def log(context: Context, message: Message, reply: Message) -> None:
+        if context.node_config.keys() & {"records", "state", "data-path"}:
+            log_reply(context, message, reply)
 
     @staticmethod
     def explain(error: Exception, node: NodeConfig, enrolling: bool, is_noisy: bool) -> Problem:
+        if isinstance(error, Refusal) and not Owner(node).has_site_yaml:
+            error = PublicError(error.for_plain_node())
         expected = isinstance(error, FedSAPError | OSError)
         say(str(error) if expected else traceback.format_exc(), logging.ERROR)
         if isinstance(error, UnusableImages):
             error = InputError("its images cannot be used. Its own log says why.")
         elif isinstance(error, OSError):
             error = OSError(error.strerror)
-        unknown = Problem(text=f"it raised {type(error).__name__}. Its own log says more.")
+        unknown = Problem(f"it raised {type(error).__name__}. Its own log says more.")
         problem = describe(error) or unknown
         if is_noisy and not isinstance(error, PublicError):
-            problem = Problem(text="it failed. Its own log says why.")
+            problem = Problem("it failed. Its own log says why.")
         if enrolling:  # The server has no name for it yet.
-            problem.text = f"{node.get('site', 'unnamed')}: {problem.text}"
+            name = "unnamed"
+            with suppress(FedSAPError, OSError):
+                name = Owner(node).name
+            return replace(problem, text=f"{name}: {problem.text}")
         return problem
 
     def pin_images(self, node: NodeConfig, request: Request) -> list[str]:
@@ -158,7 +157,7 @@ class RealSite(Site):
         if noisy:  # The notes so far depend on the images.
             notes.clear()
         if ignored := ignored_settings(request.settings):
-            notes.append(f"{self.name} ignores {ignored}, which a site sets in its site.yaml.")
+            notes.append(f"{self.name} ignores {ignored}, which a site sets for itself.")
         return notes
 
     def _listed_images(self, own: Partition) -> tuple[ClientImages, list[str]]:
@@ -251,11 +250,11 @@ class RealSite(Site):
         return scores.withholding(set(withheld.tolist()), classes)
 
 
-def _has_labels(node: NodeConfig, request: Request, source: Path, state: Path) -> bool:
+def _has_labels(owner: Owner, request: Request) -> bool:
     """Without opening an image, so that a refusal stays quick."""
     with suppress(InputError, OSError):
-        if (pinned := state / request.experiment / IMAGES).exists():
+        if (pinned := owner.state / request.experiment / IMAGES).exists():
             return read_images(pinned).has_labels
-        found = Reading.of(source, own_data(node, request.settings)).listing()
+        found = Reading.of(owner.source, own_data(owner, request.settings)).listing()
         return not found.entries or any(entry.is_labelled for entry in found.entries)
     return True

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
-from flwr.app import Message, RecordDict
+from flwr.app import ArrayRecord, RecordDict
 
 from fedsap_app.client.closing import close
 from fedsap_app.client.failures import Diverged
@@ -29,11 +29,9 @@ from fedsap_app.protocol.messages import (
     SCORE_COUNTS,
     Outcome,
     Task,
-    arrays_of,
     pack,
     to_record,
     to_tensors,
-    unpack,
 )
 from fedsap_app.training.devices import seed_torch
 
@@ -41,10 +39,9 @@ from fedsap_app.training.devices import seed_torch
 class ClientRound(RestoredClient):
     """Call `prepare`, then `train` if the task asks for it, and then `reply`."""
 
-    def __init__(self, message: Message, node: NodeConfig, copy: int = 0) -> None:
-        task = unpack(message, Task)
+    def __init__(self, task: Task, arrays: ArrayRecord, node: NodeConfig, copy: int = 0) -> None:
         super().__init__(kind_of(node).of(node, task), task, copy)
-        self.message, self.outcome = message, Outcome()
+        self.arrays, self.outcome = arrays, Outcome()
         self.received: Tensors = {}
         self.pooled_counts: Tensors = {}
         self.seconds: dict[str, float] = defaultdict(float)
@@ -72,10 +69,13 @@ class ClientRound(RestoredClient):
         with self._timed("snapshot_seconds"):
             self.load_snapshot()
         with self.site.keeping_failures():
-            self.received = to_tensors(arrays_of(self.message))
+            self.received = self.read_arrays()
             for name in self.received.keys() & {SCORE_COUNTS, CALL_COUNTS}:
                 self.pooled_counts[name] = self.received.pop(name)
             self.learner.receive(moved(self.received, self.device))
+
+    def read_arrays(self) -> Tensors:
+        return to_tensors(self.arrays)
 
     @property
     def training_seed(self) -> int:

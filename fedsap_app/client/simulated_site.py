@@ -5,29 +5,34 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from pathlib import Path
 
-from flwr.app import Message
+from filelock import FileLock
+from flwr.app import Context, Message
 
 from fedsap_app.client.failures import describe
 from fedsap_app.client.features import keep_features
 from fedsap_app.client.owner import (
     NodeConfig,
 )
-from fedsap_app.client.site import Site, pin
-from fedsap_app.common.files import write_atomically
+from fedsap_app.client.site import Site
+from fedsap_app.common.errors import InputError
+from fedsap_app.common.files import private_folder, write_atomically
 from fedsap_app.common.names import folder_name
 from fedsap_app.common.stored import RESTORE, read_stored
 from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.partitioning.census import skipped_note
-from fedsap_app.data.partitioning.partitions import Partition, partition
+from fedsap_app.data.partitioning.partitions import partition
 from fedsap_app.data.sources.opening import open_source
 from fedsap_app.evaluation.scores import Scores
 from fedsap_app.geometry.rules import Rules
 from fedsap_app.inference.training_images import IMAGES as IMAGE_LIST
 from fedsap_app.models.network import Network
 from fedsap_app.protocol.messages import Enrolment, Outcome, Problem, Request, Task
-from fedsap_app.runs.folder import ANSWERS, IMAGES, RunFolder
+from fedsap_app.runs.folder import ANSWERS, IMAGES, PINNING, RunFolder
 from fedsap_app.runs.mode import SIMULATION
 from fedsap_app.training.learner import Learner
+
+CLIENTS, CLASSES = "clients.json", "classes.json"
+COMMON, POOLED = "common.json", "pooled.json"
 
 
 class SimulatedSite(Site):
@@ -51,8 +56,8 @@ class SimulatedSite(Site):
             local_weights=settings.model.weights,
             device=settings.device,
             threads=settings.num_threads,
-            common=state.with_name("common.json"),
-            pooled=state.with_name("pooled.json") if probes else None,
+            common=state.with_name(COMMON),
+            pooled=state.with_name(POOLED) if probes else None,
         )
 
     @staticmethod
@@ -62,7 +67,7 @@ class SimulatedSite(Site):
         return Enrolment(profile=None, clients=clients, nodes=nodes, spare=spare)
 
     @staticmethod
-    def log(node: NodeConfig, message: Message, reply: Message) -> None:
+    def log(context: Context, message: Message, reply: Message) -> None:
         pass
 
     @staticmethod
@@ -72,19 +77,7 @@ class SimulatedSite(Site):
         raise error  # With its traceback, for whoever is debugging.
 
     def pin_images(self, node: NodeConfig, request: Request) -> list[str]:
-        number, data, seed = int(node["partition-id"]), self.settings.data, self.settings.seed
-        for path in self.state / IMAGES, self.common, self.pooled:
-            if path and not path.exists():
-                divided = _partition(request.model_dump_json(), int(node.get("num-partitions", 1)))
-                divided = divided.revealed() if path == self.pooled else divided
-                rows = divided.rows(number)
-                if path == self.common:
-                    rows = divided.common_rows(data.common_per_class, seed)
-                pin(
-                    path,
-                    ClientImages.of(divided, rows).to_json,
-                    durable=path != self.state / IMAGES,
-                )
+        number = int(node["partition-id"])
         return [] if number else skipped_note(self.images().skipped, most=10)
 
     def keeping_failures(self) -> AbstractContextManager[None]:
@@ -114,10 +107,17 @@ class SimulatedSite(Site):
         write_atomically(self.state / ANSWERS, json.dumps(right), durable=False)
 
 
+def class_names(request: Request) -> dict[str, str]:
+    """All of the data's classes, by key."""
+    return read_stored(Path(request.run_folder, "state", CLASSES), dict[str, str], RESTORE)
+
+
 def _client_names(node: NodeConfig, request: Request) -> list[str]:
-    """The simulation's clients, fixed by the first node to ask."""
-    path, nodes = Path(request.run_folder, "state", "clients.json"), node.get("num-partitions", 1)
-    pin(path, lambda: json.dumps(_partition(request.model_dump_json(), int(nodes)).names))
+    path = Path(request.run_folder, "state", CLIENTS)
+    if not _is_pinned(RunFolder(Path(request.run_folder))):
+        _pin_all_clients(node, request)
+    if not path.exists():
+        raise InputError(f"{path} is missing. {RESTORE}")
     return _read_names(path, path.stat().st_mtime_ns)
 
 
@@ -126,8 +126,32 @@ def _read_names(path: Path, modified: int) -> list[str]:
     return read_stored(path, list[str], RESTORE)
 
 
-@lru_cache(maxsize=1)
-def _partition(request_json: str, nodes: int) -> Partition:
-    request = Request.model_validate_json(request_json)
-    settings = request.settings
-    return partition(open_source(settings.data), settings, request.traits.label_free, nodes)
+def _pin_all_clients(node: NodeConfig, request: Request) -> None:
+    """The first node to ask reads the data, and fixes every client's images from that one reading.
+
+    Reading it again for some clients only could give one client another's images.
+    """
+    settings, run = request.settings, RunFolder(Path(request.run_folder))
+    private_folder(run.path)
+    with FileLock(run.path / PINNING):
+        if _is_pinned(run):
+            return
+        state = run.path / "state"
+        nodes, label_free = int(node.get("num-partitions", 1)), request.traits.label_free
+        divided = partition(open_source(settings.data), settings, label_free, nodes)
+        for number in range(len(divided.names)):
+            images = ClientImages.of(divided, divided.rows(number))
+            write_atomically(run.client_state(number) / IMAGES, images.to_json(), durable=False)
+        rows = divided.common_rows(settings.data.common_per_class, settings.seed)
+        write_atomically(state / COMMON, ClientImages.of(divided, rows).to_json())
+        if label_free:
+            everything = divided.revealed()
+            images = ClientImages.of(everything, everything.rows(0))
+            write_atomically(state / POOLED, images.to_json())
+        write_atomically(state / CLIENTS, json.dumps(divided.names))
+        write_atomically(state / CLASSES, json.dumps(divided.dataset.classes))
+
+
+def _is_pinned(run: RunFolder) -> bool:
+    """The classes are written last, so a reading that was cut short is done again as a whole."""
+    return (run.path / "state" / CLASSES).exists() or run.checkpoint.exists()

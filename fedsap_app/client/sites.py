@@ -11,5 +11,7 @@ AnySite = RealSite | SimulatedSite
 
 
 def kind_of(node: NodeConfig) -> type[AnySite]:
-    is_real = "partition-id" not in node or any(key in node for key in ("site", "data", "state"))
+    is_real = "partition-id" not in node or any(
+        key in node for key in ("site", "data-path", "state")
+    )
     return RealSite if is_real else SimulatedSite

@@ -4,13 +4,14 @@ import hashlib
 from collections.abc import Mapping
 from functools import cache
 
+from fedsap_app.common.entry_files import ENTRY_FILES
 from fedsap_app.common.files import PACKAGE
 
 
 def installed_code() -> dict[str, bytes]:
-    return {
-        path.relative_to(PACKAGE).as_posix(): path.read_bytes() for path in PACKAGE.rglob("*.py")
-    }
+    """That of the package, without the entry files that a wheel puts in it."""
+    paths = {path.relative_to(PACKAGE).as_posix(): path for path in PACKAGE.rglob("*.py")}
+    return {name: path.read_bytes() for name, path in paths.items() if name not in ENTRY_FILES}
 
 
 def digest_of(files: Mapping[str, bytes]) -> str:

@@ -17,10 +17,10 @@ WRITING = ".writing"
 FORMAT = 1  # Of everything that is stored: run folders, comparisons, tensors and models.
 
 
-def shipped(folder: str) -> Path:
-    """Locate a top-level folder: inside the package in a wheel, beside it in a checkout."""
-    inside = PACKAGE / folder
-    return inside if inside.is_dir() else PACKAGE.parent / folder
+def shipped(name: str) -> Path:
+    """Locate a top-level folder or file: inside the package in a wheel, beside it in a checkout."""
+    inside = PACKAGE / name
+    return inside if inside.exists() else PACKAGE.parent / name
 
 
 @contextmanager

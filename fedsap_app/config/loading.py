@@ -104,6 +104,13 @@ _SECTIONS = {key.rpartition(".")[0] for key in _KEYS if "." in key}
 _FREE_FORM = ("data.aliases", "custom")  # Their keys are the user's own.
 
 
+def is_meant_as_setting(key: str) -> bool:
+    """Whether it is a setting, or lies in a group of them and so is probably a misspelt one."""
+    key = key.replace("_", "-")
+    group, dot, _ = key.partition(".")
+    return key in _KEYS or bool(dot and (group in _SECTIONS or group in _FREE_FORM))
+
+
 def _flatten(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     """Spell every setting as one dotted key, refusing those that do not exist."""
     flat: dict[str, Any] = {}

@@ -1,22 +1,17 @@
 """Deciding, without unpacking it to disk, whether a site may run the bundle that a server sent."""
 
-import ast
 import io
 import tomllib
 import zipfile
 from dataclasses import dataclass
 
 from fedsap_app.common.code import digest_of, installed_code
+from fedsap_app.common.entry_files import CLIENT_APP, SERVER_APP
 from fedsap_app.common.errors import InputError
-from fedsap_app.common.files import PACKAGE
+from fedsap_app.common.files import PACKAGE, shipped
 
 MAX_BYTES = 100 * 10**6
 PROJECT = "pyproject.toml"
-CLIENT_APPS = ("fedsap_app.client.app:app", "client_app:app")
-ENTRY_POINTS = {  # Those of a checkout, which `flwr run .` sends.
-    "client_app.py": "from fedsap_app.client.app import app; __all__ = ['app']",
-    "server_app.py": "from fedsap_app.engines.server_app import app; __all__ = ['app']",
-}
 
 
 @dataclass(frozen=True)
@@ -47,21 +42,8 @@ class Bundle:
 
     @property
     def is_installed(self) -> bool:
-        """Whether all of its code is the FedSAP that is installed here."""
-        prefix = f"{PACKAGE.name}/"
-        code = {name: content for name, content in self.files.items() if name.endswith(".py")}
-        package = {k.removeprefix(prefix): v for k, v in code.items() if k.startswith(prefix)}
-        return (
-            self.client_app in CLIENT_APPS
-            and digest_of(package) == digest_of(installed_code())
-            and all(_is_entry_point(k, v) for k, v in code.items() if not k.startswith(prefix))
-        )
-
-
-def _is_entry_point(name: str, content: bytes) -> bool:
-    try:
-        module = ast.parse(content)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return False
-    del module.body[: ast.get_docstring(module) is not None]
-    return name in ENTRY_POINTS and ast.dump(module) == ast.dump(ast.parse(ENTRY_POINTS[name]))
+        """Whether all that a site would run of it is the FedSAP that is installed here."""
+        installed = {f"{PACKAGE.name}/{name}": code for name, code in installed_code().items()}
+        installed[CLIENT_APP] = shipped(CLIENT_APP).read_bytes()
+        sent = {k: code for k, code in self.files.items() if k.endswith(".py") and k != SERVER_APP}
+        return self.client_app == "client_app:app" and digest_of(sent) == digest_of(installed)

@@ -1,6 +1,5 @@
 """Keeping a site's log, and its note of what it is doing, as its worker answers messages."""
 
-import json
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -72,12 +71,10 @@ class Recorder:
     def _end(self, task: Request, reply: Message) -> None:
         now = self.now
         now.is_working, now.detail, now.encoded = False, "", None
-        if reply.has_error() or header(reply, "kind") != (
-            "Outcome" if isinstance(task, Task) else "Enrolment"
-        ):
-            is_told = not reply.has_error() and header(reply, "kind") == Problem.__name__
+        if header(reply, "kind") != ("Outcome" if isinstance(task, Task) else "Enrolment"):
+            problem = Problem.told_in(reply)
             now.step, now.rounds_left = FAILED, 0
-            now.detail = json.loads(header(reply, "body"))["text"] if is_told else "see its log"
+            now.detail = problem.text if problem else "see its log"
         elif isinstance(task, Task) and task.closing:
             now.step, now.rounds_left = FINISHED, 0
         self._write()

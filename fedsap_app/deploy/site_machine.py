@@ -85,7 +85,7 @@ def _node_config(folder: Path, site: SiteSettings) -> str:
     data, state = site.paths(folder)
     config: dict[str, str | int] = {
         "site": site.site,
-        "data": str(data),
+        "data-path": str(data),
         "state": str(state),
         "device": site.device,
         "weights": str(folder / layout.WEIGHTS),

@@ -13,10 +13,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from flwr.app import ConfigRecord, Context, Message, RecordDict
+from flwr.app import Context, Message
 
-from fedsap_app.client.app import app
 from fedsap_app.common.code import code_hash
+from fedsap_app.common.entry_files import CLIENT_APP, load_app
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.network import is_listening
 from fedsap_app.deploy import layout
@@ -26,10 +26,11 @@ from fedsap_app.deploy.recorder import Recorder
 from fedsap_app.flower.messages import failed_reply
 from fedsap_app.flower.node_tasks import App, NodeTasks, poll_sooner
 from fedsap_app.privacy import audit
-from fedsap_app.protocol.messages import Problem, header
+from fedsap_app.protocol.messages import Problem
 
 IDLE_SECONDS = 600.0  # Then it ends, so that its memory and the GPU's are free between runs.
 HANDOVER_SECONDS = 120.0  # For taking a message from the node, or giving it a reply.
+app: App = load_app(CLIENT_APP)
 
 
 @dataclass
@@ -63,7 +64,7 @@ class CodeGate:
         )
         print(text, file=sys.stderr, flush=True)
         self._log(bundle, "Refused bundle", text)
-        return Message(RecordDict({"config": ConfigRecord({"refusal": text})}), reply_to=message)
+        return Problem(text, bad_input=True).reply_to(message)
 
     def _log(self, bundle: Bundle, kind: str, text: str) -> None:
         entry = audit.Entry(experiment="unknown", code=bundle.digest, kind=kind, text=text)
@@ -101,7 +102,7 @@ def main(port: str, site: str, folder: str, approved: str) -> None:
             time.sleep(
                 min(max((time.monotonic() - worked_at) / 20, 0.08), 0.5) if worked_at else 0.5
             )
-        elif gate.is_spent or reply.has_error() or header(reply, "kind") == Problem.__name__:
+        elif gate.is_spent or reply.has_error():
             return  # After a failure, CUDA may not be fit for another message.
         else:
             worked_at = time.monotonic()

@@ -63,7 +63,8 @@ def run(
         folder = RunFolder.fresh(out, settings.method)
         settings = check_run(settings, display)
         simulate(settings, folder, False, display)
-    return Run(folder.path, folder.read_summary())
+    # One of Flower's own strategies, in an edited server_app.py, writes no summary.
+    return Run(folder.path, folder.read_summary() if folder.summary.exists() else None)
 
 
 def resume(

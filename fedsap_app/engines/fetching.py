@@ -10,30 +10,9 @@ from pathlib import Path
 
 from fedsap_app.common.errors import InputError, RunError
 from fedsap_app.common.files import write_atomically
-from fedsap_app.protocol.events import Event, FilePart, FolderNamed, emit
-from fedsap_app.runs.folder import RunFolder
+from fedsap_app.protocol.events import Event, FilePart
 
 FILES = ("summary.json", "report.html", "config.yaml", "metrics.jsonl", "scores.csv")
-PART_BYTES = 200_000
-MAX_BYTES = 50 * 10**6
-
-
-def send(folder: RunFolder) -> None:
-    """On the server."""
-    folder.settings()
-    if not folder.summary.exists():
-        raise InputError(f"{folder.path} has not finished. Wait for it, or resume it.")
-    paths = [path for name in FILES if (path := folder.path / name).is_file()]
-    if sum(path.stat().st_size for path in paths) > MAX_BYTES:
-        raise InputError(f"{folder.path} has over 50 MB of results. Copy them with scp.")
-    emit(FolderNamed(folder=str(folder.path)))
-    for path in paths:
-        content = path.read_bytes()
-        starts = range(0, len(content) or 1, PART_BYTES)
-        for start in starts:
-            text = base64.b64encode(content[start : start + PART_BYTES]).decode()
-            emit(FilePart(name=path.name, base64=text, parts=len(starts)))
-    emit(FilePart(name="", base64="", parts=1))  # The end.
 
 
 def fetch(run: str, connection: str, out: Path) -> list[Path]:
@@ -50,7 +29,8 @@ def fetch(run: str, connection: str, out: Path) -> list[Path]:
         if isinstance(event, FilePart):
             files[event.name].append(event)
 
-    follow(start({"fetch": run}, connection, "fedsap-fetch"), connection, take)
+    run_id = start({"fetch": run}, connection, "fedsap-fetch", "fedsap_app.engines.fetch_app:app")
+    follow(run_id, connection, take)
     if "" not in files or any(len(parts) != parts[0].parts for parts in files.values()):
         raise RunError("The files did not arrive whole. Try again.")
     paths = [out / name for name in FILES if name in files]

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from flwr.app import Message, MessageType
 
@@ -14,6 +14,7 @@ FIRST_NODE_ID = 100
 
 class OwnGrid(GridWithoutRuntime):
     together = 1
+    run_config: Mapping[str, str] = {}
 
     def bundles(self, messages: Iterable[Message], others_at_once: int = 1) -> list[list[Message]]:
         """Those that are answered at once. Since the largest clients come first, dealing them out

@@ -11,7 +11,7 @@ from flwr.clientapp import ClientApp
 
 from fedsap_app.client import snapshots
 from fedsap_app.client.owner import NodeConfig
-from fedsap_app.client.together import answer_together
+from fedsap_app.client.together import answer_all
 from fedsap_app.engines.grids import FIRST_NODE_ID, OwnGrid
 from fedsap_app.flower.messages import RUN_ID, as_server, set_id
 
@@ -57,12 +57,11 @@ class InlineGrid(OwnGrid):
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
         for bundle in self.bundles([self.inbox.pop(i) for i in message_ids if i in self.inbox]):
-            contexts = [self.context(message) for message in bundle]
-            yield from answer_together(bundle, contexts) or map(self.deliver, bundle)
+            yield from answer_all(bundle, self.deliver)
 
     def deliver(self, message: Message) -> Message:
         return self.app(message, self.context(message))
 
     def context(self, message: Message) -> Context:
         node = message.metadata.dst_node_id
-        return Context(RUN_ID, node, dict(self.nodes[node]), RecordDict(), {})
+        return Context(RUN_ID, node, dict(self.nodes[node]), RecordDict(), dict(self.run_config))

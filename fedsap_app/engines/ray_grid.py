@@ -16,8 +16,8 @@ import ray
 from flwr.app import Context, Message, RecordDict
 
 from fedsap_app.client import snapshots
-from fedsap_app.client.app import app
-from fedsap_app.client.together import answer_together
+from fedsap_app.client.together import answer_all
+from fedsap_app.common.entry_files import CLIENT_APP, load_app
 from fedsap_app.common.errors import InputError, RunError
 from fedsap_app.common.hardware import Workers
 from fedsap_app.engines.grids import FIRST_NODE_ID, OwnGrid
@@ -26,37 +26,32 @@ from fedsap_app.protocol.events import print_event, sending_events_to
 
 Bundle = list[Message]
 MOST_AT_ONCE, CALLS_PER_WORKER = 50, 50
+app = load_app(CLIENT_APP)
 
 
 class _Worker:
     def __init__(self, clients: int) -> None:
         self.clients, self.writer = clients, ThreadPoolExecutor(1)
 
-    def answer(self, bundle: Bundle) -> list[Message]:
-        contexts = [self._context(message.metadata.dst_node_id) for message in bundle]
-        with sending_events_to(print_event):
+    def answer(self, bundle: Bundle, run_config: Mapping[str, str]) -> list[Message]:
+        def deliver(message: Message) -> Message:
+            node = message.metadata.dst_node_id
+            role = {"partition-id": node - FIRST_NODE_ID, "num-partitions": self.clients}
+            context = Context(RUN_ID, node, dict(role), RecordDict(), dict(run_config))
             try:
-                replies = answer_together(bundle, contexts)
+                reply: Message = app(message, context)
             except Exception:
-                return [failed_reply(message, traceback.format_exc()) for message in bundle]
-            return replies or list(map(_answer, bundle, contexts))
+                return failed_reply(message, traceback.format_exc())
+            return reply
 
-    def _context(self, node: int) -> Context:
-        role = {"partition-id": node - FIRST_NODE_ID, "num-partitions": self.clients}
-        return Context(RUN_ID, node, dict(role), RecordDict(), {})
+        with sending_events_to(print_event):
+            return answer_all(bundle, deliver)
 
     def start_writing(self, paths: list[Path]) -> None:
         self.writing = self.writer.submit(snapshots.writer_of(paths))
 
     def has_written(self) -> bool:
         return self.writing.done() and self.writing.result() is None
-
-
-def _answer(message: Message, context: Context) -> Message:
-    try:
-        return app(message, context)
-    except Exception:
-        return failed_reply(message, traceback.format_exc())
 
 
 def _places(workers: Workers) -> int:
@@ -130,7 +125,7 @@ class RayGrid(OwnGrid):
             queue = self.queues[number] or (self.queues[None] if is_plenty else deque())
             if queue and loads[worker] < depth:
                 bundle = queue.popleft()
-                self.busy[worker.answer.remote(bundle)] = worker, bundle
+                self.busy[worker.answer.remote(bundle, self.run_config)] = worker, bundle
                 loads[worker] += 1
 
     def pin(self, sizes: Mapping[int, int]) -> None:

@@ -21,11 +21,11 @@ def main(job: Job) -> None:
     cores = None if job.settings.ray_address else workers.cores
     drop_dashboard_and_autoscaler()
     with ThreadPoolExecutor() as background:  # Ray's start is mostly waiting for its programs.
-        imported = background.submit(__import__, "fedsap_app.engines.server_app")
+        imported = background.submit(__import__, "fedsap_app.engines.serving")
         ray.init(include_dashboard=False, logging_level=logging.ERROR, num_cpus=cores)
         imported.result()
     from fedsap_app.engines.ray_grid import RayGrid
-    from fedsap_app.engines.server_app import serve
+    from fedsap_app.engines.serving import serve
     from fedsap_app.flower.messages import as_server
 
     assert job.settings.clients

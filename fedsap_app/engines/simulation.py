@@ -1,5 +1,6 @@
 """Running a simulation on this machine, inline or under Ray."""
 
+from fedsap_app.common.entry_files import CLIENT_APP, load_app
 from fedsap_app.common.hardware import WORKERS_PER_GPU, Workers, count_gpus
 from fedsap_app.config.schema import Settings
 from fedsap_app.engines.display import Display
@@ -38,11 +39,10 @@ def _run_inline(
     settings: Settings, clients: int, folder: RunFolder, resume: bool, display: Display
 ) -> None:
     display.status("Preparing the clients")
-    from fedsap_app.client.app import app
     from fedsap_app.engines.inline import InlineGrid, simulated_nodes
-    from fedsap_app.engines.server_app import serve
+    from fedsap_app.engines.serving import serve
 
-    grid = InlineGrid(app, simulated_nodes(clients))
+    grid = InlineGrid(load_app(CLIENT_APP), simulated_nodes(clients))
     display.show(f"Running in this process, with threads={settings.num_threads}.")
     with sending_events_to(display.take), grid.running():
         serve(grid, settings, folder.path, resume)

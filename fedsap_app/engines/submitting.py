@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import subprocess
 import tempfile
 import time
@@ -13,6 +12,8 @@ from pathlib import Path
 
 import tomli_w
 
+from fedsap_app.common.code import installed_code
+from fedsap_app.common.entry_files import ENTRY_FILES
 from fedsap_app.common.errors import FedSAPError, InputError, RunError
 from fedsap_app.common.files import PACKAGE, shipped
 from fedsap_app.engines.display import Display
@@ -21,27 +22,26 @@ from fedsap_app.flower.environments import flower_environment
 from fedsap_app.protocol.events import MARK, Event, Failed, FolderNamed, Listener, from_line
 
 RUN_CONFIG = ("config", "out", "resume", "set", "fetch", CONTINUES)
+SERVER = "server_app:app"
 RETURN_SECONDS = 900.0  # A server may take that long to start again.
 SUCCESSOR_SECONDS = 30.0
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 
 
-def stage_app(folder: Path, run_config: Mapping[str, str], name: str = "fedsap") -> None:
+def stage_app(
+    folder: Path, run_config: Mapping[str, str], name: str = "fedsap", server_app: str = SERVER
+) -> None:
     """Lay the installed package out as a Flower app, with `run_config` as its defaults."""
-    for source, target, pattern in (
-        (PACKAGE, folder / PACKAGE.name, "*.py"),
-        (shipped("conf"), folder / "conf", "*.yaml"),
-    ):
-        for path in source.rglob(pattern):
-            copy = target / path.relative_to(source)
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, copy)
+    files = {f"{PACKAGE.name}/{path}": code for path, code in installed_code().items()}
+    files |= {entry: shipped(entry).read_bytes() for entry in ENTRY_FILES}
+    for preset in shipped("conf").rglob("*.yaml"):
+        files[f"conf/{preset.relative_to(shipped('conf'))}"] = preset.read_bytes()
+    for path, code in files.items():
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).write_bytes(code)
     app = {
         "publisher": "fedsap",
-        "components": {
-            "serverapp": "fedsap_app.engines.server_app:app",
-            "clientapp": "fedsap_app.client.app:app",
-        },
+        "components": {"serverapp": server_app, "clientapp": "client_app:app"},
         "config": {**dict.fromkeys(RUN_CONFIG, ""), **run_config, "events": "json"},
     }
     project = {"name": name, "version": "0.1.0", "description": "FedSAP", "dependencies": []}
@@ -59,11 +59,13 @@ def submit(run_config: Mapping[str, str], connection: str, display: Display) -> 
     return follow(run_id, connection, display.take)
 
 
-def start(run_config: Mapping[str, str], connection: str, name: str = "fedsap") -> int:
+def start(
+    run_config: Mapping[str, str], connection: str, name: str = "fedsap", server_app: str = SERVER
+) -> int:
     """A SuperLink keeps one bundle of each name to start again, so it is the same for all runs."""
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryDirectory() as empty:
         app, config = Path(scratch) / "fedsap", Path(scratch) / "config.toml"
-        stage_app(app, {}, name)
+        stage_app(app, {}, name, server_app)
         config.write_text(tomli_w.dumps(run_config), encoding="utf-8")
         done = subprocess.run(
             ["flwr", "run", app, connection, "--run-config", config, "--format", "json"],

@@ -14,7 +14,13 @@ from fedsap_app.flower.patching import patch
 RUN_ID = 1
 # A message is announced before its parts have arrived, and Flower would then wait a whole second.
 FIRST_BACKOFF_SECONDS = 0.1
-_APP_FAILED = (ErrorCode.CLIENT_APP_RAISED_EXCEPTION, ErrorCode.LOAD_CLIENT_APP_EXCEPTION)
+FAILED, BAD_INPUT, DIVERGED = OWN_ERRORS = 100, 101, 102  # Well clear of Flower's own codes.
+_APP_FAILED = (
+    *OWN_ERRORS,
+    ErrorCode.CLIENT_APP_RAISED_EXCEPTION,
+    ErrorCode.LOAD_CLIENT_APP_EXCEPTION,
+    ErrorCode.MOD_FAILED_PRECONDITION,
+)
 
 
 class GridWithoutRuntime(Grid):

@@ -55,6 +55,12 @@ def shareable_means(sums: Tensor, counts: Tensor, shared: Tensor) -> tuple[Tenso
     return torch.where(shared[:, None], means, 0.0), counts * shared
 
 
+def report_of(prototypes: Tensor, counts: Tensor) -> Report:
+    """From a row for every class, of which those without images say nothing."""
+    held = counts.nonzero().flatten()
+    return held, prototypes[held]
+
+
 def pool(reports: Sequence[Report], num_classes: int, how: str = "mean", trim: float = 0.2) -> Bank:
     """Combine the clients' prototypes, class by class; clients count equally.
 

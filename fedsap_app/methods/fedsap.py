@@ -18,7 +18,7 @@ from torch import Tensor
 
 from fedsap_app.common.tensors import Tensors
 from fedsap_app.geometry.bank import Bank, pool
-from fedsap_app.geometry.curriculum import ramp
+from fedsap_app.geometry.curriculum import Curriculum
 from fedsap_app.methods.options import FedSAPOptions
 from fedsap_app.methods.prototypes import PrototypeLearner, PrototypeMethod, Reports
 from fedsap_app.protocol.checks import Update
@@ -55,10 +55,8 @@ class FedSAP(PrototypeMethod):
 
     def loss_weights(self, server_round: int) -> dict[str, float]:
         options = self.options
-        return {
-            "alignment": options.alignment * ramp(options.ramp, server_round, *options.span),
-            "separation": options.separation,
-        } | super().loss_weights(server_round)
+        curriculum = Curriculum(options.alignment, options.separation, options.ramp)
+        return curriculum.weights(server_round, *options.span) | super().loss_weights(server_round)
 
     def aggregate(self, state: Tensors, updates: Sequence[Update]) -> Tensors:
         reports = Reports.read(state).updated(updates)

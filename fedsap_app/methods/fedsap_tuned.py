@@ -20,7 +20,7 @@ from torch import Tensor
 
 from fedsap_app.common.tensors import Record, Tensors, prefixed, stored_as, under
 from fedsap_app.geometry.bank import Bank, pool
-from fedsap_app.geometry.curriculum import ramp
+from fedsap_app.geometry.curriculum import Curriculum
 from fedsap_app.geometry.discriminant import Moments
 from fedsap_app.geometry.pooled import Pooled
 from fedsap_app.geometry.rules import Rules, only
@@ -199,8 +199,8 @@ class FedSAPTuned(PrototypeMethod):
         options, (start, end) = self.options, self.options.span
         if self.part_rounds:
             start = max(start, self.tuning_rounds.start)
-        alignment = options.alignment * ramp(options.ramp, server_round, start, end)
-        return {"alignment": alignment, "separation": options.separation}
+        curriculum = Curriculum(options.alignment, options.separation, options.ramp)
+        return curriculum.weights(server_round, start, end)
 
     def upload_template(self) -> Tensors:
         own, server_round = TunedState.read(self.state), self.progress.round + 1

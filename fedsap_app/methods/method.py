@@ -80,8 +80,8 @@ class Method(BaseStrategy):
     ) -> Result:
         """Run to the end. `num_rounds` and `timeout` replace the settings `rounds` and `deadline`.
 
-        `initial_arrays` replace the like-named parts of the initial state. The two configs reach
-        the ClientApp as the record `extra`, for mods to read.
+        `initial_arrays` replace the like-named parts of the initial state. The two configs go
+        into each message's `config`, for mods to read.
         """
         given = {"rounds": num_rounds, "deadline": timeout}
         self.settings = override(self.settings, {k: v for k, v in given.items() if v}).pinned()

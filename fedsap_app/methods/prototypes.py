@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fedsap_app.common.names import natural_order
 from fedsap_app.common.tensors import Record, Tensors, prefixed, stored_as, under
-from fedsap_app.geometry.bank import Bank, Report, pool, shareable_means
+from fedsap_app.geometry.bank import Bank, Report, pool, report_of, shareable_means
 from fedsap_app.geometry.curriculum import ramp
 from fedsap_app.geometry.pooled import Pooled
 from fedsap_app.geometry.pseudo_labels import pseudo_labels
@@ -26,8 +26,7 @@ from fedsap_app.training.loop import PseudoLabels
 
 
 def reported(update: Update, name: str = "prototypes") -> Report:
-    held = update.tensors["counts"].nonzero().flatten()
-    return held, update.tensors[name][held]
+    return report_of(update.tensors[name], update.tensors["counts"])
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,7 @@ def left_out_note(names: Collection[str]) -> str:
     """For the owner only."""
     return (
         f"Left out the classes that the run does not list: {listing(names)}. If such a name may "
-        "leave this site, add it to classes under policy in site.yaml."
+        "leave this site, add it to classes in the site's policy."
     )
 
 

@@ -1,5 +1,6 @@
-"""What a site's owner allows. It stands in `site.yaml`, and no setting of a run loosens it."""
+"""What a site's owner allows. No setting of a run loosens it."""
 
+import json
 import math
 from fnmatch import fnmatchcase
 from typing import Annotated, Self
@@ -20,13 +21,26 @@ USUAL_BUDGET = 8.0
 Digest = Annotated[str, spelt("policy.bundles", "[0-9a-f]{64}", "what `fedsap deploy hash` prints")]
 NO_CLASS = (
     "it sends only those class names that the run lists or its owner approved, and has none. Add "
-    "data.classes=A,B,C; `fedsap deploy check` shows an owner the site's names."
+    "data.classes=A,B,C."
 )
 
 
 class Refusal(PublicError):
-    def __init__(self, rule: str, why: str) -> None:
-        super().__init__(f"its policy refuses the run, by the rule {rule} in its site.yaml: {why}")
+    """`allowing` is the rule's value under which the run would be let through, if there is one."""
+
+    def __init__(self, rule: str, why: str, allowing: str = "") -> None:
+        self.rule, self.why, self.allowing = rule, why, allowing
+        remedy = f" Change that, or have its owner set `{rule}: {allowing}` under policy."
+        text = f"its policy refuses the run, by the rule {rule} in its site.yaml: {why}"
+        super().__init__(text + remedy if allowing else text)
+
+    def for_plain_node(self) -> str:
+        """For a SuperNode that has its policy in `--node-config`."""
+        text = f"its policy refuses the run, by the rule policy.{self.rule}: {self.why}"
+        if not self.allowing:
+            return text
+        key = f"policy.{self.rule}={self.allowing}"
+        return f"{text} Change that, or have its owner add {key} to its --node-config."
 
 
 class Policy(Section):
@@ -66,18 +80,19 @@ class Policy(Section):
             allowed = getattr(self, rule)
             by_pattern = not is_import_path(name) and any(fnmatchcase(name, p) for p in allowed)
             if not (name in allowed or by_pattern):
-                raise Refusal(rule, f"{name} is not among {listing(allowed) or 'none'}.")
+                why = f"{name} is not among {listing(allowed) or 'none'}."
+                raise Refusal(rule, why, json.dumps(",".join([*allowed, name])))
 
     def check_run(self, settings: Settings, traits: Traits) -> None:
         privacy, minimum = settings.privacy, settings.data.share_minimum
         method, width = f"method={settings.method}", settings.model.features or 0
         if traits.shares_weights and not self.weights:
-            raise Refusal("weights", f"{method} would send weights. {_word('weights')}")
+            raise Refusal("weights", f"{method} would send weights.", "true")
         is_wide = width > WIDEST_FEATURES and not settings.model.pretrained
         if (traits.two_depths or is_wide) and not (self.feature_maps or traits.sends_nothing):
             cause = method if traits.two_depths else f"model.features over {WIDEST_FEATURES}"
             why = f"{cause} would send features that keep the layout of images."
-            raise Refusal("feature-maps", f"{why} {_word('feature-maps')}")
+            raise Refusal("feature-maps", why, "true")
         if minimum < self.share_minimum:
             raise Refusal("share-minimum", f"set data.share-minimum={self.share_minimum} or more.")
         if not (privacy.secure_sum or self.single_uploads or traits.sends_nothing):
@@ -85,10 +100,10 @@ class Policy(Section):
             cause = "privacy.secure-sum=false" if can else f"{method} with these settings"
             cause = "a run of one site" if settings.clients == 1 else cause
             why = f"{cause} would show the server this site's own upload."
-            raise Refusal("single-uploads", f"{why} {_word('single-uploads')}")
+            raise Refusal("single-uploads", why, "true")
         if privacy.whole_matrix and traits.shares_matrix and not self.whole_matrix:
             why = "privacy.whole-matrix=true would show which images took part."
-            raise Refusal("whole-matrix", f"{why} {_word('whole-matrix')}")
+            raise Refusal("whole-matrix", why, "true")
         if most := self.epsilon or self.budget:
             if privacy.epsilon is None or privacy.epsilon > most:
                 rule = "epsilon" if self.epsilon else "budget"
@@ -97,7 +112,3 @@ class Policy(Section):
                 raise Refusal("delta", f"set privacy.delta={self.delta:g} or less.")
         if not (settings.data.classes or self.classes or traits.label_free):
             raise Refusal("classes", NO_CLASS)
-
-
-def _word(rule: str) -> str:
-    return f"Change that, or have its owner set `{rule}: true` under policy."

@@ -26,6 +26,10 @@ from fedsap_app.tasks.kinds import TASKS
 from fedsap_app.tasks.task import LearningTask
 
 LARGEST_VALUE = 1e9  # Far above any healthy weight or feature; squares and sums stay finite.
+OTHER_CODE = (
+    "it runs other FedSAP code than the server. Under `flwr run`, a SuperLink left from another "
+    "checkout or from before an edit does this: stop that flower-superlink process and run again."
+)
 
 
 class Rejected(Exception):
@@ -50,21 +54,14 @@ class Update:
 
 
 def read_body(reply: Message, kind: type[Body]) -> Body:
+    if problem := Problem.told_in(reply):
+        raise Rejected(problem.text, problem.bad_input, problem.diverged)
     if reply.has_error():
         lines = (reply.error.reason or "no reason given").strip().splitlines()
         raise Rejected(f"its ClientApp failed: {lines[-1]}")
-    if refusal := header(reply, "refusal"):
-        raise Rejected(refusal, bad_input=True)
     if header(reply, "code") != code_hash():
-        raise Rejected(
-            "it runs other FedSAP code than the server. Under `flwr run`, a SuperLink left from "
-            "another checkout or from before an edit does this: stop that flower-superlink process "
-            "and run again."
-        )
+        raise Rejected(OTHER_CODE)
     try:
-        if header(reply, "kind") == Problem.__name__:
-            problem = unpack(reply, Problem)
-            raise Rejected(problem.text, problem.bad_input, problem.diverged)
         return unpack(reply, kind)
     except ValidationError as error:
         first = error.errors()[0]

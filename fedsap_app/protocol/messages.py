@@ -1,11 +1,12 @@
 """What the server and the clients say to each other, and how it is packed into Flower records."""
 
 import json
+from dataclasses import dataclass
 from typing import Annotated, TypeVar
 
 import numpy as np
 import torch
-from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, RecordDict
 from pydantic import BaseModel, Field, FiniteFloat, NonNegativeInt
 
 from fedsap_app.common.code import code_hash
@@ -13,6 +14,7 @@ from fedsap_app.common.tensors import Tensors
 from fedsap_app.config.schema import Settings
 from fedsap_app.config.traits import Traits
 from fedsap_app.evaluation.scores import Scores
+from fedsap_app.flower.messages import BAD_INPUT, DIVERGED, FAILED, OWN_ERRORS
 from fedsap_app.privacy.cohort import Cohort
 from fedsap_app.runs.progress import Profile, SnapshotName
 from fedsap_app.tasks.kinds import TASKS
@@ -86,12 +88,24 @@ class Outcome(BaseModel):
     )
 
 
-class Problem(BaseModel):
-    """Sent in place of a result."""
+@dataclass(frozen=True)
+class Problem:
+    """Why a client cannot do as asked. It travels as a Flower error, whose code gives its kind."""
 
     text: str
     bad_input: bool = False
     diverged: bool = False
+
+    @classmethod
+    def told_in(cls, reply: Message) -> "Problem | None":
+        if not (reply.has_error() and reply.error.code in OWN_ERRORS):
+            return None
+        code, text = reply.error.code, reply.error.reason or ""
+        return cls(text, bad_input=code == BAD_INPUT, diverged=code == DIVERGED)
+
+    def reply_to(self, message: Message) -> Message:
+        code = BAD_INPUT if self.bad_input else DIVERGED if self.diverged else FAILED
+        return Message(Error(code, self.text), reply_to=message)
 
 
 Body = TypeVar("Body", bound=BaseModel)
@@ -112,6 +126,8 @@ def also_evaluate(message: Message) -> None:
 
 
 def header(message: Message, field: str) -> str:
+    if message.has_error():
+        return ""
     return str(message.content.config_records.get("config", ConfigRecord()).get(field, ""))
 
 
@@ -120,6 +136,8 @@ def unpack(message: Message, kind: type[Body]) -> Body:
 
 
 def arrays_of(message: Message) -> ArrayRecord:
+    if message.has_error():
+        return ArrayRecord()
     return message.content.array_records.get("arrays", ArrayRecord())
 
 

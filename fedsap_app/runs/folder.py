@@ -48,6 +48,9 @@ def snapshot_path(state: Path, name: str) -> Path:
     return state / "snapshots" / f"{name}.safetensors"
 
 
+PINNING = ".pinning"  # Locked while a simulation fixes its clients' images.
+
+
 class _Row(BaseModel):
     """What every line of metrics.jsonl has."""
 
@@ -122,7 +125,7 @@ class RunFolder:
 
     def remove_if_unused(self) -> None:
         """If it holds nothing but the settings."""
-        if {path.name for path in self.path.iterdir()} <= {self.config.name, ".lock"}:
+        if {path.name for path in self.path.iterdir()} <= {self.config.name, ".lock", PINNING}:
             shutil.rmtree(self.path)
 
     def save_settings(self, settings: Settings) -> None:

@@ -456,7 +456,6 @@ class BaseStrategy(Configured, Traits, Strategy):
             own = to_record(self.personal(self.state, name))
             sent = ArrayRecord({**arrays, **own}) if own else arrays
             content = pack(task.model_copy(update=kept), sent)
-            if extra:
-                content["extra"] = extra
+            content["config"] = ConfigRecord({**extra, **content.config_records["config"]})
             messages.append(Message(content, node, kind, group_id=str(task.round)))
         return messages

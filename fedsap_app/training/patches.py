@@ -43,7 +43,12 @@ def first_sums(data: ClientData, shared: Tensor, outputs: int) -> FirstSums:
     batches = data.patches.batches(data.patches.rows(TRAIN)[shared.cpu()])
     so_far = sums(*next(batches))
     for batch in batches:
-        so_far = FirstSums(*map(total, zip(so_far, sums(*batch), strict=True)))
+        more = sums(*batch)
+        so_far = FirstSums(
+            total([so_far.tokens, more.tokens]),
+            total([so_far.of_means, more.of_means]),
+            total([so_far.patches, more.patches]),
+        )
     return so_far
 
 

@@ -123,7 +123,7 @@ def test_only_the_installed_code_counts_as_installed(tmp_path):
     assert bundle().is_installed
     assert bundle().digest == bundle(config={"rounds": "7"}).digest
     entry = (ROOT / "client_app.py").read_text()
-    assert bundle(**{"client_app.py": entry}).is_installed
+    assert bundle(**{"server_app.py": "# No site runs this."}).is_installed
     for name, text in ("client_app.py", entry + "print()"), ("x.py", ""), ("fedsap_app/x.py", ""):
         changed = bundle(**{name: text})
         assert not changed.is_installed and changed.digest != bundle().digest

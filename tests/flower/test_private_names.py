@@ -16,6 +16,7 @@ from fedsap_app.flower.environments import offline_environment
 from fedsap_app.flower.messages import as_server, failed_reply, set_id, why_lost
 from fedsap_app.flower.patching import patch
 from fedsap_app.flower.routes import NODE_ROUTES
+from tests.support import ROOT
 
 PATCH_EVERYTHING = """
 from fedsap_app.flower import node_tasks, private_ray, superlink, supernode
@@ -26,17 +27,19 @@ supernode.adapt_supernode(None)
 superlink.add_admission()
 assert main._get_middleware()[0].cls is superlink.with_admission
 """
-SHOW_CONNECTION = """
-import sys, flwr.cli.app
-sys.argv = ["flwr", "local-simulation"]
-import fedsap_app.engines.flwr_run
-from flwr.cli.flower_config import read_superlink_connection
-print(read_superlink_connection("local-simulation").options.backend.client_resources.num_gpus)
+SHOW_SUBMISSION = """
+import importlib, sys, flwr.cli.app
+from flwr.common.config import parse_config_args
+def show(app, project, federation, connection, run_config, federation_config, *rest):
+    print(connection.address, parse_config_args(federation_config))
+importlib.import_module("flwr.cli.run.run")._run_with_control_api = show
+sys.argv = ["flwr", "run", *sys.argv[1:]]
+flwr.cli.app.app()
 """
 
 
-def python(script, environment):
-    command = [sys.executable, "-c", script]
+def python(script, environment, *words):
+    command = [sys.executable, "-c", script, *words]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout.splitlines()
@@ -79,19 +82,25 @@ def test_a_lost_message_is_told_from_a_failed_app():
     assert (why_lost(raised), why_lost(gone)) == (None, "it went offline")
 
 
-def test_the_local_connection_follows_the_gpu_and_is_written_nowhere(tmp_path):
+def test_the_local_connection_fits_the_run_and_the_gpu_and_is_written_nowhere(tmp_path):
     environment = offline_environment(tmp_path) | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
     environment.pop("CUDA_VISIBLE_DEVICES", None)
     (smi := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: Mock'\n")
     smi.chmod(0o755)
     (config := tmp_path / "flwr/config.toml").parent.mkdir()
-    own = '[superlink]\ndefault = "mine"\n[superlink.mine]\naddress = ":local:"\n'
-    edited = '[superlink.local-simulation]\naddress = ":local:"\noptions.num-supernodes = 3\n'
-    edited += "options.backend.client-resources.num-gpus = 1.0\n"
-    for text, share in (own, "0.25"), (own + edited, "1.0"):
+
+    def submitted(text, *words):
         config.write_text(text)
-        assert python(SHOW_CONNECTION, environment)[-1] == share
+        lines = python(SHOW_SUBMISSION, environment, ROOT, "local-simulation", *words)
         assert config.read_text() == text
-    config.write_text(own)
+        return lines[-1]
+
+    own = '[superlink]\ndefault = "mine"\n[superlink.mine]\naddress = ":local:"\n'
+    line = submitted(own, "--federation-config", "client-resources-num-cpus=2")
+    assert "'num-supernodes': 20, 'client-resources-num-cpus': 2" in line
+    assert "'client-resources-num-gpus': 0.25" in line
+    named = own + '[superlink.local-simulation]\naddress = "127.0.0.1:1"\n'
+    assert submitted(named) == "127.0.0.1:1 {}"
     smi.write_text("#!/bin/sh\n")
-    assert float(python(SHOW_CONNECTION, environment)[-1]) == 0
+    line = submitted(own, "--run-config", "clients=4")
+    assert "'num-supernodes': 4" in line and "'client-resources-num-gpus': 0.0" in line

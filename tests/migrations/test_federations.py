@@ -16,7 +16,7 @@ from fedsap_app import Classifier
 from fedsap_app.deploy.layout import read_machine, read_site
 from fedsap_app.deploy.models import choose_model
 from fedsap_app.deploy.records import audit_lines
-from fedsap_app.engines.server_app import serve
+from fedsap_app.engines.serving import serve
 from fedsap_app.migrations.checkpoints import stored_progress
 from fedsap_app.migrations.settings import stored_settings
 from fedsap_app.privacy.policy import Policy
@@ -65,7 +65,7 @@ def test_its_folders_open_and_its_model_predicts_alike(root):
 
 def test_its_run_goes_on_to_the_same_bank(root, caplog):
     run, policy = RunFolder(root / "server/first"), {"classes": "*", "single-uploads": True}
-    places = {"data": "data", "state": "state", "records": "audit"}
+    places = {"data-path": "data", "state": "state", "records": "audit"}
     nodes = [
         {"site": name, "device": "cpu", "policy": json.dumps(policy)}
         | {key: str(root / "sites" / name / place) for key, place in places.items()}

@@ -7,10 +7,11 @@ from sklearn.metrics import roc_auc_score
 
 from fedsap_app.data.dataset import TRAIN
 from fedsap_app.geometry.discriminant import Moments
+from fedsap_app.geometry.parts import SUMMARIES, TokenSums
 from fedsap_app.migrations.images import read_images
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.weights import locate_weights
-from fedsap_app.privacy.outline import outline
+from fedsap_app.privacy.outline import outline, outline_of_patches
 from fedsap_app.training.inputs import load_inputs
 from tests.privacy.sites import LDA, allowing, serve
 from tests.support import checkpoint
@@ -58,3 +59,13 @@ def test_two_small_sites_allow_no_certain_test_unless_their_owners_do(nodes, tmp
     lenient = allowing(nodes[:2], {"whole-matrix": True})
     whole = serve(lenient, tmp_path / "whole", LDA | {"privacy.whole-matrix": True})
     assert membership_auc(whole, tmp_path / "state/a") == 1
+
+
+def test_the_spread_between_images_keeps_fewer_directions_than_that_within_them():
+    """Four images of two patches: their means vary along one axis, their patches along another."""
+    means = torch.tensor([[3.0, 0, 0], [-3, 0, 0]]).repeat(2, 1)
+    patches = torch.stack([means + torch.tensor([0, side, 0]) for side in (2.0, -2.0)], 1)
+    tokens = torch.cat([torch.zeros(4, SUMMARIES, 3), patches], 1)
+    sent = outline_of_patches(TokenSums.of(tokens), TokenSums.of_means(tokens), groups=4)
+    # Between images, 4 · 9 is spread over three axes. Within them, 4 · 4 stays on its own.
+    torch.testing.assert_close(sent.scatter, torch.tensor([12.0, 28, 12]).diag().double())

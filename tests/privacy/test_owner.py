@@ -291,7 +291,7 @@ def test_under_noise_the_server_cannot_provoke_a_telling_failure(nodes, tmp_path
 def test_the_run_cannot_choose_the_folders_that_name_classes(nodes, tmp_path):
     for digit, patient in enumerate(["cat/Jane Doe", "dog/Ann Poe"]):
         write_class(tmp_path / "patients" / patient, digit, 5)
-    node = nodes[0] | {"data": str(tmp_path / "patients"), "policy": json.dumps(LENIENT)}
+    node = nodes[0] | {"data-path": str(tmp_path / "patients"), "policy": json.dumps(LENIENT)}
     with pytest.raises(InputError, match="its images cannot be used"):
         FaultyGrid([node]).serve(tmp_path / "first", {"data.layout": "site-class"})
     node["description"] = '{"layout": "class"}'

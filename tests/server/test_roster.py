@@ -1,7 +1,7 @@
 import cProfile
 
 from fedsap_app import FedSAP, load_settings
-from fedsap_app.client.app import app
+from fedsap_app import client_app as app
 from fedsap_app.engines.inline import InlineGrid, simulated_nodes
 from fedsap_app.server.roster import Roster
 

@@ -1,5 +1,5 @@
-"""The ServerApp, as pyproject.toml names it."""
+"""`server_app.py`, as pyproject.toml names it."""
 
-from fedsap_app.engines.server_app import app
+from fedsap_app.common.entry_files import SERVER_APP, load_app
 
-__all__ = ["app"]
+app = load_app(SERVER_APP)
