@@ -6,7 +6,7 @@ from flwr.clientapp import ClientApp
 from fedsap_app.client.handling import enrol, guard_mod, open_seal, round_for
 
 # `guard_mod` logs all that leaves a real site, and turns failures into Flower errors that name no
-# image. Put further mods after it, such as arrays_size_mod from flwr.clientapp.mod, or on a handler.
+# image. Put further mods after it, such as flwr.clientapp.mod.arrays_size_mod, or on a handler.
 app = ClientApp(mods=[guard_mod])
 
 

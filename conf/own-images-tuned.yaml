@@ -1,4 +1,4 @@
-# As own-images, but the sites also improve the encoder together: slower, and often more accurate.
+# As own-images, but the sites also improve the encoder together. That takes many times as long.
 preset: own-images
 method: fedsap-tuned
 rounds: 13  # Five on the frozen encoder, six of tuning, and two that end with a classifier.

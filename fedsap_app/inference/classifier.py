@@ -167,9 +167,17 @@ class Classifier:
         if seen is None:
             return [f"The model's {IMAGES} is not here, so any training images were scored too."]
         what = f"{count} images that the model trained on, or their copies or groups"
-        if included:
-            return [f"These figures are flattered by {what}."] * bool(count)
-        return [f"Left out {what}. --include-training scores them too."] * bool(count)
+        notes = []
+        if count and included:
+            notes.append(f"These figures are flattered by {what}.")
+        elif count:
+            notes.append(f"Left out {what}. --include-training scores them too.")
+        if seen.lacks_other_sites:
+            notes.append(
+                "This model is not in its run's folder, so any training images of the run's other "
+                "sites were scored too, and flatter it."
+            )
+        return notes
 
     def window_note(self, outside: Sequence[Path]) -> list[str]:
         """What to tell the user about these images, which are outside the window."""

@@ -60,6 +60,11 @@ class Scored:
     problems: dict[int, str]
 
 
+def _is_one_image(array: np.ndarray) -> bool:
+    """As opposed to several. Nobody's images are as narrow as a pixel has channels."""
+    return array.ndim == 2 or (array.ndim == 3 and array.shape[2] <= 4)
+
+
 class StoredModel:
     def __init__(
         self,
@@ -150,6 +155,10 @@ class StoredModel:
 
     def of_arrays(self, images: Iterable[np.ndarray]) -> Outputs:
         shape, rendering = self.card.blueprint.shape, self.card.rendering
+        if isinstance(images, np.ndarray) and _is_one_image(images):
+            raise InputError(
+                f"An array of shape {images.shape} is one image. Put it in a list: [image]."
+            )
         return self.of_pixels(conform(np.asarray(image), shape, rendering) for image in images)
 
     @torch.no_grad()

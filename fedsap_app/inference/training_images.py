@@ -52,6 +52,7 @@ class TrainingImages:
     paths: list[Path]
     digests: set[str]
     undigested: set[Path]  # Those that are known only by their path.
+    lacks_other_sites: bool  # Whether the model also learned from images that are not listed.
 
     @classmethod
     def of(cls, model: Path, card: ModelCard) -> "TrainingImages | None":
@@ -64,7 +65,8 @@ class TrainingImages:
         is_in_run = (
             model.parent.name == "clients" and (model.parent.parent / "config.yaml").exists()
         )
-        together = is_in_run and not (method in METHODS and traits_of(method).trains_alone)
+        is_federated = not (method in METHODS and traits_of(method).trains_alone)
+        together = is_in_run and is_federated
         rows = list(
             _training_rows(model.parent.glob(f"*/{IMAGES}") if together else [home / IMAGES])
         )
@@ -72,6 +74,7 @@ class TrainingImages:
             [path for path, _ in rows],
             {digest for _, digest in rows if digest},
             {path.resolve() for path, digest in rows if not digest},
+            lacks_other_sites=is_federated and not is_in_run and not card.experiment,
         )
 
     def has(self, path: Path, ref: str) -> bool:

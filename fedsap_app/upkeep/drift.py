@@ -73,7 +73,7 @@ def drift(
     return Drift(changes, len(new.features), len(earlier.features), notes)
 
 
-def sample_of(model: StoredModel, outputs: Outputs, pixels: Sequence[Pixels | None]) -> Sample:
+def sample_of(model: StoredModel, outputs: Outputs, pixels: Sequence[Pixels]) -> Sample:
     calls = model.readout.calls(model.task.probabilities(outputs.scores))
     looks = torch.from_numpy(np.array([looks_of(each) for each in pixels]))
     limit = model.card.unknown_beyond
@@ -98,7 +98,14 @@ def held_out(site: SiteImages) -> Sample:
     rows = [row for row, split in enumerate(images.splits) if split in wanted]
     chosen = _one_of_each([images.groups[row] for row in rows], "The site's held-out images")
     rows, shape = [rows[n] for n in chosen], site.model.card.blueprint.shape
-    return sample_of(site.model, site.outputs(rows), [site.pixels(row, shape) for row in rows])
+    pixels = {row: each for row in rows if (each := site.pixels(row, shape)) is not None}
+    if 2 * len(pixels) < len(rows) or len(pixels) < FEWEST:
+        gone = next(row for row in rows if row not in pixels)
+        raise InputError(
+            f"The site's held-out images have moved or changed, such as {site.name(gone)}. Put "
+            "them back, or add --reference FOLDER, with usual images that it did not train on."
+        )
+    return sample_of(site.model, site.outputs(list(pixels)), list(pixels.values()))
 
 
 def _from_files(

@@ -37,10 +37,8 @@ class Change(NamedTuple):
     text: str
 
 
-def looks_of(pixels: Pixels | None) -> list[float]:
+def looks_of(pixels: Pixels) -> list[float]:
     """All but the first are relative, so that dimming an image changes only that."""
-    if pixels is None:
-        return [np.nan] * len(LOOKS)
     values = pixels.astype(np.float32) + 1
     grey, light = values.mean(2), float(values.mean())
     edges = np.abs(np.diff(grey, 2, axis=0)).mean() + np.abs(np.diff(grey, 2, axis=1)).mean()
@@ -66,9 +64,6 @@ def changes_between(earlier: Sample, new: Sample, classes: Sequence[str]) -> lis
 
 
 def _looks(earlier: Tensor, new: Tensor) -> Iterator[Change]:
-    earlier = earlier[~earlier.isnan().any(1)]
-    if len(earlier) < 2:
-        return
     both = torch.cat([earlier, new]).round(decimals=4).T.contiguous()
     ordered = both.sort().values
     ranks = (torch.searchsorted(ordered, both) + torch.searchsorted(ordered, both, right=True)).T

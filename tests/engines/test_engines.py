@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -20,6 +21,18 @@ from fedsap_app.runs.folder import RunFolder
 from tests.commands import FEDSAP, cli
 from tests.deploy.machines import behind, mock_proxy
 from tests.support import ROOT, checkpoint, models, same, small_run, wait_for
+
+STOCK_STRATEGIES = """
+
+@app.main()
+def stock(grid, context):
+    from flwr.serverapp.strategy import FedAdam, FedAvg, FedMedian
+
+    arrays = fedsap_app.initial_arrays(context)
+    for strategy in FedAvg(), FedAdam(eta=0.02), FedMedian():
+        result = strategy.start(grid, arrays, 3)
+        print("Learned:", result.evaluate_metrics_clientapp[3]["accuracy"])
+"""
 
 
 def marked(mark):
@@ -96,7 +109,7 @@ def test_ray_killed_and_resumed_equals_inline_uninterrupted(tmp_path):
     assert [row["round"] for row in RunFolder(out).read_metrics()] == list(range(1, 41))
 
 
-def test_the_literal_flwr_run_works_twice_and_leaves_git_clean(clone):
+def test_flwr_run_leaves_git_clean_follows_an_edit_and_runs_the_example(clone):
     with tempfile.TemporaryDirectory(dir="/tmp") as home:
         environment = offline_environment(Path(home)) | {
             "FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(free_port()),
@@ -104,7 +117,7 @@ def test_the_literal_flwr_run_works_twice_and_leaves_git_clean(clone):
             "RAY_TMPDIR": home,
         }
         command = ["flwr", "run", ".", "local-simulation", "--stream"]
-        changed = ["--run-config", 'method="fedproto" rounds=2 set="clients=3 report=false"']
+        changed = ["--run-config", 'method="fedproto" rounds=2 clients=3 set="report=false"']
         config = Path(environment["FLWR_HOME"], "config.toml")
         config.parent.mkdir()
         own = '[superlink]\ndefault = "mine"\n[superlink.mine]\naddress = ":local:"\n'
@@ -121,6 +134,17 @@ def test_the_literal_flwr_run_works_twice_and_leaves_git_clean(clone):
         threading.Thread(target=watch_ray, daemon=True).start()
         try:
             logs = [call(*command, *extra, cwd=clone, env=environment) for extra in ([], changed)]
+            assert call("git", "status", "--porcelain", cwd=clone) == ""
+            with (clone / "server_app.py").open("a") as file:
+                file.write(STOCK_STRATEGIES)
+            stock = f'clients=2 data.partition="iid" train.lr=0.03 out="{clone.parent}/stock"'
+            edited = call(*command, "--run-config", stock, cwd=clone, env=environment)
+            watching.set()  # The example starts Ray as any Flower app does.
+            example = call(
+                "flwr", "run", "examples/quickstart", "mine", "--stream", cwd=clone, env=environment
+            )
+            options = {"cwd": clone, "env": environment, "capture_output": True, "text": True}
+            refused = subprocess.run([*command, "--run-config", "train.lr=-1"], **options)
         finally:
             watching.set()
             for process in marked(home):  # The SuperLink that `flwr run` leaves running.
@@ -136,7 +160,12 @@ def test_the_literal_flwr_run_works_twice_and_leaves_git_clean(clone):
     assert (second["method"], second["clients"], second["rounds"]) == ("fedproto", 3, 2)
     assert "Round 20/20" in logs[0]
     assert len(list(clone.glob("runs/*/report.html"))) == 1
-    assert call("git", "status", "--porcelain", cwd=clone) == ""
+    assert "deprecated" not in logs[0]
+    learned = re.findall(r"Learned: (\S+)", edited)
+    assert len(learned) == 3 and min(map(float, learned)) > 0.7
+    assert float(re.search(r"nearest prototype: (\S+)", example)[1]) > 0.8
+    assert refused.returncode == 1 and "train.lr" in refused.stdout + refused.stderr
+    assert "Traceback" not in refused.stdout + refused.stderr
 
 
 def test_flowers_own_ray_stays_on_loopback():

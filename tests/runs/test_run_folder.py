@@ -130,3 +130,18 @@ def test_memory_is_flat_over_fifty_rounds(tmp_path):
     }
     FaultyGrid(simulated_nodes(2), measure).serve(tmp_path / "run", overrides)
     assert used[50] - used[10] < 50e6  # Keeping each upload would add 186 MB.
+
+
+def test_a_site_that_is_added_during_enrolment_takes_nobodys_place(sites, tmp_path):
+    def interrupt(grid, site, server_round, message):
+        if site == "1":
+            raise KeyboardInterrupt
+
+    settings = {"data.source": sites, "data.partition": "natural", "clients": 3, "rounds": 1}
+    with pytest.raises(KeyboardInterrupt):
+        FaultyGrid(simulated_nodes(3), interrupt).serve(tmp_path / "run", settings)
+    shutil.copytree(sites / "a", sites / "aa")
+    FaultyGrid(simulated_nodes(3)).serve(tmp_path / "run", settings, resume=True)
+    for name in "abc":
+        rows = (tmp_path / "run/clients" / name / "images.csv").read_text().splitlines()[1:]
+        assert rows and all(row.startswith(f"{sites / name}/") for row in rows)
