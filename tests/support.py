@@ -15,6 +15,7 @@ import fedsap_app
 from fedsap_app.config.registry import METHODS, traits_of
 from fedsap_app.engines.inline import InlineGrid
 from fedsap_app.engines.serving import serve
+from fedsap_app.protocol.messages import header
 
 ROOT = Path(__file__).parent.parent
 QUICK = {"report": False, "label-free.probe-epochs": 2, "label-free.fine-tune-epochs": 1}
@@ -100,6 +101,11 @@ def wait_for(condition, seconds=240):
 def site_node(root, name, **extra):
     paths = {"data-path": str(root / "data" / name), "state": str(root / "state" / name)}
     return {"site": name, **paths, "device": "cpu", "policy": json.dumps(LENIENT), **extra}
+
+
+def told(reply):
+    """All of a reply but its arrays, whether it is a result or an error."""
+    return reply.error.reason if reply.has_error() else header(reply, "body")
 
 
 class FaultyGrid(InlineGrid):

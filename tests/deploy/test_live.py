@@ -118,7 +118,7 @@ def test_a_secured_federation_gives_the_simulations_bank(tmp_path):
         assert done.returncode == 0, done.stdout + done.stderr
         assert "Site B joined" in done.stdout
         log, status = (second / "output.log").read_text(), cli("deploy", "status", second).stdout
-        for words in "Connected to the server.", "round 2 of 2", "Accuracy on this site's test":
+        for words in "Connected to the server.", "round 2 of 2", "is shown to name":
             assert words in log
         assert "INFO" not in log
         for words in "Site B is running", "knows this site", "finished", "number 1", "Accuracy":

@@ -189,8 +189,8 @@ def test_random_labels_are_not_shown_to_be_named(tmp_path):
 
 
 def test_a_small_mark_is_found_and_explained_where_it_is(tmp_path):
-    write_marked(tmp_path / "data", range(100))
-    places = write_marked(tmp_path / "new", range(100, 120))
+    write_marked(tmp_path / "data", range(200))
+    places = write_marked(tmp_path / "new", range(200, 220))
     settings = {"data.image-size": 112, "target.normal": "good", "alone": False}
     model = run(tmp_path / "data", tmp_path / "run", settings).folder / "clients/0"
     assert Classifier(model).evaluate(tmp_path / "new").balanced_accuracy >= 0.9

@@ -6,7 +6,7 @@ from fedsap_app import InputError
 from fedsap_app.protocol.messages import header
 from fedsap_app.runs.folder import RunFolder
 from tests.privacy.sites import LDA, allowing, serve, watched
-from tests.support import NAMES, write_class
+from tests.support import NAMES, told, write_class
 
 STRAY = "SURNAME_GIVEN 1961-03-04 recheck"
 
@@ -27,7 +27,7 @@ def test_a_stray_folders_name_stays_at_its_site(nodes, sites, tmp_path, caplog, 
     write_class(sites / "a" / STRAY, 0, 4, start=100)
     (sites / "a/one").rename(sites / "a/ONE")
     replies = watched(allowing(nodes, policy), tmp_path / "run", run)
-    said = " ".join(header(reply, "body") for reply in replies["a"])
+    said = " ".join(told(reply) for reply in replies["a"])
     assert "recheck" not in said and "ONE" not in said
     elsewhere = ["run", "state/b", "state/c", "state/a/latest"]
     files = [

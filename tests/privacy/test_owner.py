@@ -28,6 +28,7 @@ from tests.support import (
     FaultyGrid,
     checkpoint,
     small_run,
+    told,
     write_class,
 )
 
@@ -275,11 +276,11 @@ def test_under_noise_the_server_cannot_provoke_a_telling_failure(nodes, tmp_path
             task = json.loads(body)
             task["classes"].pop(name), task["settings"]["data"]["classes"].remove(name)
             message.content["config"]["body"] = json.dumps(task)
-            answers.append(header(grid.deliver(message), "body"))
+            answers.append(told(grid.deliver(message)))
         message.content["config"]["body"] = body
-        answers.append(header(honest := grid.deliver(message), "body"))
+        answers.append(told(honest := grid.deliver(message)))
         message.content["arrays"] = to_record({name: value[:2] for name, value in bank.items()})
-        answers.append(header(grid.deliver(message), "body"))
+        answers.append(told(grid.deliver(message)))
         return [honest]
 
     run = NOISY | UNMASKED | {"method": "fedproto", "model.adapter": 0}

@@ -16,7 +16,7 @@ from fedsap_app.privacy.policy import Policy
 from fedsap_app.protocol.messages import arrays_of, header, to_tensors
 from fedsap_app.server import secure_round
 from tests.privacy.sites import LDA, NOISY, allowing, default_nodes, serve
-from tests.support import checkpoint, same, small_run, write_class
+from tests.support import checkpoint, same, small_run, told, write_class
 
 SHORT = {"data.image-size": 8, "alone": False, "rounds": 2}
 
@@ -65,7 +65,7 @@ def test_nor_does_a_site_open_both_sums(nodes, tmp_path, run):
     request["seal"] = json.loads(header(late.replies[0], "body"))["seal"]
     opening.content["config"]["body"] = json.dumps(request)
     with late.grid.running():
-        assert "already in a total of a, b" in header(late.grid.deliver(opening), "body")
+        assert "already in a total of a, b" in told(late.grid.deliver(opening))
 
 
 def test_nor_does_it_join_two_without_seals(nodes, tmp_path):
@@ -177,4 +177,4 @@ def test_a_noisy_release_is_one_upload_whatever_snapshot_the_server_names(nodes,
 
     run = NOISY | {"method": "fedproto", "model.adapter": 0}
     serve(allowing(nodes, {"counts-on": "a,b,c"}), tmp_path / "run", run, again)
-    assert "already in a total of a, b, c" in header(answers[2], "body")
+    assert "already in a total of a, b, c" in told(answers[2])

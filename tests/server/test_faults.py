@@ -29,6 +29,7 @@ from tests.support import (
     same,
     site_node,
     small_run,
+    told,
     write_class,
 )
 
@@ -261,7 +262,7 @@ def test_the_server_cannot_steer_a_site_out_of_its_state_folder(nodes, tmp_path)
 def test_file_names_and_withheld_counts_stay_at_the_site(nodes, sites, tmp_path):
     def everything_said(grid, site, server_round, message):
         reply = grid.deliver(message)
-        said.append(reply.content["config"]["body"])
+        said.append(told(reply))
         return [reply]
 
     said = []

@@ -7,7 +7,7 @@ from fedsap_app.common.errors import RunError
 from fedsap_app.inference.history import ModelHistory
 from fedsap_app.protocol.messages import arrays_of, header
 from tests.privacy.sites import LDA, allowing, default_nodes, serve, watched
-from tests.support import FROZEN, LENIENT, TUNED, write_class
+from tests.support import FROZEN, LENIENT, TUNED, told, write_class
 from tests.tasks.data import LABELS, SITES, unmarked, write_leaves, write_table
 
 AIMED = LDA | {"target.class": "zero", "target.sensitivity": 0.9}
@@ -31,7 +31,7 @@ def test_several_labels_and_a_target_leave_only_masked(tmp_path):
     rows, nodes = write_leaves(tmp_path), default_nodes(tmp_path, SITES)
     for node in nodes:
         own = [row for row in unmarked(rows) if row["site"] == node["site"]]
-        node["data"] = str(write_table(tmp_path / f"{node['site']}.csv", own))
+        node["data-path"] = str(write_table(tmp_path / f"{node['site']}.csv", own))
     settings = LDA | {"data.classes": LABELS, "data.task": "multi-label", "target.sensitivity": 0.9}
     replies = watched(nodes, tmp_path / "run", settings)
     assert [list(sent) for reply in replies["east"] if (sent := arrays_of(reply))] == [
@@ -68,7 +68,7 @@ def test_other_methods_go_on_without_it(with_newcomer, tmp_path, caplog):
 
 def test_a_site_whose_label_column_is_empty_is_named_once(with_newcomer, tmp_path, caplog):
     rows = [{"path": str(path), "label": ""} for path in (tmp_path / "data/new").iterdir()]
-    with_newcomer[3]["data"] = str(write_table(tmp_path / "new.csv", rows))
+    with_newcomer[3]["data-path"] = str(write_table(tmp_path / "new.csv", rows))
     serve(with_newcomer, tmp_path / "run", LDA)
     assert caplog.text.count("new.csv") <= 2
     assert "line " not in caplog.text
@@ -86,7 +86,7 @@ def test_a_server_gets_no_upload_from_it_by_asking(with_newcomer, tmp_path):
             return answers[-1:]
 
     serve(with_newcomer, tmp_path / "run", LDA, ask_for_counts)
-    assert "has no labels to count by" in header(answers[0], "body")
+    assert "has no labels to count by" in told(answers[0])
     assert not arrays_of(answers[0])
 
 

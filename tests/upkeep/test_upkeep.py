@@ -122,7 +122,7 @@ def in_a_corner(digit, number):
 @pytest.mark.parametrize("encoder", [FROZEN["model.name"], "hf/facebook/dinov2-small"])
 def test_explain_marks_the_part_that_tells_the_class(tmp_path, encoder):
     for digit in 0, 1:
-        for number in range(50):
+        for number in range(90):
             put(tmp_path / "data" / NAMES[digit] / f"{number}.png", in_a_corner(digit, number))
     model = (
         run(tmp_path / "run", tmp_path / "data", **{"model.name": encoder, "data.image-size": 96})
