@@ -58,7 +58,7 @@ def closing_table(summary: Mapping[str, Any], settings: Settings, progress: Prog
         lines += [*table(rows if len(rows) <= LONGEST_TABLE else [rows[0], rows[-1]]), ""]
         found = site_models(summary) if by_site else {}
         if found and len(found) <= MOST_COLUMNS:
-            lines += _if_short(found_rows(found, summary["classes"]), "The classes found")
+            lines += _if_short(found_rows(found, summary["classes"]), "The shares that are found")
         if gains(summary) and by_site:
             lines += _if_short(gain_rows(summary), "Each site's gains")
         lines += _if_short(class_rows(summary), "Each class's results") if by_site else []

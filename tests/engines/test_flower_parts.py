@@ -207,6 +207,6 @@ def test_a_local_run_is_checked_and_gets_absolute_paths(declared, sites, monkeyp
         ("train.momentum", 0.9, "set="),
         ("rounds", -1, "rounds"),
     ]
-    for key, value, remedy in mistakes:
+    for key, value, remedy in [*mistakes, ("data.source", "nowhere", "there is no")]:
         with pytest.raises(InputError, match=remedy):
             complete(declared, {key: value})

@@ -42,6 +42,13 @@ def namesake_warning(source: str) -> list[str]:
     return []
 
 
+def check_exists(source: str) -> None:
+    if source != BUILT_IN and not hub.hub_id(source):
+        path = Path(absolute_source(source))
+        if not path.exists():
+            raise InputError(f"data.source: there is no {path}. {_nearest(path)}")
+
+
 def open_source(data: DataSettings, one_site: bool = False) -> Dataset:
     """With `one_site`, the data is a real site's, where a guess about folders is not safe."""
     prune_cache(cache_limit_gb(), IN_USE_SECONDS)
@@ -50,8 +57,7 @@ def open_source(data: DataSettings, one_site: bool = False) -> Dataset:
     if repository := hub.hub_id(data.source):
         return _from_arrays(_digest(repository), repository, lambda: hub.read_hub(repository), data)
     path = Path(absolute_source(data.source))
-    if not path.exists():
-        raise InputError(f"data.source: there is no {path}. {_nearest(path)}")
+    check_exists(data.source)
     if not data.labels and (found := _array_files(path)):
         files, read = found
         for file in files:

@@ -1,12 +1,12 @@
 """Checking and completing `flwr run . local-simulation` before it is submitted."""
 
 import shlex
-from pathlib import Path
 
 from fedsap_app.common.errors import InputError, suggest
 from fedsap_app.common.hardware import WORKERS_PER_GPU, count_gpus
 from fedsap_app.config.loading import is_meant_as_setting
 from fedsap_app.config.schema import DEFAULT_CLIENTS
+from fedsap_app.data.sources.opening import check_exists
 from fedsap_app.flower.local_connection import Config
 from fedsap_app.runs.folder import RunFolder
 from fedsap_app.runs.resolving import resolve
@@ -25,10 +25,10 @@ def complete(declared: Config, typed: Config) -> tuple[Config, Config]:
         raise InputError(f"Unknown key {key!r} in --run-config. {suggest(key, declared)}")
     config = declared | typed
     settings, resume = settings_from(config, typed), str(config.get("resume") or "")
-    folder: Path
     if resume:
         folder = RunFolder.at(resume).path
     else:
+        check_exists(settings.data.source)
         settings = resolve(settings)
         folder = RunFolder.fresh(str(config.get("out") or ""), settings.method).path
     is_setting = {override.partition("=")[0] for override in overrides_in(config, typed)}
