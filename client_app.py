@@ -13,7 +13,7 @@ app = ClientApp(mods=[guard_mod])
 @app.train()
 def train(message: Message, context: Context) -> Message:
     client = round_for(message, context)  # A real site checks the run against its policy here.
-    client.prepare()  # Load the images and the model, and take in the bank.
+    client.prepare()  # Load the images and the model, take in the bank, score if asked.
     metrics = client.train()  # Cross-entropy, plus the method's losses at the server's weights.
     return Message(client.reply(metrics), reply_to=message)  # Under FedSAP: the class means.
 
@@ -33,7 +33,7 @@ def join(message: Message, context: Context) -> Message:
 
 @app.query("open")
 def unseal(message: Message, context: Context) -> Message:
-    """In a secure sum, once every site's masked upload has arrived."""
+    """In a secure sum: let the server read the total, now that every upload has arrived."""
     return Message(open_seal(message, context), reply_to=message)
 
 

@@ -4,6 +4,8 @@ Under FedSAP every site trains a model of its own, and sends only prototypes: th
 vector of each of its classes. The strategy averages those into a bank. It sends the bank back with
 the weights of two losses. Alignment draws features to their class's prototype, and rises over the
 rounds, since early prototypes are poor. Separation keeps them from the other classes' prototypes.
+
+    flwr run . local-simulation --stream --run-config 'method="fedproto" clients=4'
 """
 
 from flwr.app import Context
@@ -17,13 +19,14 @@ app = ServerApp()
 @app.main()
 def main(grid: Grid, context: Context) -> None:
     with fedsap_app.open_run(grid, context) as run:
-        # The setting `method` names the class: fedsap_app.FedSAP by default, or FedProto, FedAvg...
-        # Each has a file in fedsap_app/methods.
+        # The setting `method` names the class: "fedsap" gives fedsap_app.FedSAP, and "fedproto"
+        # gives fedsap_app.FedProto. Each has a file in fedsap_app/methods.
         method = fedsap_app.load_method(run.settings.method)
         strategy = method(run.settings, run.folder, run.resume)
-        strategy.start(grid)
+        strategy.start(grid)  # It has its first arrays and its rounds from the settings.
 
-        # One of Flower's own strategies can take the place of those three lines:
+        # One of Flower's own strategies can take the place of those three lines. The ClientApp
+        # stays as it is, and each client writes its model after the last round.
         #
         # from flwr.serverapp.strategy import FedAvg
         # FedAvg().start(grid, fedsap_app.initial_arrays(context), run.settings.num_rounds)

@@ -123,7 +123,7 @@ class FaultyGrid(InlineGrid):
         replies = []
         for message in [self.inbox.pop(i) for i in message_ids if i in self.inbox]:
             config = self.nodes[message.metadata.dst_node_id]
-            site = config.get("site") or str(config["partition-id"])
+            site = config.get("site") or str(config.get("partition-id"))
             server_round = int(message.metadata.group_id or 0)
             self.log.append((site, server_round, message))
             faulty = self.fault and self.fault(self, site, server_round, message)

@@ -8,6 +8,7 @@ import secrets
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -33,6 +34,17 @@ from fedsap_app.runs.folder import changed_settings
 SETTINGS = "settings.json"
 SETTLED_LATER = ("alone=", "clients=", "model.tuned-blocks=")  # By the server, after enrolment.
 DECIDED_HERE = (*Description.model_fields, "layout")
+NODE_KEYS: tuple[str, ...] = (
+    "data-path",
+    "site",
+    "state",
+    "records",
+    "identity",
+    "peers",
+    "policy",
+    "description",
+)
+NODE_KEYS += ("device", "threads", "weights", "number")
 NodeConfig = Mapping[str, bool | float | int | str]
 Kind = TypeVar("Kind", bound=BaseModel)
 
@@ -46,6 +58,29 @@ class Owner:
     @property
     def has_site_yaml(self) -> bool:
         return "policy" in self.node
+
+    def check_keys(self) -> None:
+        """A misspelt key would drop a protection. Unlike ones may be for another Flower app."""
+        known = [*NODE_KEYS, *(f"policy.{field.alias}" for field in Policy.model_fields.values())]
+        for key in self.node:
+            if key in NODE_KEYS or key.startswith(("policy.", "data.")):
+                continue
+            meant = [name for name in known if name == f"policy.{key}"]
+            if meant := meant or get_close_matches(key, known, n=1, cutoff=0.8):
+                raise PublicError(f"its --node-config has the key {key}. Did you mean {meant[0]}?")
+
+    def check_has_ledger(self) -> None:
+        if not (self.path("records") or self.path("state")):
+            raise PublicError(
+                "privacy.epsilon needs a record of its budget that outlasts a move of its images. "
+                """Have its owner add state="FOLDER" to its --node-config."""
+            )
+
+    def without_paths(self, text: str) -> str:
+        """The default state folder is named after the user and the images."""
+        if self.path("data-path") and not self.path("state"):
+            return text.replace(str(self.state), "STATE")
+        return text
 
     def path(self, key: str) -> Path | None:
         return Path(str(self.node[key])).expanduser().resolve() if self.node.get(key) else None

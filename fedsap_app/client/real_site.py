@@ -63,6 +63,7 @@ class RealSite(Site):
     @classmethod
     def of(cls, node: NodeConfig, request: Request) -> "RealSite":
         owner = Owner(node)
+        owner.check_keys()
         policy, source, state = owner.policy, owner.source, owner.state
         model_name = request.settings.model.name_of(int(node.get("number", 0)))
         settings = checked_settings(
@@ -78,6 +79,7 @@ class RealSite(Site):
             )
         check_experiment(state, request, settings)
         if settings.privacy.epsilon:
+            owner.check_has_ledger()
             listed = request.classes if isinstance(request, Task) else None
             class_names.check_public_classes(settings.data, listed)
         private_folder(state)
@@ -122,6 +124,7 @@ class RealSite(Site):
         problem = describe(error) or unknown
         if is_noisy and not isinstance(error, PublicError):
             problem = Problem("it failed. Its own log says why.")
+        problem = replace(problem, text=Owner(node).without_paths(problem.text))
         if enrolling:  # The server has no name for it yet.
             name = "unnamed"
             with suppress(FedSAPError, OSError):

@@ -30,10 +30,11 @@ from fedsap_app.models.network import Network, build_network
 from fedsap_app.models.planning import plan_model
 from fedsap_app.models.weights import locate_weights
 from fedsap_app.privacy.classes import spelt_by_key
+from fedsap_app.protocol.events import warn
 from fedsap_app.protocol.messages import Request, Task, arrays_of, header, to_record, to_tensors
 from fedsap_app.runs.folder import RunFolder
 from fedsap_app.runs.resolving import resolve
-from fedsap_app.runs.run_config import settings_from
+from fedsap_app.runs.run_config import ON_SERVER, settings_from
 
 AVERAGING = "fedavg"
 
@@ -46,6 +47,12 @@ def initial_arrays(context: Context) -> ArrayRecord:
 
         FedAvg().start(grid, initial_arrays(context), num_rounds=20)
     """
+    on_server = context.state.config_records.get(ON_SERVER)
+    if on_server and on_server["settings"] != settings_from(context.run_config).model_dump_json():
+        raise InputError(
+            "Under Flower's own strategies, sites cannot tell a typed default from the one in "
+            'pyproject.toml, and would use the preset\'s value. Give it in set, as set="rounds=20".'
+        )
     request = _request(context)
     settings, name = resolve(request.settings), request.settings.model.name[0]
     RunFolder.fresh(request.run_folder, AVERAGING)
@@ -90,6 +97,9 @@ class StockRound(ClientRound):
             raise PublicError("it needs data.classes in the run config, with all of its classes.")
         done, method = int(header(message, "server-round")), load_method(AVERAGING)
         trains = message.metadata.message_type == MessageType.TRAIN
+        if trains and done == 1:
+            for note in joined.notes:
+                warn(note)
         task = Task(
             **dict(request),
             round=done if trains else done + 1,
@@ -148,4 +158,5 @@ def _as_averaging(settings: Settings) -> Settings:
             "Flower's own strategies cannot use privacy.secure-sum or privacy.epsilon. Leave that "
             "out, or use one of FedSAP's methods."
         )
-    return override(settings, {"method": AVERAGING, "privacy.secure-sum": False, "alone": False})
+    changes = {"method": AVERAGING, "privacy.secure-sum": False, "alone": False}
+    return override(settings, changes | {"rounds": settings.num_rounds})

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from logging import ERROR
 from pathlib import Path
 
-from flwr.app import Context, RecordDict
+from flwr.app import ConfigRecord, Context, RecordDict
 from flwr.serverapp import Grid
 
 from fedsap_app.common.entry_files import SERVER_APP, load_app
@@ -28,7 +28,7 @@ from fedsap_app.protocol.events import (
 )
 from fedsap_app.runs.folder import RunFolder
 from fedsap_app.runs.location import RunLocation
-from fedsap_app.runs.run_config import RunConfig, run_config_for, settings_from
+from fedsap_app.runs.run_config import ON_SERVER, RunConfig, run_config_for, settings_from
 from fedsap_app.server.names import server_folder
 
 
@@ -56,6 +56,7 @@ def open_run(grid: Grid, context: Context) -> Iterator[OpenRun]:
                 run = stack.enter_context(_deployed(grid, config, server, first_attempt, log))
             else:
                 run = _run_of(config, grid)
+        context.state[ON_SERVER] = ConfigRecord({"settings": run.settings.model_dump_json()})
         try:
             yield run
         except OSError as error:

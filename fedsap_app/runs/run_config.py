@@ -10,6 +10,7 @@ from fedsap_app.config.schema import DEFAULT_CLIENTS, DEFAULT_ROUNDS, Settings
 from fedsap_app.runs.folder import RunFolder
 
 RunConfig = Mapping[str, bool | float | int | str]
+ON_SERVER = "fedsap"  # The record of a ServerApp's state that holds its settings.
 
 
 def settings_from(config: RunConfig, typed: Collection[str] = ()) -> Settings:

@@ -12,15 +12,17 @@ from flwr.clientapp.mod import arrays_size_mod, fixedclipping_mod
 from flwr.serverapp import strategy as stock
 
 import fedsap_app
-from fedsap_app import Classifier, FedSAPStrategy, InputError, initial_arrays
+from fedsap_app import Classifier, FedSAPStrategy, InputError, RunError, initial_arrays
 from fedsap_app.common import entry_files
 from fedsap_app.config.loading import as_keys
 from fedsap_app.engines.flwr_run.local_run import complete
 from fedsap_app.engines.inline import InlineGrid, simulated_nodes
+from fedsap_app.engines.serving import serve
 from fedsap_app.privacy import audit
 from fedsap_app.protocol.messages import to_record, to_tensors
+from fedsap_app.runs.folder import RunFolder
 from fedsap_app.runs.run_config import overrides_in, settings_from
-from tests.support import ROOT, checkpoint, digits, same, site_node, small_run
+from tests.support import FROZEN, ROOT, FaultyGrid, checkpoint, digits, same, site_node, small_run
 
 DIGITS = {"clients": 2, "data.partition": "iid", "device": "cpu", "train.lr": 0.03, "rounds": 3}
 SITES = {"data.classes": "zero,one,two,three", "device": "cpu", "rounds": 1}
@@ -210,3 +212,49 @@ def test_a_local_run_is_checked_and_gets_absolute_paths(declared, sites, monkeyp
     for key, value, remedy in [*mistakes, ("data.source", "nowhere", "there is no")]:
         with pytest.raises(InputError, match=remedy):
             complete(declared, {key: value})
+
+
+@pytest.mark.parametrize(
+    ("keys", "settings", "words"),
+    [
+        ({"epsilon": 1}, {}, "Did you mean policy.epsilon"),
+        ({"peer": "peers"}, {}, "Did you mean peers"),
+        ({"policy.wieghts": True}, {}, "bad policy.wieghts"),
+        ({}, FROZEN | {"method": "fedlda", "privacy.epsilon": 4}, 'add state="FOLDER"'),
+    ],
+)
+def test_a_plain_node_refuses_what_would_drop_a_protection(
+    sites, tmp_path, monkeypatch, keys, settings, words
+):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "home"))
+    nodes = [{"data-path": str(sites / name), **keys} for name in "ab"]
+    with pytest.raises(InputError, match=words):
+        FaultyGrid(nodes).serve(tmp_path / "run", SITES | {"privacy.secure-sum": True} | settings)
+
+
+def test_a_plain_node_needs_only_its_images_and_keeps_its_paths(sites, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "home"))
+    nodes = [{"data-path": str(sites / name), "batch-size": 8} for name in "ab"]
+    settings = SITES | {"privacy.secure-sum": True}
+    FaultyGrid(nodes).serve(tmp_path / "run", settings)
+    assert len(list(tmp_path.glob("home/fedsap/*/latest"))) == 2
+    for snapshot in tmp_path.glob("home/fedsap/*/2*/**/1-*.safetensors"):
+        snapshot.unlink()
+    with pytest.raises(RunError, match="The snapshot STATE/") as failure:
+        longer = RunFolder(tmp_path / "run").settings_to_resume(["rounds=2", "wait=3"])
+        with FaultyGrid(nodes).running() as grid:
+            serve(grid, longer, tmp_path / "run", resume=True)
+    assert "home" not in str(failure.value)
+
+
+def test_clients_of_a_stock_strategy_count_the_rounds_as_the_server_does(sites, tmp_path):
+    config = {"preset": "own-images", "data.source": str(sites), "out": str(tmp_path / "run")}
+    config |= {"data.image-size": 28, "device": "cpu"}
+    grid, context = (
+        InlineGrid(fedsap_app.client_app, simulated_nodes(3)),
+        Context(1, 0, {}, RecordDict(), config),
+    )
+    grid.run_config = config
+    with grid.running(), fedsap_app.open_run(grid, context) as run:
+        stock.FedAvg().start(grid, initial_arrays(context), run.settings.num_rounds)
+    assert len(Classifier(tmp_path / "run/clients/a").classes) == 4
