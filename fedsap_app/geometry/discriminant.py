@@ -15,7 +15,6 @@ from fedsap_app.geometry.bank import class_sums
 from fedsap_app.geometry.rules import RULED_OUT
 
 PROBES = 16
-ROWS_AT_ONCE = 4096  # A copy of all features in float64 would be most of the memory in use.
 PRIOR_IMAGES_PER_FEATURE = 3  # What the sphere that a covariance is shrunk to counts for.
 
 
@@ -27,12 +26,9 @@ class Moments(Record):
 
     @classmethod
     def of(cls, features: Tensor, labels: Tensor, num_classes: int) -> Self:
-        def of_some(some: Tensor, their_labels: Tensor) -> Self:
-            some = some.double()
-            sums, counts = class_sums(some, their_labels, num_classes)
-            return cls(counts, sums, upper_triangle(some.T @ some))
-
-        return total(map(of_some, features.split(ROWS_AT_ONCE), labels.split(ROWS_AT_ONCE)))
+        features = features.double()
+        sums, counts = class_sums(features, labels, num_classes)
+        return cls(counts, sums, upper_triangle(features.T @ features))
 
     @classmethod
     def empty(cls, num_classes: int, dim: int) -> Self:
