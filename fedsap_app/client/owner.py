@@ -24,6 +24,7 @@ from fedsap_app.common.stored import RESTORE, read_stored
 from fedsap_app.config import plugins
 from fedsap_app.config.registry import load_method
 from fedsap_app.config.schema import DataSettings, Description, OwnData, Settings
+from fedsap_app.config.section import put_nested
 from fedsap_app.config.traits import Traits
 from fedsap_app.migrations.settings import stored_settings
 from fedsap_app.privacy import audit
@@ -34,7 +35,7 @@ from fedsap_app.runs.folder import changed_settings
 SETTINGS = "settings.json"
 SETTLED_LATER = ("alone=", "clients=", "model.tuned-blocks=")  # By the server, after enrolment.
 DECIDED_HERE = (*Description.model_fields, "layout")
-NODE_KEYS: tuple[str, ...] = (
+NODE_KEYS = (
     "data-path",
     "site",
     "state",
@@ -43,8 +44,11 @@ NODE_KEYS: tuple[str, ...] = (
     "peers",
     "policy",
     "description",
+    "device",
+    "threads",
+    "weights",
+    "number",
 )
-NODE_KEYS += ("device", "threads", "weights", "number")
 NodeConfig = Mapping[str, bool | float | int | str]
 Kind = TypeVar("Kind", bound=BaseModel)
 
@@ -60,7 +64,10 @@ class Owner:
         return "policy" in self.node
 
     def check_keys(self) -> None:
-        """A misspelt key would drop a protection. Unlike ones may be for another Flower app."""
+        """Refuse a key that looks like a misspelling of ours, since it could drop a protection.
+
+        Any other key may be meant for another Flower app.
+        """
         known = [*NODE_KEYS, *(f"policy.{field.alias}" for field in Policy.model_fields.values())]
         for key in self.node:
             if key in NODE_KEYS or key.startswith(("policy.", "data.")):
@@ -77,7 +84,7 @@ class Owner:
             )
 
     def without_paths(self, text: str) -> str:
-        """The default state folder is named after the user and the images."""
+        """The text without the default state folder, which names the user and the images."""
         if self.path("data-path") and not self.path("state"):
             return text.replace(str(self.state), "STATE")
         return text
@@ -95,7 +102,7 @@ class Owner:
 
     @property
     def state(self) -> Path:
-        """By default each folder of images has its own, which outlasts the node."""
+        """The site's state folder. By default each folder of images has its own."""
         if given := self.path("state"):
             return given
         home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
@@ -104,7 +111,7 @@ class Owner:
 
     @property
     def name(self) -> str:
-        """By default one is drawn, and kept. A path or a host's name could say too much."""
+        """The site's name. The default is drawn once, since a path could say too much."""
         if given := tidy(str(self.node.get("site", ""))):
             return given
         private_folder(self.state)
@@ -125,15 +132,11 @@ class Owner:
         return self._section(OwnData, "description", "data")
 
     def _section(self, kind: type[Kind], whole: str, name: str) -> Kind:
-        """From JSON under the key `whole`, or from keys below `name`, such as `policy.weights`."""
+        """Read a section from the JSON under the key `whole`, and from keys like `name.KEY`."""
         values = json.loads(str(self.node.get(whole) or "{}"))
         for key, value in self.node.items():
             if key.startswith(f"{name}."):
-                *groups, leaf = key.split(".")[1:]
-                place = values
-                for group in groups:
-                    place = place.setdefault(group, {})
-                place[leaf] = value
+                put_nested(values, key.split(".")[1:], value)
         try:
             return kind.model_validate(values)
         except ValidationError as error:
@@ -220,13 +223,7 @@ def log_reply(context: Context, message: Message, reply: Message) -> None:
     settings, number = asked.get("settings"), asked.get("round")
     if header(message, "server-round").isdecimal():
         number = int(header(message, "server-round"))
-    if reply.has_error():
-        kind, text = Problem.__name__, json.dumps({"text": reply.error.reason})
-    elif not (kind := header(reply, "kind")):
-        metrics = {name: dict(record) for name, record in reply.content.metric_records.items()}
-        kind, text = "Outcome", json.dumps(metrics)
-    else:
-        text = header(reply, "body")
+    kind, text = _kind_and_text(reply)
     entry = audit.Entry(
         experiment=str(asked.get("experiment", stock_experiment(context))),
         round=number if isinstance(number, int) else None,
@@ -246,3 +243,13 @@ def log_reply(context: Context, message: Message, reply: Message) -> None:
         ],
     )
     audit.append(folder, entry)
+
+
+def _kind_and_text(reply: Message) -> tuple[str, str]:
+    """All of a reply but its arrays, as the audit log holds it."""
+    if reply.has_error():
+        return Problem.__name__, json.dumps({"text": reply.error.reason})
+    if kind := header(reply, "kind"):
+        return kind, header(reply, "body")
+    metrics = {name: dict(record) for name, record in reply.content.metric_records.items()}
+    return "Outcome", json.dumps(metrics)

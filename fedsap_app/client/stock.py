@@ -31,7 +31,15 @@ from fedsap_app.models.planning import plan_model
 from fedsap_app.models.weights import locate_weights
 from fedsap_app.privacy.classes import spelt_by_key
 from fedsap_app.protocol.events import warn
-from fedsap_app.protocol.messages import Request, Task, arrays_of, header, to_record, to_tensors
+from fedsap_app.protocol.messages import (
+    Enrolment,
+    Request,
+    Task,
+    arrays_of,
+    header,
+    to_record,
+    to_tensors,
+)
 from fedsap_app.runs.folder import RunFolder
 from fedsap_app.runs.resolving import resolve
 from fedsap_app.runs.run_config import ON_SERVER, settings_from
@@ -72,29 +80,11 @@ class StockRound(ClientRound):
 
     @classmethod
     def of(cls, message: Message, context: Context) -> "StockRound":
-        if not header(message, "server-round").isdecimal():
-            raise PublicError("its message has no server-round in a ConfigRecord named config.")
-        if header(message, "proximal-mu"):
-            raise PublicError("it does not train with proximal-mu. Use method=fedprox instead.")
-        node, config = context.node_config, context.run_config
-        names_a_file = config.get("resume") or config.get("preset") not in (None, "", *presets())
-        if kind_of(node) is RealSite and names_a_file and not config.get("config"):
-            raise PublicError("it reads no file that a server names. Use a preset from conf/.")
+        _check_message(message, context)
+        node = context.node_config
         request = _request(context)
         joined = enrolment.prepare(node, request)
-        if not (profile := joined.profile):
-            raise InputError(
-                f"it has no images, since the run has {joined.clients} clients for {joined.nodes} "
-                f"nodes. Add --federation-config 'num-supernodes={joined.clients}'."
-            )
-        if not profile.learns:
-            raise PublicError("it has no labelled images.")
-        data = request.settings.data
-        classes = spelt_by_key(data.classes, data)
-        if profile.mode.fixed_clients and not classes:
-            classes = class_names(request)
-        if not profile.classes.keys() <= classes.keys():
-            raise PublicError("it needs data.classes in the run config, with all of its classes.")
+        classes = _classes_of(request, joined)
         done, method = int(header(message, "server-round")), load_method(AVERAGING)
         trains = message.metadata.message_type == MessageType.TRAIN
         if trains and done == 1:
@@ -105,7 +95,7 @@ class StockRound(ClientRound):
             round=done if trains else done + 1,
             learner=plugins.path_of(method.learner),
             options=plugins.path_of(method.Options),
-            classes={key: classes[key] for key in sorted(classes, key=natural_order)},
+            classes=classes,
             snapshot=None,
             train=trains,
             evaluate=not trains,
@@ -114,7 +104,7 @@ class StockRound(ClientRound):
         return cls(task, arrays_of(message), node)
 
     def read_arrays(self) -> Tensors:
-        """The counters of batch norm are not sent, since those strategies would average them."""
+        """The weights that arrived, with this client's own batch-norm counters, which stay here."""
         network, sent = self.learner.network, to_tensors(self.arrays)
         shapes = {name: tensor.shape for name, tensor in _weights_of(network).items()}
         if {name: tensor.shape for name, tensor in sent.items()} != shapes:
@@ -136,6 +126,35 @@ class StockRound(ClientRound):
         found = {"num-examples": len(self.learner.data.train), **metrics}
         arrays = ArrayRecord({name: upload[name] for name in self.arrays})
         return RecordDict({"arrays": arrays, "metrics": MetricRecord(dict(found))})
+
+
+def _check_message(message: Message, context: Context) -> None:
+    if not header(message, "server-round").isdecimal():
+        raise PublicError("its message has no server-round in a ConfigRecord named config.")
+    if header(message, "proximal-mu"):
+        raise PublicError("it does not train with proximal-mu. Use method=fedprox instead.")
+    node, config = context.node_config, context.run_config
+    names_a_file = config.get("resume") or config.get("preset") not in (None, "", *presets())
+    if kind_of(node) is RealSite and names_a_file and not config.get("config"):
+        raise PublicError("it reads no file that a server names. Use a preset from conf/.")
+
+
+def _classes_of(request: Request, joined: Enrolment) -> dict[str, str]:
+    """The run's classes in the model's order. Raises if this node cannot train on them."""
+    if not (profile := joined.profile):
+        raise InputError(
+            f"it has no images, since the run has {joined.clients} clients for {joined.nodes} "
+            f"nodes. Add --federation-config 'num-supernodes={joined.clients}'."
+        )
+    if not profile.learns:
+        raise PublicError("it has no labelled images.")
+    data = request.settings.data
+    classes = spelt_by_key(data.classes, data)
+    if profile.mode.fixed_clients and not classes:
+        classes = class_names(request)
+    if not profile.classes.keys() <= classes.keys():
+        raise PublicError("it needs data.classes in the run config, with all of its classes.")
+    return {key: classes[key] for key in sorted(classes, key=natural_order)}
 
 
 def _weights_of(network: Network) -> Tensors:

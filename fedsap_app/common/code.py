@@ -9,7 +9,7 @@ from fedsap_app.common.files import PACKAGE
 
 
 def installed_code() -> dict[str, bytes]:
-    """That of the package, without the entry files that a wheel puts in it."""
+    """The package's Python files, without the entry files that a wheel puts in it."""
     paths = {path.relative_to(PACKAGE).as_posix(): path for path in PACKAGE.rglob("*.py")}
     return {name: path.read_bytes() for name, path in paths.items() if name not in ENTRY_FILES}
 

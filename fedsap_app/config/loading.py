@@ -14,6 +14,7 @@ from fedsap_app.config import plugins
 from fedsap_app.config.mistakes import explain
 from fedsap_app.config.registry import short_name
 from fedsap_app.config.schema import Settings
+from fedsap_app.config.section import put_nested
 from fedsap_app.config.study import Study
 from fedsap_app.config.yaml_text import parse_yaml, read_yaml
 from fedsap_app.migrations.keys import with_todays_keys
@@ -163,11 +164,7 @@ def _parse_overrides(overrides: Overrides) -> Mapping[str, Any]:
 def _validate(base: dict[str, Any], overrides: Overrides) -> Settings:
     nested: dict[str, Any] = {}
     for key, value in (base | _flatten(_parse_overrides(overrides))).items():
-        *parents, leaf = key.split(".", 1 if key.startswith("custom.") else 2)
-        place = nested
-        for parent in parents:
-            place = place.setdefault(parent, {})
-        place[leaf] = value
+        put_nested(nested, key.split(".", 1 if key.startswith("custom.") else 2), value)
     try:
         return Settings.model_validate(nested)
     except ValidationError as error:

@@ -1,6 +1,7 @@
 """The base of every group of settings."""
 
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Self
 
@@ -90,3 +91,11 @@ def _numbers(value: Any) -> Any:
 Channels = Annotated[tuple[PositiveInt, ...], Field(max_length=3), BeforeValidator(_numbers)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_split_commas)]
 Window = Annotated[tuple[float, float], BeforeValidator(_low_then_high)]
+
+
+def put_nested(values: dict[str, Any], path: Sequence[str], value: object) -> None:
+    """Set `values[a][b]` for the path a, b, and make the dicts on the way."""
+    *parents, leaf = path
+    for parent in parents:
+        values = values.setdefault(parent, {})
+    values[leaf] = value

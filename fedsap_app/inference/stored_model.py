@@ -61,7 +61,7 @@ class Scored:
 
 
 def _is_one_image(array: np.ndarray) -> bool:
-    """As opposed to several. Nobody's images are as narrow as a pixel has channels."""
+    """Whether it is H×W or H×W×C. No stack of grey images is only four pixels wide."""
     return array.ndim == 2 or (array.ndim == 3 and array.shape[2] <= 4)
 
 

@@ -12,6 +12,7 @@ from pydantic import (
 )
 
 from fedsap_app.config.section import MethodOptions, spelt
+from fedsap_app.geometry.curriculum import USUAL_SHARES
 
 Layer = Annotated[
     str, spelt("fedcmd.layer", r"fc[1-9][0-9]*|classifier", "fc1, fc2 and so on, or classifier")
@@ -60,7 +61,7 @@ class FedProtoOptions(MethodOptions, key="fedproto"):
 
 
 class FedSAPOptions(Schedule, FedProtoOptions, key="fedsap"):
-    default_span = (0.2, 1.0)
+    default_span = USUAL_SHARES
     separation: NonNegativeFloat = 0.1
     scale: PositiveFloat = 32.0
 

@@ -113,6 +113,7 @@ class Dinov2(nn.Module):
         return F.pad(self._pos_embed(self.patch_embed(images)), (0, 0, RUNNING_SUMS, 0))
 
     def advance(self, state: Tensor, blocks: range) -> Tensor:
+        """Run these blocks on what `begin` gave, and add their share of the summaries."""
         class_tokens, spreads, x = state[:, :1], state[:, 1:2], state[:, RUNNING_SUMS:]
         depths = [math.ceil(len(self.blocks) * third / 3) for third in (1, 2, 3)]
         for number in blocks:
@@ -124,6 +125,7 @@ class Dinov2(nn.Module):
         return torch.cat([class_tokens, spreads, x], 1)
 
     def finish(self, state: Tensor) -> Tensor:
+        """The state after the last block, in the form that `tokens` describes."""
         last = self.norm(state[:, RUNNING_SUMS:])
         return torch.cat([last[:, :1], state[:, :RUNNING_SUMS], last[:, 1:]], 1)
 

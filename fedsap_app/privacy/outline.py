@@ -45,8 +45,9 @@ def leading(scatter: Tensor, directions: int) -> Tensor:
 
 
 def outline_of_patches(exact: TokenSums, of_means: TokenSums, groups: int) -> TokenSums:
-    """`of_means` are the sums of the same images, each with its mean patch as its only one.
+    """The sums with only an outline of the patches' scatter.
 
+    `of_means` are the sums of the same images, each with its mean patch as its only one.
     The spread between images gives them away as that of features does. The spread within images
     comes from hundreds of patches each, and can keep more directions.
     """

@@ -24,8 +24,11 @@ def settings_from(config: RunConfig, typed: Collection[str] = ()) -> Settings:
 
 
 def overrides_in(config: RunConfig, typed: Collection[str] = ()) -> list[str]:
-    """`pyproject.toml` shows the defaults, which must not undo a preset. So a setting counts only
-    if it differs from its default, or is among those `typed` on the command line."""
+    """The run config's settings as `key=value`.
+
+    `pyproject.toml` shows the defaults, which must not undo a preset. So a setting counts only if
+    it differs from its default, or is among those `typed` on the command line.
+    """
     defaults = as_keys(Settings(clients=DEFAULT_CLIENTS, rounds=DEFAULT_ROUNDS))
     overrides = []
     for key, value in config.items():
