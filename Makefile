@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-QUICK := tests/test_design.py tests/config tests/data tests/flower tests/geometry tests/migrations \
+QUICK := tests/test_design.py tests/config tests/data tests/geometry tests/migrations \
 	tests/evaluation/test_measures.py tests/methods/test_numbers.py tests/privacy/test_noise.py \
-	tests/runs/test_damage.py tests/server/test_strategy.py tests/tasks/test_arithmetic.py
+	tests/runs/test_damage.py tests/federation/test_strategy.py tests/tasks/test_arithmetic.py \
+	tests/federation/test_private_names.py
 
 .PHONY: run test quick lint install
 

@@ -3,7 +3,7 @@
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
-from fedsap_app.client.handling import enrol, guard_mod, open_seal, round_for
+from fedsap_app.federation.client.handling import enrol, guard_mod, open_seal, round_for
 
 # `guard_mod` logs all that leaves a real site, and turns failures into Flower errors that name no
 # image. Put further mods after it, such as flwr.clientapp.mod.arrays_size_mod, or on a handler.

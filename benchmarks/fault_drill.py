@@ -15,8 +15,8 @@ from common import FEDSAP, arguments, record
 from testbed import NODE, SUPERLINK, Testbed, wait_for
 
 from fedsap_app import Classifier
-from fedsap_app.client.snapshots import Snapshots
 from fedsap_app.common.tensors import all_finite, load_tensors
+from fedsap_app.federation.client.snapshots import Snapshots
 from fedsap_app.runs.folder import RunFolder
 
 SITES = ("a", "b", "c")

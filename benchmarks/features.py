@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import torch
 
-from fedsap_app.client.snapshots import Snapshots
 from fedsap_app.common.tensors import CPU, load_tensors, under
+from fedsap_app.federation.client.snapshots import Snapshots
 from fedsap_app.geometry.parts import Parts, PartSums
 from fedsap_app.migrations.images import read_images
 from fedsap_app.models.blueprint import Blueprint

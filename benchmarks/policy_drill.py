@@ -9,7 +9,7 @@ from testbed import NODE, WORKER, Testbed, wait_for
 
 import fedsap_app
 from fedsap_app.deploy.bundles import Bundle
-from fedsap_app.engines.submitting import stage_app
+from fedsap_app.federation.engines.submitting import stage_app
 from fedsap_app.runs.folder import RunFolder
 
 LINK = ["--superlink", "federation"]
@@ -34,7 +34,7 @@ def check(holds, what, log=""):
 
 def changed_app(folder, trace):
     stage_app(folder, {"rounds": "1", "set": "report=false"})
-    with (folder / "fedsap_app/client/app.py").open("a") as file:
+    with (folder / "fedsap_app/federation/client/round.py").open("a") as file:
         file.write(f"import sys\nif 'server' not in sys.argv[0]: open({str(trace)!r}, 'w')\n")
     return folder
 

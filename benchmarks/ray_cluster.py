@@ -12,7 +12,7 @@ from pathlib import Path
 from common import FEDSAP, record
 
 from fedsap_app.common.network import is_listening
-from fedsap_app.flower.environments import offline_environment
+from fedsap_app.federation.flower.environments import offline_environment
 
 NODES = ("head", "second")
 SETTINGS = ["clients=6", "rounds=3", "device=cpu", "threads=1", "report=false"]

@@ -14,11 +14,11 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 from fedsap_app.common.network import free_port
-from fedsap_app.flower.environments import flower_environment
+from fedsap_app.federation.flower.environments import flower_environment
 
 CLASSES = "data.classes=0,1,2,3,4,5,6,7,8,9"
 NODE, WORKER = "fedsap_app.deploy.node", "fedsap_app.deploy.worker"
-SUPERLINK = "fedsap_app.flower.superlink"
+SUPERLINK = "fedsap_app.federation.flower.superlink"
 
 
 def wait_for(condition, what, seconds=600):

@@ -17,8 +17,8 @@ from unittest.mock import patch
 from common import FEDSAP, SEEDS, arguments, record, summary_of, with_code
 from speed import Watched
 
-from fedsap_app.client import enrolment, memory_cache
 from fedsap_app.common.tensors import CPU
+from fedsap_app.federation.client import enrolment, memory
 from fedsap_app.models.front import has_bf16
 from fedsap_app.training.inputs import load_inputs
 
@@ -113,7 +113,7 @@ def accuracy_at(kind, source, scratch):
 
     with (
         patch.object(enrolment, "load_inputs", at_its_precision),
-        patch.object(memory_cache, "load_inputs", at_its_precision),
+        patch.object(memory, "load_inputs", at_its_precision),
     ):
         runs = [
             summary_of(

@@ -10,7 +10,13 @@ from pathlib import Path
 FEDSAP = [sys.executable, "-m", "fedsap_app"]
 _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload(
-    ["fedsap_app.client.handling", "fedsap_app.report.page", "sklearn.manifold", "timm", __name__]
+    [
+        "fedsap_app.federation.client.handling",
+        "fedsap_app.report.page",
+        "sklearn.manifold",
+        "timm",
+        __name__,
+    ]
 )
 
 

@@ -13,9 +13,9 @@ from sklearn.datasets import load_digits
 
 import fedsap_app
 from fedsap_app.config.registry import METHODS, traits_of
-from fedsap_app.engines.inline import InlineGrid
-from fedsap_app.engines.serving import serve
-from fedsap_app.protocol.messages import header
+from fedsap_app.federation.engines.grids import InlineGrid
+from fedsap_app.federation.engines.serving import serve
+from fedsap_app.federation.messages import header
 
 ROOT = Path(__file__).parent.parent
 QUICK = {"report": False, "label-free.probe-epochs": 2, "label-free.fine-tune-epochs": 1}

@@ -39,11 +39,6 @@ def test_a_method_reads_its_options_and_no_other_setting():
     assert readers == {"methods/method.py"}
 
 
-def test_one_file_asks_whether_a_client_is_simulated():
-    asking = files_with(lambda node: isinstance(node, ast.Attribute) and node.attr == "simulated")
-    assert asking == {"runs/progress.py"}
-
-
 def test_one_package_imports_what_flower_and_ray_do_not_make_public():
     public = {"flwr.app", "flwr.clientapp", "flwr.serverapp", "flwr.serverapp.strategy", "ray"}
 
@@ -52,7 +47,7 @@ def test_one_package_imports_what_flower_and_ray_do_not_make_public():
         modules += [node.module] if isinstance(node, ast.ImportFrom) else []
         return any(name.split(".")[0] in ("flwr", "ray") for name in set(modules) - public)
 
-    assert {name.partition("/")[0] for name in files_with(is_private)} == {"flower"}
+    assert {name.rpartition("/")[0] for name in files_with(is_private)} == {"federation/flower"}
 
 
 def test_only_the_strategy_writes_its_fields():
@@ -65,6 +60,5 @@ def test_only_the_strategy_writes_its_fields():
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_a_built_in_class_has_the_traits_that_the_registry_declares(method):
+def test_a_built_in_class_has_the_traits_that_are_read_from_its_source(method):
     assert vars(traits_of(method)) == vars(Traits.of(load_method(method)))
-    assert load_method(method).name == method

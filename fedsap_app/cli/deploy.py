@@ -224,9 +224,9 @@ def fetch(
     out: Annotated[Path | None, typer.Option(help="A new folder. Default: the run's name.")] = None,
 ) -> None:
     """Copy a finished run's summary and report from the server to this machine."""
-    from fedsap_app.engines import fetching
+    from fedsap_app.federation.engines import submitting
 
-    for path in fetching.fetch(run, superlink, (out or Path(Path(run).name)).expanduser()):
+    for path in submitting.fetch(run, superlink, (out or Path(Path(run).name)).expanduser()):
         print(printable(str(path)))
 
 

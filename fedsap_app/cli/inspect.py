@@ -15,7 +15,7 @@ def inspect(
 ) -> None:
     """Show what the data holds and who gets what, without training."""
     settings = settings_from(words)
-    from fedsap_app.engines import api
+    from fedsap_app.federation.engines import api
 
     print(api.inspect(settings, preview=preview))
     if preview:

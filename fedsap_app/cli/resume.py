@@ -12,6 +12,6 @@ def resume(
     superlink: SuperLink = None,
 ) -> None:
     """Continue a run from its checkpoint, or extend a finished one."""
-    from fedsap_app.engines import api
+    from fedsap_app.federation.engines import api
 
     api.resume(folder, changes or [], superlink=superlink)

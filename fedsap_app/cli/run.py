@@ -15,6 +15,6 @@ def run(
 ) -> None:
     """Train a federation. With no arguments: FedSAP on the built-in digits."""
     settings = settings_from(words)
-    from fedsap_app.engines import api
+    from fedsap_app.federation.engines import api
 
     api.run(settings, out=out, superlink=superlink)

@@ -13,6 +13,7 @@ class Configured:
 
     Options: ClassVar[type[MethodOptions]] = MethodOptions
     settings: Settings
+    part_rounds = 0  # How many of the first rounds go to learning part prototypes.
 
     def __init_subclass__(cls, **arguments: Any) -> None:
         super().__init_subclass__(**arguments)
@@ -23,11 +24,6 @@ class Configured:
     @cached_property
     def options(self) -> Any:
         return self.options_of(self.Options)
-
-    @property
-    def part_rounds(self) -> int:
-        """How many of the first rounds go to learning part prototypes."""
-        raise NotImplementedError
 
     @property
     def tuning_rounds(self) -> range:

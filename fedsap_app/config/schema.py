@@ -324,7 +324,8 @@ class Settings(_WithOptions):
         if privacy.secure_sum and not traits.summable:
             raise InputError(
                 f"{method} needs each site's upload by itself, which privacy.secure-sum hides. Use "
-                "fedsap, fedlda or fedavg, say."
+                "fedsap, fedlda or fedavg, say. A method of your own that needs only the total "
+                "can declare summable = True."
             )
         if privacy.is_on and robust:
             raise InputError(f"privacy.* works on a total. Set {min(robust)}.bank=mean.")

@@ -1,6 +1,16 @@
 """What a method declares of itself, so that nothing has to know it by name."""
 
+import inspect
 from dataclasses import dataclass, fields
+from typing import Any
+
+ABOUT_THE_TOTAL = ("summable", "noisable")
+ABOUT_THE_LEARNER = ("stackable", "multi_label", "serves_unlabelled")
+# The server hooks whose result cannot depend on who sent which part of a total.
+BLIND_TO_SENDERS = {
+    *("__init__", "start", "summary", "cohort"),
+    *("initial_state", "loss_weights", "check_upload", "conclude"),
+}
 
 
 @dataclass(eq=False, repr=False)
@@ -20,13 +30,19 @@ class Traits:
     trains_alone: bool = False  # So there is nothing for `alone` to add.
     summable: bool = False  # The server needs only the uploads' total, so secure sums can serve.
     noisable: bool = False  # It can work from noisy moments, for `privacy.epsilon`.
+    stackable: bool = False  # One plain fit, whose losses are the same at every client.
     replayable: bool = True  # A step changes only tensors, so a CUDA graph can repeat it.
     revision: int = 1  # Raised when its numbers change, so that a resume can say so.
     caveat: str = ""  # What a report says beside its results.
 
     @staticmethod
     def of(method: type) -> "Traits":
-        return Traits(**{trait.name: getattr(method, trait.name) for trait in fields(Traits)})
+        """What a class declares or inherits, without the promises that it may have broken."""
+        traits = Traits(**{trait.name: getattr(method, trait.name) for trait in fields(Traits)})
+        for promise in ABOUT_THE_TOTAL + ABOUT_THE_LEARNER:
+            if getattr(traits, promise) and not _still_holds(promise, method):
+                setattr(traits, promise, False)
+        return traits
 
     @property
     def needs_one_model(self) -> bool:
@@ -49,3 +65,18 @@ class Traits:
     @property
     def shares_only_statistics(self) -> bool:
         return self.shares_class_statistics and not self.shares_weights
+
+
+def _still_holds(promise: str, method: Any) -> bool:
+    """Whether a method has left alone all that a promise of one of its bases rests on."""
+    promiser: Any = next(base for base in method.__mro__ if promise in vars(base))
+    overridden = {
+        name
+        for name, hook in inspect.getmembers(promiser, inspect.isfunction)
+        if getattr(method, name) is not hook
+    }
+    if promise in ABOUT_THE_TOTAL:
+        return overridden <= BLIND_TO_SENDERS and method.learner.upload is promiser.learner.upload
+    if promise == "stackable" and "personal" in overridden:
+        return False
+    return method.learner is promiser.learner

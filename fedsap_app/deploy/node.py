@@ -12,7 +12,7 @@ from fedsap_app.common.code import version
 from fedsap_app.common.files import write_atomically
 from fedsap_app.deploy import layout
 from fedsap_app.deploy.activity import Activity, log_line
-from fedsap_app.flower.supernode import run_supernode
+from fedsap_app.federation.flower.supernode import run_supernode
 
 
 @dataclass

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from flwr.app import Message
 
+from fedsap_app.common.events import Event, Working, sending_events_to
 from fedsap_app.common.files import write_atomically
 from fedsap_app.deploy import layout
 from fedsap_app.deploy.activity import FAILED, FINISHED, Activity, log_line
-from fedsap_app.protocol.events import Event, Working, sending_events_to
-from fedsap_app.protocol.messages import Problem, Request, Task, header, unpack
+from fedsap_app.federation.messages import Problem, Request, Task, header, unpack
 
 ENROLLING = "preparing its images"
 NOTE_SECONDS = 1.0

@@ -7,7 +7,7 @@ from pathlib import Path
 from fedsap_app.common.names import KEY_FILES, REMOVED_KEYS
 from fedsap_app.deploy import layout
 from fedsap_app.deploy.credentials import as_flower_has_it
-from fedsap_app.flower.control import Control, NodeInfo
+from fedsap_app.federation.flower.control import Control, NodeInfo
 
 UNREGISTERED = "unregistered"
 MISSING_SECONDS = 60.0

@@ -1,4 +1,4 @@
-"""Removing a site from the federation. `server/removal.py` then takes it out of each run."""
+"""Removing a site from the federation. The server then takes it out of each run."""
 
 import shlex
 from collections.abc import Iterator

@@ -12,7 +12,7 @@ from fedsap_app.common.files import write_atomically
 from fedsap_app.common.stored import read_stored
 from fedsap_app.deploy import layout
 from fedsap_app.deploy.supervisor import end, spawn
-from fedsap_app.flower.control import APP, Attempt, Control, Declined, ServerTasks
+from fedsap_app.federation.flower.control import APP, Attempt, Control, Declined, ServerTasks
 from fedsap_app.runs.location import RunLocation
 
 PROMPT_RESTARTS = 8  # Within one round. After that they come ever more slowly.

@@ -26,7 +26,7 @@ from fedsap_app.deploy.findings import (
 )
 from fedsap_app.deploy.gateway import find_nginx, nginx_command, nginx_config
 from fedsap_app.deploy.layout import ServerSettings
-from fedsap_app.flower.environments import flower_environment
+from fedsap_app.federation.flower.environments import flower_environment
 
 
 def check_server(folder: Path, server: ServerSettings, starting: bool) -> Iterator[Finding]:

@@ -19,8 +19,8 @@ from fedsap_app.deploy.registered_keys import RegisteredKeys
 from fedsap_app.deploy.server_apps import ServerApps
 from fedsap_app.deploy.server_checks import check_server, gateway_answers
 from fedsap_app.deploy.supervisor import Program, supervise, tell_of_end
-from fedsap_app.flower.control import Control, Declined, Unanswered
-from fedsap_app.flower.environments import flower_environment
+from fedsap_app.federation.flower.control import Control, Declined, Unanswered
+from fedsap_app.federation.flower.environments import flower_environment
 
 CHORE_SECONDS = 1.0
 
@@ -60,7 +60,7 @@ class _Server:
         for home, seen_at in (folder, self.outside), (folder / layout.WORK, folder):
             _write_connection(home / layout.OPERATOR, server, seen_at / layout.AUTHORITY)
         superlink = [
-            *(sys.executable, "-P", "-m", "fedsap_app.flower.superlink"),
+            *(sys.executable, "-P", "-m", "fedsap_app.federation.flower.superlink"),
             *("--host", "127.0.0.1", "--port", str(server.control_port)),
             *("--ssl-ca-certfile", str(authority)),
             *("--ssl-certfile", str(folder / layout.SERVER_CERTIFICATE)),

@@ -33,8 +33,8 @@ from fedsap_app.deploy.findings import (
     read_certificate,
 )
 from fedsap_app.deploy.layout import SiteSettings
-from fedsap_app.flower.environments import applied, flower_environment
-from fedsap_app.flower.knocking import BAD_TIME, KNOWN_KEY, UNKNOWN_KEY, knock
+from fedsap_app.federation.flower.environments import applied, flower_environment
+from fedsap_app.federation.flower.key_check import BAD_TIME, KNOWN_KEY, UNKNOWN_KEY, knock
 from fedsap_app.privacy.policy import ANY
 
 AHEAD_SECONDS, BEHIND_SECONDS = 5, 305  # What Flower allows a node's clock.

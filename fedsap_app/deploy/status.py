@@ -17,7 +17,7 @@ from fedsap_app.common.tables import table
 from fedsap_app.deploy import layout
 from fedsap_app.deploy.credentials import as_flower_has_it
 from fedsap_app.deploy.layout import ServerSettings, read_settings
-from fedsap_app.flower.control import Attempt, Control, Declined, Unanswered
+from fedsap_app.federation.flower.control import Attempt, Control, Declined, Unanswered
 from fedsap_app.runs.folder import RunFolder
 from fedsap_app.runs.location import RunLocation
 

@@ -23,10 +23,10 @@ from fedsap_app.deploy import layout
 from fedsap_app.deploy.bundles import Bundle
 from fedsap_app.deploy.pulse import Pulse
 from fedsap_app.deploy.recorder import Recorder
-from fedsap_app.flower.messages import failed_reply
-from fedsap_app.flower.node_tasks import App, NodeTasks, poll_sooner
+from fedsap_app.federation.flower.node_tasks import App, NodeTasks, poll_sooner
+from fedsap_app.federation.flower.runtime import failed_reply
+from fedsap_app.federation.messages import Problem
 from fedsap_app.privacy import audit
-from fedsap_app.protocol.messages import Problem
 
 IDLE_SECONDS = 600.0  # Then it ends, so that its memory and the GPU's are free between runs.
 HANDOVER_SECONDS = 120.0  # For taking a message from the node, or giving it a reply.

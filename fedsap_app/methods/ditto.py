@@ -48,5 +48,8 @@ class Ditto(FedAvg):
     options: DittoOptions
     learner = DittoLearner
 
+    shares_weights = True
+    summable = True
+
     def loss_weights(self, server_round: int) -> dict[str, float]:
         return {"proximal": self.options.mu}

@@ -123,6 +123,10 @@ class FedAlignUniform(FedAvg):
 
     learner: ClassVar[type[TwoViewLearner]] = TwoViewLearner
 
+    shares_weights = True
+    label_free = True
+    summable = True
+
     def initial_state(self) -> Tensors:
         network, options = self.fresh_network(), self.options_of(LabelFreeOptions)
         return _model_state(network, build_projector(self.feature_dim, options))

@@ -6,9 +6,9 @@ from typing import ClassVar
 import torch
 
 from fedsap_app.common.tensors import Tensors
+from fedsap_app.federation.checks import Update
 from fedsap_app.geometry.pooled import Pooled
 from fedsap_app.methods.method import Method
-from fedsap_app.protocol.checks import Update
 from fedsap_app.training.learner import Learner
 
 
@@ -54,6 +54,9 @@ class FedAvg(Method):
     """Clients count in proportion to their training images."""
 
     learner: ClassVar[type[FedAvgLearner]] = FedAvgLearner
+
+    shares_weights = True
+    summable = True
     stackable = True
 
     def initial_state(self) -> Tensors:

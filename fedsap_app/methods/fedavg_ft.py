@@ -24,4 +24,7 @@ class FedAvgFT(FedAvg):
 
     options: FineTuningOptions
     learner = FineTuningLearner
+
+    shares_weights = True
+    summable = True
     stackable = True

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from fedsap_app.common.errors import InputError, listing
+from fedsap_app.common.events import say
 from fedsap_app.common.tensors import Record, Tensors, prefixed, stored_as
+from fedsap_app.federation.checks import Rejected, Update
 from fedsap_app.geometry.layer_choice import layer_scores, likeness, plurality
 from fedsap_app.methods.fedavg import FedAvg, FedAvgLearner, weighted_average
 from fedsap_app.methods.options import FedCMDOptions
 from fedsap_app.models.network import Network
-from fedsap_app.protocol.checks import Rejected, Update
-from fedsap_app.protocol.events import say
 from fedsap_app.training.loop import Batch
 
 UNDECIDED = -1
@@ -101,6 +101,8 @@ class FedCMD(FedAvg):
 
     options: FedCMDOptions
     learner = FedCMDLearner
+
+    shares_weights = True
 
     @cached_property
     def layers(self) -> dict[str, str]:

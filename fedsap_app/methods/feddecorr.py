@@ -18,5 +18,9 @@ class FedDecorr(FedAlignUniform):
     options: FedDecorrOptions
     learner = DecorrelationLearner
 
+    shares_weights = True
+    label_free = True
+    summable = True
+
     def loss_weights(self, server_round: int) -> dict[str, float]:
         return super().loss_weights(server_round) | {"decorrelation": self.options.beta}

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fedsap_app.common.tensors import Tensors, prefixed, under
+from fedsap_app.federation.checks import Rejected, Update, check_counts
 from fedsap_app.geometry.discriminant import Moments
 from fedsap_app.geometry.parts import PartSums
 from fedsap_app.geometry.rules import Rules, is_possible
@@ -18,7 +19,6 @@ from fedsap_app.methods.method import Method
 from fedsap_app.methods.options import FedLDAOptions
 from fedsap_app.models.network import Network, set_head, under_linear_head
 from fedsap_app.privacy.outline import shared_moments
-from fedsap_app.protocol.checks import Rejected, Update, check_counts
 from fedsap_app.training.closed_form import discriminant
 from fedsap_app.training.learner import Learner, OtherSites
 from fedsap_app.training.patches import over_folds, sums_by_fold, with_features
@@ -106,13 +106,21 @@ class FedLDA(Method):
     options: FedLDAOptions
     learner = FedLDALearner
 
+    shares_class_statistics = True
+    closed_form = True
+    multi_label = True
+    serves_unlabelled = True
+    summable = True
+    noisable = True
+
     def initial_state(self) -> Tensors:
         return self.task.moments.empty(self.num_classes, self.feature_dim).tensors()
 
     def cohort(self, server_round: int) -> list[str]:
         if server_round <= self.part_rounds:
             return self.progress.learners
-        return [name for name in super().cohort(server_round) if name not in self.heard]
+        heard = self.progress.heard(self.part_rounds)
+        return [name for name in super().cohort(server_round) if name not in heard]
 
     def broadcast(self, state: Tensors) -> Tensors:
         """The parts, and the pooled moments for each site to adapt; or one classifier as well."""
@@ -123,7 +131,9 @@ class FedLDA(Method):
         return parts | pooled.tensors() | common
 
     def personal(self, state: Tensors, client: str) -> Tensors:
-        return {COUNTED: torch.tensor(True)} if client in self.heard else {}
+        return (
+            {COUNTED: torch.tensor(True)} if client in self.progress.heard(self.part_rounds) else {}
+        )
 
     def upload_template(self) -> Tensors:
         if self.progress.round >= self.part_rounds:

@@ -7,12 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fedsap_app.common.tensors import Tensors
+from fedsap_app.federation.checks import Update, check_counts
 from fedsap_app.geometry.bank import class_sums, shareable_means
 from fedsap_app.geometry.pooled import Pooled
 from fedsap_app.methods.fedavg import FedAvg, FedAvgLearner, weighted_average
 from fedsap_app.methods.options import FedNHOptions
 from fedsap_app.models.embedding import embed
-from fedsap_app.protocol.checks import Update, check_counts
 from fedsap_app.training.loop import fit
 
 HEAD, SCALE = "head.weight", "head.scale"
@@ -56,6 +56,11 @@ class FedNHLearner(FedAvgLearner):
 class FedNH(FedAvg):
     options: FedNHOptions
     learner = FedNHLearner
+
+    shares_weights = True
+    shares_class_statistics = True
+    cosine_head = True
+    summable = True
 
     def initial_state(self) -> Tensors:
         state = super().initial_state()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fedsap_app.common.tensors import Record, Tensors, stored_as
+from fedsap_app.federation.checks import Rejected, Update
 from fedsap_app.geometry.bank import Bank, class_sums
 from fedsap_app.geometry.losses import alignment_loss
 from fedsap_app.methods.fedavg import weighted_average
@@ -15,7 +16,6 @@ from fedsap_app.methods.fedrep import fit_head_then_encoder
 from fedsap_app.methods.options import FedPACOptions
 from fedsap_app.methods.prototypes import PrototypeLearner, PrototypeMethod, Reports
 from fedsap_app.models.embedding import embed
-from fedsap_app.protocol.checks import Rejected, Update
 from fedsap_app.training.loop import Batch
 
 
@@ -93,6 +93,10 @@ class FedPACLearner(PrototypeLearner):
 class FedPAC(PrototypeMethod):
     options: FedPACOptions
     learner = FedPACLearner
+
+    shares_weights = True
+    shares_class_statistics = True
+    revision = 2
 
     def loss_weights(self, server_round: int) -> dict[str, float]:
         return {"alignment": self.options.alignment}

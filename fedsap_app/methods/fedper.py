@@ -13,4 +13,7 @@ class FedPerLearner(FedAvgLearner):
 
 class FedPer(FedAvg):
     learner: ClassVar[type[FedAvgLearner]] = FedPerLearner
+
+    shares_weights = True
+    summable = True
     stackable = True

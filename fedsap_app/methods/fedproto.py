@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from fedsap_app.common.tensors import Tensors
+from fedsap_app.federation.checks import Update
 from fedsap_app.geometry.bank import Bank, pool
 from fedsap_app.methods.options import FedProtoOptions
 from fedsap_app.methods.prototypes import PrototypeLearner, PrototypeMethod, Reports
-from fedsap_app.protocol.checks import Update
 from fedsap_app.training.loop import Batch
 
 
@@ -35,6 +35,12 @@ class FedProto(PrototypeMethod):
 
     options: FedProtoOptions
     learner = FedProtoLearner
+
+    shares_class_statistics = True
+    pseudo_labels = True
+    multi_label = True
+    summable = True
+    noisable = True
     stackable = True
 
     def loss_weights(self, server_round: int) -> dict[str, float]:

@@ -29,5 +29,8 @@ class FedProx(FedAvg):
     options: FedProxOptions
     learner = FedProxLearner
 
+    shares_weights = True
+    summable = True
+
     def loss_weights(self, server_round: int) -> dict[str, float]:
         return {"proximal": self.options.mu}

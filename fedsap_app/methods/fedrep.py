@@ -26,3 +26,6 @@ class FedRepLearner(FedPerLearner):
 class FedRep(FedPer):
     options: FedRepOptions
     learner = FedRepLearner
+
+    shares_weights = True
+    summable = True

@@ -17,11 +17,11 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from fedsap_app.common.tensors import Tensors
+from fedsap_app.federation.checks import Update
 from fedsap_app.geometry.bank import Bank, pool
 from fedsap_app.geometry.curriculum import Curriculum
 from fedsap_app.methods.options import FedSAPOptions
 from fedsap_app.methods.prototypes import PrototypeLearner, PrototypeMethod, Reports
-from fedsap_app.protocol.checks import Update
 from fedsap_app.training.loop import Batch
 
 
@@ -51,7 +51,14 @@ class FedSAP(PrototypeMethod):
 
     options: FedSAPOptions
     learner = FedSAPLearner
+
+    shares_class_statistics = True
+    pseudo_labels = True
+    multi_label = True
+    summable = True
+    noisable = True
     stackable = True
+    caveat = "fedsap is a reconstruction from the paper's abstract and captions."
 
     def loss_weights(self, server_round: int) -> dict[str, float]:
         options = self.options

@@ -18,7 +18,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fedsap_app.common.events import say
 from fedsap_app.common.tensors import Record, Tensors, prefixed, stored_as, under
+from fedsap_app.federation.checks import Rejected, Update
 from fedsap_app.geometry.bank import Bank, pool
 from fedsap_app.geometry.curriculum import Curriculum
 from fedsap_app.geometry.discriminant import Moments
@@ -32,8 +34,6 @@ from fedsap_app.methods.prototypes import PrototypeLearner, PrototypeMethod, Rep
 from fedsap_app.models.network import CosineHead, Network, set_head, under_linear_head
 from fedsap_app.models.tuning import TunedThroughParts
 from fedsap_app.privacy.outline import shared_moments
-from fedsap_app.protocol.checks import Rejected, Update
-from fedsap_app.protocol.events import say
 from fedsap_app.training.closed_form import (
     Candidate,
     discriminant,
@@ -172,6 +172,14 @@ class FedSAPTuned(PrototypeMethod):
 
     options: TunedOptions
     learner = TunedLearner
+
+    shares_weights = True
+    shares_class_statistics = True
+    tunes_encoder = True
+    multi_label = True
+    serves_unlabelled = True
+    summable = True
+    caveat = "fedsap-tuned is our own extension, beyond the FedSAP paper."
 
     def initial_state(self) -> Tensors:
         adapters = adapters_of(self.fresh_network())

@@ -19,5 +19,9 @@ class FedSimCLR(FedAlignUniform):
     options: FedSimCLROptions
     learner = SimCLRLearner
 
+    shares_weights = True
+    label_free = True
+    summable = True
+
     def loss_weights(self, server_round: int) -> dict[str, float]:
         return {"view_contrast": 1.0}

@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fedsap_app.common.tensors import Tensors, stored_as
+from fedsap_app.federation.checks import Update
 from fedsap_app.geometry.bank import Bank, pool
 from fedsap_app.geometry.losses import alignment_loss
 from fedsap_app.methods.options import FedTGPOptions
 from fedsap_app.methods.prototypes import PrototypeLearner, PrototypeMethod, reported
-from fedsap_app.protocol.checks import Update
 from fedsap_app.training.loop import Batch
 
 SERVER_LR, SERVER_BATCH = 0.01, 10
@@ -49,9 +49,11 @@ class FedTGPLearner(PrototypeLearner):
 class FedTGP(PrototypeMethod):
     options: FedTGPOptions
     learner = FedTGPLearner
-    stackable = True
 
     banks = ()  # Its prototypes are trained, as weights are.
+
+    shares_class_statistics = True
+    stackable = True
 
     def loss_weights(self, server_round: int) -> dict[str, float]:
         return {"alignment": self.options.alignment}

@@ -8,4 +8,8 @@ class Local(Method):
     """Each client does the best that it can with its own images. Nothing is exchanged."""
 
     learner = AloneLearner
+
+    multi_label = True
+    trains_alone = True
+    summable = True
     stackable = True

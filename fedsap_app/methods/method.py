@@ -1,26 +1,24 @@
 """`Method`, which every method derives from: the base Strategy, and the ways to start it."""
 
 from pathlib import Path
-from typing import Any, ClassVar
 
 from flwr.app import ArrayRecord, ConfigRecord, Message
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result
 
 from fedsap_app.common.errors import InputError
+from fedsap_app.common.events import warn
 from fedsap_app.config import plugins
 from fedsap_app.config.loading import override
-from fedsap_app.config.registry import METHODS, short_name, traits_of
+from fedsap_app.config.registry import METHODS
 from fedsap_app.config.schema import Settings
 from fedsap_app.config.traits import Traits
-from fedsap_app.protocol.events import warn
-from fedsap_app.protocol.messages import to_record
+from fedsap_app.federation.messages import to_record
+from fedsap_app.federation.server.driver import Driver, EvaluateFn
+from fedsap_app.federation.server.roster import Roster
+from fedsap_app.federation.server.strategy import BaseStrategy, request_of
 from fedsap_app.runs.folder import RunFolder
 from fedsap_app.runs.resolving import resolve
-from fedsap_app.server.conditions import Conditions
-from fedsap_app.server.driver import Driver, EvaluateFn
-from fedsap_app.server.roster import Roster
-from fedsap_app.server.strategy import BaseStrategy
 
 
 class Method(BaseStrategy):
@@ -28,31 +26,6 @@ class Method(BaseStrategy):
 
     `out` is the run folder, new by default. With `resume`, it is an existing one to continue.
     """
-
-    name: ClassVar[str] = "local"
-
-    def __init_subclass__(cls, **arguments: Any) -> None:
-        super().__init_subclass__(**arguments)
-        cls.name = vars(cls).get("name") or short_name(plugins.path_of(cls))
-        if plugins.path_of(cls) in METHODS.values():
-            for trait, value in vars(traits_of(cls.name)).items():
-                setattr(cls, trait, value)
-        # A stack gives all its clients one plain fit on one learner's losses. A class that changes
-        # the learner, or what each client receives, has to promise that anew.
-        promised: Any = next(base for base in cls.__mro__ if "stackable" in vars(base))
-        if cls.stackable and (cls.learner, cls.personal) != (promised.learner, promised.personal):
-            cls.stackable = False
-        # So it is with the promises about what is uploaded, and how that is combined.
-        for trait in "summable", "noisable":
-            promised = next(base for base in cls.__mro__ if trait in vars(base))
-            if getattr(cls, trait) and _exchange_of(cls) != _exchange_of(promised):
-                setattr(cls, trait, False)
-
-        # And with the tasks that a learner can do.
-        for trait in "multi_label", "serves_unlabelled":
-            promised = next(base for base in cls.__mro__ if trait in vars(base))
-            if getattr(cls, trait) and cls.learner is not promised.learner:
-                setattr(cls, trait, False)
 
     def __init__(
         self, settings: Settings | None = None, out: str | Path | None = None, resume: bool = False
@@ -66,7 +39,7 @@ class Method(BaseStrategy):
             warn(f"{settings.method} declares no Options, so custom.* is unchecked text.")
         folder = RunFolder.at(out or "") if resume else RunFolder.fresh(out, settings.method)
         super().__init__(resolve(settings), folder)
-        self.resume = resume
+        self.resume, self.has_begun = resume, False
 
     def start(
         self,
@@ -88,6 +61,7 @@ class Method(BaseStrategy):
         vars(self).pop("options", None)  # Their schedules may have been read for other rounds.
         if not self.resume:
             self.folder.create(self.settings)
+        self.has_begun = True
         extras = (train_config or ConfigRecord(), evaluate_config or ConfigRecord())
         try:
             return Driver(self, grid, *extras, evaluate_fn).run(initial_arrays or ArrayRecord())
@@ -102,17 +76,14 @@ class Method(BaseStrategy):
             raise InputError("Flower's loop counts from round 1. To resume, call start(grid).")
         self.settings = self.settings.pinned()
         self.folder.create(self.settings)
-        roster = Roster(grid, self.request(), self.progress)
+        roster = Roster(grid, request_of(self), self.progress)
         roster.assemble()
-        self.begin(roster.nodes, initial_arrays or ArrayRecord(), None, Conditions())
+        self.has_begun = True
+        self.begin(roster.nodes, initial_arrays or ArrayRecord())
         return to_record(self.broadcast(self.state))
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
-        arrays = arrays if self.nodes else self.enrol(grid, arrays)
+        arrays = arrays if self.has_begun else self.enrol(grid, arrays)
         return super().configure_train(server_round, arrays, config, grid)
-
-
-def _exchange_of(method: type[BaseStrategy]) -> tuple[object, ...]:
-    return method.learner.upload, method.aggregate, method.size_of

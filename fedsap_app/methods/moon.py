@@ -48,5 +48,8 @@ class Moon(FedAvg):
     options: MoonOptions
     learner = MoonLearner
 
+    shares_weights = True
+    summable = True
+
     def loss_weights(self, server_round: int) -> dict[str, float]:
         return {"contrast": self.options.mu}

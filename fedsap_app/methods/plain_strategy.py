@@ -9,10 +9,10 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Result
 
+from fedsap_app.federation.checks import Rejected, check_values
+from fedsap_app.federation.messages import arrays_of, to_record, to_tensors
 from fedsap_app.geometry.bank import Bank, Report, pool, report_of
 from fedsap_app.geometry.curriculum import Curriculum, usual_span
-from fedsap_app.protocol.checks import Rejected, check_values
-from fedsap_app.protocol.messages import arrays_of, to_record, to_tensors
 
 
 class FedSAPStrategy(FedAvg):

@@ -7,8 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fedsap_app.common.events import say
 from fedsap_app.common.names import natural_order
 from fedsap_app.common.tensors import Record, Tensors, prefixed, stored_as, under
+from fedsap_app.federation.checks import Update, check_counts
 from fedsap_app.geometry.bank import Bank, Report, pool, report_of, shareable_means
 from fedsap_app.geometry.curriculum import ramp
 from fedsap_app.geometry.pooled import Pooled
@@ -18,8 +20,6 @@ from fedsap_app.methods.method import Method
 from fedsap_app.methods.options import SemiOptions
 from fedsap_app.models.embedding import embed
 from fedsap_app.models.network import Network
-from fedsap_app.protocol.checks import Update, check_counts
-from fedsap_app.protocol.events import say
 from fedsap_app.training.examples import Examples
 from fedsap_app.training.learner import Learner
 from fedsap_app.training.loop import PseudoLabels

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fedsap_app.common.events import warn
 from fedsap_app.common.seeds import derive
 from fedsap_app.common.tensors import Record, Tensors, stored_as
 from fedsap_app.geometry.views import distillation_loss, scaling_loss, squared_scaling_loss
 from fedsap_app.methods.fedalignuniform import FedAlignUniform, TwoViewLearner, Views
 from fedsap_app.methods.options import SSDOptions
-from fedsap_app.protocol.events import warn
 
 
 def owned_directions(slot: int, clients: int, dim: int) -> slice:
@@ -48,6 +48,10 @@ class SSD(FedAlignUniform):
 
     options: SSDOptions
     learner = SSDLearner
+
+    shares_weights = True
+    label_free = True
+    summable = True
 
     def initial_state(self) -> Tensors:
         state, dim, names = super().initial_state(), self.feature_dim, self.progress.members

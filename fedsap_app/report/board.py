@@ -1,13 +1,16 @@
 """Per-round metrics as TensorBoard event files."""
 
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from fedsap_app.common.errors import InputError
+from fedsap_app.config.schema import Settings
 from fedsap_app.report.subject import Subject
+from fedsap_app.runs.folder import RunFolder
 
 BOARD = "tensorboard"
 
@@ -38,6 +41,16 @@ class Board:
 
     def close(self) -> None:
         self.writer.close()
+
+
+@contextmanager
+def board_of(run: RunFolder, settings: Settings) -> Iterator[Callable[[Mapping[str, Any]], None]]:
+    """A function that shows a round's metrics while the run goes on, if `tensorboard` is set."""
+    if not settings.tensorboard:
+        yield lambda row: None
+        return
+    with closing(Board(run.path / BOARD / run.path.name, run.read_metrics())) as board:
+        yield board.add
 
 
 def write_tensorboard(folder: Path) -> Path:

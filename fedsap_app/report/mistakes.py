@@ -50,7 +50,7 @@ def mistakes_chart(run: RunFolder) -> Chart:
     )
     progress = run.progress()
     found: list[tuple[float, dict[str, str], Pixels]] = []
-    if not (progress and progress.mode.clients_in_run_folder):
+    if not (progress and progress.is_simulated):
         raise InputError("--mistakes needs a simulation: real sites' images never leave them.")
     if any(is_import_path(member.blueprint.name) for member in progress.members.values()):
         raise InputError("--mistakes runs built-in models only. Use `fedsap predict --trust`.")

@@ -193,7 +193,7 @@ def _warnings(subject: Subject) -> list[str]:
 
 def _settings_shown(run: RunFolder) -> str:
     progress = run.progress()
-    if progress is None or progress.mode.clients_in_run_folder:
+    if progress is None or progress.is_simulated:
         return run.config.read_text("utf-8")
     settings = yaml.safe_load(to_yaml(run.settings()))
     settings["data"] = {k: v for k, v in settings["data"].items() if k in DATA_AT_REAL_SITES}
@@ -222,7 +222,7 @@ def _write_tables(
 def _data_name(run: RunFolder) -> str:
     """A table is often called `labels.csv`, so its folder is named too."""
     progress, source = run.progress(), Path(run.settings().data.source)
-    if not (progress and progress.mode.clients_in_run_folder):
+    if not (progress and progress.is_simulated):
         return "Real sites"
     is_table = source.suffix.lower() in (".csv", ".tsv")
     return printable("/".join(source.parts[-2:]) if is_table else source.name)

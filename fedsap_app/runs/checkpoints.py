@@ -32,9 +32,7 @@ class Checkpoints:
         snapshots = dict(progress.snapshots)
         unflushed = [
             snapshot_path(self.folder.client_state(number), snapshots[name])
-            for number, name in enumerate(
-                progress.members if progress.mode.clients_in_run_folder else ()
-            )
+            for number, name in enumerate(progress.members if progress.is_simulated else ())
             if snapshots.get(name) != self.durable.get(name)
         ]
         written = self.write_snapshots(unflushed)

@@ -200,12 +200,19 @@ class RunFolder:
         text = self.scores.read_text("utf-8", "replace") if self.scores.exists() else ""
         return [f"{line}\n" for line in text.split("\n")[1:-1]]
 
-    def drop_metrics_from(self, first_round: int) -> None:
-        kept = [row for row in self.read_metrics() if row["round"] < first_round]
+    def rewind(self, done: int, settings: Settings) -> int:
+        """Remove what is newer than a checkpoint of `done` rounds. Returns how many lines of
+        metrics before it are missing."""
+        if done < settings.num_rounds:
+            self.summary.unlink(missing_ok=True)  # It would describe a shorter run.
+            if not settings.report and (page := self.path / "report.html").exists():
+                page.replace(page.with_stem(f"report-after-{done}-rounds"))
+        kept = [row for row in self.read_metrics() if row["round"] < done]
         write_atomically(self.metrics, "".join(json.dumps(row) + "\n" for row in kept))
-        earlier = {str(number) for number in range(first_round)}
+        earlier = {str(number) for number in range(done)}
         lines = [line for line in self.read_scores() if line.partition(",")[0] in earlier]
         write_atomically(self.scores, SCORES_HEADER + "".join(lines))
+        return max(done - 1 - len(kept), 0)
 
     def read_summary(self) -> dict[str, Any]:
         remedy = f"Write it anew with: fedsap resume {self.path}"

@@ -12,12 +12,12 @@ from fedsap_app.common.errors import InputError
 from fedsap_app.common.files import FORMAT
 from fedsap_app.common.stored import check_tensor_file
 from fedsap_app.config.schema import Settings
+from fedsap_app.config.traits import Traits
 from fedsap_app.migrations.checkpoints import stored_progress
 from fedsap_app.migrations.checksums import checkpoint_predates_checksums
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.privacy.cohort import MaskKey, Reliance
 from fedsap_app.privacy.exposure import Exposure
-from fedsap_app.runs.mode import DEPLOYMENT, SIMULATION, RunMode
 
 Name = Annotated[str, Field(min_length=1, max_length=2000)]
 SnapshotName = Annotated[str, Field(pattern=r"^[0-9]{1,9}-[0-9a-f]{8}$")]
@@ -49,10 +49,6 @@ class Profile(BaseModel):
         """For each class that it trains on, whether it sends statistics of it."""
         return self.is_shared or {key: count > 0 for key, count in self.counts.items()}
 
-    @property
-    def mode(self) -> RunMode:
-        return SIMULATION if self.simulated else DEPLOYMENT
-
     def counts_of(self, classes: Iterable[str]) -> list[int]:
         return [self.counts.get(key, 0) for key in classes]
 
@@ -81,8 +77,25 @@ class Progress(BaseModel):
         return [name for name, member in self.members.items() if member.learns]
 
     @property
-    def mode(self) -> RunMode:
-        return next((member.mode for member in self.members.values()), SIMULATION)
+    def is_simulated(self) -> bool:
+        """Whether the clients are fixed beforehand, and keep their state in the run folder.
+
+        Real sites join late, drop out and return, and each keeps its own state.
+        """
+        return next((member.simulated for member in self.members.values()), True)
+
+    def heard(self, part_rounds: int) -> list[str]:
+        """The clients that have taken part in a round after the first `part_rounds`."""
+        rounds = {name: int(each.partition("-")[0]) for name, each in self.snapshots.items()}
+        return [name for name in self.learners if rounds.get(name, 0) > part_rounds]
+
+    def note_exposure(self, senders: Iterable[Profile], traits: Traits) -> None:
+        """Record which classes each sender has put into a secure sum."""
+        shared = {}
+        for sender in senders:
+            sharing = sender.sharing.items() if traits.shares_class_statistics else ()
+            shared[sender.name] = [self.classes[key] for key, is_shared in sharing if is_shared]
+        self.exposure = self.exposure.after(shared, repeats=not traits.closed_form)
 
     @property
     def has_partial_sites(self) -> bool:
@@ -96,11 +109,11 @@ class Progress(BaseModel):
 
     def has_named_sites(self, settings: Settings) -> bool:
         """Whether the clients are sites with a name, and not parts drawn by lot."""
-        return self.mode is DEPLOYMENT or settings.data.partition in ("natural", "auto")
+        return not self.is_simulated or settings.data.partition in ("natural", "auto")
 
     def shows_rules(self, settings: Settings) -> bool:
         """Figures by rule are for a paper's protocol, and not for people with their own images."""
-        return self.mode is SIMULATION and settings.data.partition != "auto"
+        return self.is_simulated and settings.data.partition != "auto"
 
 
 def read_progress(checkpoint: Path) -> Progress:

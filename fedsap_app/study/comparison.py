@@ -5,16 +5,16 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from fedsap_app.common.errors import InputError, RunError, suggest
+from fedsap_app.common.events import OnRound
 from fedsap_app.common.files import write_atomically
 from fedsap_app.common.names import MODEL
 from fedsap_app.config.loading import Overrides, as_text, load_settings, load_study
 from fedsap_app.config.plugins import is_import_path, look_in_working_directory
 from fedsap_app.config.registry import METHODS
 from fedsap_app.config.schema import Settings
-from fedsap_app.engines.display import Display
-from fedsap_app.engines.preflight import check_run
 from fedsap_app.evaluation.scores import RULES
-from fedsap_app.protocol.events import OnRound
+from fedsap_app.federation.engines.display import Display
+from fedsap_app.federation.engines.preflight import check_run
 from fedsap_app.report.subject import COMPARISON, PROBE, Comparison, Entry, figure, rule_for
 from fedsap_app.runs.folder import RunFolder, new_run_name
 from fedsap_app.runs.resolving import resolve

@@ -12,12 +12,12 @@ from pathlib import Path
 from statistics import fmean
 
 from fedsap_app.common.errors import FedSAPError, InputError
+from fedsap_app.common.events import RoundScored
 from fedsap_app.common.hardware import Workers, count_gpus, gpu_environment
 from fedsap_app.config.plugins import search_path
 from fedsap_app.config.schema import Settings
-from fedsap_app.engines.api import resume
-from fedsap_app.engines.display import Display
-from fedsap_app.protocol.events import RoundScored
+from fedsap_app.federation.engines.api import resume
+from fedsap_app.federation.engines.display import Display
 from fedsap_app.runs.folder import RunFolder
 from fedsap_app.study.plan import run_name
 

@@ -40,6 +40,7 @@ class Learner(Configured):
         self.settings = settings
         self.num_classes = network.head.out_features
         self.task = data.train.task
+        self.part_rounds = PART_ROUNDS if data.patches or parts_inside(network) else 0
         self.class_counts = self.task.counts(data.train.labels, self.num_classes)
         self.last_fit: Fit | None = None
         self.pseudo_labels: Tensor | None = None  # This round's, for `data.unlabelled`.
@@ -119,10 +120,6 @@ class Learner(Configured):
             rows, shifts = at_least_two(draw)
             images = augment(examples.inputs[rows], settings.augment, shifts)
             yield as_input(images), examples.labels[rows]
-
-    @property
-    def part_rounds(self) -> int:
-        return PART_ROUNDS if self.data.patches or parts_inside(self.network) else 0
 
     @property
     def is_learning_parts(self) -> bool:

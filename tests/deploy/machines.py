@@ -11,7 +11,7 @@ import psutil
 
 from fedsap_app.common.network import free_port
 from fedsap_app.deploy import folders
-from fedsap_app.flower.environments import flower_environment
+from fedsap_app.federation.flower.environments import flower_environment
 from tests.commands import cli
 from tests.support import wait_for
 

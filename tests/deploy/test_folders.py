@@ -9,7 +9,7 @@ from fedsap_app.deploy import folders, machines
 from fedsap_app.deploy.bundles import Bundle
 from fedsap_app.deploy.layout import read_site
 from fedsap_app.deploy.site_machine import site_programs
-from fedsap_app.engines.submitting import stage_app
+from fedsap_app.federation.engines.submitting import stage_app
 from fedsap_app.models.weights import locate_weights
 from fedsap_app.privacy.policy import Policy
 from tests.deploy.machines import init as local

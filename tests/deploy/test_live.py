@@ -12,8 +12,8 @@ import psutil
 from fedsap_app import Classifier
 from fedsap_app.common.network import free_port
 from fedsap_app.deploy.credentials import site_keys
-from fedsap_app.engines.submitting import stage_app
-from fedsap_app.flower.environments import flower_environment
+from fedsap_app.federation.engines.submitting import stage_app
+from fedsap_app.federation.flower.environments import flower_environment
 from tests.commands import cli
 from tests.deploy.machines import machine
 from tests.support import checkpoint, same, small_run, wait_for, write_sites
@@ -47,7 +47,7 @@ def run_changed_bundle(tmp_path, operator):
     """The real server, with a ClientApp that leaves a file behind if it is so much as imported."""
     app = tmp_path / "fedsap"
     stage_app(app, {"rounds": "1"})
-    with (app / "fedsap_app/client/app.py").open("a") as file:
+    with (app / "fedsap_app/federation/client/round.py").open("a") as file:
         at_a_site = "import sys\nif 'server' not in sys.argv[0]: "
         file.write(f"{at_a_site}open({str(tmp_path / 'trace-of-code')!r}, 'w').close()\n")
     command = ["flwr", "run", app, "federation", "--stream"]

@@ -4,7 +4,7 @@ import httpx
 import pytest
 
 from fedsap_app.common.network import proxy_variables
-from fedsap_app.flower.environments import applied
+from fedsap_app.federation.flower.environments import applied
 
 
 @pytest.mark.parametrize(

@@ -6,12 +6,12 @@ from torch import nn
 
 import fedsap_app
 from fedsap_app import RunError
-from fedsap_app.client import together
-from fedsap_app.config.registry import METHODS, load_method
-from fedsap_app.engines.inline import InlineGrid
+from fedsap_app.config.registry import METHODS, traits_of
 from fedsap_app.execution import checking
 from fedsap_app.execution.stack import Stack
 from fedsap_app.execution.stacked import schedule
+from fedsap_app.federation.client import together
+from fedsap_app.federation.engines.grids import InlineGrid
 from fedsap_app.runs.folder import RunFolder
 from fedsap_app.training import together as training
 from tests.support import SMALL, close, models, same, small_run
@@ -36,7 +36,7 @@ def groups(monkeypatch):
 @pytest.mark.parametrize(
     "overrides",
     [
-        *({"method": method} for method in METHODS if load_method(method).stackable),
+        *({"method": method} for method in METHODS if traits_of(method).stackable),
         {"model.name": "cnn", "train.epochs": 2},
         {"model.name": "lenet", "train.augment": "flip-shift", "train.batch-size": 10},
         {"model.name": "cnn-wide,cnn-bn", "train.weight-decay": 0.01, "alone": True},

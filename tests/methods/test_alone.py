@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import fedsap_app
-from fedsap_app.protocol.messages import arrays_of
+from fedsap_app.federation.messages import arrays_of
 from fedsap_app.runs.folder import RunFolder
 from tests.support import (
     FROZEN,

@@ -9,8 +9,8 @@ from sklearn.metrics import silhouette_score
 from torch import nn
 
 import fedsap_app
-from fedsap_app.client import memory_cache
 from fedsap_app.config.schema import TrainSettings
+from fedsap_app.federation.client import memory
 from fedsap_app.geometry.bank import Bank
 from fedsap_app.geometry.metrics import silhouette
 from fedsap_app.methods.fedmps import prototype_contrast, soft_label_loss
@@ -153,7 +153,7 @@ def test_fedpacs_prototypes_are_weighted_by_count_and_taken_after_training(tmp_p
 
     run = small_run(tmp_path / "one", overrides | {"clients": 1, "data.partition": "n-way"})
     train = next(
-        data.train for key, (data, *_) in memory_cache.data.items() if run.folder in key[1].parents
+        data.train for key, (data, *_) in memory.data.items() if run.folder in key[1].parents
     )
     network = fedsap_app.Classifier(run.folder / "clients/0")._model.pipeline.network
     classes, means = fedsap_app.class_prototypes(embed(network, train.inputs)[0], train.labels)

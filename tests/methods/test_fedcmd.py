@@ -6,9 +6,9 @@ import torch
 
 import fedsap_app
 from fedsap_app import InputError
-from fedsap_app.engines.inline import simulated_nodes
+from fedsap_app.federation.engines.grids import simulated_nodes
+from fedsap_app.federation.messages import arrays_of
 from fedsap_app.geometry.layer_choice import layer_scores, likeness, plurality
-from fedsap_app.protocol.messages import arrays_of
 from fedsap_app.runs.folder import RunFolder
 from tests.support import FaultyGrid, checkpoint, models, same, small_run
 

@@ -9,9 +9,9 @@ from safetensors.torch import load_file
 
 import fedsap_app
 from fedsap_app import InputError
-from fedsap_app.engines.inline import simulated_nodes
+from fedsap_app.federation.engines.grids import simulated_nodes
+from fedsap_app.federation.messages import arrays_of
 from fedsap_app.methods.ssd import owned_directions
-from fedsap_app.protocol.messages import arrays_of
 from fedsap_app.report.results import tabulate_encoders
 from fedsap_app.report.subject import Subject
 from fedsap_app.runs.folder import RunFolder

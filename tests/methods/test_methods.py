@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import fedsap_app
-from fedsap_app.engines.inline import simulated_nodes
+from fedsap_app.federation.engines.grids import simulated_nodes
+from fedsap_app.federation.messages import arrays_of
 from fedsap_app.methods.fedavg import weighted_average
-from fedsap_app.protocol.messages import arrays_of
 from fedsap_app.runs.folder import RunFolder
 from tests.support import FROM_SCRATCH, FaultyGrid, checkpoint, digits, models, same, small_run
 

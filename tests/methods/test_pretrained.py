@@ -11,9 +11,9 @@ from sklearn.datasets import load_sample_image
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 import fedsap_app
-from fedsap_app.client import memory_cache
+from fedsap_app.federation.client import memory
+from fedsap_app.federation.messages import arrays_of
 from fedsap_app.models.weights import locate_weights
-from fedsap_app.protocol.messages import arrays_of
 from tests.support import FROZEN, RESNET, FaultyGrid, checkpoint, same, site_node, write_class
 
 
@@ -35,7 +35,7 @@ def test_fedlda_is_the_same_for_any_partition_and_is_scikit_learns(sites, tmp_pa
     torch.testing.assert_close(heads[0], heads[2])
     pooled = next(
         data.train
-        for key, (data, *_) in memory_cache.data.items()
+        for key, (data, *_) in memory.data.items()
         if key[1] == run.folder / "state/0/share.json"
     )
     reference = LinearDiscriminantAnalysis(solver="lsqr", shrinkage=0.2)

@@ -12,7 +12,8 @@ import torch.nn.functional as F
 import fedsap_app
 from fedsap_app import FedAvg, FedProto, FedSAP, InputError, Method, Rejected, load_settings
 from fedsap_app.config.registry import METHODS, load_method
-from fedsap_app.engines.inline import simulated_nodes
+from fedsap_app.config.traits import Traits
+from fedsap_app.federation.engines.grids import simulated_nodes
 from fedsap_app.runs.folder import RunFolder
 from tests.commands import cli
 from tests.support import ROOT, SMALL, FaultyGrid, checkpoint, models, needs, same, small_run
@@ -131,7 +132,7 @@ def test_a_train_of_ones_own_still_fills_the_bank(tmp_path):
                 return {"loss/cross_entropy": loss}
 
     run = small_run(tmp_path / "run", {"method": Mine, "together": 4, "rounds": 4})
-    assert not Mine.stackable
+    assert not Traits.of(Mine).stackable
     assert "loss/alignment" not in RunFolder(run.folder).read_metrics()[-1]["train"]
     assert run.summary["accuracy"]["prototype"] > 0.8
 
@@ -173,7 +174,38 @@ def test_only_an_unchanged_client_side_inherits_stacking():
         def personal(self, state, client):
             return {}
 
-    assert (Server.stackable, Personal.stackable, Margin.stackable) == (True, False, False)
+    assert [Traits.of(each).stackable for each in (Server, Personal, Margin)] == [
+        True,
+        False,
+        False,
+    ]
+
+
+class Median(FedSAP):
+    def pooled(self, reports):
+        return fedsap_app.pool(reports.each(), self.num_classes, "median")
+
+
+@pytest.mark.parametrize("hook", ["pooled", "aggregate", "size_of", "personal", "aggregate_train"])
+def test_a_hook_that_may_tell_senders_apart_is_refused_under_secure_sums(tmp_path, hook):
+    def as_it_was(self, *arguments):
+        return getattr(FedSAP, hook)(self, *arguments)
+
+    mine = type("Mine", (FedSAP,), {hook: as_it_was})
+    with pytest.raises(InputError, match=r"needs each site's upload by itself.*summable = True"):
+        small_run(tmp_path / "run", TINY | {"method": mine, "privacy.secure-sum": True})
+    assert Traits.of(type("Declared", (mine,), {"summable": True})).summable
+    assert Traits.of(Margin).summable
+
+
+def test_a_bank_of_ones_own_is_used_and_not_summed_by_default(tmp_path):
+    more = TINY | {"clients": 6, "data.ways": 8}
+    mine = small_run(tmp_path / "mine", more | {"method": Median})
+    ours = small_run(tmp_path / "ours", more | {"fedsap.bank": "median"})
+    mean = small_run(tmp_path / "mean", more)
+    assert same(models(mine.folder), models(ours.folder))
+    assert not same(models(mine.folder), models(mean.folder))
+    assert not RunFolder(mine.folder).settings().can_sum_securely(Traits.of(Median))
 
 
 def test_a_comparison_gives_each_class_its_own_options(tmp_path):

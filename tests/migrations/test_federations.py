@@ -16,7 +16,7 @@ from fedsap_app import Classifier
 from fedsap_app.deploy.layout import read_machine, read_site
 from fedsap_app.deploy.models import choose_model
 from fedsap_app.deploy.records import audit_lines
-from fedsap_app.engines.serving import serve
+from fedsap_app.federation.engines.serving import serve
 from fedsap_app.migrations.checkpoints import stored_progress
 from fedsap_app.migrations.settings import stored_settings
 from fedsap_app.privacy.policy import Policy

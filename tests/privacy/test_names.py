@@ -3,7 +3,7 @@
 import pytest
 
 from fedsap_app import InputError
-from fedsap_app.protocol.messages import header
+from fedsap_app.federation.messages import header
 from fedsap_app.runs.folder import RunFolder
 from tests.privacy.sites import LDA, allowing, serve, watched
 from tests.support import NAMES, told, write_class

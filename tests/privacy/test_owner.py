@@ -12,12 +12,12 @@ from fedsap_app import Classifier, InputError, RunError, load_settings
 from fedsap_app.data.dataset import TRAIN
 from fedsap_app.deploy.layout import read_site
 from fedsap_app.deploy.records import audit_lines
+from fedsap_app.federation.messages import arrays_of, header, to_record, to_tensors
 from fedsap_app.migrations.images import read_images
 from fedsap_app.privacy.exposure import privacy_notes
 from fedsap_app.privacy.ledger import Ledger
 from fedsap_app.privacy.noise import scales
 from fedsap_app.privacy.policy import Policy
-from fedsap_app.protocol.messages import arrays_of, header, to_record, to_tensors
 from fedsap_app.runs.folder import RunFolder
 from tests.privacy.sites import NOISY, allowing, serve, watched
 from tests.support import (

@@ -12,7 +12,7 @@ import fedsap_app
 from fedsap_app import RunError
 from fedsap_app.common import files
 from fedsap_app.common.tensors import load_tensors
-from fedsap_app.engines.inline import simulated_nodes
+from fedsap_app.federation.engines.grids import simulated_nodes
 from fedsap_app.runs import checkpoints
 from fedsap_app.runs.folder import RunFolder
 from fedsap_app.runs.progress import Progress

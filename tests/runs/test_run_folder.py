@@ -7,9 +7,9 @@ import pytest
 
 import fedsap_app
 from fedsap_app import InputError, RunError
-from fedsap_app.client import memory_cache
 from fedsap_app.data import client_images
-from fedsap_app.engines.inline import simulated_nodes
+from fedsap_app.federation.client import memory
+from fedsap_app.federation.engines.grids import simulated_nodes
 from fedsap_app.runs import folder
 from fedsap_app.runs.folder import RunFolder
 from tests.support import ROOT, FaultyGrid, models, same, small_run
@@ -106,7 +106,7 @@ def test_images_are_decoded_once_even_across_fresh_processes(
         "decode_frames",
         lambda path, *rest: decoded.append(path) or decode(path, *rest),
     )
-    forget = lambda *_: memory_cache.data.clear()  # noqa: E731
+    forget = lambda *_: memory.data.clear()  # noqa: E731
     overrides = {"data.source": sites, "data.partition": "natural", "rounds": 2, "alone": False}
     FaultyGrid(simulated_nodes(3), forget).serve(tmp_path / "run", overrides)
     assert len(decoded) == len(set(decoded)) == 270

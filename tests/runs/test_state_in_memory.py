@@ -4,7 +4,7 @@ import pytest
 
 import fedsap_app
 from fedsap_app import RunError
-from fedsap_app.client import snapshots
+from fedsap_app.federation.client import snapshots
 from fedsap_app.runs.folder import RunFolder
 from tests.support import SMALL, checkpoint, models, same, small_run
 

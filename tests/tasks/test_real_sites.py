@@ -4,8 +4,8 @@ import pytest
 
 from fedsap_app import Classifier
 from fedsap_app.common.errors import RunError
+from fedsap_app.federation.messages import arrays_of, header
 from fedsap_app.inference.history import ModelHistory
-from fedsap_app.protocol.messages import arrays_of, header
 from tests.privacy.sites import LDA, allowing, default_nodes, serve, watched
 from tests.support import FROZEN, LENIENT, TUNED, told, write_class
 from tests.tasks.data import LABELS, SITES, unmarked, write_leaves, write_table

@@ -7,12 +7,12 @@ import torch
 from PIL import Image
 
 import fedsap_app
+from fedsap_app.common import events
 from fedsap_app.data import client_images
 from fedsap_app.migrations.images import read_images
 from fedsap_app.models import front
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.weights import locate_weights
-from fedsap_app.protocol import pace
 from fedsap_app.training.inputs import load_inputs
 from tests.support import FROZEN, FaultyGrid, site_node
 
@@ -39,7 +39,7 @@ def enrolled(tmp_path, name, overrides):
 def test_the_number_of_cores_changes_nothing_and_progress_is_told(
     sites, tmp_path, cold_cache, monkeypatch, caplog
 ):
-    monkeypatch.setattr(pace, "LINE_SECONDS", 0)
+    monkeypatch.setattr(events, "LINE_SECONDS", 0)
     what = enrolled(tmp_path, "run", {})
     assert "Encoding at a: 32 of 90 images, 0:00:" in caplog.text
     features, told = {}, []

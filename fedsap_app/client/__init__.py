@@ -1,1 +1,0 @@
-"""The ClientApp, and what a client keeps between messages."""

@@ -1,0 +1,1 @@
+"""Starting a run, and where it executes: inline, under Ray or through a SuperLink."""

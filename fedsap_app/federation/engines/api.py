@@ -1,0 +1,174 @@
+"""`run`, `resume` and `inspect`, as the command line and Python programs call them."""
+
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fedsap_app.common.entry_files import CLIENT_APP, load_app
+from fedsap_app.common.errors import InputError
+from fedsap_app.common.events import OnRound, sending_events_to
+from fedsap_app.common.hardware import WORKERS_PER_GPU, Workers, count_gpus
+from fedsap_app.config.loading import Overrides, load_settings
+from fedsap_app.config.privacy import CLASSES_MUST_BE_PUBLIC
+from fedsap_app.config.registry import traits_of
+from fedsap_app.config.schema import Settings
+from fedsap_app.data.partitioning.census import Census, take_census
+from fedsap_app.data.partitioning.partitions import partition
+from fedsap_app.data.sources.opening import namesake_warning, open_source
+from fedsap_app.federation.engines.display import Display
+from fedsap_app.federation.engines.preflight import check_machine, check_plugins, check_run
+from fedsap_app.federation.engines.ray_job import Job
+from fedsap_app.runs.folder import RunFolder
+from fedsap_app.runs.resolving import resolve
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run. With `superlink`, the folder is on that machine and `summary` is None."""
+
+    folder: Path
+    summary: dict[str, Any] | None
+
+
+def run(
+    config: str | Path | Settings | None = None,
+    overrides: Overrides = (),
+    *,
+    out: str | Path | None = None,
+    superlink: str | None = None,
+    quiet: bool = False,
+    on_round: OnRound | None = None,
+) -> Run:
+    """Train from `config`, which is a preset, a YAML file or loaded settings, with `overrides`.
+
+    `out` is a new folder, by default under runs/. `superlink` names a Flower connection to real
+    sites. `on_round` is called with each round's number and its figures, once that is scored.
+    Raises `InputError` for bad settings or data, and `RunError` if the run cannot finish.
+
+        run("digits", {"method": "fedproto"}, out="runs/first").summary["model"]["accuracy"]
+    """
+    settings = load_settings(config, overrides)
+    with Display(quiet, on_round) as display:
+        if superlink and settings.local_plugins:
+            raise InputError(
+                f"Real sites cannot import {settings.local_plugins[0]}. Put it in a module, and "
+                "install that on every machine."
+            )
+        if superlink and settings.privacy.epsilon and not settings.data.classes:
+            raise InputError(CLASSES_MUST_BE_PUBLIC)
+        if superlink:
+            request = {"config": settings.model_dump_json(), "out": str(out or "")}
+            return _submit(request, superlink, display)
+        settings = resolve(settings)
+        folder = RunFolder.fresh(out, settings.method)
+        settings = check_run(settings, display)
+        simulate(settings, folder, False, display)
+    # One of Flower's own strategies, in an edited server_app.py, writes no summary.
+    return Run(folder.path, folder.read_summary() if folder.summary.exists() else None)
+
+
+def resume(
+    folder: str | Path,
+    overrides: Overrides = (),
+    *,
+    superlink: str | None = None,
+    quiet: bool = False,
+    on_round: OnRound | None = None,
+) -> Run:
+    """Continue the run in `folder` from its checkpoint. The other arguments are those of `run`.
+
+    Raises `InputError` if `overrides` would change the finished rounds, and `RunError` if the run
+    cannot finish. To extend a finished run:
+
+        resume("runs/first", {"rounds": 30})
+    """
+    if isinstance(overrides, Mapping):
+        overrides = [f"{key}={'null' if v is None else v}" for key, v in overrides.items()]
+    changes = list(overrides)
+    request = {"resume": str(folder), "set": shlex.join(changes)}
+    with Display(quiet, on_round) as display:
+        if superlink:
+            return _submit(request, superlink, display)
+        existing = RunFolder.at(folder)
+        settings = existing.settings_to_resume(changes)
+        with existing.locked():
+            progress = existing.progress()
+        if progress is None:
+            settings = check_run(settings, display)
+        else:
+            check_machine(settings, progress)
+        simulate(settings, existing, True, display)
+    return Run(existing.path, existing.read_summary())
+
+
+def _submit(request: dict[str, str], connection: str, display: Display) -> Run:
+    from fedsap_app.federation.engines.submitting import submit
+
+    return Run(submit(request, connection, display), None)
+
+
+def inspect(
+    config: str | Path | Settings | None = None,
+    overrides: Overrides = (),
+    *,
+    preview: str | Path | None = None,
+) -> Census:
+    """What the data holds and who gets what, for the `config` and `overrides` of a `run`.
+
+    `preview` is a PNG file in which to draw some images as the model will see them. Raises
+    `InputError` if the data cannot be read, or could be read in two ways.
+
+        print(inspect("own-images", {"data.source": "photos"}))
+    """
+    settings = load_settings(config, overrides)
+    check_plugins(settings)
+    label_free = traits_of(settings.method).label_free
+    divided = partition(open_source(settings.data), settings, label_free)
+    census = take_census(divided, settings, label_free)
+    census.warnings.extend(namesake_warning(settings.data.source))
+    if preview:
+        from fedsap_app.report.preview import draw_preview
+
+        draw_preview(divided, settings, Path(preview).expanduser().absolute())
+    return census
+
+
+def simulate(settings: Settings, folder: RunFolder, resume: bool, display: Display) -> None:
+    assert settings.clients is not None
+    if settings.engine == "ray" and settings.local_plugins:
+        display.show(f"Ray's workers cannot import {settings.local_plugins[0]}, so it runs inline.")
+    if settings.engine == "inline" or settings.local_plugins:
+        _run_inline(settings, settings.clients, folder, resume, display)
+        return
+    workers = _size_ray(settings, settings.clients, display)
+    display.status("Starting Ray")
+    Job(settings=settings, folder=str(folder.path), resume=resume, workers=workers).run(
+        display.take
+    )
+
+
+def _size_ray(settings: Settings, clients: int, display: Display) -> Workers:
+    threads = settings.num_threads
+    if settings.ray_address:
+        display.show(f"Using the Ray cluster at {settings.ray_address}, with threads={threads}.")
+        share = 1 / WORKERS_PER_GPU if settings.device == "cuda" else 0.0
+        return Workers(min(settings.workers or clients, clients), threads, share)
+    gpus = 0 if settings.device == "cpu" else count_gpus()
+    workers = Workers.plan(clients, threads, gpus, settings.workers)
+    display.show(f"Starting Ray with {workers.explain()}.")
+    return workers
+
+
+def _run_inline(
+    settings: Settings, clients: int, folder: RunFolder, resume: bool, display: Display
+) -> None:
+    display.status("Preparing the clients")
+    from fedsap_app.federation.engines.grids import InlineGrid, simulated_nodes
+    from fedsap_app.federation.engines.serving import serve
+
+    grid = InlineGrid(load_app(CLIENT_APP), simulated_nodes(clients))
+    display.show(f"Running in this process, with threads={settings.num_threads}.")
+    with sending_events_to(display.take), grid.running():
+        serve(grid, settings, folder.path, resume)

@@ -1,0 +1,85 @@
+"""The environments in which Flower and Ray are started, so that they keep to this machine."""
+
+import os
+import secrets
+import sys
+import sysconfig
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from fedsap_app.common.network import proxy_variables
+from fedsap_app.data.cache import cache_root
+from fedsap_app.federation.flower.runtime import patch
+
+OWN_RAY = "local"  # The address by which Ray is told to start anew.
+
+
+def flower_environment() -> dict[str, str]:
+    """Our environment with Flower's telemetry off, and its programs on the path."""
+    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
+    quiet = {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"}
+    own = {"PATH": path, "PYTHONUNBUFFERED": "1"}
+    return {**os.environ, **quiet, **proxy_variables(os.environ), **own}
+
+
+def offline_environment(home: Path) -> dict[str, str]:
+    """An environment in which Flower and Ray keep to `home` and to the loopback address."""
+    # Without a cluster file in HOME, Ray asks cloud metadata addresses who hosts it.
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    environment = flower_environment()
+    environment.setdefault("HF_HOME", str(caches / "huggingface"))
+    environment.setdefault("PYTHONUSERBASE", str(sysconfig.get_config_var("userbase")))
+    return environment | {
+        "HOME": str(home),
+        "FLWR_HOME": str(home / "flwr"),
+        "FEDSAP_CACHE": str(cache_root()),
+        "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_worker_niceness": "0",  # At Ray's default of 15, any other busy process starves a run.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    }
+
+
+@contextmanager
+def applied(environment: Mapping[str, str]) -> Iterator[None]:
+    """For Flower's HTTP clients, which read their proxy from the environment when they are made."""
+    before = dict(os.environ)
+    os.environ.update(environment)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
+
+
+def private_ray() -> dict[str, str]:
+    """The variables for that. Whoever can reach Ray's ports can otherwise run any code."""
+    return {
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this confines it to loopback.
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_USAGE_STATS_ENABLED": "0",
+    }
+
+
+def drop_dashboard_and_autoscaler() -> None:
+    """Each is a process that slows the start, and Ray has no setting to do without them."""
+    from ray._private.node import Node
+
+    for starter in "start_api_server", "start_monitor":
+        patch(Node, starter, lambda _: lambda *_, **__: None)
+
+
+def confine_flowers_ray() -> None:
+    """Under `flwr run`, Flower loads the ClientApp just before it imports and starts Ray.
+
+    A user who names a cluster, or has set one of the variables, keeps that choice.
+    """
+    is_local = os.environ.get("RAY_ADDRESS", OWN_RAY) == OWN_RAY
+    if Path(sys.argv[0]).stem == "flwr-simulation" and is_local:
+        for name, value in private_ray().items():
+            os.environ.setdefault(name, value)

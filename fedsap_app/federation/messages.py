@@ -1,0 +1,165 @@
+"""What the server and the clients say to each other, and how it is packed into Flower records."""
+
+import json
+from dataclasses import dataclass
+from typing import Annotated, TypeVar
+
+import numpy as np
+import torch
+from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MessageType, RecordDict
+from pydantic import BaseModel, Field, FiniteFloat, NonNegativeInt
+
+from fedsap_app.common.code import code_hash
+from fedsap_app.common.tensors import Tensors
+from fedsap_app.config.schema import Settings
+from fedsap_app.config.traits import Traits
+from fedsap_app.evaluation.scores import Scores
+from fedsap_app.federation.flower.runtime import BAD_INPUT, DIVERGED, FAILED, OWN_ERRORS
+from fedsap_app.privacy.cohort import Cohort
+from fedsap_app.runs.progress import Profile, SnapshotName
+from fedsap_app.tasks.kinds import TASKS
+
+PING = "ping"  # A query with no content, and none in its reply.
+OPEN = "open"  # A query for the key of a seal.
+# Arrays of counts of held-out results: a site's in its reply, and all sites' at the closing.
+SCORE_COUNTS, CALL_COUNTS = "score-counts", "call-counts"
+Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+
+
+class Request(BaseModel):
+    """Asks a node to enrol."""
+
+    settings: Settings
+    traits: Traits
+    experiment: str = Field(pattern=r"^\w[\w-]{0,99}$")  # It names a folder at the site.
+    run_folder: str  # Where simulated clients keep their state. A real site ignores it.
+
+
+class Task(Request):
+    """Evaluate the result of the round before `round`, then train, as the flags say."""
+
+    round: int = 0
+    learner: str  # Import path of the method's client side.
+    options: str  # The same of its options.
+    classes: dict[str, str]
+    snapshot: SnapshotName | None = None  # The one to build on.
+    durable: SnapshotName | None = None  # The one that the server's checkpoint on disk needs.
+    hold: bool = False  # Keep the new one in memory, until the server asks for its file.
+    evaluate: bool = False
+    train: bool = False
+    closing: bool = False  # Evaluate in full, and write the model folder.
+    count_scores: bool = False  # Send counts of held-out results.
+    loss_weights: dict[str, float] = Field(default_factory=dict)
+    cohort: Cohort | None = None
+    removals: NonNegativeInt = 0  # The running total of secure sums starts anew with each.
+    sites: list[str] = Field(default_factory=list)  # At the closing: those that it learned from,
+    removed: list[str] = Field(default_factory=list)  # and those that have left the federation.
+
+    @property
+    def outputs(self) -> int:
+        return TASKS[self.settings.data.task].outputs(len(self.classes))
+
+
+class Opening(Request):
+    """Asks a site to open its seal, now that every upload of that attempt has arrived."""
+
+    seal: Digest
+
+
+class SealKey(BaseModel):
+    key: Digest
+
+
+class Enrolment(BaseModel):
+    profile: Profile | None
+    spare: bool = False  # A simulation has more nodes than clients, and this one idles.
+    clients: int | None = None  # How many the partition has, in simulation.
+    nodes: int | None = None
+    encoded: NonNegativeInt = 0
+    notes: list[str] = Field(default_factory=list, max_length=20)
+
+
+class Outcome(BaseModel):
+    scores: Scores | None = None
+    snapshot: SnapshotName | None = None
+    seal: Digest | None = None
+    metrics: dict[Annotated[str, Field(max_length=60)], FiniteFloat] = Field(
+        default_factory=dict, max_length=50
+    )
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Why a client cannot do as asked. It travels as a Flower error, whose code gives its kind."""
+
+    text: str
+    bad_input: bool = False
+    diverged: bool = False
+
+    @classmethod
+    def told_in(cls, reply: Message) -> "Problem | None":
+        if not (reply.has_error() and reply.error.code in OWN_ERRORS):
+            return None
+        code, text = reply.error.code, reply.error.reason or ""
+        return cls(text, bad_input=code == BAD_INPUT, diverged=code == DIVERGED)
+
+    def reply_to(self, message: Message) -> Message:
+        code = BAD_INPUT if self.bad_input else DIVERGED if self.diverged else FAILED
+        return Message(Error(code, self.text), reply_to=message)
+
+
+Body = TypeVar("Body", bound=BaseModel)
+
+
+def pack(body: BaseModel, arrays: ArrayRecord | None = None) -> RecordDict:
+    config = {"code": code_hash(), "kind": type(body).__name__, "body": body.model_dump_json()}
+    content = RecordDict({"config": ConfigRecord(dict(config))})
+    if arrays:
+        content["arrays"] = arrays
+    return content
+
+
+def ping(node: int) -> Message:
+    return Message(RecordDict(), node, f"{MessageType.QUERY}.{PING}")
+
+
+def merged(training: list[Message], evaluation: list[Message]) -> list[Message]:
+    """One message for each node. A node that is to do both evaluates first, and then trains."""
+    by_node = {message.metadata.dst_node_id: message for message in evaluation}
+    for message in training:
+        if by_node.pop(message.metadata.dst_node_id, None):
+            task = json.loads(header(message, "body")) | {"evaluate": True}
+            message.content.config_records["config"]["body"] = json.dumps(task)
+    return [*training, *by_node.values()]
+
+
+def header(message: Message, field: str) -> str:
+    if message.has_error():
+        return ""
+    return str(message.content.config_records.get("config", ConfigRecord()).get(field, ""))
+
+
+def unpack(message: Message, kind: type[Body]) -> Body:
+    return kind.model_validate_json(header(message, "body"))
+
+
+def arrays_of(message: Message) -> ArrayRecord:
+    if message.has_error():
+        return ArrayRecord()
+    return message.content.array_records.get("arrays", ArrayRecord())
+
+
+def to_record(tensors: Tensors) -> ArrayRecord:
+    return ArrayRecord(
+        {name: Array(np.asarray(t.detach().cpu().contiguous())) for name, t in tensors.items()}
+    )
+
+
+def to_tensors(record: ArrayRecord) -> Tensors:
+    """Flower reads arrays with `allow_pickle=False`."""
+    return {name: torch.from_numpy(array.numpy()) for name, array in record.items()}
+
+
+def payload_bytes(message: Message) -> int:
+    """The serialised arrays; the settings and metrics beside them are not counted."""
+    return sum(len(array.data) for array in arrays_of(message).values())

@@ -1,4 +1,0 @@
-"""Every use of names that Flower and Ray do not make public.
-
-Flower's version is pinned for their sake, and `tests/flower` fails if one of them moves.
-"""

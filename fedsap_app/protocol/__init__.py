@@ -1,1 +1,0 @@
-"""What the server, the clients and the launcher say to each other."""

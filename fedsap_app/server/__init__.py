@@ -1,1 +1,0 @@
-"""The Strategy, and the driver that takes it through a run."""
