@@ -28,7 +28,8 @@ from flwr.supercore.inflatable.inflatable_utils import (
     pull_and_inflate_object_from_tree,
 )
 
-from fedsap_app.federation.flower.runtime import FIRST_BACKOFF_SECONDS, patch, set_id
+from fedsap_app.federation.flower.patching import patch
+from fedsap_app.federation.flower.runtime import FIRST_BACKOFF_SECONDS, set_id
 
 PATIENCE_SECONDS = 0.2  # A small reply has arrived by then, and needs no second poll.
 FORGET_SECONDS = 3600.0

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from fedsap_app.common.network import proxy_variables
 from fedsap_app.data.cache import cache_root
-from fedsap_app.federation.flower.runtime import patch
+from fedsap_app.federation.flower.patching import patch
 
 OWN_RAY = "local"  # The address by which Ray is told to start anew.
 

@@ -17,7 +17,7 @@ import tomli_w
 
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.network import proxy_variables
-from fedsap_app.federation.flower.runtime import patch
+from fedsap_app.federation.flower.patching import patch
 
 CONNECTION = "local-simulation"
 Config = dict[str, bool | float | int | str]

@@ -16,7 +16,8 @@ from flwr.supercore.protobuf.client import ProtobufClientInterceptor
 from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.supernode.runtime import run_clientapp
 
-from fedsap_app.federation.flower.runtime import FIRST_BACKOFF_SECONDS, patch
+from fedsap_app.federation.flower.patching import patch
+from fedsap_app.federation.flower.runtime import FIRST_BACKOFF_SECONDS
 
 ACQUIRE_TASK = "/flwr.proto.Runtime/AcquireTask"
 App = Callable[[Message, Context], Message]

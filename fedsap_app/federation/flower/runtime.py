@@ -1,8 +1,7 @@
-"""Replacing a library's private parts, making messages outside Flower's runtime, and its errors."""
+"""Making messages outside Flower's runtime, and telling its errors apart."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from flwr.app import Error, Message, RecordDict
 from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
@@ -10,7 +9,7 @@ from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
-from fedsap_app.common.errors import RunError
+from fedsap_app.federation.flower.patching import patch
 
 RUN_ID = 1
 # A message is announced before its parts have arrived, and Flower would then wait a whole second.
@@ -22,16 +21,6 @@ _APP_FAILED = (
     ErrorCode.LOAD_CLIENT_APP_EXCEPTION,
     ErrorCode.MOD_FAILED_PRECONDITION,
 )
-
-
-def patch(owner: object, name: str, make: Callable[[Any], object]) -> None:
-    """`make` gets what is there now. Plain assignment would pass even after a rename."""
-    if not hasattr(owner, name):
-        raise RunError(
-            f"{getattr(owner, '__name__', type(owner).__name__)} has no {name}, so this is not the "
-            "version of Flower or Ray that FedSAP needs. Install FedSAP again."
-        )
-    setattr(owner, name, make(getattr(owner, name)))
 
 
 class GridWithoutRuntime(Grid):

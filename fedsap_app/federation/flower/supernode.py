@@ -19,7 +19,8 @@ from flwr.supernode import fleet_http_connection, start_client_internal
 from flwr.supernode.cli.flower_supernode import flower_supernode
 from flwr.supernode.fleet_http_client import FleetHttpClient
 
-from fedsap_app.federation.flower.runtime import FIRST_BACKOFF_SECONDS, patch
+from fedsap_app.federation.flower.patching import patch
+from fedsap_app.federation.flower.runtime import FIRST_BACKOFF_SECONDS
 
 Announcement = tuple[Message, ObjectTree]  # A message without content, and its parts' ids.
 FLOWERS_IDLE_SECONDS = 3

@@ -183,9 +183,11 @@ class Driver:
         return self.quorum.ask(f"round {server_round}", merged(training, evaluation), cohort)
 
     def _evaluation_messages(self, done: int) -> list[Message]:
-        self.strategy.dispatcher.durable = self.checkpoints.durable
-        arrays, config = self.result.arrays, self.evaluate_config
-        return self.strategy.configure_evaluate(done, arrays, config, self.grid)
+        strategy, dispatcher = self.strategy, self.strategy.dispatcher
+        dispatcher.durable = self.checkpoints.durable
+        return strategy.configure_evaluate(
+            done, self.result.arrays, self.evaluate_config, self.grid
+        )
 
     def _record_evaluation(self, done: int, replies: list[Message]) -> MetricRecord:
         """Complete that round's line in metrics.jsonl."""
