@@ -15,9 +15,9 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from fedsap_app import load_settings
-from fedsap_app.data.dataset import TEST, TRAIN
 from fedsap_app.data.partitioning.partitions import partition
 from fedsap_app.data.sources.opening import open_source
+from fedsap_app.data.table import TEST, TRAIN
 
 
 class Client:
@@ -64,11 +64,11 @@ def main():
     parser.add_argument("overrides", nargs="*")
     settings = load_settings("yardstick", parser.parse_args().overrides)
     divided = partition(open_source(settings.data), settings)
-    pixels, clients = np.load(divided.dataset.store, mmap_mode="r"), []
+    pixels, clients = np.load(divided.images.store, mmap_mode="r"), []
     torch.manual_seed(settings.seed)
     for rows in map(divided.rows, range(len(divided.names))):
         images = torch.tensor(pixels[rows]).squeeze(3)[:, None].contiguous() / 127.5 - 1
-        labels, splits = (torch.tensor(c[rows]) for c in (divided.dataset.labels, divided.splits))
+        labels, splits = (torch.tensor(c[rows]) for c in (divided.images.labels, divided.splits))
         clients.append(Client(images, labels, splits, settings, settings.device))
     bank = None
     for number in range(1, settings.rounds + 1):

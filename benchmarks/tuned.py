@@ -14,7 +14,8 @@ from common import SEEDS, arguments, record, spread, summary_of
 
 from fedsap_app import Classifier
 from fedsap_app.common.hardware import count_cores
-from fedsap_app.data.dataset import TEST
+from fedsap_app.data.loading import load_pixels
+from fedsap_app.data.table import TEST
 from fedsap_app.migrations.images import read_images
 from fedsap_app.models.embedding import embed
 from fedsap_app.models.weights import locate_weights
@@ -57,7 +58,7 @@ def clients_of(run):
 def images_of(run, path, apart=0):
     """The images of the run's clients in their splits: all at one site, or the first few apart."""
     arrays, clients = {}, clients_of(run)[: apart or None]
-    pixels = np.concatenate([images.pixels(tuple(images.native_shape)) for images in clients])
+    pixels = np.concatenate([load_pixels(images, tuple(images.native_shape)) for images in clients])
     labels = np.concatenate([images.labels for images in clients])
     splits = np.concatenate([images.splits for images in clients])
     sites = np.repeat(range(len(clients)), [len(images.labels) for images in clients]) * bool(apart)

@@ -14,10 +14,9 @@ from common import SEEDS, arguments, record, spread, summary_of
 from sklearn.metrics import roc_auc_score
 
 from fedsap_app import load_settings
-from fedsap_app.data.client_images import ClientImages
-from fedsap_app.data.dataset import TEST
 from fedsap_app.data.partitioning.partitions import whole
 from fedsap_app.data.sources.opening import open_source
+from fedsap_app.data.table import TEST
 from fedsap_app.inference.stored_model import StoredModel
 from fedsap_app.migrations.images import read_images
 
@@ -27,9 +26,9 @@ UNKNOWN_IMAGES = 300
 def sample(source, wanted=lambda name: True):
     settings = load_settings(None, {"data.source": source})
     divided = whole(open_source(settings.data), "", settings)
-    names = np.array(list(divided.dataset.classes.values()))[divided.dataset.labels]
+    names = np.array(list(divided.images.classes.values()))[divided.images.labels]
     rows = np.random.default_rng(0).permutation(np.flatnonzero([wanted(name) for name in names]))
-    return ClientImages.of(divided, rows[:UNKNOWN_IMAGES])
+    return divided.table_of(rows[:UNKNOWN_IMAGES])
 
 
 def measure(run, unknown):

@@ -10,8 +10,8 @@ from PIL import Image, ImageEnhance, ImageFilter
 from tasks import cifar_files, write_table
 
 from fedsap_app import review
-from fedsap_app.data.dataset import TEST
 from fedsap_app.data.pixels import conform
+from fedsap_app.data.table import TEST
 from fedsap_app.inference.stored_model import StoredModel
 from fedsap_app.upkeep.drift import held_out, sample_of
 from fedsap_app.upkeep.explain import evidence_for, log_odds
@@ -55,7 +55,7 @@ def at_random(work, rows, seed):
 def in_a_cluster(work, rows, seed):
     """Half of a class at one site, around one photo, gets the name of the class most like it."""
     site = SiteImages.of(StoredModel(trained(work.with_name("clean"), rows, seed) / "amazon"))
-    features, labels = site.outputs(range(len(site.images.refs))).features, site.targets()
+    features, labels = site.outputs(range(len(site.images))).features, site.targets()
     centre = np.random.default_rng(seed).integers(len(labels))
     is_kin = labels == labels[centre]
     cluster = nearest(features[centre, None], features, int(is_kin.sum()) // 2, ~is_kin[None])[0]

@@ -26,7 +26,8 @@ def review(
     site = site_of(StoredModel(model, trust=trust))
     found = suspects(site)
     if html:
-        review_page.write_page(site, found, html)
+        for note in review_page.write_page(site, found, html):
+            print(printable(f"Warning: {note}"), file=sys.stderr)
         print(printable(f"Wrote {html}. It holds the site's images, so keep it as private."))
     else:
         writer = csv.writer(sys.stdout, lineterminator="\n")

@@ -3,6 +3,7 @@
 import hashlib
 import re
 import unicodedata
+from functools import lru_cache
 
 KEYS_VARIABLE = "FEDSAP_SITE_KEYS"  # A server's folder of NAME.pub files; its start.sh sets it.
 REMOVED_KEYS = "removed"  # Beside it.
@@ -11,12 +12,14 @@ MODEL = "model"  # The classifier that a site ends with, in results and among th
 CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\udc80-\udcff]")
 
 
+@lru_cache(maxsize=4096)
 def tidy(name: str) -> str:
     """Drop the differences that nobody can see: composition, control codes and stray spaces."""
     name = re.sub(r"[\x00-\x1f\ufeff\u200b]", " ", name).encode(errors="backslashreplace").decode()
     return " ".join(unicodedata.normalize("NFC", name).split())
 
 
+@lru_cache(maxsize=4096)
 def fold(name: str) -> str:
     """The form under which `Cat` and `cat` are one name."""
     return unicodedata.normalize("NFKC", tidy(name)).casefold()

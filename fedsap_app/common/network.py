@@ -1,11 +1,14 @@
 """Loopback, and keeping proxies away from it."""
 
+import errno
 import ipaddress
 import re
 import socket
 from collections.abc import Mapping
 from contextlib import suppress
 from importlib.util import find_spec
+
+DISK_ERRORS = (errno.EACCES, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENOTDIR, errno.EEXIST)
 
 
 def is_loopback(host: str) -> bool:
@@ -34,6 +37,20 @@ def proxy_variables(environment: Mapping[str, str], *addresses: str) -> dict[str
     }
     exceptions = "*" if "*" in names else ",".join(names)
     return unusable | {"no_proxy": exceptions, "NO_PROXY": exceptions}
+
+
+def hub_remedy(error: BaseException, alternative: str) -> str:
+    """What the Hub's client said, and what to do about its real cause."""
+    causes = [error]
+    while len(causes) < 10 and (cause := causes[-1].__cause__ or causes[-1].__context__):
+        causes.append(cause)
+    on_disk = [each for each in causes if isinstance(each, OSError) and each.errno in DISK_ERRORS]
+    said = " ".join(str((on_disk or causes)[0]).split())[:300].rstrip(".")
+    if on_disk:
+        return f"{said}. Point HF_HOME at a folder that can be written, or {alternative}."
+    if any("proxy" in f"{type(each).__name__} {each}".lower() for each in causes):
+        return f"{said}. Mend or unset ALL_PROXY and HTTPS_PROXY, or {alternative}."
+    return f"{said}. Check the name and the connection to huggingface.co, or {alternative}."
 
 
 def free_port() -> int:

@@ -1,4 +1,4 @@
-"""Finding the images that show one picture: saved again, resized, or taken a moment later.
+"""Finding the images that show one picture: saved again, resized, turned, or a moment later.
 
 Images are copies if their fine detail matches once they are aligned, and matches far better than
 it does with any other image. The second condition keeps apart the many photographs of one product
@@ -7,6 +7,7 @@ on a line, which all match about equally well.
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from PIL import Image
 from threadpoolctl import threadpool_limits
 
 from fedsap_app.common.hardware import count_cores
-from fedsap_app.data.dataset import Indices, Pixels
+from fedsap_app.data.table import Indices, Pixels
 
 SIDE = 32  # Of a thumbnail.
 SHIFT = 4  # The most that a copy may have moved, in a thumbnail's pixels.
@@ -29,9 +30,12 @@ MISMATCH_LIMIT = 0.2
 MISMATCH_FLOOR = 0.005  # What compression alone can cause.
 GAP = 5.0  # How many times worse than its copies any other image must match.
 FAINT = 2.0  # Grey levels of detail, under which nothing can be recognised.
-TREES, LEAF, BATCH = 8, 1024, 2048
+TREES, TREES_IF_TURNED, LEAF, BATCH = 8, 3, 1024, 2048
+RADII, RING_WAVES, TURNS = np.arange(3.0, 14.0, 1.5), 16, 256
 
 Floats = NDArray[np.float32]
+Waves = NDArray[np.complex64]
+Mismatches = Callable[[Indices, Indices], Floats]
 
 
 def thumbnail(image: Image.Image) -> Pixels:
@@ -41,24 +45,63 @@ def thumbnail(image: Image.Image) -> Pixels:
     return np.asarray(image.convert("L").resize((SIDE, SIDE), Image.Resampling.BICUBIC))
 
 
-def find_copies(thumbnails: Pixels) -> Indices:
-    """For each of the grey `thumbnails` [images, SIDE, SIDE], a number that its copies share."""
+def find_copies(thumbnails: Pixels, turned: bool = True) -> Indices:
+    """For each of the grey `thumbnails` [images, SIDE, SIDE], a number that its copies share.
+
+    With `turned`, a second search finds those that are mirrored, or turned by any angle.
+    """
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
     details = np.concatenate([_detail(batch).std((1, 2)) for batch in _batches(thumbnails)])
-    usable = np.flatnonzero(details > FAINT)
+    usable, count = np.flatnonzero(details > FAINT), len(thumbnails)
     if len(usable) <= SCREENED:
-        return np.arange(len(thumbnails))
+        return np.arange(count)
     signatures = np.concatenate([_signature(batch) for batch in _batches(thumbnails)])
-    near = usable[_neighbours(signatures[usable])]
-    best = _mismatches(thumbnails, usable, near[:, :SCREENED]).min(1)
+    shifted = partial(_mismatches, thumbnails, lambda a, b: _mismatch(_detail(a), _detail(b)))
+    sets = _sets(count, *_candidates(signatures, usable, shifted, TREES), shifted)
+    # One image stands for each set, so that its copies do not hide the gap to a turned one.
+    usable = usable[np.unique(sets[usable], return_index=True)[1]]
+    if not turned or len(usable) <= SCREENED:
+        return sets
+    others = _turned_sets(thumbnails, usable)
+    ends = np.int32(np.tile(np.arange(count), 2)), np.int32(np.concatenate([sets, others]))
+    joined = connected_components(coo_array((np.ones(2 * count), ends), (count, count)))[1]
+    numbers: Indices = sets[np.unique(joined, return_index=True)[1]][joined]
+    return numbers
+
+
+def _turned_sets(thumbnails: Pixels, usable: Indices) -> Indices:
+    count, rings = len(thumbnails), np.concatenate([_rings(each) for each in _batches(thumbnails)])
+    strengths = np.abs(rings).reshape(count, -1)  # Turning and mirroring leave these alone.
+    signatures = strengths / np.linalg.norm(strengths, axis=1, keepdims=True).clip(1e-6)
+    on_rings = partial(_mismatches, rings, lambda a, b: _best_turn(a, b)[0])
+    rows, near = _candidates(signatures, usable, on_rings, TREES_IF_TURNED)
+    sets = _sets(count, rows, near, on_rings)
+    # Two photographs of one product can share their centre by chance. So look again, with shifts.
+    is_found = np.bincount(sets)[sets[rows]] > 1
+    thoroughly = partial(_mismatches, thumbnails, _turned_mismatch)
+    return _sets(count, rows[is_found], near[is_found], thoroughly)
+
+
+def _candidates(
+    signatures: Floats, usable: Indices, mismatches: Mismatches, trees: int
+) -> tuple[Indices, Indices]:
+    """The `usable` rows that may have a copy, and for each the rows that are most like it."""
+    near = usable[_neighbours(signatures[usable], trees)]
+    best = mismatches(usable, near[:, :SCREENED]).min(1)
     rows, near, best = (each[best < MISMATCH_LIMIT] for each in (usable, near, best))
     # Where even the last neighbour matches about as well, there is no gap to find.
-    stands_out = _mismatches(thumbnails, rows, near[:, -1:])[:, 0] > GAP * (best + MISMATCH_FLOOR)
-    rows, near = rows[stands_out], near[stands_out]
-    pairs = np.column_stack([np.repeat(rows, near.shape[1]), near.ravel()])
-    return _isolated_sets(len(thumbnails), pairs, _mismatches(thumbnails, rows, near).ravel())
+    stands_out = mismatches(rows, near[:, -1:])[:, 0] > GAP * (best + MISMATCH_FLOOR)
+    return rows[stands_out], near[stands_out]
 
 
-def _isolated_sets(count: int, pairs: Indices, mismatches: Floats) -> Indices:
+def _sets(count: int, rows: Indices, near: Indices, mismatches: Mismatches) -> Indices:
+    pairs = np.column_stack([np.repeat(rows, near.shape[1]), near.ravel()]).astype(np.int32)
+    return _isolated_sets(count, pairs, mismatches(rows, near).ravel())
+
+
+def _isolated_sets(count: int, pairs: np.ndarray, mismatches: Floats) -> Indices:
     """Join images from the best match upwards, and keep each set that ends at a wide gap."""
     from scipy.cluster.hierarchy import DisjointSet
     from scipy.sparse import coo_array
@@ -109,7 +152,7 @@ def _signature(thumbnails: Pixels) -> Floats:
     return signatures
 
 
-def _neighbours(signatures: Floats) -> Indices:
+def _neighbours(signatures: Floats, trees: int) -> Indices:
     """Each row's most similar others, the nearest first. Past `LEAF` rows the search is
     approximate: it looks only within the leaves of random trees, and so takes n log n steps."""
     count, random = min(NEIGHBOURS, len(signatures) - 1), np.random.default_rng(0)
@@ -128,7 +171,7 @@ def _neighbours(signatures: Floats) -> Indices:
         best[leaf] = np.take_along_axis(np.hstack([best[leaf], leaf[top]]), order, 1)
         cosines[leaf] = np.take_along_axis(merged, order, 1)
 
-    for _ in range(TREES if len(signatures) > LEAF else 1):
+    for _ in range(trees if len(signatures) > LEAF else 1):
         _side_by_side(search, _leaves(signatures, np.arange(len(signatures)), random))
     return best
 
@@ -141,14 +184,15 @@ def _leaves(signatures: Floats, rows: Indices, random: np.random.Generator) -> l
     return [leaf for half in halves for leaf in _leaves(signatures, half, random)]
 
 
-def _mismatches(thumbnails: Pixels, rows: Indices, others: Indices) -> Floats:
+def _mismatches(
+    images: np.ndarray, mismatch: Callable[[Any, Any], Floats], rows: Indices, others: Indices
+) -> Floats:
     """Between each of `rows` and its `others` [rows, any]."""
     firsts, seconds = np.repeat(rows, others.shape[1]), others.ravel()
     mismatches = np.empty(others.size, np.float32)
 
     def compare(part: slice) -> None:
-        pair = _detail(thumbnails[firsts[part]]), _detail(thumbnails[seconds[part]])
-        mismatches[part] = _mismatch(*pair)
+        mismatches[part] = mismatch(images[firsts[part]], images[seconds[part]])
 
     _side_by_side(compare, (slice(start, start + 256) for start in range(0, others.size, 256)))
     return mismatches.reshape(others.shape)
@@ -179,3 +223,46 @@ def _mismatch(firsts: Floats, seconds: Floats) -> Floats:
     explained = np.linalg.solve(basis @ basis.transpose(0, 2, 1) + ridge, products) * products
     mismatch: Floats = (np.square(target).sum((1, 2)) + 2) / (explained.sum((1, 2)) + 1) - 1
     return mismatch.clip(1e-6)
+
+
+def _rings(thumbnails: Pixels) -> Waves:
+    """The detail along rings around the centre, as waves [images, rings, waves]."""
+    waves = _detail(thumbnails).reshape(len(thumbnails), -1) @ _ring_filter()
+    return waves.view(np.complex64).reshape(len(thumbnails), len(RADII), RING_WAVES)
+
+
+@cache
+def _ring_filter() -> Floats:
+    """A matrix from pixels to those waves. A ring's mean tells little, and is left out."""
+    down, across = np.indices((SIDE, SIDE)).reshape(2, -1, 1, 1) - (SIDE - 1) / 2
+    places, radii = across + 1j * down, RADII[:, None]
+    weights = np.exp(-((np.abs(places) - radii) ** 2) / (2 * 0.7**2))
+    weights *= radii**0.5 / weights.sum(0)  # A longer ring counts for more.
+    counts = np.arange(1, RING_WAVES + 1)
+    smooth = np.exp(-((0.7 * counts / radii) ** 2) / 2) * (weights > 1e-5)
+    waves = weights * smooth * np.exp(-1j * counts * np.angle(places))
+    return waves.astype(np.complex64).reshape(SIDE**2, -1).view(np.float32)
+
+
+def _best_turn(firsts: Waves, seconds: Waves) -> tuple[Floats, Indices]:
+    """The mismatch on the rings after the best turn, and that turn. Past `TURNS`, it mirrors."""
+    from scipy.fft import irfft
+
+    products = np.stack([(firsts * seconds.conj()).sum(1), (firsts * seconds).sum(1)], 1)
+    overlaps = irfft(np.pad(products, [(0, 0), (0, 0), (1, 0)]), TURNS).reshape(len(firsts), -1)
+    ours, theirs = (np.square(np.abs(each)).sum((1, 2)) + 1 for each in (firsts, seconds))
+    mismatch = ours * theirs / np.square(overlaps.max(1) * TURNS / 2).clip(1e-6) - 1
+    return mismatch.clip(1e-6), overlaps.argmax(1)
+
+
+def _turned_mismatch(firsts: Pixels, seconds: Pixels) -> Floats:
+    """The mismatch after the best turn, allowing for a shift as well."""
+    from scipy.ndimage import map_coordinates
+
+    on_rings, turns = _best_turn(_rings(firsts), _rings(seconds))
+    numbers, down, across = np.indices(seconds.shape)
+    centre, turns = (SIDE - 1) / 2 * (1 + 1j), turns[:, None, None]
+    places = (across + 1j * down - centre) * np.exp(-2j * np.pi * turns / TURNS)
+    places = np.where(turns >= TURNS, places.conj(), places) + centre
+    turned = map_coordinates(_detail(seconds), [numbers, places.imag, places.real], order=1)
+    return np.minimum(on_rings, _mismatch(_detail(firsts), turned))

@@ -1,7 +1,7 @@
 """From an image to the upright 8-bit pixels that a model takes."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,9 +9,9 @@ import numpy as np
 from PIL import Image, ImageStat
 
 from fedsap_app.data.copies import SIDE, thumbnail
-from fedsap_app.data.dataset import Pixels
 from fedsap_app.data.formats.files import opened
 from fedsap_app.data.formats.picture import Picture, Request
+from fedsap_app.data.table import Pixels
 from fedsap_app.data.window import Range, Rendering, to_8_bits, value_range
 
 NEARLY_WHITE = 235
@@ -38,6 +38,7 @@ class Probe(NamedTuple):
     own_window: Range | None
     patient: str  # A digest, so that the cache holds no patient's id.
     peak: float  # A deep image's largest value.
+    colour: Sequence[int]  # The mean of each channel.
     thumbnail: bytes  # For finding copies.
 
 
@@ -51,12 +52,14 @@ def _probe(picture: Picture) -> Probe:
     content = picture.content
     patient = picture.patient and hashlib.sha256(picture.patient.encode()).hexdigest()[:16]
     size = content.shape[:2] if isinstance(content, np.ndarray) else content.size[::-1]
-    small = _render(picture, (min(size[0], SIDE), min(size[1], SIDE), 3), AS_IT_COMES)
-    grey = thumbnail(Image.fromarray(small)).tobytes()
+    small = _rendered(picture, (min(size[0], SIDE), min(size[1], SIDE), 3), AS_IT_COMES)
+    mean = small.resize((1, 1), Image.Resampling.BOX).tobytes()
+    looks = list(mean * 3 if small.mode == "L" else mean), thumbnail(small).tobytes()
     if isinstance(content, np.ndarray):
         peak = float(np.nan_to_num(np.fmax.reduce(content, None), posinf=0))
-        return Probe(value_range(content), True, picture.own_window, patient, peak, grey)
-    return Probe((float(small.min()), float(small.max())), False, None, patient, 0.0, grey)
+        return Probe(value_range(content), True, picture.own_window, patient, peak, *looks)
+    values = np.frombuffer(small.tobytes(), np.uint8)
+    return Probe((float(values.min()), float(values.max())), False, None, patient, 0.0, *looks)
 
 
 def decode(path: Path, shape: Shape, rendering: Rendering = AS_IT_COMES) -> Pixels:
@@ -110,6 +113,12 @@ def _flattened(image: Image.Image, rendering: Rendering) -> Image.Image:
 
 
 def _render(picture: Picture, shape: Shape, rendering: Rendering) -> Pixels:
+    image = _rendered(picture, shape, rendering)
+    return np.asarray(image.convert("L" if shape[2] == 1 else "RGB")).reshape(shape)
+
+
+def _rendered(picture: Picture, shape: Shape, rendering: Rendering) -> Image.Image:
+    """The picture at that size, in grey or in RGB."""
     height, width, channels = shape
     image = picture.content
     if isinstance(image, np.ndarray):
@@ -129,5 +138,4 @@ def _render(picture: Picture, shape: Shape, rendering: Rendering) -> Pixels:
         image = image.crop((left, top, left + side, top + side))
     if image.mode != "L":  # Grey is resized first: a large one would take four times the memory.
         image = image.convert("L" if channels == 1 else "RGB")
-    image = image.resize((width, height), Image.Resampling.BICUBIC)
-    return np.asarray(image.convert("L" if channels == 1 else "RGB")).reshape(shape)
+    return image.resize((width, height), Image.Resampling.BICUBIC)

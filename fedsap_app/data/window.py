@@ -59,7 +59,7 @@ def to_8_bits(values: np.ndarray, window: Range) -> np.ndarray:
 
 def levels(values: Range, window: Range) -> float:
     """How many of the 255 levels such an image spans."""
-    low, high = np.clip(values, *window)
+    low, high = (min(max(value, window[0]), window[1]) for value in values)
     return float(255 * (high - low) / (window[1] - window[0]))
 
 

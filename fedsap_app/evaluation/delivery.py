@@ -9,16 +9,19 @@ from torch import Tensor
 
 from fedsap_app.common.tensors import CPU
 from fedsap_app.config.schema import Settings
-from fedsap_app.data.sources.catalogue import normal_class
+from fedsap_app.data.names import normal_class
 from fedsap_app.evaluation.exchanged import exchanged_classes
 from fedsap_app.evaluation.measures import Measures
 from fedsap_app.evaluation.measuring import measure
-from fedsap_app.evaluation.predictions import Predictions
+from fedsap_app.evaluation.predictions import Outputs, Predictions
 from fedsap_app.evaluation.scoring import on_cpu
 from fedsap_app.geometry.calibration import fit_temperature
 from fedsap_app.geometry.folds import Samples
 from fedsap_app.geometry.metrics import accuracy, balanced_accuracy
+from fedsap_app.geometry.novelty import distance
+from fedsap_app.geometry.parts import Parts
 from fedsap_app.geometry.rules import HeldOut, Rules
+from fedsap_app.models.embedding import embed
 from fedsap_app.models.network import Network
 from fedsap_app.tasks.classifier import SiteClassifier
 from fedsap_app.tasks.group_pooling import GroupPooling
@@ -92,6 +95,21 @@ class Delivered:
     def scores(self, *parts: Examples) -> Tensor:
         return self._scored(*parts)[0]
 
+    @torch.no_grad()
+    def outputs(self, inputs: Tensor, centres: Tensor | None, parts: Parts | None) -> Outputs:
+        """What the stored model will give for these inputs."""
+        features, logits = embed(self.network, inputs)
+        far = torch.zeros(len(inputs))
+        if centres is not None:
+            far = distance(features, centres.to(features.device), parts).cpu()
+        return Outputs(features.cpu(), self._classifier(features.cpu(), logits.cpu()), far)
+
+    @property
+    def _classifier(self) -> SiteClassifier:
+        return SiteClassifier(
+            self.rules, self.default, self.temperatures[self.default], self.readout
+        )
+
     def held_out(self, data: ClientData, with_test: bool = False) -> Predictions:
         """For the validation images, and for the training images where folds held those out."""
         columns = self._held_out(data)
@@ -128,9 +146,7 @@ class Delivered:
 
     def _scored(self, *parts: Examples) -> list[Tensor]:
         """Calibrated scores, and then `_facts`."""
-        temperature = self.temperatures[self.default]
-        classifier = SiteClassifier(self.rules, self.default, temperature, self.readout)
-        each = [classifier(*on_cpu(self.network, part)[:2]) for part in parts]
+        each = [self._classifier(*on_cpu(self.network, part)[:2]) for part in parts]
         return [torch.cat(each), *_facts(*parts)]
 
     def _held_out(self, data: ClientData) -> list[Tensor]:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fedsap_app.config.schema import DataSettings
 from fedsap_app.config.target import TargetSettings
-from fedsap_app.data.sources.catalogue import aimed_classes
+from fedsap_app.data.names import aimed_classes
 from fedsap_app.evaluation.predictions import Predictions
 from fedsap_app.tasks.operating_point import OperatingPoint
 from fedsap_app.tasks.task import group_targets

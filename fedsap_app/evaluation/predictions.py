@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 from torch import Tensor
 
@@ -79,3 +79,11 @@ class Predictions:
     def classes(self) -> list[int]:
         """Those that have a case here."""
         return (self.marks == 1).any(0).nonzero().flatten().tolist()
+
+
+class Outputs(NamedTuple):
+    """A row for each image, on the CPU."""
+
+    features: Tensor
+    scores: Tensor  # Calibrated.
+    distances: Tensor  # To the nearest known class. Zero if the model does not know them.

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from fedsap_app.common.tensors import Tensors
 from fedsap_app.config.schema import TrainSettings
-from fedsap_app.data.augment import DISTORTION_DRAWS, Distortion
 from fedsap_app.evaluation.scores import Representation
 from fedsap_app.evaluation.scoring import evenly_spaced, on_cpu
 from fedsap_app.execution.executor import execute
@@ -17,6 +16,7 @@ from fedsap_app.execution.step import Objective, Step
 from fedsap_app.geometry.metrics import accuracy
 from fedsap_app.geometry.views import effective_rank, uniformity_loss
 from fedsap_app.models.network import Network, as_input
+from fedsap_app.training.augment import DISTORTION_DRAWS, Distortion
 from fedsap_app.training.batches import Draw, at_least_two, into_batches
 from fedsap_app.training.examples import ClientData, Examples
 

@@ -46,8 +46,9 @@ def site_warnings(site: str, scores: Scores, classes: Sequence[str]) -> Iterator
         yield Problem(
             "copies",
             site,
-            f"{scores.copies:.0%} of {site}'s images have a copy. Copies count as one, so the "
-            "figures hold, but rest on fewer pictures than files. `fedsap inspect` names some.",
+            f"{scores.copies:.0%} of {site}'s images have a copy. Those that were found count as "
+            "one. Any that were missed would flatter the figures, so name the groups if you know "
+            "them. `fedsap inspect` lists the copies.",
         )
     points = scores.operating_points.items()
     if weak := {classes[n]: point for n, point in points if point.cases < point.needed}:

@@ -66,8 +66,7 @@ class Classifier:
             raise InputError("A model with several labels has no top few. Use --probabilities.")
         if not 1 <= top <= len(self.classes):
             raise InputError(f"Cannot list the top {top}. Give 1 to {len(self.classes)} classes.")
-        column, channels = self._readout.group_column, self._card.rendering.channels
-        found = find_images(paths, self.answers_groups, column, channels)
+        found = find_images(paths, self._readout, self._card.rendering.channels)
         scored, names = self._model.of_files(found.files), found.groups or [""] * len(found.files)
         numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
         groups = torch.tensor([numbers[names[row]] for row in scored.rows])
@@ -137,12 +136,13 @@ class Classifier:
                 f"The model trained on every image in {Path(source).absolute()}, on a copy or on "
                 "its group. Give other images, or add --include-training to score them anyway."
             )
-        scored = self._model.of_files([found.paths[row] for row in rows])
-        skipped = [f"{found.paths[rows[n]]}: {why}" for n, why in scored.problems.items()]
+        images, paths = found.images, list(map(Path, found.images.origins))
+        scored = self._model.of_files([paths[row] for row in rows])
+        skipped = [f"{paths[rows[n]]}: {why}" for n, why in scored.problems.items()]
         rows, trained = rows[scored.rows], int(found.trained_on.sum())
         targets, groups, units = (
             torch.from_numpy(each[rows]).long()
-            for each in (found.targets, found.groups, found.units)
+            for each in (found.targets, images.groups, images.units)
         )
         classes, known = found.classes, len(self.classes)
         is_there = (self._task.marks(targets, len(classes)) == 1).any(0)
@@ -158,9 +158,9 @@ class Classifier:
             rule=self.rule,
             unknown_classes=unknown,
             training_images_left_out=0 if include_training else trained,
-            skipped=found.skipped + skipped,
-            outside_window=[found.paths[row] for row in compress(rows, scored.outside_window)],
-            notes=(*found.notes, *self._about_training(seen, trained, include_training)),
+            skipped=[*images.skipped, *skipped],
+            outside_window=[paths[row] for row in compress(rows, scored.outside_window)],
+            notes=(*images.notes, *self._about_training(seen, trained, include_training)),
         )
 
     def _about_training(self, seen: TrainingImages | None, count: int, included: bool) -> list[str]:

@@ -1,19 +1,22 @@
 """Finding the images that `predict` is given, and the groups that they form."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fedsap_app.common.errors import InputError, listing
 from fedsap_app.config.schema import Columns
-from fedsap_app.data.sources.checking import Images
+from fedsap_app.data.name_groups import NamePart, names_repeat
+from fedsap_app.data.sources.columns import with_groups
 from fedsap_app.data.sources.entries import Entry, Listing
-from fedsap_app.data.sources.evidence import Evidence
-from fedsap_app.data.sources.group_column import with_groups
 from fedsap_app.data.sources.locating import Locator
 from fedsap_app.data.sources.manifest import open_table
+from fedsap_app.data.sources.mentions import OtherFiles
+from fedsap_app.data.sources.opened_files import OpenedFiles
 from fedsap_app.data.sources.tables import TABLE_SUFFIXES, Table
 from fedsap_app.data.sources.walk import Tree, walk
+from fedsap_app.tasks.readout import Readout
 
 
 @dataclass
@@ -23,17 +26,12 @@ class Found:
     others: dict[Path, str]  # Why each is no image.
 
 
-def find_images(
-    paths: Iterable[str | Path], by_group: bool, column: str | None, channels: tuple[int, ...]
-) -> Found:
-    """A group is what a table says, or else a DICOM patient or a file of frames, or else a folder.
-
-    `column` is the one that named the groups in training.
-    """
-    entries, others = find_entries(paths, by_group, column)
-    return Found(
-        [entry.path for entry in entries], _named(entries, channels) if by_group else [], others
-    )
+def find_images(paths: Iterable[str | Path], readout: Readout, channels: tuple[int, ...]) -> Found:
+    """With their groups, if the model answers groups."""
+    by_group = readout.pooling is not None
+    entries, others = find_entries(paths, by_group, readout.group_column)
+    groups = _named(entries, readout, channels) if by_group else []
+    return Found([entry.path for entry in entries], groups, others)
 
 
 def find_entries(
@@ -54,7 +52,7 @@ def find_entries(
                 f"{path.absolute()} holds no image. {listing(tree.skipped, 1)}".strip()
             )
         locator = Locator(path, tree=tree)
-        tables = [mention.table for mention in Evidence(locator).mentions()] if by_group else []
+        tables = [mention.table for mention in OtherFiles(locator).mentions()] if by_group else []
         grouped = _from_tables(tree.images, tables, locator, column)
         used = {table.path for table in tables if any(entry.group for entry in grouped)}
         entries += grouped
@@ -92,14 +90,39 @@ def _from_tables(
     ]
 
 
-def _named(entries: list[Entry], channels: tuple[int, ...]) -> list[str]:
-    """A patient is named after one of their files, so that no id is printed."""
-    images = Images.of([entry for entry in entries if not entry.group], channels)
-    names: dict[str | None, str] = {}
-    found = dict(zip(images.entries, images.group_names()[0].tolist(), strict=True))
+def _named(entries: list[Entry], readout: Readout, channels: tuple[int, ...]) -> list[str]:
+    """A group is what a table says, or else a DICOM patient or a file of frames, or else what the
+    file's name says, as in training, or else a folder.
+
+    A patient is named after one of their files, so that no id is printed.
+    """
+    files = OpenedFiles.of([entry for entry in entries if not entry.group], channels)
+    inside = dict(zip(files.entries, files.group_names()[0], strict=True))
+    first_with: dict[str, str] = {}
+    groups, by_folder = {}, defaultdict(list)
     for entry in entries:
-        names.setdefault(found.get(entry), str(entry.path))
-    return [
-        entry.group or (names[found[entry]] if found.get(entry) else str(entry.path.parent))
-        for entry in entries
-    ]
+        if entry.group:
+            groups[entry] = entry.group
+        elif inside.get(entry):
+            groups[entry] = first_with.setdefault(inside[entry], str(entry.path))
+        else:
+            by_folder[entry.path.parent].append(entry)
+    for folder, own in by_folder.items():
+        names = _groups_in(folder, [entry.path for entry in own], readout)
+        groups |= dict(zip(own, names, strict=True))
+    return [groups[entry] for entry in entries]
+
+
+def _groups_in(folder: Path, files: list[Path], readout: Readout) -> list[str]:
+    """Raises `InputError` if the folder seems to hold several groups that cannot be told apart."""
+    if readout.group_in_name:
+        names = [NamePart(*readout.group_in_name).of(path) for path in files]
+        if all(names) and 1 < len(set(names)) < len(names):
+            return [str(folder / name) for name in names]
+    if (readout.largest_group and len(files) > 2 * readout.largest_group) or names_repeat(files):
+        raise InputError(
+            f"This model gives one answer for a group, and the {len(files)} images in "
+            f"{folder.absolute()} seem to be several. Put each group in a folder of its own, or "
+            "give a table with the columns path and group."
+        )
+    return [str(folder)] * len(files)

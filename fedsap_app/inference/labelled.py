@@ -1,6 +1,6 @@
 """The labelled images to score a model on: reading them, grouping them, and leaving some out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -8,29 +8,28 @@ import numpy as np
 from fedsap_app.common.errors import InputError, listing, suggest
 from fedsap_app.common.names import csv_text, natural_order
 from fedsap_app.config.loading import Overrides, load_settings, override
-from fedsap_app.data.dataset import SPLIT_WORDS, Indices
-from fedsap_app.data.groups import join_groups
+from fedsap_app.config.schema import DataSettings
+from fedsap_app.data.cache import cache_problem
+from fedsap_app.data.marks import NOT_KNOWN
+from fedsap_app.data.names import class_key
 from fedsap_app.data.sources.advice import list_files
-from fedsap_app.data.sources.catalogue import class_key, marks_of, spelling
-from fedsap_app.data.sources.checking import Images
 from fedsap_app.data.sources.corrections import corrected
-from fedsap_app.data.sources.entries import Entry
+from fedsap_app.data.sources.entries import Entry, Listing
 from fedsap_app.data.sources.folders import read_tree
 from fedsap_app.data.sources.listings import Reading
+from fedsap_app.data.sources.opened_files import OpenedFiles
+from fedsap_app.data.sources.tabulating import tabulate
+from fedsap_app.data.table import SPLIT_WORDS, Flags, ImageTable
 from fedsap_app.inference.folder import ModelCard
 from fedsap_app.inference.training_images import TrainingImages
 
 
 @dataclass(frozen=True)
 class Labelled:
-    paths: list[Path]
+    images: ImageTable  # A row for each file.
     classes: list[str]  # The model's, and then any others.
     targets: np.ndarray
-    groups: Indices
-    units: Indices  # The groups as the source names them, which copies do not join.
-    trained_on: np.ndarray  # The image itself, a copy of it, or another image of its group.
-    skipped: list[str]
-    notes: tuple[str, ...]  # On how the source was read.
+    trained_on: Flags  # The image itself, a copy of it, or another image of its group.
 
 
 def read_labelled(
@@ -45,91 +44,107 @@ def read_labelled(
         raise InputError(f"There is no {source}. Give a class/image folder or a CSV manifest.")
     if split is not None and split not in SPLIT_WORDS:
         raise InputError(f"Unknown split {split!r}. {suggest(split, SPLIT_WORDS)}")
-    stored: dict[str, object] = {"data.aliases": card.aliases, "data.match-case": card.match_case}
-    stored |= {"data.task": card.readout.task, "data.source": str(source)}
-    stored |= {"data.channels": card.rendering.channels}
-    stored |= {"data.unit": "group"} if card.readout.pooling else {}
-    naming = override(load_settings(None, stored | {"data.classes": card.classes}), overrides).data
+    data = _as_the_model_reads(card, source, overrides)
+    # The first is how images.csv spells it.
     known = {
-        class_key(written, naming): name
-        for name in card.classes
-        for written in (csv_text(name), name)  # The first is how images.csv spells it.
+        class_key(each, data): name for name in card.classes for each in (csv_text(name), name)
     }
-    reading = Reading.of(source, naming)
-    found, by_group = list_files(reading), bool(card.readout.pooling)
-    if found.is_of_folders and naming.layout == "auto":
-        found = max(  # The model's class names settle which level of folders holds them.
-            (
-                read_tree(reading.locator.tree, layout, by_group=by_group)
-                for layout in ("class", "site-class")
-            ),
-            key=lambda each: sum(class_key(e.label, naming) in known for e in each.entries),
-        )
-        found = reading.with_groups(reading.with_splits(found, []))
-    found = corrected(found, naming, reading.locator.root)
-    entries, skipped = [entry for entry in found.entries if entry.is_labelled], list(found.skipped)
-    wanted = {e for e in entries if split is None or e.split == SPLIT_WORDS[split]}
-    written = {name for entry in wanted for name in entry.class_names}
-    if wanted and not any(class_key(name, naming) in known for name in written):
-        raise InputError(
-            f"No class in {source} is one of the model's: {listing(card.classes)}. "
-            "Name each folder after its class."
-        )
-    readable, groups, units, trained_on, unreadable = _grouped(entries, seen, naming.channels)
-    skipped += [f"{entry.path}: {why}" for entry, why in unreadable.items() if entry in wanted]
-    # The first frame stands for its file. Files come in the order in which they were listed.
-    firsts = {entry: row for row, entry in reversed(list(enumerate(readable)))}
-    if not (rows := [firsts[entry] for entry in entries if entry in wanted and entry in firsts]):
+    found = _listing(Reading.of(source, data), known)
+    labelled = [entry for entry in found.entries if entry.is_labelled]
+    wanted = [e for e in labelled if split is None or e.split == SPLIT_WORDS[split]]
+    everything, unreadable = _with_training_images(labelled, seen, data)
+    skipped = [*found.skipped, *(f"{e.path}: {unreadable[e]}" for e in wanted if e in unreadable)]
+    rows = _first_rows(everything, wanted)
+    if not rows:
         raise InputError(
             f"{source} holds no readable, labelled {split + ' ' if split else ''}image. Arrange "
             f"them as class/image. {listing(skipped, most=3)}"
         )
-    scored = [readable[row] for row in rows]
-    spelt = {
-        name: known.get(class_key(name, naming), spelling(name, naming))
-        for name in {name for entry in scored for name in entry.class_names}
+    notes = *filter(None, [cache_problem()]), *found.notes
+    images = replace(everything.subset(rows), skipped=tuple(skipped), notes=notes)
+    classes, targets = _by_the_models_classes(images, card, known, source)
+    if card.readout.pooling:
+        _check_groups(source, images, targets)
+    return Labelled(images, classes, targets, _trained_on(everything, seen)[rows])
+
+
+def _as_the_model_reads(card: ModelCard, source: Path, overrides: Overrides) -> DataSettings:
+    stored = {
+        "data.source": str(source),
+        "data.classes": card.classes,
+        "data.aliases": card.aliases,
+        "data.match-case": card.match_case,
+        "data.task": card.readout.task,
+        "data.channels": card.rendering.channels,
+        "data.unit": "group" if card.readout.pooling else "image",
     }
-    classes = [*card.classes, *sorted(set(spelt.values()) - {*card.classes}, key=natural_order)]
-    position = {name: classes.index(ours) for name, ours in spelt.items()}
-    if naming.is_multi_label:
-        targets = marks_of(scored, position, len(classes)).astype(np.int64)
+    return override(load_settings(None, stored), overrides).data
+
+
+def _listing(reading: Reading, known: dict[str, str]) -> Listing:
+    found, data = list_files(reading), reading.data
+
+    def known_labels(each: Listing) -> int:
+        return sum(class_key(entry.label, data) in known for entry in each.entries)
+
+    if found.is_of_folders and data.layout == "auto":
+        layouts = "class", "site-class"  # The model's class names settle which it is.
+        each = (read_tree(reading.locator, n, by_group=data.unit == "group") for n in layouts)
+        found = reading.with_groups(reading.with_splits(max(each, key=known_labels), []))
+    return corrected(found, data, reading.locator.root)
+
+
+def _with_training_images(
+    entries: list[Entry], seen: TrainingImages | None, data: DataSettings
+) -> tuple[ImageTable, dict[Entry, str]]:
+    """Training images that are still in their place join the search for copies and groups."""
+    listed = {entry.path for entry in entries}
+    trained = [Entry(p) for p in (seen.paths if seen else ()) if p not in listed and p.is_file()]
+    files = OpenedFiles.of([*entries, *trained], data.channels)
+    return tabulate(files, data), files.unreadable
+
+
+def _first_rows(images: ImageTable, entries: list[Entry]) -> list[int]:
+    """The first frame of each readable file, in the order in which the files were listed."""
+    firsts = dict(zip(*np.unique(images.origins, return_index=True), strict=True))
+    return [firsts[str(entry.path)] for entry in entries if str(entry.path) in firsts]
+
+
+def _trained_on(images: ImageTable, seen: TrainingImages | None) -> Flags:
+    pairs = zip(images.origins.tolist(), images.refs.tolist(), strict=True)
+    is_trained = np.array([bool(seen and seen.has(Path(path), ref)) for path, ref in pairs])
+    return np.isin(images.groups, images.groups[is_trained])
+
+
+def _by_the_models_classes(
+    images: ImageTable, card: ModelCard, known: dict[str, str], source: Path
+) -> tuple[list[str], np.ndarray]:
+    """The model's classes followed by any others that occur, and the targets by those."""
+    keys = np.array(list(images.classes))
+    if images.marks is None:
+        occurring = keys[np.unique(images.labels)].tolist()
     else:
-        targets = np.array([position[entry.label] for entry in scored])
-    if by_group:
-        _check_groups(source, units[rows], targets, len(firsts) < len(readable))
-    paths = [entry.path for entry in scored]
-    return Labelled(
-        paths, classes, targets, groups[rows], units[rows], trained_on[rows], skipped, found.notes
-    )
+        occurring = keys[(images.marks != NOT_KNOWN).any(0)].tolist()
+    if not known.keys() & occurring:
+        raise InputError(
+            f"No class in {source} is one of the model's: {listing(card.classes)}. "
+            "Name each folder after its class."
+        )
+    names = {known.get(key, images.classes[key]): key for key in occurring}
+    classes = [*card.classes, *sorted(names.keys() - {*card.classes}, key=natural_order)]
+    return classes, images.targets([names.get(name, f"\n{name}") for name in classes])
 
 
-def _check_groups(source: Path, units: Indices, targets: np.ndarray, has_frames: bool) -> None:
-    if len(units) == len(np.unique(units)) > 1 and not has_frames:
+def _check_groups(source: Path, images: ImageTable, targets: np.ndarray) -> None:
+    units, has_frames = np.unique(images.units), any(":" in ref for ref in images.refs)
+    if len(images) == len(units) > 1 and not has_frames:
         raise InputError(
             f"This model answers groups, and {source} names none with two images. Give a table "
             "with a group column, or a folder for each group inside its class's."
         )
-    pairs = np.unique(np.column_stack([units, targets]), axis=0)
-    if targets.ndim == 1 and len(pairs) > len(np.unique(units)):
+    pairs = np.unique(np.column_stack([images.units, targets]), axis=0)
+    if targets.ndim == 1 and len(pairs) > len(units):
         raise InputError(
             f"This model answers groups, and some in {source} have several labels. Give every "
             "image its group's label, or choose a finer column with data.columns.group."
         )
-
-
-def _grouped(
-    entries: list[Entry], seen: TrainingImages | None, channels: tuple[int, ...]
-) -> tuple[list[Entry], Indices, Indices, np.ndarray, dict[Entry, str]]:
-    """The readable entries, their groups and units, which were trained on, and the rest's faults.
-
-    Training images that are still in their place join the search for copies.
-    """
-    trained = [Entry(path, "") for path in seen.paths if path.is_file()] if seen else []
-    images = Images.of([*entries, *trained], channels)
-    if not (readable := images.entries):
-        return [], np.zeros(0, np.intp), np.zeros(0, np.intp), np.zeros(0, bool), images.unreadable
-    names, sites = images.group_names()[0], np.array([entry.site for entry in readable])
-    groups, units = (join_groups(names, sites, n) for n in (images.copies(), np.arange(len(names))))
-    pairs = zip(readable, images.refs, strict=True)
-    is_trained = np.array([bool(seen and seen.has(entry.path, ref)) for entry, ref in pairs])
-    return readable, groups, units, np.isin(groups, groups[is_trained]), images.unreadable

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,10 +13,10 @@ from torch import Tensor
 from fedsap_app.common.errors import InputError, listing, suggest
 from fedsap_app.common.tensors import moved, under
 from fedsap_app.config.plugins import is_import_path, look_in_working_directory
-from fedsap_app.data.client_images import ClientImages
-from fedsap_app.data.dataset import Pixels
 from fedsap_app.data.formats.files import UnreadableImage
 from fedsap_app.data.pixels import conform, decode_frames
+from fedsap_app.data.table import ImageTable, Pixels
+from fedsap_app.evaluation.predictions import Outputs
 from fedsap_app.geometry.novelty import distance
 from fedsap_app.geometry.parts import Parts
 from fedsap_app.inference.folder import (
@@ -39,14 +38,6 @@ from fedsap_app.training.devices import choose_device
 from fedsap_app.training.inputs import Patches, load_inputs
 
 BATCH = 32
-
-
-class Outputs(NamedTuple):
-    """A row for each image, on the CPU."""
-
-    features: Tensor
-    scores: Tensor  # Calibrated.
-    distances: Tensor  # To the nearest known class. Zero if the model does not know them.
 
 
 @dataclass(frozen=True)
@@ -171,7 +162,7 @@ class StoredModel:
             parts.append(self._outputs(*self.pipeline.embed(inputs)))
         return Outputs(*map(torch.cat, zip(*parts, strict=True)))
 
-    def of_listed(self, images: ClientImages) -> Outputs:
+    def of_listed(self, images: ImageTable) -> Outputs:
         """For a site's own images, whose features are probably in the cache."""
         source = images, self.card.blueprint, self.weights, self.device
         inputs, _ = load_inputs(*source)

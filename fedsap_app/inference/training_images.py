@@ -2,49 +2,48 @@
 
 import csv
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+
+import numpy as np
 
 from fedsap_app.common.files import write_secret
 from fedsap_app.common.names import csv_text, escaped, unescaped
 from fedsap_app.config.registry import METHODS, traits_of
-from fedsap_app.data.client_images import ClientImages
-from fedsap_app.data.dataset import SPLITS, TRAIN, UNLABELLED, file_and_frame
 from fedsap_app.data.marks import COLUMN_PREFIX, NOT_KNOWN
+from fedsap_app.data.table import NO_LABEL, SPLITS, TRAIN, UNLABELLED, ImageTable, file_and_frame
 from fedsap_app.inference.folder import ModelCard
 
 IMAGES = "images.csv"
 
 
-def write_image_list(path: Path, images: ClientImages, by_unit: bool = False) -> None:
+def write_image_list(path: Path, images: ImageTable, by_unit: bool = False) -> None:
     """A table of labels that FedSAP reads, with each file's SHA-256.
 
     A site without labels lists nothing, since its model has seen nothing.
     """
     numbers: dict[int, int] = {}
-    groups = images.units if by_unit else images.groups
-    is_bare = [split == UNLABELLED for split in images.splits]
-    columns: dict[str, Sequence[object]] = {
-        "row" if images.store else "path": list(map(escaped, images.origins))
-    }
-    if images.marks is None:
-        columns["label"] = [
-            SPLITS[UNLABELLED] if bare else csv_text(images.classes[key])
-            for key, bare in zip(images.labels, is_bare, strict=True)
-        ]
-    for key, marks in (images.marks or {}).items():
-        columns[COLUMN_PREFIX + images.classes[key]] = [
-            "" if bare or mark == NOT_KNOWN else mark
-            for mark, bare in zip(marks, is_bare, strict=True)
-        ]
-    columns["split"] = [SPLITS[TRAIN if split == UNLABELLED else split] for split in images.splits]
-    columns["group"] = [numbers.setdefault(group, len(numbers) + 1) for group in groups]
-    columns |= {} if images.store else {"sha256": [file_and_frame(ref)[0] for ref in images.refs]}
+    groups, is_bare = images.units if by_unit else images.groups, images.splits == UNLABELLED
+    columns = {"row" if images.store else "path": list(map(escaped, images.origins.tolist()))}
+    columns |= _label_columns(images)
+    columns["split"] = [SPLITS[split] for split in np.where(is_bare, TRAIN, images.splits)]
+    columns["group"] = [str(numbers.setdefault(n, len(numbers) + 1)) for n in groups.tolist()]
+    if not images.store:
+        columns["sha256"] = [file_and_frame(ref)[0] for ref in images.refs.tolist()]
     with io.StringIO(newline="") as file:
         rows = dict.fromkeys(zip(*columns.values(), strict=True)) if images.has_labels else ()
         csv.writer(file, lineterminator="\n").writerows([columns, *rows])
         write_secret(path, file.getvalue().encode())
+
+
+def _label_columns(images: ImageTable) -> dict[str, list[str]]:
+    names, is_bare = list(images.classes.values()), images.splits == UNLABELLED
+    if images.marks is None:
+        cells = [*map(csv_text, names), SPLITS[UNLABELLED]]
+        return {"label": [cells[label] for label in np.where(is_bare, NO_LABEL, images.labels)]}
+    marks = np.where(is_bare[:, None] | (images.marks == NOT_KNOWN), "", images.marks.astype(str))
+    return {COLUMN_PREFIX + name: each for name, each in zip(names, marks.T.tolist(), strict=True)}
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fedsap_app.common.tensors import Tensors, prefixed, under
-from fedsap_app.data.augment import DISTORTION_DRAWS, Distortion
 from fedsap_app.evaluation.probes import ProbeOptions, assess
 from fedsap_app.evaluation.scores import Representation
 from fedsap_app.evaluation.scoring import on_cpu
@@ -26,6 +25,7 @@ from fedsap_app.methods.fedavg import FedAvg, FedAvgLearner
 from fedsap_app.methods.options import LabelFreeOptions
 from fedsap_app.models.network import Network, as_input, set_head
 from fedsap_app.runs.progress import Profile
+from fedsap_app.training.augment import DISTORTION_DRAWS, Distortion
 from fedsap_app.training.batches import Draw, at_least_two, forward, into_batches, start_training
 from fedsap_app.training.examples import ClientData
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fedsap_app.common.stored import RESTORE, read_stored
-from fedsap_app.data.client_images import ClientImages
+from fedsap_app.data.table import ImageTable, StoredTable
 from fedsap_app.data.window import Range, Rendering
 
 
@@ -26,8 +26,8 @@ class _ByWhiteLevel(Rendering):
         return Rendering((0, 1) if values[1] <= 1 else self.window).misses(values)
 
 
-def read_images(path: Path) -> ClientImages:
-    return read_stored(path, ClientImages, RESTORE, with_rendering)
+def read_images(path: Path) -> ImageTable:
+    return read_stored(path, StoredTable, RESTORE, with_rendering).as_table()
 
 
 def with_rendering(stored: Any) -> dict[str, Any]:

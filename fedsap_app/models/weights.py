@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from fedsap_app.common.errors import InputError, suggest
 from fedsap_app.common.files import file_digest
+from fedsap_app.common.network import hub_remedy
 from fedsap_app.config.schema import PRETRAINED_PREFIXES
 from fedsap_app.models import trained
 
@@ -120,11 +121,8 @@ def _download(name: str, file: str) -> Path:
     except Exception as error:  # The Hub's client raises many unrelated types.
         if name.startswith("timm/"):
             _timm_repository(name)  # A misspelt name is the likelier cause, and the better message.
-        raise InputError(
-            f"Cannot get {file} for model.name={name} from huggingface.co "
-            f"({type(error).__name__}). Check the name and the connection, or set model.weights "
-            "to a local copy."
-        ) from None
+        remedy = hub_remedy(error, "set model.weights to a local copy")
+        raise InputError(f"Cannot get {file} for model.name={name}. {remedy}") from None
 
 
 def _timm_repository(name: str) -> str:

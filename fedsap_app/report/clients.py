@@ -11,7 +11,7 @@ from safetensors import safe_open
 
 from fedsap_app.common.stored import RESTORE, read_stored
 from fedsap_app.config.registry import BASELINE
-from fedsap_app.data.dataset import TEST
+from fedsap_app.data.table import TEST
 from fedsap_app.evaluation.gain import Gain
 from fedsap_app.evaluation.measuring import measure_gain
 from fedsap_app.migrations.images import read_images

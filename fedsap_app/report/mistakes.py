@@ -9,9 +9,9 @@ import torch
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.names import folder_name
 from fedsap_app.config.plugins import is_import_path
-from fedsap_app.data.client_images import ClientImages
-from fedsap_app.data.dataset import TEST, Pixels
+from fedsap_app.data.loading import decode_rows
 from fedsap_app.data.sources.opening import restore_arrays
+from fedsap_app.data.table import TEST, ImageTable, Pixels
 from fedsap_app.evaluation.predictions import Predictions
 from fedsap_app.inference.folder import read_card
 from fedsap_app.inference.stored_model import StoredModel
@@ -24,7 +24,7 @@ SHOWN, PER_ROW = 24, 6
 
 
 def _mistakes(
-    site: str, images: ClientImages, pixels: Pixels, model: StoredModel, classes: dict[str, str]
+    site: str, images: ImageTable, pixels: Pixels, model: StoredModel, classes: dict[str, str]
 ) -> Iterator[tuple[float, dict[str, str], Pixels]]:
     """A group is shown by the image that decided."""
     scores, names = model.of_pixels(pixels).scores, list(classes.values())
@@ -37,7 +37,7 @@ def _mistakes(
     for wrong in (~table.right).nonzero().flatten():
         row = deciding[table.decisions.rows[wrong]]
         said = {"label": outputs[table.truth[wrong]], "said": outputs[table.named[wrong]]}
-        named = {"site": site, "image": images.origins[row]} | said
+        named = {"site": site, "image": str(images.origins[row])} | said
         yield float(table.confidence[wrong]), named, pixels[int(row)].copy()
 
 
@@ -57,12 +57,12 @@ def mistakes_chart(run: RunFolder) -> Chart:
     for number, site in enumerate(progress.members):
         model = run.path / "clients" / folder_name(site)
         images = read_images(run.client_state(number) / IMAGES)
-        if not (rows := [row for row, split in enumerate(images.splits) if split == TEST]):
+        if not (rows := images.rows_in(TEST).tolist()):
             continue
         restore_arrays(images, run.settings().data)
         classifier, pixels = (
             StoredModel(model),
-            images.decode(rows, read_card(model).blueprint.shape),
+            decode_rows(images, rows, read_card(model).blueprint.shape),
         )
         tested = images.subset(rows)
         found += _mistakes(site, tested, pixels, classifier, progress.classes)

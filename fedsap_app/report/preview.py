@@ -11,9 +11,9 @@ from fedsap_app.common.errors import InputError
 from fedsap_app.common.files import replacing
 from fedsap_app.config.registry import traits_of
 from fedsap_app.config.schema import Settings
-from fedsap_app.data.client_images import ClientImages
-from fedsap_app.data.dataset import NO_LABEL
+from fedsap_app.data.loading import decode_rows
 from fedsap_app.data.partitioning.partitions import Partition
+from fedsap_app.data.table import NO_LABEL
 from fedsap_app.models.planning import plan_model
 from fedsap_app.models.weights import locate_weights
 from fedsap_app.report.lettering import drawing, shown
@@ -25,13 +25,13 @@ INCHES, MARK = 0.8, "FedSAP preview"
 def draw_preview(partition: Partition, settings: Settings, path: Path) -> None:
     check_picture_name(path)
     dataset, clients, name = (
-        partition.dataset,
+        partition.images,
         partition.names[:MOST_CLIENTS],
         settings.model.name[0],
     )
     names = dict(enumerate(dataset.classes.values())) | {NO_LABEL: "(no label)"}
     held = np.unique(dataset.labels[np.isin(partition.owners, range(len(clients)))])
-    native = ClientImages.of(partition, np.arange(0)).native_shape
+    native = partition.images.native_shape
     weights = locate_weights(name, settings.model.weights)
     shape = plan_model(
         settings.model, settings.data, traits_of(settings.method), name, weights, native
@@ -46,10 +46,10 @@ def draw_preview(partition: Partition, settings: Settings, path: Path) -> None:
         for client in range(len(clients)):
             for row, label in enumerate(labels):
                 rows = np.flatnonzero((partition.owners == client) & (dataset.labels == label))
-                images = ClientImages.of(partition, rows[:per_cell])
-                for n in range(len(images.refs)):
+                images = partition.table_of(rows[:per_cell])
+                for n in range(len(images)):
                     left = client * (per_cell + 0.3) + n
-                    pixels = np.broadcast_to(images.decode([n], shape)[0], (*shape[:2], 3))
+                    pixels = np.broadcast_to(decode_rows(images, [n], shape)[0], (*shape[:2], 3))
                     axes.imshow(pixels, extent=(left, left + 0.95, row + 0.95, row))
         middles = np.arange(len(clients)) * (per_cell + 0.3) + per_cell / 2
         axes.set(xlim=(0, middles[-1] + per_cell / 2), ylim=(len(labels), 0))

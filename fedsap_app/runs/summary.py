@@ -7,7 +7,7 @@ from typing import Any
 from fedsap_app.common.files import FORMAT
 from fedsap_app.common.names import MODEL, site_label
 from fedsap_app.config.schema import Settings
-from fedsap_app.data.sources.catalogue import normal_class
+from fedsap_app.data.names import normal_class
 from fedsap_app.evaluation.pooling import mean_model, per_class, pooled_histograms
 from fedsap_app.evaluation.scores import MEASURES, RULES, Scores
 from fedsap_app.evaluation.warnings import NOT_NAMED, Problem, classes_that_are_sites, site_warnings

@@ -25,6 +25,8 @@ class Readout(BaseModel):
     task: TaskName = "single-label"
     pooling: GroupPooling | None = None  # Under `data.unit=group`.
     group_column: str | None = None  # What named the groups in the training table.
+    group_in_name: tuple[int, int | None, bool] | None = None  # The `NamePart` that did so.
+    largest_group: int | None = None  # In training, rounded up to a power of two.
     target: TargetSettings = TargetSettings()
     normal: int | None = None  # The number of the class that means "nothing found".
     thresholds: dict[int, float] = Field(default_factory=dict)  # By class number.

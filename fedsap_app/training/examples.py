@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from fedsap_app.common.errors import InputError
-from fedsap_app.data.client_images import ClientImages
-from fedsap_app.data.dataset import UNLABELLED
+from fedsap_app.data.table import UNLABELLED, ImageTable
 from fedsap_app.geometry.folds import Samples
 from fedsap_app.geometry.stand_ins import StandIns
 from fedsap_app.models.blueprint import Blueprint
@@ -25,7 +24,7 @@ class Examples:
     inputs: Tensor
     labels: Tensor  # Class numbers [images], or with several labels, marks [images, labels].
     group_numbers: Tensor | None = None  # None makes each image a group of its own.
-    unit_numbers: Tensor | None = None  # As `ClientImages.units`; None likewise.
+    unit_numbers: Tensor | None = None  # As `ImageTable.units`; None likewise.
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -63,7 +62,7 @@ class ClientData:
     @classmethod
     def of(
         cls,
-        images: ClientImages,
+        images: ImageTable,
         inputs: Tensor,
         classes: Sequence[str],
         stand_ins: StandIns | None = None,
@@ -106,21 +105,21 @@ class ClientData:
         return replace(self, **parts)
 
 
-def hidden_labels(images: ClientImages, classes: Sequence[str]) -> Tensor:
+def hidden_labels(images: ImageTable, classes: Sequence[str]) -> Tensor:
     """The truth about the unlabelled images, for scoring guesses; −1 where nobody knows it."""
     return torch.from_numpy(images.targets(classes))[torch.tensor(images.splits) == UNLABELLED]
 
 
-def check_fits(images: ClientImages, blueprint: Blueprint, limit_gb: float) -> None:
+def check_fits(images: ImageTable, blueprint: Blueprint, limit_gb: float) -> None:
     size = (
-        len(images.refs)
+        len(images)
         * math.prod(blueprint.input_shape)
         * (4 if blueprint.is_precomputed else 1)
         / 1e9
     )
     if size > limit_gb:
         raise InputError(
-            f"{len(images.refs)} images need {size:.1f} GB of memory, over data.resident-gb="
+            f"{len(images)} images need {size:.1f} GB of memory, over data.resident-gb="
             f"{limit_gb}. Lower data.image-size, raise data.resident-gb, or use a frozen encoder "
             "with model.rank=0."
         )

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from fedsap_app.common.hardware import count_cores, total_memory
 from fedsap_app.data.cache import cache_root
-from fedsap_app.data.client_images import ClientImages
-from fedsap_app.data.dataset import TRAIN
+from fedsap_app.data.loading import cached, decode_rows, load_pixels
+from fedsap_app.data.table import TRAIN, ImageTable
 from fedsap_app.geometry.parts import BEST_PATCHES, SUMMARIES
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.front import Front, precision_on
@@ -34,14 +34,14 @@ Progress = Callable[[int, int], None]
 class Patches:
     """The tokens of a client's images. They are large, so they are read a batch at a time."""
 
-    images: ClientImages
+    images: ImageTable
     blueprint: Blueprint
     weights: Weights | None
     device: torch.device
     cores: int | None = None
 
     def rows(self, split: int) -> Tensor:
-        return (torch.tensor(self.images.splits) == split).nonzero().flatten()
+        return torch.from_numpy(self.images.rows_in(split))
 
     def batches(self, rows: Tensor) -> Iterator[tuple[slice, Tensor]]:
         """Each batch's place among `rows`, and its tokens. No rows give one empty batch."""
@@ -74,7 +74,7 @@ class TunedPatches:
 
 
 def load_inputs(
-    images: ClientImages,
+    images: ImageTable,
     blueprint: Blueprint,
     weights: Weights | None,
     device: torch.device,
@@ -86,10 +86,10 @@ def load_inputs(
     Patches only go into the cache, where `Patches` finds them.
     """
     if not blueprint.is_precomputed:
-        return torch.from_numpy(images.pixels(blueprint.shape, cores or _usable_cores())), 0
+        return torch.from_numpy(load_pixels(images, blueprint.shape, cores or _usable_cores())), 0
     keep = not blueprint.patches
     inputs, count = _encoded(images, blueprint, weights, device, cores, progress, keep)
-    return inputs if keep else torch.zeros(len(images.refs), 0), count
+    return inputs if keep else torch.zeros(len(images), 0), count
 
 
 def _usable_cores() -> int:
@@ -97,7 +97,7 @@ def _usable_cores() -> int:
 
 
 def _encoded(
-    images: ClientImages,
+    images: ImageTable,
     blueprint: Blueprint,
     weights: Weights | None,
     device: torch.device,
@@ -111,7 +111,7 @@ def _encoded(
     loading = threading.Lock()
 
     def encode(positions: Sequence[int]) -> np.ndarray:
-        pixels = torch.from_numpy(images.decode(positions, blueprint.shape))
+        pixels = torch.from_numpy(decode_rows(images, positions, blueprint.shape))
         with loading:
             front = _front(blueprint, weights, device)
         # On a GPU the batches take turns, while the other cores decode.
@@ -132,7 +132,7 @@ def _encoded(
     cache = f"features-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}"
     cores, turn = cores or _usable_cores(), _whole_machine(device)
     progress = progress or (lambda done, total: None)
-    features = images.cached(cache, shape, dtype, encode, cores, turn, progress, keep)
+    features = cached(images, cache, shape, dtype, encode, cores, turn, progress, keep)
     return torch.from_numpy(features), sum(encoded)
 
 

@@ -16,8 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fedsap_app.common.errors import InputError
-from fedsap_app.data.dataset import TRAIN, Pixels
 from fedsap_app.data.pixels import decode_frames
+from fedsap_app.data.table import TRAIN, Pixels
 from fedsap_app.geometry.parts import USUAL_MATCH
 from fedsap_app.inference.stored_model import BATCH, StoredModel
 from fedsap_app.models.network import as_input
@@ -157,7 +157,7 @@ def _masks(height: int, width: int) -> Iterator[Tensor]:
 def _neighbours(model: StoredModel, features: Tensor) -> list[Neighbour]:
     if not (site := SiteImages.of(model)):
         return []
-    rows = [row for row, split in enumerate(site.images.splits) if split == TRAIN]
+    rows = site.images.rows_in(TRAIN).tolist()
     try:
         places = nearest(features[None], site.outputs(rows).features, NEIGHBOURS)[0]
     except InputError:  # Neither the files nor their features are left.

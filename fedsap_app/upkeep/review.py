@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.tensors import load_tensors
-from fedsap_app.data.dataset import UNLABELLED
+from fedsap_app.data.table import UNLABELLED
 from fedsap_app.geometry.calibration import fit_temperature
 from fedsap_app.geometry.folds import Samples
 from fedsap_app.geometry.rules import RULED_OUT, is_possible

@@ -16,7 +16,7 @@ from PIL import Image
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.files import write_secret
 from fedsap_app.common.names import escaped
-from fedsap_app.data.dataset import file_and_frame
+from fedsap_app.data.table import file_and_frame
 from fedsap_app.upkeep.review import Suspect
 from fedsap_app.upkeep.review_template import TEMPLATE
 from fedsap_app.upkeep.site_images import SiteImages, nearest
@@ -33,8 +33,8 @@ def check_target(path: Path) -> None:
         raise InputError(f"{path} exists, and is no earlier review. Choose another name.")
 
 
-def write_page(site: SiteImages, suspects: Sequence[Suspect], path: Path) -> None:
-    """It holds the site's pictures, so only its owner can read it."""
+def write_page(site: SiteImages, suspects: Sequence[Suspect], path: Path) -> list[str]:
+    """Only its owner can read the page, which holds the site's pictures. Returns any warnings."""
     images, model, listed = site.images, site.model, suspects[:MOST_CASES]
     labels = {row: each.label for each in suspects for row in each.rows}
     rows, groups = torch.tensor(list(labels)), torch.tensor(images.groups)
@@ -46,7 +46,8 @@ def write_page(site: SiteImages, suspects: Sequence[Suspect], path: Path) -> Non
         is_kin = groups[rows] == groups[own]
         like = nearest(features[place[own], None], features, NEIGHBOURS, is_kin[None])[0]
         files = {
-            file_and_frame(images.refs[row])[0]: escaped(images.origins[row]) for row in each.rows
+            file_and_frame(images.refs[row])[0]: escaped(str(images.origins[row]))
+            for row in each.rows
         }
         known = (marks[list(each.rows)] >= 0).any(0).nonzero().flatten().tolist()
         facts = {
@@ -57,7 +58,7 @@ def write_page(site: SiteImages, suspects: Sequence[Suspect], path: Path) -> Non
         }
         cases.append(vars(each) | facts | {"path": escaped(each.path)})
     shown = {row for case in cases for row in (case["row"], *case["like"])}
-    content = {
+    content: dict[str, Any] = {
         "classes": model.card.classes,
         "several": not model.task.is_exclusive,
         "canSave": not images.store,
@@ -71,11 +72,23 @@ def write_page(site: SiteImages, suspects: Sequence[Suspect], path: Path) -> Non
             for row in sorted(shown)
         },
     }
+    gone = [site.name(row) for row, each in content["pictures"].items() if not each["src"]]
+    notes = []
+    if gone:
+        notes.append(
+            f"{len(gone)} of the page's {len(shown)} pictures are missing, since their files have "
+            f"moved or changed, such as {escaped(gone[0])}. Put them back to see them."
+        )
     page = Environment(autoescape=True).from_string(TEMPLATE)
     text = page.render(
-        site=model.card.site, content=content, total=len(suspects), nonce=secrets.token_hex(8)
+        site=model.card.site,
+        content=content,
+        total=len(suspects),
+        notes=notes,
+        nonce=secrets.token_hex(8),
     )
     write_secret(path, (START + text).encode())
+    return notes
 
 
 def _thumbnail(site: SiteImages, row: int) -> str:

@@ -25,6 +25,7 @@ select { max-width: 100% } label { margin-right: .8rem; display: inline-block }
 </style>
 <header><h1>Labels to check at {{ site }}</h1>
 {% if content.canSave %}<button id="save" disabled>No corrections yet</button>{% endif %}</header>
+{% for note in notes %}<p role="alert"><strong>{{ note }}</strong></p>{% endfor %}
 <p>Here are {{ content.cases | length }} of the site's {{ total }} labels, with the likeliest
 mistakes first. On the right are the most similar images, with their labels. Stop once the labels
 look right to you.</p>

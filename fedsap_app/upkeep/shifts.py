@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fedsap_app.data.dataset import Pixels
+from fedsap_app.data.table import Pixels
 
 FALSE_ALARMS = 0.01  # The chance of one, over all the tests together.
 PERMUTATIONS = 2999

@@ -11,12 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fedsap_app.common.errors import InputError
-from fedsap_app.data.client_images import ClientImages
-from fedsap_app.data.dataset import Pixels, file_and_frame
+from fedsap_app.data.loading import decode_rows
 from fedsap_app.data.pixels import Shape
 from fedsap_app.data.sources.opening import restore_arrays
+from fedsap_app.data.table import ImageTable, Pixels, file_and_frame
+from fedsap_app.evaluation.predictions import Outputs
+from fedsap_app.inference.folder import read_card
 from fedsap_app.inference.history import ModelHistory
-from fedsap_app.inference.stored_model import Outputs, StoredModel
+from fedsap_app.inference.stored_model import StoredModel
 from fedsap_app.migrations.images import read_images
 from fedsap_app.runs.folder import IMAGES, RunFolder
 
@@ -25,7 +27,7 @@ from fedsap_app.runs.folder import IMAGES, RunFolder
 class SiteImages:
     model: StoredModel
     state: Path  # The site's folder for that run.
-    images: ClientImages
+    images: ImageTable
 
     @classmethod
     def of(cls, model: StoredModel) -> "SiteImages | None":
@@ -48,6 +50,12 @@ class SiteImages:
             restore_arrays(images, run.settings().data)
         return cls(model, state, images)
 
+    @property
+    def is_latest_of_its_run(self) -> bool:
+        """False for a real site's earlier model from a run that was extended since."""
+        latest = self.state / "model"
+        return not latest.exists() or read_card(latest).checksums == self.model.card.checksums
+
     def outputs(self, rows: Sequence[int]) -> Outputs:
         with self._own_cache():
             return self.model.of_listed(self.images.subset(rows))
@@ -55,7 +63,7 @@ class SiteImages:
     def pixels(self, row: int, shape: Shape) -> Pixels | None:
         """None if the file has changed or gone."""
         with suppress(InputError):
-            pixels: Pixels = self.images.decode([row], shape)[0]
+            pixels: Pixels = decode_rows(self.images, [row], shape)[0]
             return pixels
         return None
 
@@ -66,7 +74,7 @@ class SiteImages:
 
     def name(self, row: int) -> str:
         frame = file_and_frame(self.images.refs[row])[1]
-        return self.images.origins[row] + ("" if frame is None else f", frame {frame + 1}")
+        return str(self.images.origins[row]) + ("" if frame is None else f", frame {frame + 1}")
 
     @contextmanager
     def _own_cache(self) -> Iterator[None]:

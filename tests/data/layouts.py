@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 from fedsap_app import InputError, load_settings
-from fedsap_app.data.dataset import SPLITS
 from fedsap_app.data.sources.opening import open_source
+from fedsap_app.data.table import SPLITS
 from tests.support import NAMES, digits
 
 IMAGES, LABELS = digits()

@@ -10,9 +10,9 @@ from PIL import Image
 
 from fedsap_app import InputError
 from fedsap_app.config.schema import DataSettings
-from fedsap_app.data.dataset import TEST, TRAIN, UNLABELLED, VALIDATION
 from fedsap_app.data.sources.hub import hub_id
 from fedsap_app.data.sources.opening import open_source
+from fedsap_app.data.table import TEST, TRAIN, UNLABELLED, VALIDATION
 from tests.support import NAMES, digits
 
 X, Y = (array[:60] for array in digits())
@@ -95,6 +95,22 @@ def test_a_hub_data_set_through_flwr_datasets(tmp_path, monkeypatch):
     assert labels.tolist() == [NAMES[y] for y in Y]
     assert (dataset.splits == TEST).sum() == 20
     assert dataset.has_sites
+
+
+def test_a_grey_first_image_turns_no_set_grey_and_every_split_is_accounted_for(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "hf")
+    features = datasets.Features(image=datasets.Image(), label=datasets.ClassLabel(names=NAMES))
+    coloured = np.stack([X, X // 2, 255 - X], -1)
+    for split, start in ("train", 0), ("dev", 20), ("test", 40), ("extra", 50):
+        pictures = [Image.fromarray(x) for x in (X[start], *coloured[start + 1 : start + 10])]
+        rows = datasets.Dataset.from_dict({"image": pictures, "label": Y[:10].tolist()}, features)
+        rows.to_parquet(tmp_path / f"set/data/{split}-00000-of-00001.parquet")
+    images = opened(tmp_path / "set")[0]
+    assert (np.load(images.store)[1:10] == coloured[1:10]).all()
+    assert np.bincount(images.splits).tolist() == [10, 10, 10]
+    assert images.notes[0].endswith("are not used: extra.")
 
 
 def parquet_folder(folder, images=X, test_labels=None):

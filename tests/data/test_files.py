@@ -12,11 +12,11 @@ from sklearn.datasets import load_sample_image
 import fedsap_app
 from fedsap_app import InputError, load_settings
 from fedsap_app.config.schema import DataSettings, Settings
-from fedsap_app.data.client_images import ClientImages
-from fedsap_app.data.dataset import TEST, TRAIN
+from fedsap_app.data.loading import load_pixels
 from fedsap_app.data.partitioning.partitions import partition, whole
 from fedsap_app.data.pixels import decode
 from fedsap_app.data.sources.opening import open_source
+from fedsap_app.data.table import TEST, TRAIN
 from tests.support import small_run, write_class
 
 PHOTO = Image.fromarray(load_sample_image("flower.jpg")).resize((96, 64))
@@ -30,7 +30,7 @@ def census(source, **overrides):
 def splits_by_file(source):
     settings = load_settings("own-images", {"data.source": source})
     divided = partition(open_source(settings.data), settings)
-    return dict(zip(divided.dataset.origins.tolist(), divided.splits.tolist(), strict=True))
+    return dict(zip(divided.images.origins.tolist(), divided.splits.tolist(), strict=True))
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_deep_images_share_one_window(tmp_path):
 
     def brightness(**settings):
         own = whole(open_source(DataSettings(source=str(tmp_path), **settings)), "", Settings())
-        return sorted(ClientImages.of(own, own.rows(0)).pixels((8, 8, 1))[:, 0, 0, 0])
+        return sorted(load_pixels(own.table_of(own.rows(0)), (8, 8, 1))[:, 0, 0, 0])
 
     assert brightness() == [12, 249]
     assert brightness(window=(0, 65535)) == [1, 16]

@@ -10,9 +10,9 @@ from PIL import Image, ImageDraw
 import fedsap_app
 from fedsap_app import InputError, load_settings
 from fedsap_app.data import copies
-from fedsap_app.data.dataset import TEST, TRAIN
 from fedsap_app.data.partitioning.partitions import partition
 from fedsap_app.data.sources.opening import open_source
+from fedsap_app.data.table import TEST, TRAIN
 from tests.pictures import picture, put, put_thrice, view
 from tests.support import digits
 
@@ -25,13 +25,13 @@ def divided(source, overrides=None):
 def by_picture(parts, column):
     """File names start with their picture's number."""
     found = defaultdict(set)
-    for origin, value, owner in zip(parts.dataset.origins, column, parts.owners, strict=True):
+    for origin, value, owner in zip(parts.images.origins, column, parts.owners, strict=True):
         found[Path(origin).name.split("_")[0]] |= {value} if owner >= 0 else set()
     return found
 
 
 def files_in(parts, split):
-    return set(parts.dataset.origins[(parts.splits == split) & (parts.owners >= 0)])
+    return set(parts.images.origins[(parts.splits == split) & (parts.owners >= 0)])
 
 
 def sets_among(images):
@@ -43,8 +43,8 @@ def test_copies_of_every_kind_are_one_group_in_one_split(tmp_path):
     for number in range(45):
         put_thrice(tmp_path / "ab"[number % 2], number, picture(number), random)
     parts = divided(tmp_path)
-    assert len(set(parts.dataset.groups)) == 45
-    assert all(len(each) == 1 for each in by_picture(parts, parts.dataset.groups).values())
+    assert len(set(parts.images.groups)) == 45
+    assert all(len(each) == 1 for each in by_picture(parts, parts.images.groups).values())
     assert all(len(each) == 1 for each in by_picture(parts, parts.splits).values())
     assert len(fedsap_app.inspect("own-images", {"data.source": tmp_path}).copies) == 45
 
@@ -54,7 +54,7 @@ def test_a_16_bit_export_is_a_copy_of_its_8_bit_one(tmp_path):
         put(tmp_path / "ab"[number % 2] / f"{number}_0.png", picture(number))
     deep = np.asarray(picture(0)).astype(np.uint16) * 16
     put(tmp_path / "a/0_1.tif", Image.fromarray(deep))
-    assert len(set(divided(tmp_path).dataset.groups)) == 12
+    assert len(set(divided(tmp_path).images.groups)) == 12
 
 
 @pytest.mark.parametrize("count", [16, 80])
@@ -99,7 +99,7 @@ def test_long_bursts_leave_most_images_to_train_on(tmp_path):
         image = view(picture(number), random)
         put(tmp_path / "ab"[number % 2] / f"{number}_{frame}.jpg", image, quality=85 + frame)
     parts = divided(tmp_path)
-    assert len(set(parts.dataset.groups)) == 30
+    assert len(set(parts.images.groups)) == 30
     assert len(files_in(parts, TRAIN)) > 150
 
 
@@ -162,16 +162,16 @@ def test_a_column_that_plainly_names_groups_is_used(tmp_path, title, in_folders)
     columns = {"patient_age": lambda p, n: 40 + p % 7, title: of_patient}
     layout = {"data.layout": "class"} if in_folders else {}  # The age might be the label.
     parts = divided(source := write_table(tmp_path, columns, in_folders), layout)
-    assert len(set(parts.dataset.groups)) == 24
+    assert len(set(parts.images.groups)) == 24
     assert all(len(each) == 1 for each in by_picture(parts, parts.splits).values())
-    assert title in parts.dataset.description
+    assert title in parts.images.description
     ignored = divided(source, layout | {"data.columns.group": ""})
-    assert len(set(ignored.dataset.groups)) == 72
+    assert len(set(ignored.images.groups)) == 72
 
 
 def test_the_patient_is_the_group_beside_their_studies(tmp_path):
     columns = {"study_id": lambda p, n: f"{p}-{n // 2}", "patient": of_patient}
-    assert len(set(divided(write_table(tmp_path, columns)).dataset.groups)) == 24
+    assert len(set(divided(write_table(tmp_path, columns)).images.groups)) == 24
 
 
 @pytest.mark.parametrize(
@@ -185,14 +185,14 @@ def test_a_doubtful_column_stops_the_command(tmp_path, columns):
     with pytest.raises(InputError, match=r"belong together.*data\.columns\.group"):
         divided(write_table(tmp_path, columns))
     first = next(iter(columns))
-    assert first in divided(tmp_path / "table.csv", {"data.columns.group": first}).dataset.layout
+    assert first in divided(tmp_path / "table.csv", {"data.columns.group": first}).images.layout
 
 
 def test_a_blank_slice_that_every_patient_has_joins_none(tmp_path):
     table = write_table(tmp_path, {"patient": of_patient})
     for patient in range(24):
         put(tmp_path / f"scans/{patient}_0.png", Image.new("L", (24, 24)))
-    assert len(set(divided(table).dataset.groups)) == 24
+    assert len(set(divided(table).images.groups)) == 24
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -1,14 +1,15 @@
 import itertools
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 from fedsap_app import InputError, load_settings
-from fedsap_app.data.augment import augment
-from fedsap_app.data.dataset import TEST, TRAIN, Dataset
 from fedsap_app.data.partitioning.partitions import partition
 from fedsap_app.data.sources.opening import open_source
+from fedsap_app.data.table import TEST, TRAIN, ImageTable
+from fedsap_app.training.augment import augment
 from tests.support import digits
 
 
@@ -17,7 +18,20 @@ def synthetic(train, test=20):
     splits = np.where(np.arange(len(labels)) < sum(train), TRAIN, TEST)
     sites = (np.arange(len(labels)) % 7).astype(str)
     classes, rows = {str(c): str(c) for c in range(len(train))}, np.arange(len(labels))
-    return Dataset(classes, labels, splits, sites, sites, copies=rows, groups=rows)
+    return ImageTable(
+        classes,
+        sites,
+        rows.astype(str),
+        labels,
+        splits,
+        sites,
+        np.full(len(rows), ""),
+        rows,
+        rows,
+        rows,
+        rows < 0,
+        store=Path("array.npy"),
+    )
 
 
 def divide(dataset, **overrides):

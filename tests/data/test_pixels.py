@@ -16,7 +16,7 @@ from sklearn.datasets import load_sample_image
 import fedsap_app
 from fedsap_app import Classifier, InputError, load_settings
 from fedsap_app.config.schema import DataSettings
-from fedsap_app.data.client_images import ClientImages
+from fedsap_app.data.loading import load_pixels
 from fedsap_app.data.partitioning.partitions import whole
 from fedsap_app.data.pixels import decode
 from fedsap_app.data.sources.opening import open_source
@@ -70,9 +70,9 @@ def decoded(source, **settings):
         None, {"data.source": source} | {f"data.{k}": v for k, v in settings.items()}
     )
     divided = whole(open_source(own.data), "", own)
-    images = ClientImages.of(divided, divided.rows(0))
+    images = divided.table_of(divided.rows(0))
     order = np.argsort([int(origin.split("/")[-1].split("-")[0]) for origin in images.origins])
-    return images.pixels((8, 8, 1))[order, ..., 0].astype(int), divided.dataset
+    return load_pixels(images, (8, 8, 1))[order, ..., 0].astype(int), divided.images
 
 
 def write_source(root, name, images, labels=LABELS):

@@ -4,11 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fedsap_app.data.augment import DISTORTION_DRAWS, Distortion
 from fedsap_app.evaluation.probes import nearest_neighbours, stratified_sample
 from fedsap_app.geometry import views
 from fedsap_app.geometry.bank import Bank
 from fedsap_app.geometry.losses import alignment_loss
+from fedsap_app.training.augment import DISTORTION_DRAWS, Distortion
 from fedsap_app.training.examples import Examples
 
 EAST, NORTH, WEST = [1.0, 0], [0.0, 1], [-1.0, 0]

@@ -7,7 +7,7 @@ import torch
 
 import fedsap_app
 from fedsap_app import InputError
-from fedsap_app.data.dataset import UNLABELLED
+from fedsap_app.data.table import UNLABELLED
 from fedsap_app.federation.engines.grids import simulated_nodes
 from fedsap_app.geometry.pseudo_labels import pseudo_label_loss, pseudo_labels
 from fedsap_app.runs.folder import RunFolder

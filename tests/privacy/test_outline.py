@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from sklearn.metrics import roc_auc_score
 
-from fedsap_app.data.dataset import TRAIN
+from fedsap_app.data.table import TRAIN
 from fedsap_app.geometry.discriminant import Moments
 from fedsap_app.geometry.parts import SUMMARIES, TokenSums
 from fedsap_app.migrations.images import read_images

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from fedsap_app import Classifier, InputError, RunError, load_settings
-from fedsap_app.data.dataset import TRAIN
+from fedsap_app.data.table import TRAIN
 from fedsap_app.deploy.layout import read_site
 from fedsap_app.deploy.records import audit_lines
 from fedsap_app.federation.messages import arrays_of, header, to_record, to_tensors

@@ -17,6 +17,21 @@ from fedsap_app.data.formats.tiff import read_tiff
 NIFTI = (".nii", ".nii.gz")
 SUFFIXES = {*photos.SUFFIXES, *NIFTI, ".dcm", ".dicom", ".ima", ".btf", ".lsm"}
 TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+RAW_SUFFIXES = (
+    ".cr2",
+    ".cr3",
+    ".nef",
+    ".arw",
+    ".dng",
+    ".raf",
+    ".orf",
+    ".rw2",
+    ".czi",
+    ".nd2",
+    ".lif",
+    ".oib",
+    ".vsi",
+)
 REMEDIES = {  # For files that hold images in a form that is not read.
     "an archive; unpack it": ".zip .tar .tgz .gz .bz2 .xz .7z .rar .zst",
     "HDF5, which is not read; save its arrays in a .npz file, as x_train and y_train": (
@@ -26,9 +41,7 @@ REMEDIES = {  # For files that hold images in a form that is not read.
     "a video; save its frames as images": ".mp4 .avi .mov .mkv .mpg .mpeg .webm .wmv",
     "a whole slide; cut it into tiles": ".svs .ndpi .mrxs .scn .bif .vms",
     "a volume in a format that is not read; convert it to NIfTI": ".mha .mhd .nrrd .mgz .mnc",
-    "a camera's or microscope's own format; export it as TIFF": (
-        ".cr2 .cr3 .nef .arw .dng .raf .orf .rw2 .czi .nd2 .lif .oib .vsi"
-    ),
+    "a camera's or microscope's own format; export it as TIFF": " ".join(RAW_SUFFIXES),
 }
 REMEDY_FOR = {suffix: text for text, suffixes in REMEDIES.items() for suffix in suffixes.split()}
 NO_IMAGE = "not an image format that FedSAP reads"
@@ -96,8 +109,8 @@ def _read(path: Path, request: Request) -> Frames:
         return read_dicom(path, request)
     if suffix in NIFTI:
         return read_nifti(path, request)
-    if start[:4] in TIFF_STARTS and request.full_depth and (frames := read_tiff(path, request)):
-        return frames
+    if start[:4] in TIFF_STARTS and request.full_depth:
+        return read_tiff(path, request)
     try:
         return photos.read_photo(path, start, suffix, request)
     except UnidentifiedImageError:

@@ -49,11 +49,22 @@ def _deep_colour(path: Path, start: bytes, image: Image.Image, request: Request)
             exif.load(image.info["exif"])
         has_alpha = values.shape[-1] in (2, 4)
         return Picture.of_channels(values, request, has_alpha, orientation=exif.get(ORIENTATION))
+    if image.format == "JPEG2000" and not image.mode.startswith("I") and _has_16_bits(path):
+        from imagecodecs import jpeg2k_decode
+
+        values = jpeg2k_decode(path.read_bytes())
+        return Picture.of_channels(values, request, has_alpha=image.mode.endswith("A"))
     if start[:2] == b"P6" and image.tile[0].args[-1] == 65535:  # type: ignore[attr-defined]
         shape, offset = (image.height, image.width, 3), image.tile[0].offset  # type: ignore[attr-defined]
         values = np.fromfile(path, ">u2", int(np.prod(shape)), offset=offset)
         return Picture.of_channels(values.reshape(shape), request)
     return None
+
+
+def _has_16_bits(jpeg_2000: Path) -> bool:
+    content = jpeg_2000.read_bytes()
+    size_marker = content.find(b"\xff\x4f\xff\x51")
+    return content[size_marker + 42] & 0x7F == 15
 
 
 def _jpeg_xl(path: Path, request: Request) -> Frames:

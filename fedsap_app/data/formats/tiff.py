@@ -1,73 +1,119 @@
-"""TIFF files with deep values, further bands or several pages, as microscopes write them."""
+"""TIFF files: photographs and scans, and the stacks and pyramids that microscopes write."""
 
 import logging
 import math
+import re
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from fedsap_app.data.formats.picture import ORIENTATION, Frames, Picture, Request
 
 MOST_BANDS = 32  # A last axis up to this long, which nothing describes, is one of bands.
+SMALLEST_PAGE = 1 / 3  # Of the largest one's area. A pyramid's next level has a quarter.
+BESIDE_A_SLIDE = re.compile(r"^(label|macro|thumbnail|overview)\b", re.IGNORECASE | re.MULTILINE)
 logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # We name what cannot be read.
 
 
-def read_tiff(path: Path, request: Request) -> Frames | None:
-    """None for one that Pillow reads rightly."""
-    from tifffile import PHOTOMETRIC, TiffFile
+def read_tiff(path: Path, request: Request) -> Frames:
+    from tifffile import TiffFile
 
     file = request.stack.enter_context(TiffFile(path))
-    page = file.pages.first
-    is_deep = np.max(page.bitspersample) > 8
-    if page.photometric > PHOTOMETRIC.RGB and is_deep:
-        raise ValueError(f"{page.samplesperpixel} deep channels that are neither grey nor RGB")
-    if not request.whole_file:
-        return _frames([(page, page.axes)], page, request) if is_deep else None
-    kept = [each for each in file.series if not each.keyframe.is_reduced] or file.series
-    kept = kept if kept[0].kind in ("generic", "shaped") else kept[:1]
-    colours = 3 if page.photometric == PHOTOMETRIC.RGB else 1
-    is_plain = len(file.pages) == 1 and kept[0].ndim <= 3 and page.samplesperpixel == colours
-    is_plain &= kept[0].size == page.size and page.dtype != np.int8
-    if not is_deep and (is_plain or page.photometric > PHOTOMETRIC.RGB or page.bitspersample != 8):
-        return None
-    return _frames([(each, each.axes) for each in kept], page, request)
+    stacks = _pictures(file.series) if request.whole_file else [file.pages.first]
+    frames = _frames(stacks, request)
+
+    def read(frame: int) -> Picture:
+        if frame < frames.length:
+            return frames.read(frame)
+        return _frames([file.pages[frame]], request).read(0)  # A stored run may list any page.
+
+    return Frames(frames.length, read)
 
 
-def _frames(stacks: list[tuple[Any, str]], page: Any, request: Request) -> Frames:
-    """`stacks` are tifffile's series or pages, each with the letters of its axes."""
-    from tifffile import PHOTOMETRIC
+def _pictures(series: list[Any]) -> list[Any]:
+    """The series to learn from: no pyramid's smaller levels, thumbnail, mask or slide's label."""
 
+    def is_extra(each: Any) -> bool:
+        page = each.keyframe
+        named = BESIDE_A_SLIDE.search(f"{each.name}\n{page.description[:200]}")
+        return bool(page.is_reduced or page.is_mask or named)
+
+    def area(each: Any) -> int:
+        return int(each.keyframe.imagewidth * each.keyframe.imagelength)
+
+    kept = [each for each in series if not is_extra(each)] or series[:1]
+    largest = max(map(area, kept))
+    return [each for each in kept if area(each) > SMALLEST_PAGE * largest]
+
+
+def _frames(stacks: list[Any], request: Request) -> Frames:
+    """`stacks` are tifffile's series or pages."""
     places, orders = [], []
-    for number, (stack, axes) in enumerate(stacks):
-        if axes == "QYX" and stack.shape[2] <= min(MOST_BANDS, min(stack.shape[:2]) / 2):
-            axes = "YXS"
-        roles = ["YXC".find(axis.replace("S", "C")) for axis in axes]  # Frames first, as −1.
-        sizes = [
-            math.prod(n for n, r in zip(stack.shape, roles, strict=True) if r == role)
-            for role in range(-1, 3)
-        ]
+    for number, stack in enumerate(stacks):
+        order, sizes = _arrangement(stack)
         request.admit(sizes[1] * sizes[2], stack.size)
         places += [(number, frame) for frame in range(sizes[0])]
-        orders.append((np.argsort(roles, kind="stable"), sizes))
+        orders.append((order, sizes))
 
     @cache
     def values_of(number: int) -> np.ndarray:
         order, sizes = orders[number]
-        values: np.ndarray = stacks[number][0].asarray().transpose(order).reshape(sizes)
+        values: np.ndarray = stacks[number].asarray().transpose(order).reshape(sizes)
         return values
 
     def read(frame: int) -> Picture:
-        values = values_of(places[frame][0])[places[frame][1]]
-        inverted = page.photometric == PHOTOMETRIC.MINISWHITE
-        has_alpha = page.extrasamples in ((1,), (2,)) and values.shape[2] in (2, 4)
-        if inverted and values.dtype.kind == "u":
-            values, inverted = values.copy(), False
-            values[..., 0] = 2**page.bitspersample - 1 - values[..., 0]
-        orientation = page.tags.valueof(ORIENTATION)
-        return Picture.of_channels(
-            values, request, has_alpha, orientation=orientation, inverted=inverted
-        )
+        number, place = places[frame]
+        return _picture(values_of(number)[place], stacks[number].keyframe, request)
 
     return Frames(len(places), read)
+
+
+def _arrangement(stack: Any) -> tuple[np.ndarray, list[int]]:
+    """The order of axes that gives [frames, height, width, channels], and those four sizes."""
+    axes, shape = stack.axes, stack.shape
+    if axes == "QYX" and shape[2] <= min(MOST_BANDS, min(shape[:2]) / 2):
+        axes = "YXS"
+    roles = ["YXC".find(axis.replace("S", "C")) for axis in axes]  # Frames first, as −1.
+    sizes = [
+        math.prod(n for n, r in zip(shape, roles, strict=True) if r == role)
+        for role in range(-1, 3)
+    ]
+    return np.argsort(roles, kind="stable"), sizes
+
+
+def _picture(values: np.ndarray, page: Any, request: Request) -> Picture:
+    from tifffile import PHOTOMETRIC
+
+    bits, inverted = int(np.max(page.bitspersample)), page.photometric == PHOTOMETRIC.MINISWHITE
+    has_alpha = page.extrasamples in ((1,), (2,)) and values.shape[2] in (2, 4)
+    if page.photometric > PHOTOMETRIC.RGB:
+        values, has_alpha = _as_rgb(values, page), False
+    elif bits < 8:
+        values, bits = values.astype(np.uint8) * np.uint8(255 // (2**bits - 1)), 8
+    if inverted and values.dtype.kind == "u":
+        values, inverted = values.copy(), False
+        values[..., 0] = 2**bits - 1 - values[..., 0]
+    orientation = page.tags.valueof(ORIENTATION)
+    return Picture.of_channels(
+        values, request, has_alpha, orientation=orientation, inverted=inverted
+    )
+
+
+def _as_rgb(values: np.ndarray, page: Any) -> np.ndarray:
+    """From a palette, or from another space of colours."""
+    from tifffile import COMPRESSION, PHOTOMETRIC
+
+    if page.photometric == PHOTOMETRIC.PALETTE:
+        colours = page.colormap.T if page.colormap.max() < 256 else page.colormap.T >> 8
+        return np.asarray(colours[values[..., 0].astype(np.intp)], np.uint8)
+    modes = {PHOTOMETRIC.SEPARATED: "CMYK", PHOTOMETRIC.YCBCR: "YCbCr", PHOTOMETRIC.CIELAB: "LAB"}
+    if values.itemsize > 1 or page.photometric not in modes:
+        raise ValueError(f"{page.samplesperpixel} deep channels that are neither grey nor RGB")
+    mode = modes[page.photometric]
+    if mode == "YCbCr" and page.compression in (COMPRESSION.JPEG, COMPRESSION.OJPEG):
+        return values  # The JPEG decoder has converted it.
+    bands = values[..., : Image.getmodebands(mode)]
+    return np.asarray(Image.frombytes(mode, bands.shape[1::-1], bands.tobytes()).convert("RGB"))

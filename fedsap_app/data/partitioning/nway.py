@@ -4,17 +4,21 @@ import numpy as np
 
 from fedsap_app.common.errors import InputError
 from fedsap_app.config.schema import DataSettings
-from fedsap_app.data.dataset import TEST, TRAIN, VALIDATION, Dataset, Indices
+from fedsap_app.data.table import TEST, TRAIN, VALIDATION, ImageTable, Indices
 
 VALIDATION_PER_CLASS = 15
 TEST_PER_CLASS = 40
 
 
 def n_way(
-    dataset: Dataset, splits: Indices, clients: int, data: DataSettings, random: np.random.Generator
+    images: ImageTable,
+    splits: Indices,
+    clients: int,
+    data: DataSettings,
+    random: np.random.Generator,
 ) -> Indices:
     """Each row's client, or -1. Updates `splits` where validation images are needed to train."""
-    labels, num_classes = dataset.labels, len(dataset.classes)
+    labels, num_classes = images.labels, len(images.classes)
     if data.ways > num_classes:
         raise InputError(
             f"data.ways={data.ways}, but the data has {num_classes} classes. "
@@ -26,7 +30,7 @@ def n_way(
 
     # Where we drew an array's validation images ourselves, they and its training images are one
     # pool. Files keep their split, which has to stay put and respect groups.
-    one_pool = dataset.digests is None and not (dataset.splits == VALIDATION).any()
+    one_pool = images.store is not None and not (images.splits == VALIDATION).any()
     trainable = splits != TEST if one_pool else splits == TRAIN
     fewest = min(data.ways, max(2, data.ways - data.spread))
     most = max(data.ways, min(num_classes - 1, data.ways + data.spread))

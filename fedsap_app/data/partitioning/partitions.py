@@ -1,17 +1,16 @@
 """Dividing a data set among simulated clients. No image goes to two of them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from fedsap_app.common.errors import InputError
+from fedsap_app.common.errors import InputError, listing
 from fedsap_app.common.names import natural_order
 from fedsap_app.common.seeds import derive
 from fedsap_app.config.registry import traits_of
-from fedsap_app.config.schema import DEFAULT_CLIENTS, MAX_CLIENTS, Settings
-from fedsap_app.data.dataset import TEST, TRAIN, UNLABELLED, VALIDATION, Dataset, Indices
-from fedsap_app.data.groups import check_one_label_each
+from fedsap_app.config.schema import DEFAULT_CLIENTS, MAX_CLIENTS, DataSettings, Settings
+from fedsap_app.data.groups import check_one_label_each, has_copy
 from fedsap_app.data.marks import PRESENT
 from fedsap_app.data.partitioning.nway import n_way
 from fedsap_app.data.partitioning.splits import (
@@ -20,14 +19,16 @@ from fedsap_app.data.partitioning.splits import (
     crossing_splits,
     hide_labels,
     pooled,
+    without_inferred_groups,
 )
+from fedsap_app.data.table import TEST, TRAIN, UNLABELLED, VALIDATION, ImageTable, Indices
 
 DIRICHLET_MINIMUM = 10
 
 
 @dataclass(frozen=True)
 class Partition:
-    dataset: Dataset
+    images: ImageTable
     names: list[str]  # The clients' stable ids.
     owners: Indices  # Each row's position in `names`, or -1.
     splits: Indices
@@ -35,19 +36,32 @@ class Partition:
     def rows(self, client: int) -> Indices:
         return np.flatnonzero(self.owners == client)
 
+    def table_of(self, rows: Indices) -> ImageTable:
+        """Those rows in the splits that they were given, as a client has them."""
+        return replace(
+            self.images.subset(rows),
+            splits=self.splits[rows],
+            copied_images=int(self.has_copy[rows].sum()),
+            sites_per_group=self.sites_per_group(rows),
+        )
+
+    @cached_property
+    def has_copy(self) -> np.ndarray:
+        return has_copy(self.images)
+
     def common_rows(self, per_class: int, seed: int) -> Indices:
         """The clients' validation and test images pooled, at most `per_class` of a class each."""
         order = np.random.default_rng(derive(seed, "common")).permutation(len(self.owners))
         order = order[(self.owners[order] >= 0) & np.isin(self.splits[order], (VALIDATION, TEST))]
-        cells = self.dataset.labels[order] * 3 + self.splits[order]
+        cells = self.images.labels[order] * 3 + self.splits[order]
         kept = [order[cells == cell][:per_class] for cell in np.unique(cells)]
         return np.sort(np.concatenate([order[:0], *kept]))
 
     def revealed(self) -> "Partition":
         """Every used image whose label is known, hidden or not, at one client."""
-        known = (self.owners >= 0) & (self.dataset.labels >= 0)
+        known = (self.owners >= 0) & (self.images.labels >= 0)
         splits = np.where(self.splits == UNLABELLED, TRAIN, self.splits)
-        return Partition(self.dataset, [""], np.where(known, 0, -1), splits)
+        return Partition(self.images, [""], np.where(known, 0, -1), splits)
 
     @cached_property
     def counts(self) -> Indices:
@@ -61,127 +75,158 @@ class Partition:
 
     def sites_per_group(self, rows: Indices) -> float:
         """How many clients have test images of the same group, over the test images in `rows`."""
-        groups = self.dataset.groups[rows[self.splits[rows] == TEST]]
+        groups = self.images.groups[rows[self.splits[rows] == TEST]]
         return max(1.0, float(self._testing_clients[groups].mean())) if len(groups) else 1.0
 
     @cached_property
     def _testing_clients(self) -> Indices:
-        groups, tested = self.dataset.groups, (self.splits == TEST) & (self.owners >= 0)
+        groups, tested = self.images.groups, (self.splits == TEST) & (self.owners >= 0)
         pairs = np.unique(np.column_stack([groups, self.owners])[tested], axis=0)
         return np.bincount(pairs[:, 0], minlength=groups.max() + 1)
 
     def _count(self, by_group: bool) -> Indices:
-        dataset = self.dataset
+        images = self.images
         rows = np.flatnonzero((self.owners >= 0) & (self.splits != UNLABELLED))
-        labels = dataset.labels[rows]
-        if dataset.marks is not None:
-            places, labels = np.nonzero(dataset.marks[rows] == PRESENT)
+        labels = images.labels[rows]
+        if images.marks is not None:
+            places, labels = np.nonzero(images.marks[rows] == PRESENT)
             rows = rows[places]
-        cells = np.column_stack(
-            [self.owners[rows], labels, self.splits[rows], dataset.groups[rows]]
-        )
+        cells = np.column_stack([self.owners[rows], labels, self.splits[rows], images.groups[rows]])
         cells = np.unique(cells, axis=0) if by_group else cells
-        counts = np.zeros((len(self.names), len(dataset.classes), 3), np.intp)
+        counts = np.zeros((len(self.names), len(images.classes), 3), np.intp)
         np.add.at(counts, tuple(cells.T[:3]), 1)
         return counts
 
 
-def whole(dataset: Dataset, name: str, settings: Settings, label_free: bool = False) -> Partition:
+def whole(images: ImageTable, name: str, settings: Settings, label_free: bool = False) -> Partition:
     """Everything to one client: a real site's own data."""
-    dataset, splits = _split(dataset, settings, label_free, is_one_site=True)
-    return _finished(Partition(dataset, [name], np.zeros(len(splits), np.intp), splits), settings)
+    images, splits = _split(images, settings, label_free, is_one_site=True)
+    return _finished(Partition(images, [name], np.zeros(len(splits), np.intp), splits), settings)
 
 
 def partition(
-    dataset: Dataset, settings: Settings, label_free: bool = False, nodes: int = DEFAULT_CLIENTS
+    images: ImageTable, settings: Settings, label_free: bool = False, nodes: int = DEFAULT_CLIENTS
 ) -> Partition:
     """`nodes` is the number of clients where neither the settings nor the data give one."""
-    data, clients = settings.data, settings.clients
-    dataset, splits = _split(dataset, settings, label_free)
+    data = settings.data
+    images, splits = _split(images, settings, label_free)
     random = np.random.default_rng(derive(settings.seed, "partition"))
-    if len(dataset.classes) < 2 and not (label_free or data.is_multi_label):
-        raise InputError(
-            f"{data.source} has one class, {next(iter(dataset.classes.values()))}, and a "
-            "classifier needs two. Point data.source at the folder that holds the class folders."
-        )
+    if not (label_free or data.is_multi_label):
+        _check_two_classes(images, splits, data.source)
     trainable = (splits == TRAIN) | ((splits == UNLABELLED) & label_free)
-    if data.partition == "natural" or (data.partition == "auto" and dataset.has_sites):
+    if data.partition == "natural" or (data.partition == "auto" and images.has_sites):
         users = (splits == UNLABELLED) & traits_of(settings.method).serves_unlabelled
-        return _finished(_natural(dataset, splits, trainable, users, clients, random), settings)
-    if data.unit == "group" and data.partition in ("n-way", "dirichlet"):
-        raise InputError(
-            f"data.partition={data.partition} would tear the groups of data.unit=group apart. Set "
-            "data.partition=auto or iid."
-        )
-    clients = clients or (1 if data.partition == "auto" else nodes)
-    available = int(trainable.sum())
-    if data.partition in ("n-way", "dirichlet") and not (splits == TRAIN).any():
-        raise InputError(
-            f"data.partition={data.partition} divides by label, and {data.source} has none. Set "
-            "data.partition=iid, or natural for site/unlabelled/ folders."
-        )
-    if data.partition == "n-way":
-        owners = n_way(dataset, splits, clients, data, random)
-    elif clients > available:
-        raise InputError(
-            f"clients={clients}, but the data has {available} training images. "
-            f"Set clients={available} or fewer."
-        )
-    elif data.partition == "dirichlet":
-        owners = _dirichlet(dataset, splits, clients, data.alpha, random)
-    elif data.unit == "group":
-        _, firsts, groups = np.unique(dataset.groups, return_index=True, return_inverse=True)
-        owners = _iid(dataset.labels[firsts], splits[firsts], clients, random)[groups]
-    else:
-        owners = _iid(dataset.labels, splits, clients, random)
+        divided = _natural(images, splits, trainable, users, settings.clients, random)
+        return _finished(divided, settings)
+    clients = settings.clients or (1 if data.partition == "auto" else nodes)
+    _check_can_deal(data, splits, clients, int(trainable.sum()))
+    owners = _dealt(images, splits, clients, data, random)
     # From the last client down, since a short supply of labelled images starts at the first.
     bare = random.permutation(np.flatnonzero(splits == UNLABELLED))
     owners[bare] = clients - 1 - np.arange(len(bare)) % clients
     names = [str(client) for client in range(clients)]
-    return _finished(Partition(dataset, names, owners, splits), settings)
+    return _finished(Partition(images, names, owners, splits), settings)
+
+
+def _check_two_classes(images: ImageTable, splits: Indices, source: str) -> None:
+    names, trained = list(images.classes.values()), np.unique(images.labels[splits == TRAIN])
+    if len(names) < 2:
+        raise InputError(
+            f"{source} has one class, {names[0]}, and a classifier needs two. Point data.source "
+            "at the folder that holds the class folders."
+        )
+    if len(trained) == 1:
+        others = listing((name for n, name in enumerate(names) if n != trained[0]), 4)
+        raise InputError(
+            f"In {source}, only {names[trained[0]]} has training images, so no classifier could "
+            f"learn {others}. To pool the official splits and divide all images anew, set "
+            "data.test-share=0.2."
+        )
+
+
+def _check_can_deal(data: DataSettings, splits: Indices, clients: int, available: int) -> None:
+    is_by_label = data.partition in ("n-way", "dirichlet")
+    if is_by_label and data.unit == "group":
+        raise InputError(
+            f"data.partition={data.partition} would tear the groups of data.unit=group apart. Set "
+            "data.partition=auto or iid."
+        )
+    if is_by_label and not (splits == TRAIN).any():
+        raise InputError(
+            f"data.partition={data.partition} divides by label, and {data.source} has none. Set "
+            "data.partition=iid, or natural for site/unlabelled/ folders."
+        )
+    if data.partition != "n-way" and clients > available:
+        raise InputError(
+            f"clients={clients}, but the data has {available} training images. "
+            f"Set clients={available} or fewer."
+        )
+
+
+def _dealt(
+    images: ImageTable,
+    splits: Indices,
+    clients: int,
+    data: DataSettings,
+    random: np.random.Generator,
+) -> Indices:
+    """The client that each labelled row goes to, or −1."""
+    if data.partition == "n-way":
+        return n_way(images, splits, clients, data, random)
+    if data.partition == "dirichlet":
+        return _dirichlet(images, splits, clients, data.alpha, random)
+    if data.unit == "group":
+        _, firsts, groups = np.unique(images.groups, return_index=True, return_inverse=True)
+        return _iid(images.labels[firsts], splits[firsts], clients, random)[groups]
+    return _iid(images.labels, splits, clients, random)
 
 
 def _split(
-    dataset: Dataset, settings: Settings, label_free: bool, is_one_site: bool = False
-) -> tuple[Dataset, Indices]:
+    images: ImageTable, settings: Settings, label_free: bool, is_one_site: bool = False
+) -> tuple[ImageTable, Indices]:
     test_share = settings.data.test_share
-    if settings.data.unit == "group" and (dataset.splits != UNLABELLED).any():
-        check_one_label_each(dataset, settings.data.source)
-    dataset = pooled(dataset) if test_share else dataset
     # Arrays that are dealt out to simulated clients are nobody's, and keep their exact shares.
-    independent = settings.privacy.epsilon is not None and (is_one_site or not dataset.store)
-    splits = assign_splits(dataset, settings.seed, test_share, independent)
-    bare = (splits == UNLABELLED).any()
-    if (splits == TRAIN).any() or (bare and label_free):
-        return dataset, splits
-    if is_one_site and (independent or (splits == UNLABELLED).all()):
-        return dataset, splits
-    if bare:
-        raise InputError(
+    independent = settings.privacy.epsilon is not None and (is_one_site or not images.store)
+    if independent and images.groups_are_inferred:
+        images = without_inferred_groups(images)
+    if settings.data.unit == "group" and images.has_labels:
+        check_one_label_each(images, settings.data.source)
+    images = pooled(images) if test_share else images
+    splits = assign_splits(images, settings.seed, test_share, independent)
+    can_train = (splits == TRAIN).any() or (label_free and (splits == UNLABELLED).any())
+    may_be_idle = is_one_site and (independent or (splits == UNLABELLED).all())
+    if not (can_train or may_be_idle):
+        raise InputError(_why_nothing_trains(images, settings))
+    return images, splits
+
+
+def _why_nothing_trains(images: ImageTable, settings: Settings) -> str:
+    if (images.splits == UNLABELLED).any():
+        return (
             f"{settings.data.source} holds no labelled image to train on, which "
             f"method={settings.method} needs. Arrange some as class/image, give a table with "
             "data.labels=FILE, or set method=ssd. If folders like part_1 are the classes, set "
             "data.layout=class."
         )
-    if (dataset.splits == TRAIN).any():
-        raise InputError(
+    if (images.splits == TRAIN).any():
+        return (
             f"Every training image in {settings.data.source} is a copy of a validation or test "
             "image, or in one group with it. Split the images by group, or give no splits."
         )
-    raise InputError("The data has only validation or test images. Add a train/ folder.")
+    return "The data has only validation or test images. Add a train/ folder."
 
 
 def _finished(divided: Partition, settings: Settings) -> Partition:
-    dataset, splits, owners, data = divided.dataset, divided.splits, divided.owners, settings.data
-    owners[copies_of_official(dataset, splits)] = -1
-    owners[crossing_splits(dataset.groups, splits, owners >= 0)] = -1
+    images, splits, owners, data = divided.images, divided.splits, divided.owners, settings.data
+    owners[copies_of_official(images, splits)] = -1
+    owners[crossing_splits(images.groups, splits, owners >= 0)] = -1
     if data.labelled < 1:
-        hide_labels(dataset, splits, owners, data.labelled, data.share_minimum, settings.seed)
+        hide_labels(images, splits, owners, data.labelled, data.share_minimum, settings.seed)
     return divided
 
 
 def _natural(
-    dataset: Dataset,
+    images: ImageTable,
     splits: Indices,
     trainable: np.ndarray,
     users: np.ndarray,
@@ -189,13 +234,13 @@ def _natural(
     random: np.random.Generator,
 ) -> Partition:
     """A site whose rows are all among `users` becomes a client that only receives a model."""
-    if not dataset.has_sites:
+    if not images.has_sites:
         raise InputError(
             "data.partition=natural needs sites, and the data names none. Use site/class/image "
             "folders or a manifest with a site column, or set data.partition=iid."
         )
-    names = sorted(set(dataset.sites[trainable].tolist()) - {""}, key=natural_order)
-    bare = set(dataset.sites[users].tolist()) - {"", *dataset.sites[~users].tolist()}
+    names = sorted(set(images.sites[trainable].tolist()) - {""}, key=natural_order)
+    bare = set(images.sites[users].tolist()) - {"", *images.sites[~users].tolist()}
     wanted, most = clients or len(names) + len(bare), min(len(names) + len(bare), MAX_CLIENTS)
     if wanted > most:
         raise InputError(
@@ -206,8 +251,8 @@ def _natural(
         names = [names[i] for i in np.sort(random.choice(len(names), wanted, replace=False))]
     names = sorted([*names, *sorted(bare)][:wanted], key=natural_order)
     position = {name: index for index, name in enumerate(names)}
-    owners = np.array([position.get(site, -1) for site in dataset.sites.tolist()])
-    return Partition(dataset, names, owners, splits)
+    owners = np.array([position.get(site, -1) for site in images.sites.tolist()])
+    return Partition(images, names, owners, splits)
 
 
 def _iid(labels: Indices, splits: Indices, clients: int, random: np.random.Generator) -> Indices:
@@ -220,10 +265,10 @@ def _iid(labels: Indices, splits: Indices, clients: int, random: np.random.Gener
 
 
 def _dirichlet(
-    dataset: Dataset, splits: Indices, clients: int, alpha: float, random: np.random.Generator
+    images: ImageTable, splits: Indices, clients: int, alpha: float, random: np.random.Generator
 ) -> Indices:
     """Each class is shared out by a draw from Dir(alpha), in the same proportions in all splits."""
-    supply = np.bincount(dataset.labels[splits == TRAIN], minlength=len(dataset.classes))
+    supply = np.bincount(images.labels[splits == TRAIN], minlength=len(images.classes))
     shares = random.dirichlet(np.full(clients, alpha), len(supply))
     train = np.stack([_apportion(n, share) for n, share in zip(supply, shares, strict=True)])
     # Top starved clients up from the largest, instead of redrawing and hoping.
@@ -236,7 +281,7 @@ def _dirichlet(
     owners = np.full(len(splits), -1)
     for index, counts in enumerate(train):
         for split in TRAIN, VALIDATION, TEST:
-            rows = random.permutation(np.flatnonzero((dataset.labels == index) & (splits == split)))
+            rows = random.permutation(np.flatnonzero((images.labels == index) & (splits == split)))
             each = _apportion(len(rows), counts if counts.any() else shares[index])
             owners[rows] = np.repeat(np.arange(clients), each)
     return owners

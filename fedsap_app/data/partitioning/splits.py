@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from fedsap_app.common.seeds import derive
-from fedsap_app.data.dataset import TEST, TRAIN, UNLABELLED, VALIDATION, Dataset, Indices
+from fedsap_app.data.groups import units_of
+from fedsap_app.data.table import TEST, TRAIN, UNLABELLED, VALIDATION, ImageTable, Indices
 
 TEST_SHARE = 0.2
 VALIDATION_SHARE = 0.125  # Of what the test images leave, which makes 70/10/20.
@@ -14,13 +15,13 @@ KEPT_FOR_TRAINING = 3
 FEW_COPIES = 4
 
 
-def pooled(dataset: Dataset) -> Dataset:
+def pooled(images: ImageTable) -> ImageTable:
     """Forget the official splits, as some published protocols do."""
-    return replace(dataset, splits=np.where(dataset.splits == UNLABELLED, UNLABELLED, TRAIN))
+    return replace(images, splits=np.where(images.splits == UNLABELLED, UNLABELLED, TRAIN))
 
 
 def assign_splits(
-    dataset: Dataset, seed: int, test_share: float | None = None, independent: bool = False
+    images: ImageTable, seed: int, test_share: float | None = None, independent: bool = False
 ) -> Indices:
     """Each row's split. Official validation and test images stay what they are.
 
@@ -28,34 +29,51 @@ def assign_splits(
     site's `KEPT_FOR_TRAINING` highest groups of a class are never held out. If `independent`, as
     differential privacy needs, no image or named group moves another, not even its copy.
     """
-    splits = dataset.splits.copy()
-    is_files = dataset.digests is not None
-    positions = _by_content(dataset, seed) if is_files or independent else _by_rank(dataset, seed)
+    splits = images.splits.copy()
+    is_files = images.store is None
+    positions = _by_content(images, seed) if is_files or independent else _by_rank(images, seed)
     if not independent:
-        positions = _one_for_each_group(dataset, positions, test_share or TEST_SHARE)
-    for rows in _rows_by(dataset.sites):
+        positions = _one_for_each_group(images, positions, test_share or TEST_SHARE)
+    for rows in _rows_by(images.sites):
         # A site's folder has its own layout, whereas an array has one split for all its writers.
-        official = dataset.splits[rows] if is_files else dataset.splits
+        official = images.splits[rows] if is_files else images.splits
         test_below = 0.0 if (official == TEST).any() else test_share or TEST_SHARE
         validation_share = 0.0 if (official == VALIDATION).any() else VALIDATION_SHARE
-        validation_below = test_below + (1 - test_below) * validation_share
-        rows = rows[dataset.splits[rows] == TRAIN]
-        kept = [
-            np.unique(positions[rows[same]])[-KEPT_FOR_TRAINING:]
-            for same in _rows_by(dataset.labels[rows])
-        ]
-        # Images of one group share a position, so they are kept or held out together.
-        rows = rows if independent else rows[~np.isin(positions[rows], np.concatenate([[], *kept]))]
-        splits[rows[positions[rows] < validation_below]] = VALIDATION
+        rows = rows[images.splits[rows] == TRAIN]
+        rows = rows if independent else _without_the_kept(rows, positions, images.labels)
+        splits[rows[positions[rows] < test_below + (1 - test_below) * validation_share]] = (
+            VALIDATION
+        )
         splits[rows[positions[rows] < test_below]] = TEST
         if is_files and not independent and test_below and TEST not in splits[rows]:
-            # The draw would leave this site without any score.
-            classes = _rows_by(dataset.labels[rows]) if len(rows) else []
-            lowest = [positions[rows[same]].min() for same in classes]
-            splits[rows[np.isin(positions[rows], lowest)]] = TEST
+            splits[_lowest_of_each_class(rows, positions, images.labels)] = TEST
     if is_files and not independent:
-        _follow_official_groups(dataset, splits)
+        _follow_official_groups(images, splits)
     return splits
+
+
+def _without_the_kept(rows: Indices, positions: np.ndarray, labels: Indices) -> Indices:
+    """Images of one group share a position, so they are kept or held out together."""
+    by_class = (np.unique(positions[rows[same]]) for same in _rows_by(labels[rows]))
+    kept = np.concatenate([[], *(each[-KEPT_FOR_TRAINING:] for each in by_class)])
+    return rows[~np.isin(positions[rows], kept)]
+
+
+def _lowest_of_each_class(rows: Indices, positions: np.ndarray, labels: Indices) -> Indices:
+    """The rows to test at a site that the draw would leave without any score."""
+    lowest = [positions[rows[same]].min() for same in _rows_by(labels[rows]) if len(same)]
+    return rows[np.isin(positions[rows], lowest)]
+
+
+def without_inferred_groups(images: ImageTable) -> ImageTable:
+    """For differential privacy, under which no image may decide what another belongs with."""
+    names = np.full(len(images), "")
+    units = units_of(names, images.sites, images.refs)
+    note = (
+        "privacy.epsilon protects each image by itself, since the groups were inferred. To protect "
+        "whole groups, name them in a table or a pattern."
+    )
+    return replace(images, group_names=names, units=units, notes=(*images.notes, note))
 
 
 def crossing_splits(groups: Indices, splits: Indices, is_used: np.ndarray) -> np.ndarray:
@@ -69,70 +87,69 @@ def crossing_splits(groups: Indices, splits: Indices, is_used: np.ndarray) -> np
     return np.asarray(seen | ((splits == UNLABELLED) & np.isin(groups, held_out)))
 
 
-def copies_of_official(dataset: Dataset, splits: Indices) -> np.ndarray:
+def copies_of_official(images: ImageTable, splits: Indices) -> np.ndarray:
     """The training files that only a copy took out of training. An official split gets none."""
-    if dataset.group_names is None:
+    if images.store:
         return np.zeros(len(splits), bool)
-    official = dataset.groups[np.isin(dataset.splits, (VALIDATION, TEST))]
-    has_moved = (dataset.splits == TRAIN) & (splits != TRAIN) & (dataset.group_names == "")
-    return np.asarray(has_moved & np.isin(dataset.groups, official))
+    official = images.groups[np.isin(images.splits, (VALIDATION, TEST))]
+    has_moved = (images.splits == TRAIN) & (splits != TRAIN) & (images.group_names == "")
+    return np.asarray(has_moved & np.isin(images.groups, official))
 
 
 def hide_labels(
-    dataset: Dataset, splits: Indices, owners: Indices, share: float, least: int, seed: int
+    images: ImageTable, splits: Indices, owners: Indices, share: float, least: int, seed: int
 ) -> None:
     """Leave `share` of each client's training images of a class labelled, and at least `least`
     of different groups."""
     order = np.random.default_rng(derive(seed, "labelled")).permutation(len(splits))
     order = order[(splits[order] == TRAIN) & (owners[order] >= 0)]
     is_first = np.zeros(len(order), bool)
-    cells = np.column_stack([owners, dataset.labels, dataset.groups])[order]
+    cells = np.column_stack([owners, images.labels, images.groups])[order]
     is_first[np.unique(cells, axis=0, return_index=True)[1]] = True
     order = order[np.argsort(~is_first, kind="stable")]
-    for same in _rows_by(owners[order] * len(dataset.classes) + dataset.labels[order]):
+    for same in _rows_by(owners[order] * len(images.classes) + images.labels[order]):
         splits[order[same[max(least, round(share * len(same))) :]]] = UNLABELLED
 
 
-def _by_content(dataset: Dataset, seed: int) -> np.ndarray:
+def _by_content(images: ImageTable, seed: int) -> np.ndarray:
     """Positions that depend on nothing but the image, or its group: new images move no old one."""
-    if dataset.store:
-        images = np.load(dataset.store, mmap_mode="r")
-        units = np.array([hashlib.sha256(image.tobytes()).hexdigest() for image in images])
+    if images.store:
+        pixels = np.load(images.store, mmap_mode="r")
+        units = np.array([hashlib.sha256(image.tobytes()).hexdigest() for image in pixels])
     else:
-        assert dataset.digests is not None and dataset.group_names is not None
-        units = np.where(dataset.group_names == "", dataset.digests, dataset.group_names)
+        units = np.where(images.group_names == "", images.refs, images.group_names)
     return np.array([derive(seed, "split", unit) for unit in units.tolist()]) / 2**63
 
 
-def _by_rank(dataset: Dataset, seed: int) -> np.ndarray:
+def _by_rank(images: ImageTable, seed: int) -> np.ndarray:
     """Evenly spaced positions in each class, so that the shares come out exact."""
     random = np.random.default_rng(derive(seed, "split"))
-    positions = np.ones(len(dataset.labels))
-    train = np.flatnonzero(dataset.splits == TRAIN)
-    for same in _rows_by(dataset.labels[train]):
+    positions = np.ones(len(images.labels))
+    train = np.flatnonzero(images.splits == TRAIN)
+    for same in _rows_by(images.labels[train]):
         offset = 0.5 + 1e-3 * random.random()  # No two classes share a position.
         positions[train[same]] = (random.permutation(len(same)) + offset) / len(same)
     return positions
 
 
-def _one_for_each_group(dataset: Dataset, positions: np.ndarray, test_below: float) -> np.ndarray:
+def _one_for_each_group(images: ImageTable, positions: np.ndarray, test_below: float) -> np.ndarray:
     """A group takes the position of its first row, which the content decides.
 
     A few copies of a file are tested if any would be by itself, so that a test image stays one
     when its copy is added. That rule would test nearly every long burst, so it ends there.
     """
-    groups, shared = dataset.groups, positions.copy()
-    candidates = np.flatnonzero((np.bincount(groups)[groups] > 1) & (dataset.splits == TRAIN))
+    groups, shared = images.groups, positions.copy()
+    candidates = np.flatnonzero((np.bincount(groups)[groups] > 1) & (images.splits == TRAIN))
     for same in _rows_by(groups[candidates]) if len(candidates) else ():
         own = positions[rows := candidates[same]]
-        is_few = dataset.digests is not None and len(set(own)) <= FEW_COPIES
+        is_few = images.store is None and len(set(own)) <= FEW_COPIES
         shared[rows] = own.min() if is_few and own.min() < test_below else own[0]
     return shared
 
 
-def _follow_official_groups(dataset: Dataset, splits: Indices) -> None:
+def _follow_official_groups(images: ImageTable, splits: Indices) -> None:
     """A group with an official validation or test image goes there whole."""
-    groups, official = dataset.groups, dataset.splits
+    groups, official = images.groups, images.splits
     for split in VALIDATION, TEST:
         splits[np.isin(groups, groups[official == split]) & (official != UNLABELLED)] = split
 

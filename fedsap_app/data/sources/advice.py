@@ -10,18 +10,20 @@ from fedsap_app.common.errors import InputError, listing
 from fedsap_app.common.names import natural_order
 from fedsap_app.config.loading import load_settings
 from fedsap_app.config.schema import DataSettings, Description
+from fedsap_app.data.names import class_key, group_key, site_key
 from fedsap_app.data.sources.classes import SeveralLabels
+from fedsap_app.data.sources.columns import guess_template
 from fedsap_app.data.sources.entries import Listing
-from fedsap_app.data.sources.evidence import Mention
-from fedsap_app.data.sources.guessing import guess_template
 from fedsap_app.data.sources.listings import Reading
 from fedsap_app.data.sources.manifest import Unclear
-from fedsap_app.data.sources.patterns import proposed_patterns
+from fedsap_app.data.sources.mentions import Mention
+from fedsap_app.data.sources.patterns import pattern_for_groups, proposed_patterns
 from fedsap_app.data.sources.split_lists import RivalLists
 from fedsap_app.data.sources.tables import Table
 
 TRIED_ROWS, MOST_PATTERNS, MOST_CANDIDATES = 5000, 4, 20
 ABOUT_READING = {*Description.model_fields, "layout", "channels", "task", "unit", "classes"}
+ABOUT_READING |= {"match_case", "aliases"}
 Changes = Mapping[str, str]
 
 
@@ -51,6 +53,13 @@ def about_paths(reading: Reading) -> str:
     return "".join(islice(filter(None, offers), MOST_PATTERNS))
 
 
+def about_groups(reading: Reading, names: Mapping[Path, str]) -> str:
+    """How to make groups of these parts of the file names."""
+    pattern = pattern_for_groups(reading.locator, names) if reading.data.layout == "auto" else None
+    offer = _offer(reading, {"layout": pattern}, "If they do, try") if pattern else ""
+    return offer or " If they do, give a table with the columns path and group."
+
+
 def _about_tables(reading: Reading, tables: Sequence[Table]) -> str:
     table, locator = tables[0], reading.locator
     roles, header = Mention(table, locator).roles, table.header
@@ -66,25 +75,36 @@ def _about_tables(reading: Reading, tables: Sequence[Table]) -> str:
         if roles[role] or table.column(role) is not None:
             base[f"columns.{role}"] = "".join(header[n] for n in roles[role])
     reading = replace(reading, source=locator.root)
-
-    def labelled(columns: list[int]) -> Changes:
-        return base | {"columns.label": ",".join(header[n] for n in columns)}
-
-    if roles["label"] and (offer := _offer(reading, labelled(roles["label"]))):
+    if roles["label"] and (offer := _offer(reading, _labelled(base, header, roles["label"]))):
         return text + offer
-    trials = {n: _tried(reading, labelled([n])) for n in roles["candidates"][:MOST_CANDIDATES]}
-    if working := {n: found for n, found in trials.items() if isinstance(found, Listing)}:
-        text += f" Nothing marks the label. With\n  {shlex.join(_words(reading, base))}\n"
+    return text + _about_candidates(reading, base, header, roles)
+
+
+def _about_candidates(
+    reading: Reading, base: Changes, header: list[str], roles: dict[str, list[int]]
+) -> str:
+    """The columns that could be the label, each with what it gives."""
+    trials = {
+        header[n]: _tried(reading, _labelled(base, header, [n]))
+        for n in roles["candidates"][:MOST_CANDIDATES]
+    }
+    text = ""
+    if working := {title: found for title, found in trials.items() if isinstance(found, Listing)}:
+        text = f" Nothing marks the label. With\n  {shlex.join(_words(reading, base))}\n"
         text += "add one of these:"
-        for n, found in working.items():
-            setting = shlex.quote(f"data.columns.label={header[n]}")
-            text += f"\n  {setting}  ({listing(_classes(found), 4)})"
+        for title, found in working.items():
+            setting = shlex.quote(f"data.columns.label={title}")
+            text += f"\n  {setting}  ({listing(_classes(found, reading.data), 4)})"
     elif roles["label"]:
-        return f"{text} {_tried(reading, labelled(roles['label']))}"
-    several = {**labelled(roles["flags"]), "task": "multi-label"}
-    return text + (
-        _offer(reading, several, "If each column of 0 and 1 is a label") if roles["flags"] else ""
-    )
+        return f" {_tried(reading, _labelled(base, header, roles['label']))}"
+    if roles["flags"]:
+        several = {**_labelled(base, header, roles["flags"]), "task": "multi-label"}
+        text += _offer(reading, several, "If each column of 0 and 1 is a label")
+    return text
+
+
+def _labelled(base: Changes, header: list[str], columns: list[int]) -> Changes:
+    return {**base, "columns.label": ",".join(header[n] for n in columns)}
 
 
 def _offer(reading: Reading, changes: Changes, lead: str = "Try") -> str:
@@ -94,17 +114,19 @@ def _offer(reading: Reading, changes: Changes, lead: str = "Try") -> str:
         return _offer(reading, {**changes, "task": "multi-label"}, lead)
     if isinstance(found, InputError):
         return ""
-    classes = _classes(found)
-    gives = [f"{len(classes)} classes ({listing(classes, 4)})"]
-    for what in "site", "group":
-        count = len(
-            {(entry.site, getattr(entry, what)) for entry in found.entries if getattr(entry, what)}
-        )
-        gives += [
-            f"{count} {what}s"
-            if len(found.entries) < TRIED_ROWS / 2 or what == "site"
-            else "groups"
-        ] * bool(count)
+    data = reading.data.model_copy(
+        update={"match_case": reading.data.match_case or "match-case" in changes}
+    )
+    classes, entries = _classes(found, data), found.entries
+    written = {name for entry in entries for name in entry.class_names}
+    if len(written) > len(classes) and not data.match_case and {len(n) for n in written} == {1}:
+        return _offer(reading, {**changes, "match-case": "true"}, lead)  # They are letters.
+    at_least = "at least " if len(entries) >= TRIED_ROWS / 2 else ""  # A trial skips rows.
+    gives = [f"{at_least}{len(classes)} classes ({listing(classes, 4)})"]
+    if sites := {site_key(entry.site) for entry in entries} - {""}:
+        gives.append(f"{len(sites)} sites")
+    if groups := {group_key(entry.group) for entry in entries} - {""}:
+        gives.append(f"{at_least}{len(groups)} groups")
     command = f"fedsap inspect own-images {shlex.join(_words(reading, changes))}"
     return f"\n{lead}, for {', '.join(gives)}:\n  {command}"
 
@@ -116,7 +138,7 @@ def _tried(reading: Reading, changes: Changes) -> Listing | InputError:
         found = replace(reading, data=data, most_rows=TRIED_ROWS).listing()
     except InputError as error:
         return error
-    names = _classes(found)
+    names = _classes(found, data)
     is_plausible = found.has_classes or (data.is_multi_label and names)
     if not is_plausible or len(found.entries) < max(found.left_out, len(names) + 1):
         return InputError(found.doubt or f"That would give the classes {listing(names, 4)}.")
@@ -127,17 +149,18 @@ def _words(reading: Reading, changes: Changes) -> list[str]:
     """The settings that were given for reading, and these `changes`."""
     values, usual = (d.model_dump(include=ABOUT_READING) for d in (reading.data, DataSettings()))
     given = {f"columns.{k}": v for k, v in values.pop("columns").items() if v not in (None, ())}
-    given = {k: v for k, v in values.items() if v != usual[k]} | given
+    given |= {f"aliases.{name}": target for name, target in values.pop("aliases").items()}
+    given = {k.replace("_", "-"): v for k, v in values.items() if v != usual[k]} | given
     texts = {k: ",".join(map(str, v)) if isinstance(v, tuple) else v for k, v in given.items()}
     return [
         f"data.{k}={v}" for k, v in ({"source": str(reading.source)} | texts | {**changes}).items()
     ]
 
 
-def _classes(found: Listing) -> list[str]:
-    return sorted(
-        {name for entry in found.entries for name in entry.class_names}, key=natural_order
-    )
+def _classes(found: Listing, data: DataSettings) -> list[str]:
+    """One spelling for each class that the command would give."""
+    names = sorted({name for entry in found.entries for name in entry.class_names})
+    return sorted({class_key(name, data): name for name in names}.values(), key=natural_order)
 
 
 def _named(reading: Reading, path: Path) -> str:

@@ -9,11 +9,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.metadata import distribution
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from fedsap_app.common.errors import listing
-from fedsap_app.data.dataset import SPLIT_WORDS, TEST, TRAIN, Pixels
+from fedsap_app.data.table import SPLIT_WORDS, TEST, TRAIN, Pixels
 
 MAX_ARRAY_BYTES = 8 * 10**9
 IDX_IMAGES = re.compile(r"(train|t10k|test)-images[-.]idx3-ubyte(\.gz)?$")
@@ -29,14 +30,17 @@ class Part:
     sites: np.ndarray | None = None
 
 
-Contents = tuple[list[Part], Sequence[str] | None]  # The parts, and class names if there are any.
+class Contents(NamedTuple):
+    parts: list[Part]
+    class_names: Sequence[str] | None = None
+    unused: Sequence[str] = ()  # The splits whose names mean nothing to us.
 
 
 def read_digits() -> Contents:
     """From scikit-learn's file, since importing it takes seconds."""
     path = distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
     rows = np.loadtxt(str(path), delimiter=",")
-    return [Part(TRAIN, rows[:, :-1].reshape(-1, 8, 8) / 16, rows[:, -1].astype(int))], None
+    return Contents([Part(TRAIN, rows[:, :-1].reshape(-1, 8, 8) / 16, rows[:, -1].astype(int))])
 
 
 def read_idx(image_files: Sequence[Path]) -> Contents:
@@ -44,7 +48,7 @@ def read_idx(image_files: Sequence[Path]) -> Contents:
     for path in image_files:  # A file that is there both packed and unpacked counts once.
         split = TRAIN if "train-images" in path.name else TEST
         parts[split] = Part(split, _idx_array(path), _idx_array(idx_labels(path)))
-    return [parts[split] for split in sorted(parts)], None
+    return Contents([parts[split] for split in sorted(parts)])
 
 
 def idx_labels(images: Path) -> Path:
@@ -71,14 +75,17 @@ def read_npz(path: Path) -> Contents:
             for x, y in (f"x_{word}", f"y_{word}"), (f"{word}_images", f"{word}_labels"):
                 if x in arrays:
                     sites = arrays.get(f"site_{word}", arrays.get(f"writer_{word}"))
-                    parts.append(Part(split, arrays[x], arrays[y], sites))
+                    images, labels = arrays[x], arrays[y]
+                    if labels.ndim and len(images) != images.shape[-1] == len(labels):
+                        images = np.moveaxis(images, -1, 0)  # As MATLAB has them.
+                    parts.append(Part(split, images, labels, sites))
         if not any(part.split == TRAIN for part in parts):
             raise ValueError(
                 f"it holds {listing(arrays)}, but needs x_train and y_train, or train_images and "
                 "train_labels"
             )
         names = arrays.get("class_names")
-        return parts, None if names is None else names.astype(str).tolist()
+        return Contents(parts, None if names is None else names.astype(str).tolist())
 
 
 def read_leaf(files: Sequence[Path]) -> Contents:
@@ -92,7 +99,7 @@ def read_leaf(files: Sequence[Path]) -> Contents:
                 images = images.reshape(len(images), side, side) if images.ndim == 2 else images
                 sites = np.full(len(images), writer)
                 parts.append(Part(split, images, np.asarray(samples["y"]), sites))
-    return parts, None
+    return Contents(parts)
 
 
 def check_size(size: int) -> None:

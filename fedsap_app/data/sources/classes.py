@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import shlex
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -11,27 +13,21 @@ from typing import Any, NamedTuple
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.names import fold
 from fedsap_app.config.schema import DataSettings
-from fedsap_app.data.dataset import UNLABELLED_WORDS
 from fedsap_app.data.marks import label_of_column
-from fedsap_app.data.sources.guessing import ONE_HOT, UNCERTAIN
+from fedsap_app.data.names import group_key, whole_number
 from fedsap_app.data.sources.tables import EMPTY_LIST, SEVERAL, Table, read_text
+from fedsap_app.data.table import UNLABELLED_WORDS
 
 HEADER = re.compile(r"((class|label|category|name|id|index|number)s?[\W_]*)+", re.IGNORECASE)
-MISSING = {
-    "nan",
-    "n/a",
-    "#n/a",
-    "null",
-    "<na>",
-    "#ref!",
-    "#value!",
-    "?",
-    "??",
-    "-",
-    "--",
-    "\u2013",
-    "\u2014",
-}
+ONE_HOT = {"1": True, "1.0": True, "1,0": True, "true": True, "yes": True, "x": True}
+FEWEST_VALUES = 6  # With fewer, a `sequence` is as likely to be T1 or T2.
+
+
+ONE_HOT |= {"0": False, "0.0": False, "0,0": False, "false": False, "no": False, "": False}
+UNCERTAIN = {"-1", "-1.0", "-1,0", "\u22121"}
+MISSING = {"nan", "n/a", "#n/a", "null", "<na>", "#ref!", "#value!"}
+MISSING |= {"?", "??", "-", "--", "\u2013", "\u2014"}
+FEWEST_OF_A_CLASS = 3
 NONE_OF_THEM = {"no finding", "no findings", "no_finding", "none", EMPTY_LIST}
 WORD = r"[^\s,;+/\[\]'\"]+"
 
@@ -60,9 +56,26 @@ def read_names(table: Table, column: int | None, role: str, kept: Sequence[str] 
     given = {row[column] for _, row in table.rows}
     gaps = {cell for cell in given if fold(cell) in MISSING or (cell == "NA" and role != "site")}
     gaps -= {"-"} if "+" in given else set()
-    same = {cell: cell[:-2] for cell in given if cell.endswith(".0") and cell[:-2] in given}
-    same |= dict.fromkeys(gaps - set(kept), "")
-    return [same.get(row[column], row[column]) for _, row in table.rows]
+    gaps -= set(kept)
+    return ["" if row[column] in gaps else row[column] for _, row in table.rows]
+
+
+def about_gaps(table: Table, columns: Sequence[int], data: DataSettings) -> str | None:
+    """A note if a word that usually marks a gap, such as NA, is frequent enough to be a class."""
+    if len(columns) > 1 or data.is_multi_label:
+        return None
+    cells = [row[columns[0]] for _, row in table.rows]
+    names = read_names(table, columns[0], "label", data.classes)
+    gaps = Counter(cell for cell, name in zip(cells, names, strict=True) if cell and not name)
+    if not gaps or gaps.total() < FEWEST_OF_A_CLASS:
+        return None
+    word, count = gaps.most_common(1)[0]
+    classes = [cell for cell in dict.fromkeys(cells) if cell == word or (cell and cell not in gaps)]
+    kept = shlex.quote(f"data.classes={','.join(classes if len(classes) <= 20 else [word])}")
+    return (
+        f"{count} cells of {table.header[columns[0]]} hold {word}, which counts as no label. If it "
+        f"is a class, {kept} keeps it."
+    )
 
 
 def read_labels(
@@ -77,7 +90,9 @@ def read_labels(
     if len(columns) > 1:
         return [_marked(table, line, cells, columns) for line, cells in table.rows]
     labels = [x * (x != EMPTY_LIST) for x in read_names(table, columns[0], "label", data.classes)]
-    compound = _compounds(set(map(fold, labels)) - {""}) - _listed(data)
+    compound = _compounds({whole_number(fold(label)) for label in set(labels)} - {""}) - _listed(
+        data
+    )
     return [
         Labels(label, (label,))
         if fold(label) in compound
@@ -131,24 +146,36 @@ def _marks(table: Table, columns: Sequence[int]) -> list[Labels]:
 
 
 def _lists(table: Table, column: int, data: DataSettings, names: dict[str, str]) -> list[Labels]:
+    """From a column whose cells list the labels that are present."""
     cells, whole = read_names(table, column, "label", data.classes), _listed(data)
-    has_bars = any(SEVERAL in cell for cell in cells)
-    items = {
-        cell: [cell]
-        if fold(cell) in whole
-        else [item.strip(" '\"[]") for item in re.split(r"\|" if has_bars else "[,;]", cell)]
-        for cell in set(cells)
-    }
-    distinct = {fold(item) for each in items.values() for item in each} - NONE_OF_THEM - {""}
-    compound = set() if has_bars else _compounds(distinct) - whole
-    rows = []
+    items, rows = _items(set(cells), whole), []
     for (line, _), cell in zip(table.rows, cells, strict=True):
-        parts = [re.findall(WORD, i) if fold(i) in compound else [i] for i in items[cell] if i]
-        present = [n for each in parts for n in each if fold(n) not in NONE_OF_THEM - whole]
-        present = [_named(table, line, name, names) for name in present] if names else present
-        is_bare = not cell or fold("".join(present)) in UNLABELLED_WORDS or cell in UNCERTAIN
-        rows.append(Labels(cell and UNLABELLED_WORDS[0]) if is_bare else Labels.several(present))
+        present = [name for name in items[cell] if fold(name) not in NONE_OF_THEM - whole]
+        if names:
+            present = [_named(table, line, name, names) for name in present]
+        if not cell:
+            rows.append(Labels(""))
+        elif fold("".join(present)) in UNLABELLED_WORDS or cell in UNCERTAIN:
+            rows.append(Labels(UNLABELLED_WORDS[0]))
+        else:
+            rows.append(Labels.several(present))
     return rows
+
+
+def _items(cells: set[str], whole: set[str]) -> dict[str, list[str]]:
+    """The labels that each cell lists. Those in `whole` are never taken apart."""
+    has_bars, items = any(SEVERAL in cell for cell in cells), {}
+    for cell in cells:
+        parts = [part.strip(" '\"[]") for part in re.split(r"\|" if has_bars else "[,;]", cell)]
+        items[cell] = [cell] if fold(cell) in whole else list(filter(None, parts))
+    if has_bars:
+        return items
+    compound = _compounds({fold(item) for each in items.values() for item in each} - NONE_OF_THEM)
+
+    def words(item: str) -> list[str]:
+        return re.findall(WORD, item) if fold(item) in compound - whole else [item]
+
+    return {cell: [word for item in each for word in words(item)] for cell, each in items.items()}
 
 
 def _compounds(labels: set[str]) -> set[str]:
@@ -176,39 +203,38 @@ def _class_names(given: Sequence[str], root: Path) -> dict[str, str]:
     if len(given) != 1:
         return {str(number): name for number, name in enumerate(given)}
     path = beside(given[0], root, "data.class-names")
-    if path.suffix.lower() == ".json":
-        try:
-            content = json.loads(read_text(path))
-            items = content.items() if isinstance(content, dict) else enumerate(content)
-            pairs: list[Any] = [(v, k) if isinstance(v, int) else (k, v) for k, v in items]
-            return {_number(str(number)): name.strip() for number, name in pairs}
-        except (ValueError, TypeError, AttributeError, RecursionError):
-            raise InputError(f'{path} must be like ["cat", "dog"] or {{"0": "cat"}}.') from None
-    lines = [line.strip() for line in read_text(path).strip().splitlines()]
-    lines = lines[bool(lines and HEADER.fullmatch(lines[0])) :]
-    if all(
-        reverse := [re.fullmatch(r'"?(\D.*?)"? *[,;\t] *(\d+)', line) for line in lines if line]
-    ):
-        return {_number(found[2]): found[1] for found in reverse if found}
-    numbered = [re.fullmatch(r"(\d+)[\s,;:]+\"?(.+?)\"?", line) for line in lines if line]
-    if any(numbered) and all(numbered[1:]):  # The first may be a header.
-        return {_number(found[1]): found[2] for found in numbered if found}
+    if path.suffix.lower() != ".json":
+        return _names_in_lines([line.strip() for line in read_text(path).strip().splitlines()])
+    try:
+        content = json.loads(read_text(path))
+        items = content.items() if isinstance(content, dict) else enumerate(content)
+        pairs: list[Any] = [(v, k) if isinstance(v, int) else (k, v) for k, v in items]
+        return {group_key(str(number)): name.strip() for number, name in pairs}
+    except (ValueError, TypeError, AttributeError, RecursionError):
+        raise InputError(f'{path} must be like ["cat", "dog"] or {{"0": "cat"}}.') from None
+
+
+def _names_in_lines(lines: list[str]) -> dict[str, str]:
+    if lines and HEADER.fullmatch(lines[0]):
+        lines = lines[1:]
+    name_first = [re.fullmatch(r'"?(\D.*?)"? *[,;\t] *(\d+)', line) for line in lines if line]
+    if all(name_first):
+        return {group_key(found[2]): found[1] for found in name_first if found}
+    number_first = [re.fullmatch(r"(\d+)[\s,;:]+\"?(.+?)\"?", line) for line in lines if line]
+    if any(number_first) and all(number_first[1:]):  # The first may be a header.
+        return {group_key(found[1]): found[2] for found in number_first if found}
     return {str(number): name for number, name in enumerate(lines) if name}
-
-
-def _number(text: str) -> str:
-    return re.sub(r"^0*(\d+)(\.0)?$", r"\1", text)
 
 
 def _named(table: Table, line: int, label: str, names: dict[str, str]) -> str:
     if label in ("", "-1") and label not in names:
         return label and "unlabelled"
-    if _number(label) not in names:
+    if group_key(label) not in names:
         raise InputError(
             f"{table.path}, line {line}: data.class-names has no name for {label!r}. Give one for "
             "each class, counting from 0, or a file of `number name` lines."
         )
-    return names[_number(label)]
+    return names[group_key(label)]
 
 
 def beside(name: str, root: Path, key: str) -> Path:

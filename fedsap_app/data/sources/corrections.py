@@ -6,11 +6,11 @@ from pathlib import Path
 from fedsap_app.common.errors import InputError, listing
 from fedsap_app.common.names import csv_text, fold
 from fedsap_app.config.schema import DataSettings
-from fedsap_app.data.dataset import file_and_frame
-from fedsap_app.data.sources.checking import Images
 from fedsap_app.data.sources.classes import beside
 from fedsap_app.data.sources.entries import Entry, Listing
+from fedsap_app.data.sources.opened_files import OpenedFiles
 from fedsap_app.data.sources.tables import SEVERAL, read_table
+from fedsap_app.data.table import file_and_frame
 
 COLUMNS = ("sha256", "label")
 
@@ -20,7 +20,7 @@ def corrected(found: Listing, data: DataSettings, root: Path) -> Listing:
     if not (paths := [beside(name, root, "data.corrections") for name in data.corrections]):
         return found
     labels = {digest: label for path in paths for digest, label in _read(path).items()}
-    images = Images.of(found.entries, data.channels)
+    images = OpenedFiles.of(found.entries, data.channels)
     digests = {
         e: file_and_frame(ref)[0] for e, ref in zip(images.entries, images.refs, strict=True)
     }

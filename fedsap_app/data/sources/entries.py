@@ -4,13 +4,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fedsap_app.common.names import fold
-from fedsap_app.data.dataset import TRAIN, UNLABELLED_WORDS
+from fedsap_app.data.table import TRAIN, UNLABELLED_WORDS
 
 
 @dataclass(frozen=True)
 class Entry:
     path: Path
-    label: str
+    label: str = UNLABELLED_WORDS[0]
     split: int = TRAIN
     site: str = ""
     group: str = ""

@@ -6,9 +6,8 @@ from pathlib import Path
 
 from fedsap_app.common.errors import listing
 from fedsap_app.common.names import fold
-from fedsap_app.data.dataset import SPLIT_WORDS, TRAIN, UNLABELLED_WORDS
 from fedsap_app.data.sources.entries import Entry, Listing
-from fedsap_app.data.sources.masks import find_masks
+from fedsap_app.data.sources.locating import Locator
 from fedsap_app.data.sources.structure import (
     Folders,
     children_of,
@@ -17,6 +16,7 @@ from fedsap_app.data.sources.structure import (
     without_structure,
 )
 from fedsap_app.data.sources.walk import Tree
+from fedsap_app.data.table import SPLIT_WORDS, TRAIN, UNLABELLED_WORDS
 
 Place = tuple[int, Folders] | None  # The split and the other folders; None beside the splits.
 MANY = 5  # Folders inside a class, from which they are taken for groups.
@@ -24,7 +24,7 @@ DEPTHS = {"class": 1, "site-class": 2}
 
 
 def read_tree(
-    tree: Tree, layout: str = "auto", expects_sites: bool = False, by_group: bool = False
+    locator: Locator, layout: str = "auto", expects_sites: bool = False, by_group: bool = False
 ) -> Listing:
     """Read `[site/][split/]class/image`. Folders below a class are its groups if they are many
     or look like ids, and `by_group` always.
@@ -33,59 +33,81 @@ def read_tree(
     says if another reading is as likely. Images without labels lie in `[site/]unlabelled/`; in a
     tree without any folder, all are taken as such.
     """
-    masks, maybe_masks = find_masks(tree)
-    written = {path: tree.folders_of(path) for path in tree.images if path not in masks}
-    plain = _plain(set(written.values()), DEPTHS.get(layout, 0))
-    if not any(plain.values()):
-        plain = dict.fromkeys(plain, UNLABELLED_WORDS[:1])
-    bare = {parts: found for parts in plain if (found := _above_unlabelled(plain[parts]))}
-    places = _places({parts: plain[parts] for parts in plain if parts not in bare})
-    sizes = Counter(written.values())
-    depths: Counter[int] = Counter()
-    for parts, place in places.items():
-        depths[min(len(place[1]), 3) if place else 0] += sizes[parts]
-    has_sites = depths[2] + depths[3] > depths[1] if places else any(p for _, p in bare.values())
-    depth = DEPTHS.get(layout, 1 + has_sites)
+    tree = locator.tree
+    written = {path: tree.folders_of(path) for path in locator.images}
+    levels = _Levels(Counter(written.values()), layout, by_group)
+    meanings = {parts: levels.meaning(parts) for parts in levels.plain}
     entries, skipped = [], tree.skipped
-    below = {parts: place[1] for parts, place in places.items() if place and len(place[1]) > depth}
-    groups = {parts: "/".join(parts) for parts in below} if by_group else _groups(below, depth)
     for path, parts in written.items():
-        if parts in bare:
-            split, above = bare[parts]
-            entries.append(
-                Entry(path, "unlabelled", split, above[0] if depth == 2 and above else "")
-            )
-        elif (place := places[parts]) is None:
-            skipped.append(f"{path}: beside train/, but not in train/, val/ or test/")
-        elif len(place[1]) < depth:
-            skipped.append(f"{path}: not inside a class folder")
+        if isinstance(meaning := meanings[parts], str):
+            skipped.append(f"{path}: {meaning}")
         else:
-            split, names = place
-            site = names[0] * (depth == 2)
-            entries.append(Entry(path, names[depth - 1], split, site, groups.get(parts, "")))
-    how = f"Read {tree.root} as {'site/' * (depth - 1)}class/{'group/' * bool(groups)}image"
-    if not any(entry.is_labelled for entry in entries):
-        how = f"Read {tree.root} as images without labels"
-    how += ", with its own splits" if any(entry.split != TRAIN for entry in entries) else ""
-    how += f", leaving out {len(masks)} masks such as {min(masks)}" if masks else ""
-    empty = [f"Folders without images: {listing(map(str, tree.empty))}."] if tree.empty else []
+            entries.append(Entry(path, *meaning))
     doubt = None
     if layout == "auto":
-        doubt = _doubt_about_names(tree, entries, maybe_masks, plain) or _doubt_about_sites(
-            tree.root, entries, depths, expects_sites
+        doubt = (
+            _doubt_about_names(tree, entries, locator.masks.doubtful, levels.plain)
+            or _doubt_about_sites(tree.root, entries, levels.depths, expects_sites)
+            or _doubt_about_ids(tree.root, entries, levels.unexplained, levels.depth)
         )
-        doubt = doubt or _doubt_about_ids(
-            tree.root, entries, [] if by_group else below.values(), depth
-        )
+    notes = (f"Folders without images: {listing(map(str, tree.empty), 3)}.",) if tree.empty else ()
+    left_out = len(written) - len(entries) + tree.unread
     return Listing(
-        entries,
-        skipped,
-        f"{how}.",
-        tuple(empty),
-        doubt,
-        True,
-        len(written) - len(entries) + tree.unread,
+        entries, skipped, _describe(locator, entries, levels), notes, doubt, True, left_out
     )
+
+
+class _Levels:
+    """What each level of a tree means, given how many images each folder holds."""
+
+    def __init__(self, sizes: Counter[Folders], layout: str, by_group: bool) -> None:
+        plain = _plain(set(sizes), DEPTHS.get(layout, 0))
+        if not any(plain.values()):
+            plain = dict.fromkeys(plain, UNLABELLED_WORDS[:1])
+        self.plain = plain
+        self.bare = {
+            p: found for p, names in self.plain.items() if (found := _above_unlabelled(names))
+        }
+        self.places = _places({p: names for p, names in self.plain.items() if p not in self.bare})
+        self.depths: Counter[int] = Counter()
+        for parts, place in self.places.items():
+            self.depths[min(len(place[1]), 3) if place else 0] += sizes[parts]
+        self.depth = DEPTHS.get(layout, 1 + self._has_sites())
+        below = {
+            p: place[1] for p, place in self.places.items() if place and place[1][self.depth :]
+        }
+        self.groups = {p: "/".join(p) for p in below} if by_group else _groups(below, self.depth)
+        self.unexplained = [] if by_group else list(below.values())
+
+    def _has_sites(self) -> bool:
+        if self.places:
+            return self.depths[2] + self.depths[3] > self.depths[1]
+        return any(above for _, above in self.bare.values())
+
+    def meaning(self, parts: Folders) -> tuple[str, int, str, str] | str:
+        """The label, split, site and group of a folder's images, or else why they have none."""
+        if parts in self.bare:
+            split, above = self.bare[parts]
+            return UNLABELLED_WORDS[0], split, above[0] if self.depth == 2 and above else "", ""
+        if (place := self.places[parts]) is None:
+            return "beside train/, but not in train/, val/ or test/"
+        split, names = place
+        if len(names) < self.depth:
+            return "not inside a class folder"
+        site = names[0] if self.depth == 2 else ""
+        return names[self.depth - 1], split, site, self.groups.get(parts, "")
+
+
+def _describe(locator: Locator, entries: list[Entry], levels: _Levels) -> str:
+    names = ["site", "class"][-levels.depth :] + (["group"] if levels.groups else [])
+    text = f"Read {locator.root} as {'/'.join(names)}/image"
+    if not any(entry.is_labelled for entry in entries):
+        text = f"Read {locator.root} as images without labels"
+    if any(entry.split != TRAIN for entry in entries):
+        text += ", with its own splits"
+    if masks := locator.masks.files:
+        text += f", leaving out {len(masks)} masks such as {min(masks).relative_to(locator.root)}"
+    return f"{text}."
 
 
 def _groups(below: dict[Folders, Folders], depth: int) -> dict[Folders, str]:
@@ -133,15 +155,23 @@ def _places(plain: dict[Folders, Folders]) -> dict[Folders, Place]:
     above_classes = children_of(parts[:-1][:2] for parts in plain.values())
     splits = {p: {SPLIT_WORDS.get(name.lower()) for name in c} for p, c in above_classes.items()}
     parents = {parent for parent, found in splits.items() if TRAIN in found or None not in found}
+    return {written: _place(parts, parents) for written, parts in plain.items()}
 
-    def place(parts: Folders) -> Place:
-        for level in range(min(2, len(parts))):
-            if parts[:level] in parents:
-                split = SPLIT_WORDS.get(parts[level].lower())
-                return None if split is None else (split, parts[:level] + parts[level + 1 :])
-        return TRAIN, parts
 
-    return {written: place(parts) for written, parts in plain.items()}
+def _place(parts: Folders, above_splits: set[Folders]) -> Place:
+    for level in range(min(2, len(parts))):
+        if parts[:level] in above_splits:
+            split = SPLIT_WORDS.get(parts[level].lower())
+            return None if split is None else (split, parts[:level] + parts[level + 1 :])
+    return TRAIN, parts
+
+
+def _are_splits(classes: list[str]) -> bool:
+    """Whether supposed classes are called like `train1` and `test`."""
+    splits = [
+        each for each in map(named_split, classes) if each and not each[1].strip("_0123456789")
+    ]
+    return bool(splits) and (len(splits) == len(classes) or len({word for word, _ in splits}) > 1)
 
 
 def _doubt_about_names(
@@ -152,10 +182,7 @@ def _doubt_about_names(
     if maybe_masks:
         folder = maybe_masks[0]
         return f"{folder} may hold masks, or be a class. Set data.exclude={folder.name} {settle}"
-    splits = [
-        found for found in map(named_split, classes) if found and not found[1].strip("_0123456789")
-    ]
-    if splits and (len(splits) == len(classes) or len({word for word, _ in splits}) > 1):
+    if _are_splits(classes):
         return (
             f"The images in {root} lie directly in {listing(classes)}, so nothing names their "
             "classes. Give a table with data.labels=FILE, or set data.layout=class if those are "

@@ -6,9 +6,10 @@ import numpy as np
 from PIL import Image
 
 from fedsap_app.common.errors import InputError, listing
-from fedsap_app.data.dataset import NO_LABEL, SPLIT_WORDS, UNLABELLED
-from fedsap_app.data.pixels import Shape, conform
+from fedsap_app.common.network import hub_remedy
+from fedsap_app.data.pixels import conform
 from fedsap_app.data.sources.arrays import Contents, Part, check_size
+from fedsap_app.data.table import NO_LABEL, SPLIT_WORDS, UNLABELLED
 
 PREFIX = "hf:"
 NAMES = {
@@ -56,40 +57,50 @@ def read_hub(repository: str) -> Contents:
             dataset=repository, partitioners={}, shuffle=False, preprocessor=keep
         ).load_split("train")
     except Exception as error:  # The Hub's clients raise many unrelated types.
-        raise InputError(
-            f"Cannot load the data set {repository}: {str(error).splitlines()[0]} Check the name "
-            "and the connection to huggingface.co, or set data.source to a local copy."
-        ) from None
-    features = splits["train"].features
+        remedy = hub_remedy(error, "set data.source to a local copy")
+        raise InputError(f"Cannot load the data set {repository}. {remedy}") from None
+    return _contents(splits)
+
+
+def _contents(splits: dict[str, Any]) -> Contents:
+    features, first = splits["train"].features, splits["train"][0]
+    image, label, site = _columns(features)
+    if isinstance(first[label], list):
+        raise ValueError(f"its rows have several labels in {label}, and FedSAP needs one each")
+    size, images = first[image].size, sum(map(len, splits.values()))
+    names, parts = getattr(features[label], "names", None), []
+    # Stored runs know an image by its row, so `dev` comes after the others.
+    for word in sorted(splits, key="dev".__eq__):
+        labels = np.asarray(splits[word].select_columns(label)[:][label])
+        # −1 marks a missing label, unless it is a class like any other, beside 1 say.
+        bare = (labels == NO_LABEL) & bool(names or (labels == NO_LABEL).all())
+        kinds = {UNLABELLED: bare}
+        kinds = {SPLIT_WORDS[word]: ~bare} | kinds if word in SPLIT_WORDS else kinds
+        for kind, chosen in kinds.items():
+            for rows in splits[word].select(np.flatnonzero(chosen)).iter(4096):
+                pixels = _stacked(rows[image], size)
+                check_size(images * pixels[0].nbytes)
+                sites = np.asarray(rows[site]) if site else None
+                parts.append(Part(kind, pixels, np.asarray(rows[label]), sites))
+    return Contents(parts, names, [word for word in splits if word not in SPLIT_WORDS])
+
+
+def _columns(features: dict[str, Any]) -> tuple[str, str, str | None]:
+    """Those of the images, the labels and the sites."""
     image = next((name for name, kind in features.items() if type(kind).__name__ == "Image"), None)
     label = next((name for name in LABEL_COLUMNS if name in features), None)
-    site = next((name for name in SITE_COLUMNS if name in features), None)
     if image is None or label is None:
         raise ValueError(
             f"it needs an image column and one of {', '.join(LABEL_COLUMNS)}, but has "
             + listing(features)
         )
-    first = splits["train"][0][image]
-    is_deep = first.mode.startswith(("I", "F"))
-    shape = (first.height, first.width, 1 if is_deep or first.mode in ("1", "L") else 3)
-    check_size(sum(map(len, splits.values())) * int(np.prod(shape)) * (4 if is_deep else 1))
-    names, parts = getattr(features[label], "names", None), []
-    if isinstance(splits["train"][0][label], list):
-        raise ValueError(f"its rows have several labels in {label}, and FedSAP needs one each")
-    for word, split in splits.items():
-        labels = np.asarray(split.select_columns(label)[:][label])
-        # −1 marks a missing label, unless it is a class like any other, beside 1 say.
-        bare = (labels == NO_LABEL) & bool(names or (labels == NO_LABEL).all())
-        for kind, chosen in (SPLIT_WORDS.get(word), ~bare), (UNLABELLED, bare):
-            for rows in split.select(np.flatnonzero(chosen)).iter(4096) if kind is not None else ():
-                images = np.stack([_array(picture, shape, is_deep) for picture in rows[image]])
-                sites = np.asarray(rows[site]) if site else None
-                parts.append(Part(kind, images, np.asarray(rows[label]), sites))  # type: ignore[arg-type]
-    return parts, names
+    return image, label, next((name for name in SITE_COLUMNS if name in features), None)
 
 
-def _array(picture: Image.Image, shape: Shape, is_deep: bool) -> np.ndarray:
-    """Deep values stay as they are, for the source's window."""
-    if is_deep:
-        return np.asarray(picture.convert("F").resize(shape[1::-1], Image.Resampling.BILINEAR))
-    return conform(picture, shape)
+def _stacked(pictures: list[Image.Image], size: tuple[int, int]) -> np.ndarray:
+    """In colour if any has colour. Deep values stay as they are, for the source's window."""
+    if any(picture.mode.startswith(("I", "F")) for picture in pictures):
+        deep = (each.convert("F").resize(size, Image.Resampling.BILINEAR) for each in pictures)
+        return np.stack([np.asarray(each) for each in deep])
+    channels = 1 if all(picture.mode in ("1", "L") for picture in pictures) else 3
+    return np.stack([conform(picture, (size[1], size[0], channels)) for picture in pictures])

@@ -1,6 +1,7 @@
 """Choosing where a source of image files has its labels: in a table, or in its paths."""
 
 import re
+import shlex
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,20 +11,25 @@ from fedsap_app.common.errors import InputError, listing
 from fedsap_app.common.names import fold
 from fedsap_app.config.layout import NAMED
 from fedsap_app.config.schema import Columns, DataSettings
-from fedsap_app.data.dataset import SPLIT_WORDS
+from fedsap_app.data.names import spelling
+from fedsap_app.data.sources.accounting import account_for_files
 from fedsap_app.data.sources.classes import beside
+from fedsap_app.data.sources.columns import with_groups
 from fedsap_app.data.sources.entries import Listing
-from fedsap_app.data.sources.evidence import Evidence, Mention
 from fedsap_app.data.sources.folders import read_tree
-from fedsap_app.data.sources.group_column import with_groups
 from fedsap_app.data.sources.locating import Locator
 from fedsap_app.data.sources.manifest import ONE_HOT_TABLE, USUAL, Manifest, open_table
+from fedsap_app.data.sources.mentions import Mention, OtherFiles
 from fedsap_app.data.sources.patterns import read_by_pattern
 from fedsap_app.data.sources.split_lists import splits_named, with_listed_splits
-from fedsap_app.data.sources.structure import without_structure
+from fedsap_app.data.sources.structure import without_structure, words_of
 from fedsap_app.data.sources.tables import Table, read_sidecars
+from fedsap_app.data.table import SPLIT_WORDS, UNLABELLED_WORDS
 
 SIDECAR = re.compile(r"\*\.\w+")  # In `data.labels`: a file of this ending beside each image.
+NO_LABEL_YET = re.compile(
+    r"(no|not|un|without|to|to be|needs?) ?(label|annotat|sort|classif|categori)\w*( images| data)?"
+)
 CONVENTIONS = ("metadata.csv", "metadata.jsonl", "metadata.parquet", ONE_HOT_TABLE)
 
 
@@ -33,31 +39,34 @@ class Reading:
 
     source: Path
     data: DataSettings
-    evidence: Evidence
+    others: OtherFiles
     most_rows: int | None = None
 
     @classmethod
     def of(cls, source: Path, data: DataSettings) -> "Reading":
         root = source.parent if source.is_file() else source
-        return cls(source, data, Evidence(Locator(root, data.exclude)))
+        return cls(source, data, OtherFiles(Locator(root, data.exclude)))
 
     @property
     def locator(self) -> Locator:
-        return self.evidence.locator
+        return self.others.locator
 
     def listing(self) -> Listing:
+        found = self._from_source_table() if self.source.is_file() else self._from_folder()
+        return _with_unlabelled(found, self.data)
+
+    def _from_source_table(self) -> Listing:
         source, data = self.source, self.data
-        if source.is_file():
-            if data.labels:
-                raise InputError(
-                    f"With data.labels, data.source is the images' folder, not {source}."
-                )
-            from_folders = source.suffix.lower() not in (".csv", ".tsv")
-            return self._by_pattern(
-                Manifest(self._open(source), data, self.locator, from_folders).read()
-            )
-        tables = [table for table in self._named if not _is_split_list(table)]
-        tables = tables or (self._conventional() if data.layout == "auto" else [])
+        if data.labels:
+            raise InputError(f"With data.labels, data.source is the images' folder, not {source}.")
+        from_folders = source.suffix.lower() not in (".csv", ".tsv")
+        manifest = Manifest(self._open(source), data, self.locator, from_folders)
+        return self._by_pattern(manifest.read())
+
+    def _from_folder(self) -> Listing:
+        data, tables = self.data, [table for table in self._named if not _is_split_list(table)]
+        if not tables and data.layout == "auto":
+            tables = self._conventional()
         if tables:
             found = self.with_splits(self._by_pattern(self._from_tables(tables)), tables)
         else:
@@ -66,7 +75,7 @@ class Reading:
         return found.noting(f"data.exclude={listing(idle)} matches nothing.") if idle else found
 
     def with_groups(self, found: Listing) -> Listing:
-        tables = (mention.table for mention in self.evidence.mentions())
+        tables = (mention.table for mention in self.others.mentions())
         return with_groups(found, tables, self.locator, self.data.columns.group)
 
     def with_splits(self, found: Listing, used: list[Table]) -> Listing:
@@ -74,10 +83,10 @@ class Reading:
         lists = [Mention(table, self.locator) for table in self._named if _is_split_list(table)]
         is_settled = self.data.columns.split is not None or any(splits_named(t.path) for t in used)
         if not (lists or is_settled):
-            paths = [path for path in self.evidence.files if path not in {t.path for t in used}]
+            paths = [path for path in self.others.files if path not in {t.path for t in used}]
             likely = [path for path in paths if splits_named(path) or "split" in path.name.lower()]
-            lists = self.evidence.mentions(likely if used else paths)
-        return with_listed_splits(found, lists, self.evidence)
+            lists = self.others.mentions(likely if used else paths)
+        return with_listed_splits(found, lists, self.others)
 
     @cached_property
     def _named(self) -> list[Table]:
@@ -85,7 +94,7 @@ class Reading:
         if not (labels := self.data.labels):
             return []
         if SIDECAR.fullmatch(labels):
-            if not (files := self.evidence.sidecars.get(labels[1:].lower())):
+            if not (files := self.others.paired.get(labels[1:].lower())):
                 raise InputError(
                     f"data.labels: no image in {self.source} has a {labels} beside it."
                 )
@@ -113,20 +122,13 @@ class Reading:
                 "data.columns and data.class-names describe a table, and there is none. Set "
                 "data.labels=FILE, or rename class folders with data.aliases."
             )
-        if data.layout not in NAMED:
-            if "{label}" not in data.layout:
-                raise InputError(
-                    f"data.layout={data.layout} has no {{label}}. Add it, or set data.labels=FILE."
-                )
+        if "{label}" in data.layout:
             return read_by_pattern(self.locator, data.layout)
-        found = read_tree(
-            self.locator.tree, data.layout, data.partition == "natural", data.unit == "group"
-        )
-        return (
-            self.evidence.check_labels(found)
-            if data.layout == "auto" and not self._named
-            else found
-        )
+        layout = data.layout if data.layout in NAMED else "auto"
+        found = read_tree(self.locator, layout, data.partition == "natural", data.unit == "group")
+        if layout == "auto" and not self._named:
+            found = account_for_files(found, self.others)
+        return self._by_pattern(found)
 
     def _conventional(self) -> list[Table]:
         """The tables that need no setting, unless they turn out to hold captions or the like."""
@@ -135,7 +137,7 @@ class Reading:
             try:
                 tables.append(self._open(path))
             except InputError:  # Beside class folders it may be about something else.
-                if columns != Columns() or tables or not read_tree(tree).has_classes:
+                if columns != Columns() or tables or not read_tree(self.locator).has_classes:
                     raise
         return [
             table
@@ -150,33 +152,60 @@ class Reading:
         each = [Manifest(table, data, locator).read(is_alone=len(tables) == 1) for table in tables]
         if not any(found.entries for found in each):
             Manifest(tables[0], data, locator).read()  # Says why.
-        entries = [entry for found in each for entry in found.entries]
-        how = each[0].layout
+        entries, how = [entry for found in each for entry in found.entries], each[0].layout
         if len(each) > 1:
             how += f" So too {len(each) - 1} more of its kind."
-            above = [locator.tree.folders_of(table.path) for table in tables]
-            plain = without_structure(set(above))
-            sites = [
-                "/".join(n for n in plain[parts] if fold(n) not in SPLIT_WORDS) for parts in above
-            ]
-            are_classes = all(len({entry.label for entry in found.entries}) < 2 for found in each)
-            if all(sites) and len(set(sites)) > 1 and not are_classes:
-                pairs = zip(each, sites, strict=True)
-                entries = [replace(e, site=e.site or site) for f, site in pairs for e in f.entries]
-                how += " Their folders are the sites."
-        listed = {entry.path: entry for entry in entries}
-        if len(listed) < len(entries):
+        if sites := _sites_of(tables, each, locator):
+            pairs = zip(each, sites, strict=True)
+            entries = [replace(e, site=e.site or site) for f, site in pairs for e in f.entries]
+            how += " Their folders are the sites."
+        if len({entry.path for entry in entries}) < len(entries):
             raise InputError(
                 f"{listing((str(table.path) for table in tables), 3)} label the same images. "
                 "Choose one with data.labels, or leave some out with data.exclude."
             )
-        found = Listing(entries, [text for found in each for text in found.skipped], how)
-        if rest := [str(path) for path in locator.images if path not in listed]:
-            found = found if data.labels or self.most_rows else replace(found, left_out=len(rest))
-            return found.noting(
-                f"{len(rest)} images have no label, and are left out: {listing(rest, 3)}."
-            )
-        return found
+        skipped = [text for found in each for text in found.skipped]
+        notes = tuple(note for found in each for note in found.notes)
+        return self._noting_the_rest(Listing(entries, skipped, how, notes))
+
+    def _noting_the_rest(self, found: Listing) -> Listing:
+        """Say which images no table has named."""
+        listed = {entry.path for entry in found.entries}
+        if not (rest := [str(path) for path in self.locator.images if path not in listed]):
+            return found
+        if not (self.data.labels or self.most_rows):
+            found = replace(found, left_out=len(rest))
+        return found.noting(
+            f"{len(rest)} images have no label, and are left out: {listing(rest, 3)}."
+        )
+
+
+def _sites_of(tables: list[Table], each: list[Listing], locator: Locator) -> list[str]:
+    """The folder of each table, if those are sites."""
+    above = [locator.tree.folders_of(table.path) for table in tables]
+    plain = without_structure(set(above))
+    sites = ["/".join(n for n in plain[parts] if fold(n) not in SPLIT_WORDS) for parts in above]
+    are_classes = all(len({entry.label for entry in found.entries}) < 2 for found in each)
+    return sites if all(sites) and len(set(sites)) > 1 and not are_classes else []
+
+
+def _with_unlabelled(found: Listing, data: DataSettings) -> Listing:
+    """Apply the aliases that take a label away, and ask about a name that may mean no label."""
+    names = {entry.label for entry in found.entries}
+    if bare := {n for n in names if data.aliases and fold(spelling(n, data)) in UNLABELLED_WORDS}:
+        unlabelled = {"label": UNLABELLED_WORDS[0], "present": None, "absent": None}
+        entries = [replace(e, **unlabelled) if e.label in bare else e for e in found.entries]  # type: ignore[arg-type]
+        found = replace(found, entries=entries)
+    settled = {*UNLABELLED_WORDS, *map(fold, (*data.aliases, *data.classes))}
+    for name in sorted(name for name in names if fold(name) not in settled):
+        if NO_LABEL_YET.fullmatch(" ".join(words_of(name))):
+            alias = shlex.quote(f"data.aliases.{name}=unlabelled")
+            text = f"The class {name} may hold images without a label. If so, set {alias}"
+            if not (found.is_of_folders and data.layout == "auto"):
+                return found.noting(text)
+            layout = "site-class" if found.guesses_sites else "class"
+            return replace(found, doubt=found.doubt or f"{text}, or else data.layout={layout}")
+    return found
 
 
 def label_files(labels: str, source: Path) -> list[Path]:

@@ -6,14 +6,16 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 
 from fedsap_app.common.names import fold, unescaped
-from fedsap_app.data.dataset import SPLIT_WORDS, TRAIN
 from fedsap_app.data.formats.files import split_name
-from fedsap_app.data.sources.masks import find_masks
+from fedsap_app.data.names import whole_number
+from fedsap_app.data.sources.masks import Masks, find_masks
 from fedsap_app.data.sources.structure import named_split, without_structure
 from fedsap_app.data.sources.walk import Tree, walk
+from fedsap_app.data.table import SPLIT_WORDS, TRAIN
 
 Key = tuple[str, ...]
 MOST_RIVALS = 200  # Beyond that a cell is ambiguous, without a look at each.
@@ -29,9 +31,15 @@ class Locator:
         return self._tree or walk(self.root, self.exclude)
 
     @cached_property
+    def masks(self) -> Masks:
+        return find_masks(self.tree)
+
+    @cached_property
     def images(self) -> list[Path]:
-        masks, _ = find_masks(self.tree)
-        return [path for path in self.tree.images if path not in masks]
+        masks = self.masks.files
+        return (
+            [path for path in self.tree.images if path not in masks] if masks else self.tree.images
+        )
 
     @cached_property
     def splits(self) -> dict[Path, int]:
@@ -57,25 +65,30 @@ class Locator:
 
         Of several, those below `folder` come first, and then those in a folder of that `split`.
         """
-        names = whole_number(written).replace("\\", "/").split("/")
-        parts = [name for name in names if name not in ("", ".", "..")] or [""]
-        parts[-1], suffix = split_name(parts[-1])
-        # A path from its author's machine starts with folders that are not here.
-        is_absolute = bool(re.match(r"/|\w+:[/\\]", written))
-        endings = [parts[n:] for n in range(max(1, len(parts) - 1 + is_absolute))]
-        if folder.is_relative_to(self.root):
-            endings.insert(0, [self.root.name, *folder.relative_to(self.root).parts, *parts])
-        keys = ((_key(ending, zeros), zeros) for ending in endings for zeros in (True, False))
-        found = next((paths for key, zeros in keys if (paths := self._index(zeros).get(key))), [])
+        found, ending = self._by_name(written, folder)
         if len(found) > MOST_RIVALS:
             return found
-        found = [
-            path for path in found if not suffix or _same_format(split_name(path.name)[1], suffix)
-        ]
+        if ending:
+            found = [path for path in found if _same_format(split_name(path.name)[1], ending)]
         found = [path for path in found if path.is_relative_to(folder)] or found
         if split is None:
             return found
         return [path for path in found if split_of(self.tree.folders_of(path)) == split] or found
+
+    def _by_name(self, written: str, folder: Path) -> tuple[list[Path], str]:
+        """The images that fit the longest stretch of a path, and the path's extension."""
+        names = whole_number(written).replace("\\", "/").split("/")
+        parts = [name for name in names if name not in ("", ".", "..")] or [""]
+        parts[-1], ending = split_name(parts[-1])
+        # A path from its author's machine starts with folders that are not here.
+        is_absolute = bool(re.match(r"/|\w+:[/\\]", written))
+        stretches = [parts[n:] for n in range(max(1, len(parts) - 1 + is_absolute))]
+        if folder.is_relative_to(self.root):
+            stretches.insert(0, [self.root.name, *folder.relative_to(self.root).parts, *parts])
+        for stretch, zeros in product(stretches, (True, False)):
+            if paths := self._index(zeros).get(_key(stretch, zeros)):
+                return paths, ending
+        return [], ending
 
     def find(self, written: str, folder: Path, split: int | None = None) -> list[Path]:
         exact = self.exact(written, folder) if written else None
@@ -90,11 +103,6 @@ class Locator:
                 for start in range(len(key)):
                     index[key[start:]].append(path)
         return self._indexes[zeros]
-
-
-def whole_number(cell: str) -> str:
-    """A column with a gap comes out of pandas as 7.0."""
-    return re.sub(r"^(\d+)\.0$", r"\1", cell)
 
 
 def split_of(names: Sequence[str]) -> int | None:

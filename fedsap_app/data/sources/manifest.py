@@ -1,21 +1,28 @@
 """Reading the entries of a label table: a row for each image, with its class."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fedsap_app.common.errors import InputError, listing, suggest
 from fedsap_app.common.names import fold
 from fedsap_app.config.schema import Columns, DataSettings
-from fedsap_app.data.dataset import SPLIT_WORDS, TEST, TRAIN, UNLABELLED_WORDS
 from fedsap_app.data.marks import label_of_column
-from fedsap_app.data.sources.classes import Labels, SeveralLabels, read_labels, read_names
+from fedsap_app.data.names import whole_number
+from fedsap_app.data.sources.classes import (
+    Labels,
+    SeveralLabels,
+    about_gaps,
+    read_labels,
+    read_names,
+)
+from fedsap_app.data.sources.columns import plain_group_column
 from fedsap_app.data.sources.entries import Entry, Listing
-from fedsap_app.data.sources.group_column import plain_group_column
-from fedsap_app.data.sources.locating import Locator, split_of, whole_number
-from fedsap_app.data.sources.tables import IMAGE_NAME, Table, mismatch, read_table
+from fedsap_app.data.sources.locating import Locator, split_of
+from fedsap_app.data.sources.tables import IMAGE_NAME, Table, read_table
 from fedsap_app.data.sources.walk import matching
+from fedsap_app.data.table import SPLIT_WORDS, TEST, TRAIN, UNLABELLED_WORDS
 
 USUAL = {"path": ("path", "file_name", "filename"), "label": ("label", "labels")}
 USUAL |= {role: (role,) for role in ("site", "group", "split")}
@@ -40,11 +47,21 @@ def open_table(path: Path, columns: Columns) -> Table:
 
 def _with_labels_of(earlier: Entry, later: Entry) -> Entry:
     """A table can give an image a row for each of its labels."""
-    if not (earlier.present and later.present and earlier.absent is None):
+    if earlier is later or not (earlier.present and later.present and earlier.absent is None):
         return earlier
     text, present, _ = Labels.several([*earlier.present, *later.present])
     is_same_image = replace(later, label=earlier.label, present=earlier.present) == earlier
     return replace(earlier, label=text, present=present) if is_same_image else earlier
+
+
+@dataclass(frozen=True)
+class _Row:
+    line: int
+    path: str  # As it is written.
+    labels: Labels
+    site: str
+    group: str
+    split: str
 
 
 @dataclass
@@ -58,89 +75,109 @@ class Manifest:
 
     def read(self, is_alone: bool = True) -> Listing:
         """One of several tables may label nothing, and its name may give its split."""
-        table, columns, skipped = self.table, self.data.columns, []
-        entries: dict[Path, Entry] = {}
-        several: dict[Path, str] = {}  # Where only one label is wanted.
+        table = self.table
         path_of, label_columns = self._path_reader(), self._label_columns()
-        roles = {
-            role: self._column(role, getattr(columns, role)) for role in ("site", "group", "split")
-        }
+        self.roles, self.is_alone = self._roles(label_columns), is_alone
+        self.skipped: list[str] = []
+        rows = self._rows(path_of, label_columns)
+        bare = {row.site for row in rows} - {row.site for row in rows if row.labels.text}
+        self.bare_sites = bare if is_alone else set()
+        entries = self._merged(self._located(self._with_unlabelled(rows)))
+        if is_alone and not entries:
+            where = self.locator.root
+            raise self._refusal(f" labels no image in {where}. {listing(self.skipped, 1)}")
+        found = Listing(entries, self.skipped, self._describe(label_columns, self.roles))
+        if sites := sorted(self.bare_sites & {entry.site for entry in entries}):
+            of = f" for {listing(sites)}" if any(sites) else ""
+            found = found.noting(f"{table.path} has no label{of}, so those images are unlabelled.")
+        note = about_gaps(table, label_columns, self.data)
+        return found.noting(note) if note else found
+
+    def _roles(self, label_columns: list[int]) -> dict[str, int | None]:
+        columns = self.data.columns
+        roles = {r: self._column(r, getattr(columns, r)) for r in ("site", "group", "split")}
         if roles["group"] is None and columns.group is None:
             path = None if FIELD.search(columns.path or "") else self._column("path", columns.path)
-            roles["group"] = plain_group_column(table, {path, *label_columns, *roles.values()})
+            used = {path, *label_columns, *roles.values()}
+            roles["group"] = plain_group_column(self.table, used)
+        return roles
+
+    def _rows(self, path_of: Callable[[list[str]], str], label_columns: list[int]) -> list[_Row]:
+        table = self.table
         labels = read_labels(table, label_columns, self.data, self.locator.root)
-        cells = {role: read_names(table, n, role) for role, n in roles.items()}
-        rows = [dict(zip(cells, row, strict=True)) for row in zip(*cells.values(), strict=True)]
-        # −1 marks a split without labels, but beside other labels it is a class like any other.
-        labelled = {row["split"] for row, x in zip(rows, labels, strict=True) if x.text != "-1"}
-        bare = {row["site"] for row in rows} if is_alone else set()
-        bare -= {row["site"] for row, x in zip(rows, labels, strict=True) if x.text}
-        labels = [
-            x
-            if row["split"] in labelled and row["site"] not in bare
-            else Labels(UNLABELLED_WORDS[0])
-            for row, x in zip(rows, labels, strict=True)
+        cells = [read_names(table, column, role) for role, column in self.roles.items()]
+        return [
+            _Row(line, path_of(row), *rest)
+            for (line, row), *rest in zip(table.rows, labels, *cells, strict=True)
         ]
-        named = None if is_alone else split_of([table.path.stem])
-        required = ("path", "label", "site")[: 2 + any(row["site"] for row in rows)]
-        written = [path_of(row) for _, row in table.rows]
-        exact = [self.locator.exact(text, table.path.parent) for text in written]
+
+    def _with_unlabelled(self, rows: list[_Row]) -> list[_Row]:
+        """A split with nothing but −1 has no labels. Beside others, −1 is a class like any."""
+        labelled = {row.split for row in rows if row.labels.text != "-1"}
+        return [
+            row
+            if row.split in labelled and row.site not in self.bare_sites
+            else replace(row, labels=Labels(UNLABELLED_WORDS[0]))
+            for row in rows
+        ]
+
+    def _located(self, rows: list[_Row]) -> Iterator[tuple[_Row, Entry]]:
+        """An entry for each row that is complete, and whose image is there."""
+        exact = [self.locator.exact(row.path, self.table.path.parent) for row in rows]
         # Where paths are spelt out and mostly right, one that is wrong must not find a namesake.
-        are_paths = 2 * sum(map(bool, exact)) > len(exact) and not FIELD.search(columns.path or "")
-        for (line, _), row, (label, *marks), text, image in zip(
-            table.rows, rows, labels, written, exact, strict=True
-        ):
-            where, row = f"{table.path}, line {line}", row | {"path": text, "label": label}
-            if any("\n" in cell for role, cell in row.items() if role != "path" or not image):
-                raise mismatch(table.path, line)
-            if empty := [role for role in required if not row[role]]:
-                skipped.append(f"{where}: no {empty[0]}")
+        is_template = FIELD.search(self.data.columns.path or "")
+        are_paths = 2 * sum(map(bool, exact)) > len(exact) and not is_template
+        has_sites = any(row.site for row in rows)
+        for row, image in zip(rows, exact, strict=True):
+            if fault := _fault_of(row, has_sites):
+                self._skip(row, fault)
                 continue
-            if max(len(label), len(row["site"])) > LONGEST_NAME:
-                skipped.append(f"{where}: a name of over {LONGEST_NAME:,} characters")
-                continue
-            split = self._split(line, row["split"])
-            if not (image or (are_paths and IMAGE_NAME.fullmatch(text))):
-                image = self._search(line, text, split)
-            if self._is_excluded(image, text):
+            split = self._split(row.line, row.split)
+            if not (image or (are_paths and IMAGE_NAME.fullmatch(row.path))):
+                image = self._search(row.line, row.path, split)
+            if self._is_excluded(image, row.path):
                 continue
             if image is None:
-                skipped.append(f"{where}: No such file as {text}")
-                continue
-            if roles["split"] is None and self.from_folders:
-                split = self.locator.splits.get(image.parent) if named is None else named
-            split = TRAIN if row["site"] in bare else split or TRAIN
-            entry = Entry(image, label, split, row["site"], row["group"], *marks)
-            earlier = entries.setdefault(image, entry)
-            if not self.data.is_multi_label and (entry.present or earlier.label != label):
-                what = ", ".join(dict.fromkeys([earlier.label, label]))
-                several.setdefault(image, f"{where} has several labels ({what})")
-                continue
-            if earlier is entry:
-                continue
-            if (both := _with_labels_of(earlier, entry)) != earlier:
-                entries[image] = both
-                continue
-            if earlier != entry:
-                raise InputError(f"{where}: {text} is listed twice, differently. Keep one row.")
-            skipped.append(f"{where}: repeats an earlier row")
+                self._skip(row, f"No such file as {row.path}")
+            else:
+                yield row, self._entry(row, image, split)
+
+    def _entry(self, row: _Row, image: Path, split: int | None) -> Entry:
+        if self.roles["split"] is None and self.from_folders:
+            named = None if self.is_alone else split_of([self.table.path.stem])
+            split = self.locator.splits.get(image.parent) if named is None else named
+        if split is None or row.site in self.bare_sites:
+            split = TRAIN
+        label, present, absent = row.labels
+        return Entry(image, label, split, row.site, row.group, present, absent)
+
+    def _merged(self, located: Iterable[tuple[_Row, Entry]]) -> list[Entry]:
+        """One entry for each image, although it may have several rows."""
+        entries: dict[Path, Entry] = {}
+        several: dict[Path, str] = {}  # Where only one label is wanted.
+        for row, entry in located:
+            earlier = entries.setdefault(entry.path, entry)
+            where = f"{self.table.path}, line {row.line}"
+            if not self.data.is_multi_label and (entry.present or earlier.label != entry.label):
+                what = ", ".join(dict.fromkeys([earlier.label, entry.label]))
+                several.setdefault(entry.path, f"{where} has several labels ({what})")
+            elif (both := _with_labels_of(earlier, entry)) != earlier:
+                entries[entry.path] = both
+            elif earlier != entry:
+                raise InputError(f"{where}: {row.path} is listed twice, differently. Keep one row.")
+            elif earlier is not entry:
+                self._skip(row, "repeats an earlier row")
         if several and self.data.several_labels == "stop":
             raise SeveralLabels(
                 f"{next(iter(several.values()))}; {len(several)} of the {len(entries)} images do. "
                 "To leave those out, add data.several-labels=skip. If that is one class's name, "
                 "list it in data.classes."
             )
-        entries = {image: entry for image, entry in entries.items() if image not in several}
-        skipped += several.values()
-        if is_alone and not entries:
-            raise self._refusal(f" labels no image in {self.locator.root}. {listing(skipped, 1)}")
-        found = Listing(list(entries.values()), skipped, self._describe(label_columns, roles))
-        if sites := sorted(bare & {entry.site for entry in found.entries}):
-            where = f" for {listing(sites)}" if any(sites) else ""
-            return found.noting(
-                f"{table.path} has no label{where}, so those images are unlabelled."
-            )
-        return found
+        self.skipped += several.values()
+        return [entry for image, entry in entries.items() if image not in several]
+
+    def _skip(self, row: _Row, why: str) -> None:
+        self.skipped.append(f"{self.table.path}, line {row.line}: {why}")
 
     def _describe(self, labels: list[int], roles: dict[str, int | None]) -> str:
         header = self.table.header
@@ -207,6 +244,19 @@ class Manifest:
         return found[0] if found else None
 
     def _is_excluded(self, image: Path | None, text: str) -> bool:
+        if not self.data.exclude:
+            return False
         root = self.locator.root
         path = image.relative_to(root) if image and image.is_relative_to(root) else Path(text)
         return bool(matching(path.parts, self.data.exclude))
+
+
+def _fault_of(row: _Row, has_sites: bool) -> str | None:
+    """Why a row cannot be used, if it cannot."""
+    cells = {"path": row.path, "label": row.labels.text} | ({"site": row.site} if has_sites else {})
+    for role, cell in cells.items():
+        if not cell:
+            return f"no {role}"
+    if max(len(row.labels.text), len(row.site)) > LONGEST_NAME:
+        return f"a name of over {LONGEST_NAME:,} characters"
+    return None

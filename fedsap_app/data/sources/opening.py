@@ -12,20 +12,21 @@ from fedsap_app.common.errors import InputError, listing
 from fedsap_app.common.files import file_digest
 from fedsap_app.config.schema import DataSettings, Description
 from fedsap_app.data.cache import IN_USE_SECONDS, cache_limit_gb, prune_cache
-from fedsap_app.data.client_images import ClientImages
-from fedsap_app.data.dataset import NO_LABEL, Dataset
 from fedsap_app.data.formats.files import REMEDY_FOR
+from fedsap_app.data.names import idle_aliases, spelling
 from fedsap_app.data.sources import arrays, hub
-from fedsap_app.data.sources.advice import about_paths, list_files
-from fedsap_app.data.sources.catalogue import catalogue, idle_aliases, spelling
+from fedsap_app.data.sources.advice import about_groups, about_paths, list_files
 from fedsap_app.data.sources.classes import SeveralLabels
 from fedsap_app.data.sources.corrections import corrected
 from fedsap_app.data.sources.listings import Reading
 from fedsap_app.data.sources.store import is_whole, read_index, stored
 from fedsap_app.data.sources.tables import TABLE_SUFFIXES
+from fedsap_app.data.sources.tabulating import MayBeGroups, table_of_source
 from fedsap_app.data.sources.walk import holds_images
+from fedsap_app.data.table import NO_LABEL, ImageTable
 
 BUILT_IN = "digits"
+IN_SITE_YAML = "\nA site gives such settings in its site.yaml, as in `layout: '{label}/{group}'`."
 
 
 def absolute_source(source: str) -> str:
@@ -49,7 +50,7 @@ def check_exists(source: str) -> None:
             raise InputError(f"data.source: there is no {path}. {_nearest(path)}")
 
 
-def open_source(data: DataSettings, one_site: bool = False) -> Dataset:
+def open_source(data: DataSettings, one_site: bool = False) -> ImageTable:
     """With `one_site`, the data is a real site's, where a guess about folders is not safe."""
     prune_cache(cache_limit_gb(), IN_USE_SECONDS)
     if data.source == BUILT_IN:
@@ -72,25 +73,31 @@ def open_source(data: DataSettings, one_site: bool = False) -> Dataset:
             f"data.source: cannot use {path}. Give a folder of images or of idx files, a table "
             "such as a .csv file, a .npz file or LEAF's .json."
         )
-    reading = Reading.of(path, data)
-    listed = list_files(reading)
+    return _from_files(Reading.of(path, data), one_site)
+
+
+def _from_files(reading: Reading, one_site: bool) -> ImageTable:
+    path, data, listed = reading.source, reading.data, list_files(reading)
+    where = IN_SITE_YAML if one_site else ""
     if listed.doubt:
-        own = "\nA site gives such settings in its site.yaml, as in `layout: '{label}/{group}'`."
-        raise InputError(listed.doubt + about_paths(reading) + own * one_site)
-    if one_site and data.layout == "auto" and listed.guesses_sites:
+        raise InputError(listed.doubt + about_paths(reading) + where)
+    if one_site and listed.guesses_sites and data.layout not in ("class", "site-class"):
         # A wrong guess would send folder names, perhaps patients', to the server as classes.
         raise InputError(
             f"Most images in {path} lie two folders deep. In site.yaml, set `layout: class` if the "
             "top folders are the classes, or `layout: site-class` if the second level is."
         )
-    return catalogue(path, corrected(listed, data, reading.locator.root), data)
+    try:
+        return table_of_source(path, corrected(listed, data, reading.locator.root), data)
+    except MayBeGroups as error:
+        raise InputError(f"{error}{about_groups(reading, error.names)}{where}") from None
 
 
-def restore_arrays(images: ClientImages, data: DataSettings) -> None:
+def restore_arrays(images: ImageTable, data: DataSettings) -> None:
     """Refill the cache if it has lost the arrays behind `images`, or they are damaged."""
-    if images.store_path and not is_whole(images.store_path):
+    if images.store and not is_whole(images.store):
         open_source(data)
-        if read_index(images.store_path) is None:
+        if read_index(images.store) is None:
             raise InputError(
                 f"{data.source} has changed since the run began. Restore it, or start a new run."
             )
@@ -102,14 +109,16 @@ def _digest(text: str) -> str:
 
 def _array_files(path: Path) -> tuple[Sequence[Path], Callable[[], arrays.Contents]] | None:
     """The files of an array source at `path`, and how to read them."""
-    if path.is_file():
-        if path.suffix.lower() == ".npz":
-            return [path], lambda: arrays.read_npz(path)
-        return (
-            ([path], lambda: arrays.read_leaf([path]))
-            if path.suffix == ".json" and _is_leaf(path)
-            else None
-        )
+    if path.is_dir():
+        return _array_folder(path)
+    if path.suffix.lower() == ".npz":
+        return [path], lambda: arrays.read_npz(path)
+    if path.suffix == ".json" and _is_leaf(path):
+        return [path], lambda: arrays.read_leaf([path])
+    return None
+
+
+def _array_folder(path: Path) -> tuple[Sequence[Path], Callable[[], arrays.Contents]] | None:
     if idx := [f for f in sorted(path.iterdir()) if arrays.IDX_IMAGES.search(f.name)]:
         if len(sets := {arrays.IDX_IMAGES.split(file.name)[0] for file in idx}) > 1:
             raise InputError(
@@ -134,7 +143,7 @@ def _is_leaf(path: Path) -> bool:
 
 def _from_arrays(
     key: str, origin: str, read: Callable[[], arrays.Contents], data: DataSettings
-) -> Dataset:
+) -> ImageTable:
     if given := [name for name, unset in Description() if getattr(data, name) != unset]:
         raise InputError(
             f"data.{given[0].replace('_', '-')} is for image files, and {origin} holds arrays. "
@@ -143,24 +152,24 @@ def _from_arrays(
     if data.channels:
         raise InputError(f"data.channels is for image files, and {origin} holds arrays. Remove it.")
     key = _digest(f"{key} {data.window}") if data.window else key
-    dataset = stored(key, origin, read, data.window)
+    images = stored(key, origin, read, data.window)
     exact = data.model_copy(update={"match_case": True})  # FEMNIST has both `A` and `a`.
-    names, labels = np.unique([spelling(n, exact) for n in dataset.classes], return_inverse=True)
-    if dataset.marks is not None and not data.is_multi_label:
+    names, labels = np.unique([spelling(n, exact) for n in images.classes], return_inverse=True)
+    if images.marks is not None and not data.is_multi_label:
         raise SeveralLabels(f"{origin} has a column for each label. Add data.task=multi-label.")
     marks = None
     if data.is_multi_label:
-        one_hot = dataset.labels[:, None] == np.arange(len(labels))
-        marked = one_hot if dataset.marks is None else dataset.marks
+        one_hot = images.labels[:, None] == np.arange(len(labels))
+        marked = one_hot if images.marks is None else images.marks
         columns = [marked[:, labels == number].max(1) for number in range(len(names))]
         marks = np.column_stack(columns).astype(np.int8)
     return replace(
-        dataset,
+        images,
         marks=marks,
         classes={name: name for name in names.tolist()},
-        labels=np.where(dataset.labels == NO_LABEL, NO_LABEL, labels[dataset.labels]),
-        rendering=replace(dataset.rendering, crop=data.crop),
-        notes=(*dataset.notes, *idle_aliases(dataset.classes, exact)),
+        labels=np.where(images.labels == NO_LABEL, NO_LABEL, labels[images.labels]),
+        rendering=replace(images.rendering, crop=data.crop),
+        notes=(*images.notes, *idle_aliases(images.classes, exact)),
     )
 
 

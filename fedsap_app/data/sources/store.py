@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -13,65 +14,80 @@ import numpy as np
 from PIL import Image
 from pydantic import TypeAdapter
 
-from fedsap_app.common.errors import InputError
+from fedsap_app.common.errors import InputError, listing
 from fedsap_app.common.files import file_digest, private_folder, replacing
 from fedsap_app.data.cache import cache_root, mark_used
 from fedsap_app.data.copies import thumbnail
-from fedsap_app.data.dataset import NO_LABEL, SPLITS, UNLABELLED, Dataset, Indices, Pixels
 from fedsap_app.data.groups import copy_sets
 from fedsap_app.data.marks import ABSENT, NOT_KNOWN, PRESENT, rarest_labels
 from fedsap_app.data.sources.arrays import Contents, Part, as_pixels, channels_last
+from fedsap_app.data.table import NO_LABEL, SPLITS, TEST, UNLABELLED, ImageTable, Indices, Pixels
 from fedsap_app.data.window import FLAT, Range, Rendering, to_8_bits, value_range
 
 SAMPLED_IMAGES = 2000
 READING_ERRORS = (OSError, EOFError, ValueError, LookupError, TypeError, zipfile.BadZipFile)
 
 
-def stored(key: str, origin: str, read: Callable[[], Contents], window: Range | None) -> Dataset:
+def stored(key: str, origin: str, read: Callable[[], Contents], window: Range | None) -> ImageTable:
     """The source known as `key`, decoded into the cache on first use, or if that is damaged."""
     store = cache_root() / "arrays" / f"{key}.npy"
     if (index := read_index(store)) is None:
-        with _naming(origin):
-            parts, names = read()
-            parts = [part for part in parts if len(part.images)]
-            index = _columns(parts, names)
-            pixels, rendering = _pixels([channels_last(part.images) for part in parts], window)
-        private_folder(store.parent)
-        with replacing(store) as scratch:
-            np.save(scratch, pixels, allow_pickle=False)
-        spans = np.ptp(_sample(pixels), axis=(1, 2, 3))
-        facts = {"rendering": vars(rendering), "is_flat": bool(np.median(spans) < FLAT)}
-        index["facts"] = np.array(json.dumps(facts | {"digest": file_digest(store)}))
-        with replacing(store.with_suffix(".npz")) as scratch:
-            np.savez(scratch, allow_pickle=False, **index)
-    facts = json.loads(str(index["facts"]))
-    flat = f"The images of {origin} are nearly flat. Scale them to 0–255, or set data.window."
-    copies = _copies(store)
-    return Dataset(
-        {name: name for name in index["classes"].tolist()},
-        index["labels"],
-        index["splits"],
-        index["sites"],
-        index["origins"],
-        copies,
-        groups=copies,
+        index = _decode_into(store, origin, read, window)
+    facts, rows = json.loads(str(index["facts"])), np.arange(len(index["labels"]))
+    # A published set has its official test images, and no turned copies among them.
+    copies = _copies(store, turned=TEST not in index["splits"])
+    return ImageTable(
+        classes={name: name for name in index["classes"].tolist()},
+        origins=index["origins"],
+        refs=rows.astype(str),
+        labels=index["labels"],
         marks=index.get("marks"),
+        splits=index["splits"],
+        sites=index["sites"],
+        group_names=np.full(len(rows), ""),
+        copies=copies,
+        units=rows,
+        groups=copies,
+        deep=np.zeros(len(rows), bool),
         store=store,
         rendering=TypeAdapter(Rendering).validate_python(facts["rendering"]),
-        notes=(flat,) if facts["is_flat"] else (),
+        notes=tuple(note.format(origin) for note in facts["notes"]),
     )
 
 
-def _copies(store: Path) -> Indices:
+def _decode_into(
+    store: Path, origin: str, read: Callable[[], Contents], window: Range | None
+) -> dict[str, np.ndarray]:
+    """Write the pixels and their index, and return that."""
+    with _naming(origin):
+        contents = read()
+        parts = [part for part in contents.parts if len(part.images)]
+        index = _columns(parts, contents.class_names)
+        pixels, rendering = _pixels([channels_last(part.images) for part in parts], window)
+    private_folder(store.parent)
+    with replacing(store) as scratch:
+        np.save(scratch, pixels, allow_pickle=False)
+    notes = []
+    if np.median(np.ptp(_sample(pixels), axis=(1, 2, 3))) < FLAT:
+        notes.append("The images of {} are nearly flat. Scale them to 0–255, or set data.window.")
+    if unused := re.sub("[{}]", "", listing(contents.unused)):
+        notes.append(f"The labelled images of these splits of {{}} are not used: {unused}.")
+    facts = {"rendering": vars(rendering), "notes": notes, "digest": file_digest(store)}
+    index["facts"] = np.array(json.dumps(facts))
+    with replacing(store.with_suffix(".npz")) as scratch:
+        np.savez(scratch, allow_pickle=False, **index)
+    return index
+
+
+def _copies(store: Path, turned: bool) -> Indices:
     pixels = np.asarray(np.load(store, mmap_mode="r"))
 
     def thumbnails(rows: Indices) -> Pixels:
         images = pixels[..., 0] if pixels.shape[3] == 1 else pixels
         return np.stack([thumbnail(Image.fromarray(images[row])) for row in rows])
 
-    return copy_sets(
-        [hashlib.sha256(image.tobytes()).hexdigest()[:16] for image in pixels], thumbnails
-    )
+    digests = [hashlib.sha256(image.tobytes()).hexdigest()[:16] for image in pixels]
+    return copy_sets(digests, thumbnails, turned)
 
 
 def read_index(store: Path) -> dict[str, np.ndarray] | None:
@@ -80,7 +96,8 @@ def read_index(store: Path) -> dict[str, np.ndarray] | None:
     mark_used(path)
     with suppress(*READING_ERRORS, NotImplementedError), np.load(path, allow_pickle=False) as saved:
         index = dict(saved)
-        if json.loads(str(index["facts"]))["digest"] == file_digest(store):
+        facts = json.loads(str(index["facts"]))
+        if "notes" in facts and facts["digest"] == file_digest(store):
             return index
     return None
 
@@ -125,6 +142,8 @@ def _pixels(parts: list[np.ndarray], window: Range | None) -> tuple[Pixels, Rend
         most = 1 if images.dtype.kind == "f" else 255
         return not window and bool(0 <= images.min() <= images.max() <= most)
 
+    channels = max(images.shape[3] for images in parts)
+    parts = [np.broadcast_to(images, (*images.shape[:3], channels)) for images in parts]
     if all(map(is_plain, parts)):
         return np.concatenate([as_pixels(images) for images in parts]), Rendering()
     ranges = [value_range(image) for images in parts for image in _sample(images)]
@@ -143,6 +162,20 @@ def _marked_columns(parts: list[Part], names: Sequence[str] | None) -> dict[str,
     return index | {"classes": np.array(names), "labels": rarest_labels(marks), "marks": marks}
 
 
+def _named(labels: list[np.ndarray], names: Sequence[str] | None) -> np.ndarray:
+    given = np.concatenate(labels)
+    if given.dtype.kind == "f":
+        if (given % 1 != 0).any():
+            raise ValueError("labels must be whole numbers or names")
+        given = given.astype(np.int64)
+    if names is None or given.dtype.kind not in "iu":
+        return given
+    if given.min() < 0 or given.max() >= len(names):
+        raise ValueError(f"labels must lie in 0–{len(names) - 1}, one for each class name")
+    named: np.ndarray = np.asarray(names)[given]
+    return named
+
+
 def _columns(parts: list[Part], names: Sequence[str] | None) -> dict[str, np.ndarray]:
     if all(part.split == UNLABELLED for part in parts):
         raise ValueError("it holds no labelled images")
@@ -156,15 +189,7 @@ def _columns(parts: list[Part], names: Sequence[str] | None) -> dict[str, np.nda
                 f"{len(part.images)} {SPLITS[part.split]} images need one label each, and one site "
                 f"each if any; the labels have shape {part.labels.shape}"
             )
-    given = np.concatenate([part.labels.ravel() for part in parts if part.split != UNLABELLED])
-    if given.dtype.kind == "f":
-        if (given % 1 != 0).any():
-            raise ValueError("labels must be whole numbers or names")
-        given = given.astype(np.int64)
-    if names is not None and given.dtype.kind in "iu":
-        if given.min() < 0 or given.max() >= len(names):
-            raise ValueError(f"labels must lie in 0–{len(names) - 1}, one for each class name")
-        given = np.asarray(names)[given]
+    given = _named([part.labels.ravel() for part in parts if part.split != UNLABELLED], names)
     splits = np.concatenate([np.full(len(part.images), part.split) for part in parts])
     labels, places = np.full(len(splits), NO_LABEL), np.zeros(len(splits), np.intp)
     classes, labels[splits != UNLABELLED] = np.unique(given.astype(str), return_inverse=True)

@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from functools import lru_cache
 
-from fedsap_app.data.dataset import SPLIT_WORDS
+from fedsap_app.data.name_groups import PEOPLE
+from fedsap_app.data.table import SPLIT_WORDS
 
 Folders = tuple[str, ...]
 IMAGES = {"images", "image", "imgs", "img", "jpegimages", "data", "dataset", "dicom", "jpg", "png"}
 PARTS = {"part", "batch", "chunk", "shard", "fold", "subset"}
-PEOPLE = {"patient", "pat", "pt", "subject", "subj", "participant", "person", "donor", "mrn"}
 OCCASIONS = {"case", "study", "exam", "accession", "visit", "lesion", "specimen", "biopsy", "eye"}
 OCCASIONS |= {"slide", "wsi", "series", "scan", "volume", "sequence", "seq", "video", "burst"}
 SOURCES = {"cam", "camera", "plate", "run", "session", "lot", "line", "day", "sample", "well"}
@@ -91,20 +91,30 @@ def without_structure(folders: Collection[Folders]) -> dict[Folders, Folders]:
 def _meanings(siblings: Collection[str]) -> dict[str, Folders]:
     """`bullet_train` is a class, unless `bullet_test` stands beside it."""
     splits = {name: found for name in siblings if (found := named_split(name))}
-    kinds = defaultdict(set)
-    for word, rest in splits.values():
-        kinds[rest].add(SPLIT_WORDS[word])
-    is_filler = {rest: all(w in FILLERS or w.isdecimal() for w in words_of(rest)) for rest in kinds}
-    prefixes = {rest for rest in kinds if len(kinds[rest]) > 1 and not is_filler[rest]}
-    if prefixes and len(splits) == len(siblings):  # `south_train` beside north's two.
-        prefixes = {rest for rest in kinds if not is_filler[rest]}
+    fillers = {rest for _, rest in splits.values() if _is_filler(rest)}
+    prefixes = _prefixes(
+        [each for each in splits.values() if each[1] not in fillers], len(splits) == len(siblings)
+    )
     meanings: dict[str, Folders] = {}
     for name in siblings:
         word, rest = splits.get(name, ("", ""))
         if word and not rest:
             meanings[name] = (name,)
-        elif word and (is_filler[rest] or rest in prefixes):  # Several prefixes are sites.
+        elif word and rest in fillers | prefixes:  # Several prefixes are sites.
             meanings[name] = (rest, word) if len(prefixes) > 1 and rest in prefixes else (word,)
         else:
             meanings[name] = () if is_wrapper(name) else (name,)
     return meanings
+
+
+def _is_filler(text: str) -> bool:
+    return all(word in FILLERS or word.isdecimal() for word in words_of(text))
+
+
+def _prefixes(splits: list[tuple[str, str]], are_all: bool) -> set[str]:
+    """What stands beside two different split words, and so is no class's name."""
+    kinds = defaultdict(set)
+    for word, rest in splits:
+        kinds[rest].add(SPLIT_WORDS[word])
+    prefixes = {rest for rest, found in kinds.items() if len(found) > 1}
+    return set(kinds) if prefixes and are_all else prefixes  # `south_train` beside north's two.

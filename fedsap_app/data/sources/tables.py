@@ -5,8 +5,8 @@ import io
 import json
 import re
 import zipfile
-from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -15,11 +15,11 @@ from typing import Any
 
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.names import fold
-from fedsap_app.data.dataset import SPLIT_WORDS
 from fedsap_app.data.formats.files import SUFFIXES
-from fedsap_app.data.sources.records import records_in
 from fedsap_app.data.sources.walk import MAX_FILES
+from fedsap_app.data.table import SPLIT_WORDS
 
+Record = dict[str, Any]
 MAX_BYTES = 500 * 10**6
 HEADER_WITHIN = 20
 LISTS, JSON_LINES = (".txt", ".lst", ".list"), (".jsonl", ".ndjson")
@@ -31,6 +31,40 @@ _ENDINGS = "|".join(re.escape(suffix) for suffix in SUFFIXES)
 IMAGE_NAME = re.compile(rf".+({_ENDINGS})", re.IGNORECASE | re.DOTALL)
 LIST_LINE = re.compile(rf"(.+?(?:{_ENDINGS})) +(.+)", re.IGNORECASE)
 Row = tuple[int, list[str]]  # Its line, and a cell for each column.
+
+
+def records_in(content: Any, is_image: Callable[[str], bool]) -> list[Record]:
+    """Empty if the form is not known."""
+    if isinstance(content, list):
+        if all(isinstance(item, str) for item in content):
+            return [{"path": item} for item in content]
+        if all(isinstance(item, list) and len(item) == 2 for item in content):
+            return [{"path": path, "label": label} for path, label in content]
+        return content if all(isinstance(item, dict) for item in content) else []
+    if not isinstance(content, dict) or not content:
+        return []
+    with suppress(KeyError, TypeError):
+        return _coco(content)
+    return _of_mapping(content, is_image)
+
+
+def _of_mapping(content: Record, is_image: Callable[[str], bool]) -> list[Record]:
+    """From a mapping by image or by class, or else from the longest list in it."""
+    values = list(content.values())
+    lists = [value for value in values if isinstance(value, list) and value]
+    if not lists or all(map(is_image, content)):
+        rows = (value if isinstance(value, dict) else {"label": value} for value in values)
+        return [{"path": name} | row for name, row in zip(content, rows, strict=True)]
+    if len(lists) == len(values) and all(isinstance(each[0], str) for each in lists):
+        return [{"path": n, "label": label} for label, names in content.items() for n in names]
+    return records_in(max(lists, key=len), is_image)
+
+
+def _coco(content: Record) -> list[Record]:
+    names, labels = {kind["id"]: kind["name"] for kind in content["categories"]}, defaultdict(set)
+    for note in content["annotations"]:
+        labels[note["image_id"]].add(names[note["category_id"]])
+    return [image | {"label": sorted(labels[image["id"]])} for image in content["images"]]
 
 
 @dataclass(frozen=True)
@@ -220,21 +254,28 @@ def _find_header(path: Path, text: str, expected: set[str]) -> tuple[str, Row | 
         for row in rows[:HEADER_WITHIN]:
             if len(expected & set(map(fold, row[1]))) > 1:
                 return delimiter, row
-
-    def width(delimiter: str) -> int:
-        widths = Counter(len(cells) for _, cells in reversed(starts[delimiter]))
-        return widths.most_common(1)[0][0] if widths else 0
-
-    delimiter = max(starts, key=width)
+    delimiter = max(starts, key=lambda delimiter: _usual_width(starts[delimiter]))
     if all(LIST_LINE.fullmatch(cells[0]) for _, cells in starts[delimiter]):  # `1.jpg cat, tabby`
         delimiter = " "
-    wide = [row for row in starts[delimiter] if len(row[1]) > 1 and len(row[1]) >= width(delimiter)]
-    full = [row for row in wide if sum(map(bool, row[1])) >= max(2, len(row[1]) - 1)]
-    if not (first := next(iter(full or wide), None)):
-        raise InputError(f"{path} has no rows with an image and its label. Write: path,label")
+    first = _first_full_row(path, starts[delimiter])
     is_list = path.suffix.lower() in LISTS and not expected & set(map(fold, first[1]))
     is_data = IMAGE_NAME.fullmatch(first[1][0]) or first[1][0].isdecimal()
     return delimiter, None if is_list or is_data else first
+
+
+def _usual_width(rows: list[Row]) -> int:
+    widths = Counter(len(cells) for _, cells in reversed(rows))
+    return widths.most_common(1)[0][0] if widths else 0
+
+
+def _first_full_row(path: Path, rows: list[Row]) -> Row:
+    """The first row below any title."""
+    width = max(2, _usual_width(rows))
+    wide = [row for row in rows if len(row[1]) >= width]
+    full = [row for row in wide if sum(map(bool, row[1])) >= max(2, len(row[1]) - 1)]
+    if not wide:
+        raise InputError(f"{path} has no rows with an image and its label. Write: path,label")
+    return (full or wide)[0]
 
 
 def _is_one_name(line: str) -> bool:
@@ -253,23 +294,37 @@ def _cells(path: Path, text: str, expected: set[str]) -> tuple[list[str] | None,
         rows = list(_split(text, delimiter, strict=True, after=first[0] if first else 0))
     except csv.Error as error:
         raise InputError(f"{path} is not valid CSV: {error}. Check its quotes.") from None
-    if first is None:
-        words = [
-            cells[-1].rsplit(None, 1) for _, cells in rows if delimiter == " " and len(cells) == 2
-        ]
-        if len(words) == len(rows) and all(
-            len(w) == 2 and fold(w[1]) in SPLIT_WORDS for w in words
-        ):
-            return ["path", "label", "split"], [
-                (n, [c[0], *w]) for (n, c), w in zip(rows, words, strict=True)
-            ]
-        return None, rows
-    header, titles = first[1], list(map(fold, first[1]))
+    for line, cells in rows:
+        if any(_swallows_rows(cell, delimiter) for cell in cells if "\n" in cell):
+            raise _mismatch(path, line)
+    if first:
+        return _under_header(path, first[1], rows)
+    return _with_split_column(rows) if delimiter == " " else (None, rows)
+
+
+def _swallows_rows(cell: str, delimiter: str) -> bool:
+    """Whether two stray quotes have made one cell of several rows. Any other line break is text."""
+    later = (line.split(delimiter) for line in cell.splitlines()[1:])
+    return any(len(cells) > 1 and any(map(IMAGE_NAME.fullmatch, cells)) for cells in later)
+
+
+def _with_split_column(rows: list[Row]) -> tuple[list[str] | None, list[Row]]:
+    """A list's lines may end in their split, as in `1.jpg cat train`."""
+    longer = [(line, [cells[0], *cells[-1].rsplit(None, 1)]) for line, cells in rows]
+    are_pairs = all(len(cells) == 2 for _, cells in rows)
+    if are_pairs and all(len(cells) == 3 and fold(cells[2]) in SPLIT_WORDS for _, cells in longer):
+        return ["path", "label", "split"], longer
+    return None, rows
+
+
+def _under_header(path: Path, header: list[str], rows: list[Row]) -> tuple[list[str], list[Row]]:
+    """The header, and the rows that do not repeat it."""
+    titles = list(map(fold, header))
     if rows and all(len(cells) == len(header) + 1 and cells[0].isdecimal() for _, cells in rows):
         header = ["", *header]  # R writes no title above its row numbers.
     for line, cells in rows:
         if any(cells[len(header) :]):
-            raise mismatch(path, line)
+            raise _mismatch(path, line)
     return header, [
         (line, cells)
         for line, cells in rows
@@ -277,7 +332,7 @@ def _cells(path: Path, text: str, expected: set[str]) -> tuple[list[str] | None,
     ]
 
 
-def mismatch(path: Path, line: int) -> InputError:
+def _mismatch(path: Path, line: int) -> InputError:
     return InputError(
         f"{path}, line {line}: the cells do not match the header. Put quotes around a cell that "
         "contains the separator, and close each quote."

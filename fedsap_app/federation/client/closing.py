@@ -2,16 +2,22 @@
 
 import json
 import math
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
+import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fedsap_app.common.errors import InputError
 from fedsap_app.common.events import Pace
 from fedsap_app.common.files import write_atomically
 from fedsap_app.common.names import site_label
 from fedsap_app.common.tensors import Tensors, prefixed, save_tensors
+from fedsap_app.data.name_groups import part_that_gives
+from fedsap_app.data.table import TEST, UNLABELLED, VALIDATION, ImageTable
 from fedsap_app.evaluation.counts import histograms, reliability
 from fedsap_app.evaluation.delivery import Delivered
 from fedsap_app.evaluation.measures import Measures
@@ -26,6 +32,7 @@ from fedsap_app.federation.client.restored import RestoredClient
 from fedsap_app.federation.client.site import Site
 from fedsap_app.federation.messages import CALL_COUNTS, SCORE_COUNTS
 from fedsap_app.geometry.metrics import confusion
+from fedsap_app.geometry.parts import Parts
 from fedsap_app.geometry.rules import Rules
 from fedsap_app.inference.folder import ModelCard, save_encoder, write_model_folder
 from fedsap_app.inference.training_images import write_image_list
@@ -33,11 +40,13 @@ from fedsap_app.models.embedding import embed, settled
 from fedsap_app.models.network import Network, parts_inside
 from fedsap_app.runs.folder import ANSWERS, OTHERS_SCORES
 from fedsap_app.tasks.operating_point import OperatingPoint
+from fedsap_app.tasks.readout import Readout
 from fedsap_app.training.alone import AloneLearner
 from fedsap_app.training.closed_form import common_classifier
 from fedsap_app.training.examples import ClientData
 from fedsap_app.training.learner import Learner
 from fedsap_app.training.patches import with_features
+from fedsap_app.upkeep.drift import keep_reference, one_of_each
 
 Points = dict[int, OperatingPoint]
 STEPS = 4  # Fitting, scoring, comparing and saving.
@@ -135,7 +144,7 @@ def close(client: RestoredClient, pooled_counts: Tensors) -> Scores:
         dim, tensors = learner.network.head.in_features, learner.network.encoder.state_dict()
         save_encoder(site.model_folder, client.blueprint, dim, tensors)
     # An encoder that saw no labels is judged on all the simulation's images, if they have any.
-    if site.pooled and site.images(site.pooled).refs:
+    if site.pooled and len(site.images(site.pooled)):
         pooled = client.data(site.pooled)[0]
         client.seed("start")
         untrained = site.fresh_network(client.blueprint, client.task.outputs)
@@ -173,7 +182,7 @@ def _deliver_own(finals: FinalClassifiers) -> Scores:
         scores.calibration = reliability(tested, is_coarse=True)
         held = task.of_classes(learner.class_counts).nonzero().flatten().tolist()
         scores.untested = sorted(set(held) - set(tested.classes))
-        scores.copies = round(images.copies / len(images.refs), 2)
+        scores.copies = round(images.copied_images / len(images), 2)
         scores.sites_per_group = images.sites_per_group
         if task.is_exclusive:
             scores.confusion = confusion(tested.named, tested.truth, learner.num_classes)
@@ -239,11 +248,44 @@ def _finished_alone(client: RestoredClient) -> Learner | None:
     return alone
 
 
+def _with_how_groups_came(readout: Readout, images: ImageTable) -> Readout:
+    """So that `predict` can find groups among new images as they were found here."""
+    if not (readout.pooling and images.has_labels):
+        return readout
+    largest = int(np.bincount(images.units).max())
+    learned = {
+        "group_in_name": part_that_gives(images.origins.tolist(), images.units),
+        "largest_group": 2 ** math.ceil(math.log2(largest)),
+    }
+    return readout.model_copy(update=learned)
+
+
+def _keep_for_drift(finals: FinalClassifiers, model: Delivered, centres: Tensor | None) -> None:
+    """What `drift` compares new images with, so that it need not find the old ones again."""
+    images, data = finals.client.site.images(), finals.data
+    if images.store:  # An array's pixels are in the cache.
+        return
+    rows = np.concatenate([images.rows_in(split) for split in (VALIDATION, TEST)])
+    inputs = torch.cat([data.validation.inputs, data.test.inputs])
+    if not images.has_labels:
+        rows, inputs = images.rows_in(UNLABELLED), data.unlabelled
+    with suppress(InputError):  # There are too few, or they have gone already.
+        chosen = one_of_each(images.groups[rows], "")
+        outputs = model.outputs(inputs[chosen], centres, _parts_of(finals, model))
+        keep_reference(
+            finals.client.site.state, images, rows[chosen], outputs, finals.client.blueprint.shape
+        )
+
+
+def _parts_of(finals: FinalClassifiers, model: Delivered) -> Parts | None:
+    return finals.learner.parts or parts_inside(model.network)
+
+
 def _save_model(finals: FinalClassifiers, model: Delivered, scores: Scores) -> None:
     site, task, parts = finals.client.site, finals.client.task, finals.learner.parts
     images, settings, network = site.images(), site.settings, model.network
     blueprint = getattr(network, "blueprint", site.blueprint())
-    centres, limit = known_region(network, model.rules, finals.data, parts or parts_inside(network))
+    centres, limit = known_region(network, model.rules, finals.data, _parts_of(finals, model))
     card = ModelCard(
         method=settings.method,
         site=site.name,
@@ -257,13 +299,14 @@ def _save_model(finals: FinalClassifiers, model: Delivered, scores: Scores) -> N
         default_rule=model.default,
         temperatures=model.temperatures,
         unknown_beyond=limit,
-        readout=model.readout,
+        readout=_with_how_groups_came(model.readout, images),
         scores=scores,
     )
     tensors = prefixed("network/", network.state_dict()) | prefixed("rules/", model.rules.tensors())
     tensors |= {"centres": centres} | prefixed("parts/", parts.tensors() if parts else {})
     write_model_folder(site.model_folder, card, tensors, site.weights(blueprint))
     write_image_list(site.image_list, images, by_unit=bool(model.readout.pooling))
+    _keep_for_drift(finals, model, centres)
 
 
 def keep_features(site: Site, learner: Learner, network: Network, rules: Rules) -> None:

@@ -8,8 +8,8 @@ import torch
 from fedsap_app.common.events import Pace
 from fedsap_app.common.names import site_label
 from fedsap_app.config.privacy import check_sampler_is_installed
-from fedsap_app.data.client_images import ClientImages
-from fedsap_app.data.dataset import TRAIN, UNLABELLED
+from fedsap_app.data.cache import check_cache
+from fedsap_app.data.table import TRAIN, UNLABELLED, ImageTable
 from fedsap_app.data.window import FULL_SCALES
 from fedsap_app.federation.client.owner import NodeConfig
 from fedsap_app.federation.client.site import BLUEPRINT, Site, pin, reading_images
@@ -35,6 +35,7 @@ def prepare(node: NodeConfig, request: Request) -> Enrolment:
     site = kind_of(node).of(node, request)
     settings, device = site.settings, choose_device(site.device)
     torch.set_num_threads(site.threads)
+    check_cache()
     if settings.privacy.epsilon and site.traits.noisable:
         _check_budget(site, request.experiment)
     with reading_images():
@@ -60,7 +61,7 @@ def prepare(node: NodeConfig, request: Request) -> Enrolment:
     return enrolment
 
 
-def _pin_model(site: AnySite, images: ClientImages) -> None:
+def _pin_model(site: AnySite, images: ImageTable) -> None:
     settings = site.settings
     has_parts = settings.reads_patches or settings.tunes_through_parts
     model = site.traits, site.model_name, site.weights(), images.native_shape, has_parts
@@ -72,7 +73,7 @@ def _pin_model(site: AnySite, images: ClientImages) -> None:
 
 
 def _profile(
-    site: AnySite, images: ClientImages, blueprint: Blueprint, device: str, experiment: str
+    site: AnySite, images: ImageTable, blueprint: Blueprint, device: str, experiment: str
 ) -> Profile:
     """What the server is told about the client."""
     privacy, sender = site.settings.privacy, site.sender(experiment)
@@ -86,8 +87,8 @@ def _profile(
         simulated=site.is_simulated,
         classes=images.classes,
         counts=shared,
-        train_images=images.splits.count(TRAIN) if tells_total else shared_images,
-        unlabelled_images=images.splits.count(UNLABELLED) if learns else 0,
+        train_images=len(images.rows_in(TRAIN)) if tells_total else shared_images,
+        unlabelled_images=len(images.rows_in(UNLABELLED)) if learns else 0,
         learns=learns,
         window=None if site.is_simulated or privacy.epsilon else _rounded_window(images),
         window_is_set=images.rendering.is_set,
@@ -108,7 +109,7 @@ def _profile(
     return profile.model_copy(update=hidden)
 
 
-def _shared_counts(images: ClientImages, minimum: int) -> tuple[dict[str, int], int]:
+def _shared_counts(images: ImageTable, minimum: int) -> tuple[dict[str, int], int]:
     """The training images that may be in its sums: of each class that it trains on, and in all."""
     keys, rows = sorted(images.classes), torch.tensor(images.splits) == TRAIN
     if not rows.any():
@@ -123,9 +124,9 @@ def _shared_counts(images: ClientImages, minimum: int) -> tuple[dict[str, int], 
     return dict(compress(zip(keys, shared, strict=True), held)), int(is_shared.sum())
 
 
-def _rounded_window(images: ClientImages) -> tuple[float, float] | None:
+def _rounded_window(images: ImageTable) -> tuple[float, float] | None:
     """One that was found from the images must not give a single pixel's value away."""
-    if not (images.rendering.window and images.deep):
+    if not (images.rendering.window and images.deep.any()):
         return None
     low, high = window = images.rendering.window
     if images.rendering.is_set or (low == 0 and high in FULL_SCALES):

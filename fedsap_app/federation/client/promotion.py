@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from fedsap_app.common.errors import listing
@@ -10,9 +11,8 @@ from fedsap_app.common.events import say, warn
 from fedsap_app.common.names import fold
 from fedsap_app.common.tables import percent
 from fedsap_app.config.target import TargetSettings
-from fedsap_app.data.client_images import ClientImages
-from fedsap_app.data.dataset import TEST, TRAIN, UNLABELLED, VALIDATION
-from fedsap_app.data.sources.catalogue import aimed_classes
+from fedsap_app.data.names import aimed_classes
+from fedsap_app.data.table import TEST, TRAIN, UNLABELLED, VALIDATION, ImageTable
 from fedsap_app.evaluation.measures import Measures
 from fedsap_app.evaluation.predictions import Predictions
 from fedsap_app.federation.client.site import Site
@@ -73,7 +73,7 @@ def _compare(
         if not site.images().has_labels:
             return f"Without labels it cannot be compared with model {present.number}.", False
         images = _unseen(site.images(), old, history.state / present.experiment / IMAGES)
-        if not images.refs:
+        if not len(images):
             return f"Model {present.number} trained on all of its held-out images.", False
         ours, theirs = (_predictions(site, folder, images, classes) for folder in (new, old))
     except Exception as error:  # An earlier model, whatever its state, must not hold up the new.
@@ -122,27 +122,20 @@ def _lost_classes(old: Path, new: Path) -> list[str]:
     return [name for name in model_files.nameable_classes(old) if spell(name) not in kept]
 
 
-def _unseen(images: ClientImages, model: Path, its_list: Path) -> ClientImages:
+def _unseen(images: ImageTable, model: Path, its_list: Path) -> ImageTable:
     """The held-out images, without the groups that `model` trained on an image of."""
     seen, contents = TrainingImages.of(model, model_files.read_card(model)), set()
     if its_list.exists():
         earlier = read_images(its_list)
-        pairs = zip(earlier.refs, earlier.splits, strict=True)
-        contents = {ref for ref, split in pairs if split in (TRAIN, UNLABELLED)}
-    trained = {
-        group
-        for group, origin, ref in zip(images.groups, images.origins, images.refs, strict=True)
-        if ref in contents or (seen and seen.has(Path(origin), ref))
-    }
-    return images.subset(
-        position
-        for position, split in enumerate(images.splits)
-        if split in (VALIDATION, TEST) and images.groups[position] not in trained
-    )
+        contents = set(earlier.refs[earlier.rows_in(TRAIN, UNLABELLED)])
+    pairs = zip(images.origins, images.refs, strict=True)
+    is_trained = [ref in contents or bool(seen and seen.has(Path(at), ref)) for at, ref in pairs]
+    rows = images.rows_in(VALIDATION, TEST)
+    return images.subset(rows[~np.isin(images.groups[rows], images.groups[is_trained])])
 
 
 def _predictions(
-    site: Site, folder: Path, images: ClientImages, classes: dict[str, str]
+    site: Site, folder: Path, images: ImageTable, classes: dict[str, str]
 ) -> Predictions:
     """The model's answers as probabilities of 0 and 1, for this run's classes and one further."""
     trust = site.model_name if site.model_name in site.settings.plugins else None

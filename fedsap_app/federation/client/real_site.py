@@ -16,12 +16,12 @@ from fedsap_app.common.names import folder_name, printable
 from fedsap_app.common.tables import table
 from fedsap_app.config.registry import methods_with
 from fedsap_app.config.schema import PRETRAINED_PREFIXES
-from fedsap_app.data.client_images import ClientImages
+from fedsap_app.data.names import normal_class
 from fedsap_app.data.partitioning.census import take_census
 from fedsap_app.data.partitioning.partitions import Partition, whole
-from fedsap_app.data.sources.catalogue import normal_class
 from fedsap_app.data.sources.listings import Reading
 from fedsap_app.data.sources.opening import open_source
+from fedsap_app.data.table import ImageTable
 from fedsap_app.evaluation.scores import Scores
 from fedsap_app.evaluation.warnings import site_warnings
 from fedsap_app.federation.client.owner import (
@@ -135,7 +135,7 @@ class RealSite(Site):
                     f"{self.name} leaves out {len(others)} of its classes, which data.classes does "
                     "not list; its own log names them."
                 )
-            say(printable(own.dataset.description or f"Read {settings.data.source}."))
+            say(printable(own.images.description or f"Read {settings.data.source}."))
             for note in take_census(own, settings, label_free).notes():
                 warn(note)
         images = self.images()
@@ -151,7 +151,7 @@ class RealSite(Site):
             notes.append(f"{self.name} ignores {ignored}, which a site sets for itself.")
         return notes
 
-    def _listed_images(self, own: Partition) -> tuple[ClientImages, list[str]]:
+    def _listed_images(self, own: Partition) -> tuple[ImageTable, list[str]]:
         """Those under names that may leave, and the other names."""
         data, is_noisy = self.settings.data, self.settings.privacy.epsilon is not None
         assert self.policy is not None
@@ -161,11 +161,11 @@ class RealSite(Site):
                 warn("Without a set window, each image of over 8 bits is scaled by itself.")
                 own = separate
         else:
-            classes = class_names.allowed_classes(own.dataset, data, self.policy)
+            classes = class_names.allowed_classes(own.images, data, self.policy)
         images, others = class_names.under_classes(own, classes, data, self.traits.label_free)
         if others:
             warn(printable(class_names.left_out_note(others)))
-        if own.dataset.classes and not (classes or self.traits.label_free):
+        if own.images.classes and not (classes or self.traits.label_free):
             raise Refusal("classes", NO_CLASS)
         return images, others
 

@@ -10,7 +10,6 @@ from fedsap_app.common.errors import InputError
 from fedsap_app.common.files import private_folder, write_atomically
 from fedsap_app.common.names import folder_name
 from fedsap_app.common.stored import RESTORE, read_stored
-from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.partitioning.census import skipped_note
 from fedsap_app.data.partitioning.partitions import partition
 from fedsap_app.data.sources.opening import open_source
@@ -63,7 +62,7 @@ class SimulatedSite(Site):
 
     def pin_images(self, node: NodeConfig, request: Request) -> list[str]:
         number = int(node["partition-id"])
-        return [] if number else skipped_note(self.images().skipped, most=10)
+        return [] if number else skipped_note(self.images().skipped, self.settings.data.source)
 
     @property
     def image_list(self) -> Path:
@@ -103,16 +102,16 @@ def _pin_all_clients(node: NodeConfig, request: Request) -> None:
         nodes, label_free = int(node.get("num-partitions", 1)), request.traits.label_free
         divided = partition(open_source(settings.data), settings, label_free, nodes)
         for number in range(len(divided.names)):
-            images = ClientImages.of(divided, divided.rows(number))
+            images = divided.table_of(divided.rows(number))
             write_atomically(run.client_state(number) / IMAGES, images.to_json(), durable=False)
         rows = divided.common_rows(settings.data.common_per_class, settings.seed)
-        write_atomically(state / COMMON, ClientImages.of(divided, rows).to_json())
+        write_atomically(state / COMMON, divided.table_of(rows).to_json())
         if label_free:
             everything = divided.revealed()
-            images = ClientImages.of(everything, everything.rows(0))
+            images = everything.table_of(everything.rows(0))
             write_atomically(state / POOLED, images.to_json())
         write_atomically(state / CLIENTS, json.dumps(divided.names))
-        write_atomically(state / CLASSES, json.dumps(divided.dataset.classes))
+        write_atomically(state / CLASSES, json.dumps(divided.images.classes))
 
 
 def _is_pinned(run: RunFolder) -> bool:

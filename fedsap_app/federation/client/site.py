@@ -20,8 +20,8 @@ from fedsap_app.common.stored import RESTORE, read_stored
 from fedsap_app.config.schema import Settings
 from fedsap_app.config.traits import Traits
 from fedsap_app.data.cache import cache_root
-from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.sources.opening import restore_arrays
+from fedsap_app.data.table import ImageTable
 from fedsap_app.federation.messages import Problem
 from fedsap_app.geometry.stand_ins import StandIns
 from fedsap_app.migrations.images import read_images
@@ -95,7 +95,7 @@ class Site:
         ledger = Ledger(self.records, self.policy) if self.records and self.policy else None
         return Sender(keys, self.policy, ledger)
 
-    def stand_ins(self, images: ClientImages) -> StandIns:
+    def stand_ins(self, images: ImageTable) -> StandIns:
         """The secret outlasts a run, so that two runs' models cannot be averaged to undo the move.
 
         A simulation's is in the cache, so that runs on one machine agree.
@@ -120,7 +120,7 @@ class Site:
         weights = None if blueprint.frozen and not blueprint.tuning else self.weights(blueprint)
         return build_network(blueprint, num_classes, weights)
 
-    def images(self, path: Path | None = None) -> ClientImages:
+    def images(self, path: Path | None = None) -> ImageTable:
         images = read_images(path or self.state / IMAGES)
         restore_arrays(images, self.settings.data)
         return images

@@ -18,7 +18,6 @@ from fedsap_app.config import plugins
 from fedsap_app.config.loading import override, presets
 from fedsap_app.config.registry import load_method, traits_of
 from fedsap_app.config.schema import Settings
-from fedsap_app.data.client_images import ClientImages
 from fedsap_app.data.partitioning.partitions import partition
 from fedsap_app.data.sources.opening import open_source
 from fedsap_app.federation.client import enrolment
@@ -67,8 +66,8 @@ def initial_arrays(context: Context) -> ArrayRecord:
     classes, shape = spelt_by_key(settings.data.classes, settings.data), None
     if not classes:
         divided = partition(open_source(settings.data), settings, False)
-        classes = divided.dataset.classes
-        shape = ClientImages.of(divided, divided.rows(0)).native_shape
+        classes = divided.images.classes
+        shape = divided.images.native_shape
     weights = locate_weights(name, settings.model.weights)
     blueprint = plan_model(settings.model, settings.data, request.traits, name, weights, shape)
     torch.default_generator.manual_seed(derive(settings.seed, "start"))

@@ -1,6 +1,7 @@
 """Finding out in seconds, before Ray starts, whether a simulation can run."""
 
 import socket
+from dataclasses import replace
 
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.hardware import choose_threads, count_gpus
@@ -9,11 +10,12 @@ from fedsap_app.config.plugins import look_in_working_directory
 from fedsap_app.config.privacy import check_sampler_is_installed
 from fedsap_app.config.registry import METHODS, load_method, traits_of
 from fedsap_app.config.schema import Settings
-from fedsap_app.data.dataset import TRAIN
+from fedsap_app.data.cache import check_cache
+from fedsap_app.data.names import aimed_classes, normal_class
 from fedsap_app.data.partitioning.census import nothing_shared, take_census
 from fedsap_app.data.partitioning.partitions import partition
-from fedsap_app.data.sources.catalogue import aimed_classes, normal_class
 from fedsap_app.data.sources.opening import namesake_warning, open_source
+from fedsap_app.data.table import TRAIN
 from fedsap_app.federation.engines.display import Display
 from fedsap_app.models import trained
 from fedsap_app.models.weights import locate_weights
@@ -29,10 +31,10 @@ def check_run(settings: Settings, display: Display) -> Settings:
         display.show(f"Warning: {warning}")
     display.status("Reading the data")
     divided = partition(open_source(settings.data), settings, traits.label_free)
-    if divided.dataset.description:
-        display.show(printable(divided.dataset.description))
-    aimed_classes(settings.target, settings.data, divided.dataset.classes)
-    normal_class(settings.target, settings.data, divided.dataset.classes)
+    if divided.images.description:
+        display.show(printable(divided.images.description))
+    aimed_classes(settings.target, settings.data, divided.images.classes)
+    normal_class(settings.target, settings.data, divided.images.classes)
     minimum = 1 if settings.privacy.epsilon else settings.data.share_minimum
     if traits.shares_only_statistics and divided.group_counts[..., TRAIN].max() < minimum:
         raise InputError(nothing_shared(minimum))
@@ -42,8 +44,8 @@ def check_run(settings: Settings, display: Display) -> Settings:
         if weights and not settings.model.pretrained and settings.model.weights:
             source = trained.describe(weights.tensors, name)
             trained.check_fit(source, settings.data.image_size, settings.model.features)
-    for warning in take_census(divided, settings, traits.label_free).warnings:
-        display.show(f"Warning: {printable(warning)}")
+    for warning in replace(take_census(divided, settings, traits.label_free), skipped=[]).notes():
+        display.show(f"Warning: {warning}")
     clients = len(divided.names)
     settings.model_copy(update={"clients": clients}).check_fits(traits)
     threads = 1 if settings.ray_address else choose_threads(settings.cohort_size(clients))
@@ -54,6 +56,7 @@ def check_machine(settings: Settings, progress: Progress | None = None) -> None:
     if progress and not progress.is_simulated:
         raise InputError("That run belongs to real sites. Add --superlink CONNECTION.")
     check_plugins(settings)
+    check_cache()
     if settings.privacy.epsilon:
         check_sampler_is_installed()
     if settings.tensorboard:

@@ -11,8 +11,8 @@ from fedsap_app.common.errors import InputError, RunError, listing
 from fedsap_app.common.events import say, warn
 from fedsap_app.common.names import fold, natural_order
 from fedsap_app.config.traits import Traits
+from fedsap_app.data.names import aimed_classes, class_key, normal_class, spelling
 from fedsap_app.data.partitioning.census import nothing_shared
-from fedsap_app.data.sources.catalogue import aimed_classes, class_key, normal_class, spelling
 from fedsap_app.data.window import spelt
 from fedsap_app.federation.checks import Rejected, read_body
 from fedsap_app.federation.messages import Enrolment, Request, pack

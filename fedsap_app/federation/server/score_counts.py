@@ -6,7 +6,7 @@ import torch
 
 from fedsap_app.common.tensors import Tensors
 from fedsap_app.config.schema import Settings
-from fedsap_app.data.sources.catalogue import aimed_classes
+from fedsap_app.data.names import aimed_classes
 from fedsap_app.evaluation.naming import no_calls
 from fedsap_app.evaluation.operating import no_counts
 from fedsap_app.federation.checks import Rejected, Update
