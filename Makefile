@@ -6,7 +6,7 @@ QUICK := tests/test_design.py tests/config tests/data tests/geometry tests/migra
 	tests/runs/test_damage.py tests/federation/test_strategy.py tests/tasks/test_arithmetic.py \
 	tests/federation/test_private_names.py
 
-.PHONY: run test quick lint install
+.PHONY: run test quick lowest lint install
 
 run: install
 	$(BIN)/fedsap run $(or $(ARGS),alone=true)
@@ -20,6 +20,14 @@ test: lint
 
 quick: lint
 	$(BIN)/pytest -n 2 --dist worksteal $(QUICK)
+
+# The quick tests, under the lowest versions that pyproject.toml allows.
+lowest: $(BIN)/pip
+	$(BIN)/pip install -q uv
+	$(BIN)/uv venv -q --clear --python $(BIN)/python $(VENV)/lowest
+	$(BIN)/uv pip install -q --python $(VENV)/lowest --resolution lowest-direct -e '.[dp,onnx]'
+	$(BIN)/uv pip install -q --python $(VENV)/lowest pytest pytest-xdist openpyxl
+	$(VENV)/lowest/bin/pytest -n 2 --dist worksteal $(QUICK) tests/inference/test_classifier.py
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

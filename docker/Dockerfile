@@ -20,8 +20,12 @@ RUN pip install --index-url "$TORCH_INDEX" "torch<2.15" "torchvision<0.30" \
     && pip install "/opt/fedsap[dp,hf]"
 USER 49999
 
-# PyPI's torch carries its own CUDA libraries. The host supplies the driver.
+# PyTorch carries its own CUDA libraries, and the host supplies the driver. For a driver before 580
+# or a card before Turing, add: --build-arg TORCH_INDEX=https://download.pytorch.org/whl/cu126
 FROM base AS cuda
-RUN pip install "/opt/fedsap[dp,hf]"
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+ARG TORCH_INDEX=https://pypi.org/simple
+RUN pip install --index-url "$TORCH_INDEX" "torch<2.15" "torchvision<0.30" \
+    && pip install "/opt/fedsap[dp,hf]"
+# The image has no compiler, which some of PyTorch's newer operators would call.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility TORCH_DISABLE_NATIVE_JIT=1
 USER 49999

@@ -8,15 +8,18 @@ import shutil
 import subprocess
 from dataclasses import dataclass
 from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 
 import psutil
 
 WORKERS_PER_GPU = 4
+STACKS_ANYWHERE = 2  # In a round, where `threads` is set: the numbers must not depend on the cores.
 MOST_THREADS = 8  # Small batches keep no more busy.
 WORKER_BYTES = 10**9  # PyTorch, resident images and a ResNet-18 in training.
 CUDA_WORKER_BYTES = 2 * 10**9
 RESERVED_BYTES = 2 * 10**9  # The server, Flower and Ray.
+OLDEST_CARD, BLACKWELL = 5.0, 10.0  # Compute capabilities. The CUDA 12.6 build lies between.
 CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -100,18 +103,22 @@ def describe_gpu(index: int) -> Gpu | None:
 
 def cuda_remedy(gpu: Gpu | None, build: str | None) -> str:
     """`build` is the CUDA version that PyTorch was built for."""
-    older = (
-        "pip install --force-reinstall torch torchvision --index-url "
-        "https://download.pytorch.org/whl/cu126"
-    )
+    versions = (f"{name}=={version(name).partition('+')[0]}" for name in ("torch", "torchvision"))
+    reinstall = f"pip install --force-reinstall {' '.join(versions)}"
     if build is None:
-        return "This PyTorch is a CPU build. Run: pip install --force-reinstall torch torchvision"
+        return f"This PyTorch is a CPU build. Run: {reinstall}"
+    capability, driver = (gpu.capability or 0, gpu.driver) if gpu else (0, 0)
+    older = f"{reinstall} --index-url https://download.pytorch.org/whl/cu126"
     is_13 = int(build.partition(".")[0]) >= 13
-    if gpu and is_13 and gpu.capability and gpu.capability < 7.5:
+    if 0 < capability < OLDEST_CARD:
+        return "No build of this PyTorch supports a card before Maxwell. Set device=cpu."
+    if is_13 and 0 < capability < 7.5:
         return f"Its CUDA {build} build needs a Turing card or newer. For this one, run: {older}"
-    if gpu and gpu.driver and gpu.driver < (least := 580 if is_13 else 525):
-        other = f", or run: {older}" if gpu.driver >= 525 else "."
-        return f"Its CUDA {build} build needs driver {least}, not {gpu.driver}. Install that{other}"
+    if 0 < driver < (least := 580 if is_13 else 525):
+        other = f", or run: {older}" if driver >= 525 and capability < BLACKWELL else "."
+        return f"Its CUDA {build} build needs driver {least}, not {driver}. Install that{other}"
+    if not is_13 and capability >= BLACKWELL:
+        return f"Its CUDA {build} build is too old for this card. With driver 580, run: {reinstall}"
     return "See with nvidia-smi whether the GPU is free and healthy."
 
 

@@ -104,9 +104,9 @@ class BlobCache:
     def find(self, keys: Iterable[str]) -> Iterator[tuple[str, bytes]]:
         wanted = list(keys)
         mark_used(self.path)
-        for start in range(0, len(wanted), 256):
+        for start in range(0, len(wanted), 64):
             with suppress(*self._tolerated):
-                yield from self._find(wanted[start : start + 256])
+                yield from self._find(wanted[start : start + 64])
 
     def store(self, entries: Mapping[str, bytes]) -> None:
         def insert(database: sqlite3.Connection) -> None:

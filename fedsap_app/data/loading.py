@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from itertools import accumulate, groupby
 from pathlib import Path
 
@@ -19,12 +20,12 @@ from fedsap_app.data.table import ImageTable, Pixels, file_and_frame
 CHUNK = 32
 
 
-def load_pixels(images: ImageTable, shape: Shape, threads: int = 1) -> Pixels:
-    """All images at `shape`. Files are decoded once, and then come from the cache."""
+def load_pixels(images: ImageTable, shape: Shape, threads: int = 1, keep: bool = True) -> Pixels:
+    """All images at `shape`. Files are decoded once, into the cache. `keep` is as for `cached`."""
     if images.store:
-        return decode_rows(images, range(len(images)), shape)
-    name = "pixels-{}x{}x{}".format(*shape)
-    return cached(images, name, shape, np.uint8, lambda r: decode_rows(images, r, shape), threads)
+        return decode_rows(images, range(len(images) if keep else 0), shape)
+    name, decode = "pixels-{}x{}x{}".format(*shape), partial(decode_rows, images, shape=shape)
+    return cached(images, name, shape, np.uint8, decode, threads, keep=keep)
 
 
 def decode_rows(images: ImageTable, rows: Sequence[int], shape: Shape) -> Pixels:

@@ -6,7 +6,7 @@ A running number repeats too, from class to class, but its images are no more al
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import PurePath
 from typing import NamedTuple
 
@@ -23,6 +23,8 @@ MOST_PAIRS, RIVALS = 400, 10
 NEARLY_AS_MANY = 0.85
 ALIKE = 0.65  # The chance that an image is nearer to one of its group than to another of its class.
 CERTAINTY = 4.0  # In standard errors.
+MOST_SCHEMES = 3
+Cell = tuple[str, int]  # A site and a class.
 Looks = Callable[[Indices], Sequence[np.ndarray]]  # Some descriptions [rows, any] of those rows.
 
 
@@ -49,7 +51,7 @@ SINGLE_FIELDS = [*(NamePart(start, start + 1) for start in range(1, 5)), NamePar
 
 
 class Finding(NamedTuple):
-    part: NamePart
+    names: list[str]  # Each file's group, or an empty string.
     is_certain: bool
 
 
@@ -82,17 +84,63 @@ def names_repeat(paths: Sequence[PurePath]) -> bool:
     return False
 
 
-def find_name_groups(
-    paths: Sequence[str], sites: Sequence[str], labels: Indices, looks: Looks
-) -> Finding | None:
-    """The part of the names that marks the widest groups, if any does."""
-    rows = _sample(paths)
-    sample = _Sample(
-        [paths[row] for row in rows],
-        [(sites[row], int(labels[row])) for row in rows],
-        lambda: looks(rows),
-    )
-    return sample.widest(PREFIXES) or sample.widest(SINGLE_FIELDS)
+def find_name_groups(paths: Sequence[str], cells: Sequence[Cell], looks: Looks) -> Finding | None:
+    """The widest groups that the paths mark, if they mark any."""
+    if names := _folders_of_people(paths, cells) or _names_shared_by_sites(paths, cells):
+        return Finding(names, True)
+    names, rows = [""] * len(paths), list(range(len(paths)))
+    for _ in range(MOST_SCHEMES):  # Files from several origins are named in several ways.
+        sample = np.array(rows)[_sample([paths[row] for row in rows])]
+        judged = _Sample(
+            [paths[r] for r in sample], [cells[r] for r in sample], partial(looks, sample)
+        )
+        if not (verdict := judged.widest(PREFIXES) or judged.widest(SINGLE_FIELDS)):
+            break
+        if not verdict.is_certain:
+            return (
+                Finding(names, True)
+                if any(names)
+                else Finding([*map(verdict.part.of, paths)], False)
+            )
+        for row in rows:
+            names[row] = verdict.name_of(paths[row])
+        rows = [row for row in rows if not names[row]]
+        if not rows:
+            break
+    return Finding(names, True) if any(names) else None
+
+
+def _folders_of_people(paths: Sequence[str], cells: Sequence[Cell]) -> list[str]:
+    """Each file's folder with a name like `patient17`, if those are many and hold most files."""
+    people = {}
+    for folder in {path.rpartition("/")[0] for path in paths}:
+        own = filter(
+            _names_a_person, ("_".join(_fields(f"{name}.png")) for name in folder.split("/"))
+        )
+        people[folder] = [*own, ""][0]
+    names = [people[path.rpartition("/")[0]] for path in paths]
+    is_usual = 2 * sum(map(bool, names)) > len(names)
+    is_many = len(set(names)) >= FEWEST_GROUPS
+    return names if is_usual and is_many and _divide_cells(names, cells) else []
+
+
+def _divide_cells(keys: Sequence[str], cells: Sequence[Cell]) -> bool:
+    """Whether the keys say more than which site or class a file is of."""
+    return len(set(zip(keys, cells, strict=True))) >= 1.5 * len(set(cells))
+
+
+def _names_shared_by_sites(paths: Sequence[str], cells: Sequence[Cell]) -> list[str]:
+    """The whole names, if most are ids that another site has too, in the same class."""
+    if len({site for site, _ in cells}) < 2:
+        return []
+    names = ["_".join(_fields(path)) for path in paths]
+    sites = Counter((name, label) for name, (_, label) in set(zip(names, cells, strict=True)))
+    ids = [
+        n
+        for (name, _), n in sites.items()
+        if re.search("[1-9][0-9]{3}", name) or _names_a_person(name)
+    ]
+    return names if 2 * sum(count for count in ids if count > 1) > len(paths) else []
 
 
 def _sample(paths: Sequence[str]) -> Indices:
@@ -100,52 +148,75 @@ def _sample(paths: Sequence[str]) -> Indices:
     return np.concatenate([run[:RUN_LENGTH] for run in np.array_split(order, RUNS)])
 
 
+class _Verdict(NamedTuple):
+    part: NamePart
+    is_certain: bool
+    names_people: bool = False
+    is_within_class: bool = False  # Each class numbers its own groups.
+
+    def name_of(self, path: str) -> str:
+        """The file's group. It is empty if the file is named in another way than most."""
+        key = self.part.of(path)
+        if not (_names_a_person(key) if self.names_people else re.search(r"\d", key)):
+            return ""
+        return f"{path.split('/')[-2]}/{key}" if self.is_within_class else key
+
+
 class _Sample:
-    """Some files, each with its cell, which is its site and its class."""
+    """Some files, each with its cell."""
 
     def __init__(
-        self,
-        paths: list[str],
-        cells: list[tuple[str, int]],
-        looks: Callable[[], Sequence[np.ndarray]],
+        self, paths: list[str], cells: list[Cell], looks: Callable[[], Sequence[np.ndarray]]
     ) -> None:
         self.paths, self.cells, self.looks = paths, cells, lru_cache(looks)
         self.by_cell = defaultdict(list)
         for row, cell in enumerate(cells):
             self.by_cell[cell].append(row)
 
-    def widest(self, parts: list[NamePart]) -> Finding | None:
+    def widest(self, parts: list[NamePart]) -> _Verdict | None:
         """A wider part has to show likeness beyond what the narrower one explains."""
-        keys = {part: tuple(part.of(path) for path in self.paths) for part in parts}
-        distinct = {values: part for part, values in keys.items()}
+        distinct = {tuple(part.of(path) for path in self.paths): part for part in parts}
         best, narrower = None, tuple(self.paths)
-        for values in sorted(distinct, key=lambda values: -len(set(values))):
-            found = self._judge(distinct[values], values, narrower)
-            if best and len(set(values)) > NEARLY_AS_MANY * len(set(narrower)):
-                found = found or Finding(distinct[values], best.is_certain)  # Too few to judge.
+        for keys in sorted(distinct, key=lambda keys: -len(set(keys))):
+            found = self._judge(distinct[keys], keys, narrower)
+            if best and len(set(keys)) > NEARLY_AS_MANY * len(set(narrower)):
+                found = found or best._replace(part=distinct[keys])  # Too few to judge.
             if found and (found.is_certain or not (best and best.is_certain)):
-                best, narrower = found, values
+                best, narrower = found, keys
         return best
 
     def _judge(
         self, part: NamePart, keys: Sequence[str], narrower: Sequence[str]
-    ) -> Finding | None:
-        members = defaultdict(list)
-        for row, key in enumerate(keys):
-            members[self.cells[row][0], key].append(row)
-        repeated = {k: rows for (_, k), rows in members.items() if k and len(rows) > 1}
-        sets = [rows for (_, key), rows in members.items() if key and len(rows) > 1]
-        if len(sets) < FEWEST_REPEATED or sum(map(len, sets)) < LEAST_SHARE * len(keys):
+    ) -> _Verdict | None:
+        repeated = [key for key, count in Counter(filter(None, keys)).items() if count > 1]
+        sets = self._sets(keys)
+        is_many = len(set(keys)) >= max(
+            FEWEST_GROUPS, 3 * len({label for _, label in self.by_cell})
+        )
+        if len(repeated) < FEWEST_REPEATED or not _divide_cells(keys, self.cells):
             return None
-        is_many = len(members) >= max(FEWEST_GROUPS, 3 * len(self.by_cell))
         if 2 * sum(map(_names_a_person, repeated)) > len(repeated):
-            return Finding(part, is_many)
+            return _Verdict(part, is_many, names_people=True)
+        if sum(map(len, sets)) < LEAST_SHARE * len(keys):
+            return None
         # A few values that every class has, such as exposures, cannot give a label away.
-        is_pure = 2 * sum(len({self.cells[r] for r in rows}) == 1 for rows in sets) > len(sets)
-        if not (is_many or is_pure) or not self._look_alike(sets, keys, narrower):
+        is_mixed = len(sets) > 1.5 * len(repeated)
+        is_numbering = all(re.fullmatch(r"(\D+_)?\d+", key) for key in repeated)
+        if (is_mixed and not (is_many or is_numbering)) or not self._look_alike(
+            sets, keys, narrower
+        ):
             return None
         are_ids = 2 * sum(bool(re.search(r"\d", key)) for key in repeated) > len(repeated)
-        return Finding(part, is_many and are_ids)
+        if is_mixed and not is_many:
+            return _Verdict(part, len(sets) >= FEWEST_GROUPS, is_within_class=True)
+        return _Verdict(part, is_many and are_ids)
+
+    def _sets(self, keys: Sequence[str]) -> list[list[int]]:
+        """The files that share a key and a cell, where those are several."""
+        members = defaultdict(list)
+        for row, key in enumerate(keys):
+            members[self.cells[row], key].append(row)
+        return [rows for (_, key), rows in members.items() if key and len(rows) > 1]
 
     def _look_alike(
         self, sets: list[list[int]], keys: Sequence[str], narrower: Sequence[str]

@@ -7,6 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from fedsap_app.common.streams import Inputs
 from fedsap_app.common.tensors import CPU
 from fedsap_app.config.schema import Settings
 from fedsap_app.data.names import normal_class
@@ -96,7 +97,7 @@ class Delivered:
         return self._scored(*parts)[0]
 
     @torch.no_grad()
-    def outputs(self, inputs: Tensor, centres: Tensor | None, parts: Parts | None) -> Outputs:
+    def outputs(self, inputs: Inputs, centres: Tensor | None, parts: Parts | None) -> Outputs:
         """What the stored model will give for these inputs."""
         features, logits = embed(self.network, inputs)
         far = torch.zeros(len(inputs))

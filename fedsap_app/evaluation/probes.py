@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fedsap_app.common.streams import Inputs
 from fedsap_app.common.tensors import Tensors
 from fedsap_app.config.schema import TrainSettings
 from fedsap_app.evaluation.scores import Representation
@@ -61,7 +62,7 @@ def assess(
         linear_probe=_score(probe, test),
         linear_probe_validation=_score(probe, validation),
         linear_probe_untrained=_score(baseline, _embedded(untrained, data.test)),
-        knn=accuracy(nearest_neighbours(train, test.inputs, classes), test.labels),
+        knn=accuracy(nearest_neighbours(train, test.inputs[:], classes), test.labels),
         fine_tuned_1=tuned[0],
         fine_tuned_10=tuned[1],
         uniformity=uniformity(sample),
@@ -75,7 +76,7 @@ def uniformity(features: Tensor) -> float:
 
 
 def linear_probe(features: Examples, classes: int, epochs: int) -> nn.Linear:
-    probe = nn.Linear(features.inputs.shape[1], classes)
+    probe = nn.Linear(len(features.inputs[0]), classes)
     optimiser = torch.optim.Adam(probe.parameters(), PROBE_LR, fused=True)
     for _ in range(epochs):
         for rows in torch.randperm(len(features)).split(PROBE_BATCH):
@@ -87,7 +88,7 @@ def linear_probe(features: Examples, classes: int, epochs: int) -> nn.Linear:
 
 def nearest_neighbours(known: Examples, features: Tensor, classes: int) -> Tensor:
     """Predictions from the 200 nearest by cosine, each voting with weight exp(cosine / 0.1)."""
-    gallery, predictions = F.normalize(known.inputs, dim=1), []
+    gallery, predictions = F.normalize(known.inputs[:], dim=1), []
     for part in F.normalize(features, dim=1).split(256):
         cosines, rows = (part @ gallery.T).topk(min(NEIGHBOURS, len(known)), dim=1)
         votes = part.new_zeros(len(part), classes)
@@ -137,7 +138,7 @@ def fine_tuned_accuracy(
 
 
 @torch.no_grad()
-def _fit_batch_norm(network: Network, inputs: Tensor) -> None:
+def _fit_batch_norm(network: Network, inputs: Inputs) -> None:
     """With its initial statistics an untrained encoder would be a weaker baseline than it is."""
     sample = inputs[evenly_spaced(len(inputs), STATISTICS_IMAGES)]
     for layer in network.modules():

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fedsap_app.common.streams import joined
 from fedsap_app.common.tensors import Tensors, prefixed, under
 from fedsap_app.evaluation.probes import ProbeOptions, assess
 from fedsap_app.evaluation.scores import Representation
@@ -62,7 +63,7 @@ class TwoViewLearner(FedAvgLearner):
         }
 
     def train(self, weights: Mapping[str, float]) -> dict[str, float]:
-        images = torch.cat([self.data.train.inputs, self.data.unlabelled])
+        images = joined(self.data.train.inputs, self.data.unlabelled)
         settings, options, count = self.training(), self.label_free, len(images)
         distort = Distortion(options.crop, options.flip, colour=options.colour)
         encoder, projector = self.network.encoder, self.projector.train()

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedsap_app.common.streams import selected
 from fedsap_app.common.tensors import Record, Tensors, stored_as
 from fedsap_app.federation.checks import Rejected, Update
 from fedsap_app.geometry.bank import Bank, class_sums
@@ -75,7 +76,7 @@ class FedPACLearner(PrototypeLearner):
     def train(self, weights: Mapping[str, float]) -> dict[str, float]:
         train = self.data.train
         shared = self.shareable[train.labels]
-        features, _ = embed(self.network, train.inputs[shared])
+        features, _ = embed(self.network, selected(train.inputs, shared))
         self.statistics = feature_statistics(features, train.labels[shared], self.num_classes)
         return fit_head_then_encoder(self, weights, epochs=1, lr=self.options.head_lr).metrics
 

@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from fedsap_app.common.streams import Inputs
+from fedsap_app.common.tensors import CPU
 from fedsap_app.models.network import Network, as_input
 from fedsap_app.models.tuning import TunedBlocks
 
-VALUES_PER_BATCH = {"cpu": 400_000, "cuda": 4_000_000}
+VALUES_ON_CPU, VALUES_ON_GPU = 400_000, 4_000_000  # In one batch.
 # For each tensor of inputs, its last two sets of features, with the adapters that made them.
 _remembered = WeakTensorKeyDictionary()
-_settled: ContextVar[tuple[Network, dict[Tensor, tuple[Tensor, Tensor]]] | None] = ContextVar(
+_settled: ContextVar[tuple[Network, dict[Inputs, tuple[Tensor, Tensor]]] | None] = ContextVar(
     "settled", default=None
 )
 
@@ -30,7 +32,7 @@ def settled(network: Network) -> Iterator[None]:
         _settled.reset(token)
 
 
-def embed(network: Network, inputs: Tensor) -> tuple[Tensor, Tensor]:
+def embed(network: Network, inputs: Inputs) -> tuple[Tensor, Tensor]:
     """Features and logits."""
     unchanging, known = _settled.get() or (None, {})
     if network is not unchanging:
@@ -41,7 +43,7 @@ def embed(network: Network, inputs: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @torch.no_grad()
-def _embed(network: Network, inputs: Tensor) -> tuple[Tensor, Tensor]:
+def _embed(network: Network, inputs: Inputs) -> tuple[Tensor, Tensor]:
     head = network.eval().head
     if not len(inputs):
         return head.weight.detach()[:0], head.weight.detach().T[:0]
@@ -52,7 +54,7 @@ def _embed(network: Network, inputs: Tensor) -> tuple[Tensor, Tensor]:
     return torch.cat([part[0] for part in parts]), torch.cat([part[1] for part in parts])
 
 
-def _tuned_features(encoder: TunedBlocks, inputs: Tensor) -> Tensor:
+def _tuned_features(encoder: TunedBlocks, inputs: Inputs) -> Tensor:
     """They are slow to compute, and all clients ask for the same ones of the common test images."""
     adapters = torch.cat([tensor.flatten() for tensor in encoder.state_dict().values()])
     known: list[tuple[Tensor, Tensor]] = _remembered.setdefault(inputs, [])
@@ -64,6 +66,6 @@ def _tuned_features(encoder: TunedBlocks, inputs: Tensor) -> Tensor:
     return features
 
 
-def _batches(inputs: Tensor) -> Iterator[Tensor]:
-    size = max(8, VALUES_PER_BATCH[inputs.device.type] // inputs[0].numel())
+def _batches(inputs: Inputs) -> Iterator[Tensor]:
+    size = max(8, (VALUES_ON_CPU if inputs.device == CPU else VALUES_ON_GPU) // inputs[0].numel())
     return map(as_input, inputs.split(size))

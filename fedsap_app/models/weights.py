@@ -112,15 +112,14 @@ def _download(name: str, file: str) -> Path:
 
     repository = name.removeprefix("hf/")
     try:
-        if name.startswith("timm/") and "." not in name:
-            repository = _timm_repository(name)
         cached = try_to_load_from_cache(repository, file)
+        if name.startswith("timm/") and not isinstance(cached, str):  # Some live elsewhere.
+            repository = _timm_repository(name)
+            cached = try_to_load_from_cache(repository, file)
         return Path(cached if isinstance(cached, str) else hf_hub_download(repository, file))
     except InputError:
         raise
     except Exception as error:  # The Hub's client raises many unrelated types.
-        if name.startswith("timm/"):
-            _timm_repository(name)  # A misspelt name is the likelier cause, and the better message.
         remedy = hub_remedy(error, "set model.weights to a local copy")
         raise InputError(f"Cannot get {file} for model.name={name}. {remedy}") from None
 
@@ -135,4 +134,4 @@ def _timm_repository(name: str) -> str:
     config = timm.get_pretrained_cfg(wanted)
     if config is None or not config.hf_hub_id:
         raise InputError(f"timm has no pretrained weights for {wanted}. Set model.weights=FILE.")
-    return str(config.hf_hub_id)
+    return str(config.hf_hub_id).partition("@")[0]

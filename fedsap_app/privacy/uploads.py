@@ -152,7 +152,7 @@ class Uploads:
             sigma = noise_scale(settings.privacy.epsilon, settings.privacy.delta)
             if self.sender.ledger and not any(folder.glob("[0-9]*.safetensors")):
                 self.sender.ledger.charge(self.sender.keys.experiment, sigma)
-            images = data.train.inputs, data.train.labels, data.train.units
+            images = data.train.inputs[:], data.train.labels, data.train.units
             shape = len(self.order.classes), settings.releases_matrix
             save_tensors(path, release(*images, *shape, sigma / divisor**0.5).tensors())
         return load_tensors(path)

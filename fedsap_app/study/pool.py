@@ -1,5 +1,7 @@
-"""Running many inline simulations side by side, each in a process of its own."""
+"""Running many inline simulations side by side, in a few processes."""
 
+import json
+import select
 import subprocess
 import sys
 import time
@@ -20,10 +22,48 @@ from fedsap_app.federation.engines.api import resume
 from fedsap_app.federation.engines.display import Display
 from fedsap_app.runs.folder import RunFolder
 from fedsap_app.study.plan import run_name
+from fedsap_app.study.worker import LOG
 
-LOG = "log.txt"
 FIRST_ROUNDS = 2  # The very first is slower than the rest.
-Active = dict[int, tuple[Settings, subprocess.Popen[bytes], int]]  # With its rounds at the start.
+Active = dict[int, tuple[Settings, int]]  # Each worker's run, with its rounds at the start.
+
+
+class _Worker:
+    """The other end of `worker.py`. After a failure, the next run gets a new process."""
+
+    def __init__(self, environment: dict[str, str]) -> None:
+        self.environment = environment
+        self.process: subprocess.Popen[bytes] | None = None
+
+    def begin(self, folder: Path) -> None:
+        self.process = self.process or subprocess.Popen(
+            [sys.executable, "-P", "-m", "fedsap_app.study.worker"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            bufsize=0,
+            env=self.environment,
+        )
+        assert self.process.stdin and self.process.stdout
+        self.answers = self.process.stdout
+        with suppress(BrokenPipeError):  # `failure` reports that.
+            self.process.stdin.write(f"{json.dumps(str(folder))}\n".encode())
+
+    def fileno(self) -> int:
+        return self.answers.fileno()
+
+    def failure(self) -> str:
+        """Why the run that has just ended failed. It is empty if the run finished."""
+        answer = self.answers.readline()
+        if failure := json.loads(answer) if answer else "its process ended, perhaps out of memory":
+            self.end()
+        return str(failure)
+
+    def end(self) -> None:
+        if self.process:
+            with self.process:
+                self.process.kill()
+        self.process = None
 
 
 @dataclass
@@ -63,34 +103,35 @@ class RunPool:
                 self.display.show(self._run_here(settings))
             elif name not in self._settled:
                 queue.append(settings)
-        if not queue:
-            return
+        if queue:
+            self._run_in_workers(queue)
+
+    def _run_in_workers(self, queue: list[Settings]) -> None:
         first = queue[0]
         gpus = 0 if first.device == "cpu" else count_gpus()
-        workers = Workers.plan(len(queue), first.num_threads, gpus, first.workers)
-        self.display.show(f"Starting {len(queue)} of them, with {workers.explain()}.")
+        plan = Workers.plan(len(queue), first.num_threads, gpus, first.workers)
+        self.display.show(f"Starting {len(queue)} of them, with {plan.explain()}.")
+        plugins = search_path() if any(settings.plugins for settings in queue) else {}
+        workers = [_Worker(gpu_environment(slot, gpus) | plugins) for slot in range(plan.count)]
         active: Active = {}
         try:
             while queue or active:
-                for slot in set(range(workers.count)) - set(active):
-                    if queue:
-                        settings = queue.pop(0)
-                        before = len(self.folder(settings).read_metrics())
-                        active[slot] = settings, self._start(settings, slot, gpus), before
-                time.sleep(0.5)
-                for slot, (settings, process, before) in list(active.items()):
-                    has_ended = process.poll() is not None
+                for slot in sorted(set(range(plan.count)) - set(active))[: len(queue)]:
+                    folder = self._created(settings := queue.pop(0))
+                    active[slot] = settings, len(folder.read_metrics())
+                    workers[slot].begin(folder.path)
+                ready = select.select([workers[slot] for slot in active], [], [], 1.0)[0]
+                for slot, (settings, before) in list(active.items()):
                     self._tell_rounds(settings, before)
-                    if has_ended:
+                    if workers[slot] in ready:
                         del active[slot]
-                        verdict = self._settle(settings, process.returncode, before)
+                        verdict = self._settle(settings, workers[slot].failure(), before)
                         self.display.show(f"{verdict} {self._time_left(active)}")
                 self._tell_duration(active)
                 self.display.status(self._time_left(active))
         finally:
-            for _, process, _ in active.values():
-                process.kill()
-                process.wait()
+            for worker in workers:
+                worker.end()
 
     def _created(self, settings: Settings) -> RunFolder:
         folder = self.folder(settings)
@@ -109,25 +150,13 @@ class RunPool:
         self._tell_rounds(settings, 0)
         return f"Failed: {name}." if name in self.failures else f"Finished {name}."
 
-    def _start(self, settings: Settings, slot: int, gpus: int) -> subprocess.Popen[bytes]:
-        folder = self._created(settings)
-        with (folder.path / LOG).open("wb") as log:
-            return subprocess.Popen(
-                [sys.executable, "-P", "-m", "fedsap_app", "resume", folder.path],
-                env={**gpu_environment(slot, gpus), **(search_path() if settings.plugins else {})},
-                stdout=log,
-                stderr=log,
-            )
-
-    def _settle(self, settings: Settings, status: int, before: int) -> str:
+    def _settle(self, settings: Settings, failure: str, before: int) -> str:
         name, folder = run_name(settings), self.folder(settings)
         self._settled[name] = settings.num_rounds
         self._rounds_run += len(folder.read_metrics()) - before
-        if status == 0:
+        if not failure:
             return f"Finished {name}."
-        lines = (folder.path / LOG).read_text(errors="replace").splitlines()
-        reason = next((line for line in reversed(lines) if "Error" in line), f"status {status}")
-        self.failures[name] = reason.removeprefix("Error: ")
+        self.failures[name] = failure
         return f"Failed: {name}; see {folder.path / LOG}."
 
     def _tell_rounds(self, settings: Settings, before: int) -> None:
@@ -143,19 +172,17 @@ class RunPool:
         """Once, from the first rounds, since a run may take hours to finish."""
         if self._has_told_duration or self._rounds_run or not active:
             return
-        begun = [(self.folder(s).read_metrics(), before) for s, _, before in active.values()]
+        begun = [(self.folder(s).read_metrics(), before) for s, before in active.values()]
         if all(len(rows) >= before + FIRST_ROUNDS for rows, before in begun):
             pace = fmean(rows[-1]["seconds"] for rows, _ in begun) / len(active)
             done = sum(self._settled.values()) + sum(len(rows) for rows, _ in begun)
             rounds = max(self.rounds_planned - done, 0)
-            starting = time.monotonic() - self._started - sum(r["seconds"] for r in begun[0][0])
-            runs = rounds // next(iter(active.values()))[0].num_rounds
-            left = timedelta(seconds=round(rounds * pace + runs * max(starting, 0) / len(active)))
+            left = timedelta(seconds=round(rounds * pace))
             self.display.show(f"At the pace of the first rounds, the rest will take {left}.")
             self._has_told_duration = True
 
     def _time_left(self, active: Active) -> str:
-        begun = [(len(self.folder(s).read_metrics()), before) for s, _, before in active.values()]
+        begun = [(len(self.folder(s).read_metrics()), before) for s, before in active.values()]
         run = self._rounds_run + sum(now - before for now, before in begun)
         left = self.rounds_planned - sum(self._settled.values()) - sum(now for now, _ in begun)
         if run <= 0:

@@ -1,17 +1,15 @@
-"""A client's images as tensors that stay in memory: pixels, or a frozen encoder's features."""
+"""A client's images as what its network takes: pixels, or a frozen encoder's features."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
-from fedsap_app.common.errors import InputError
+from fedsap_app.common.streams import Inputs, selected
 from fedsap_app.data.table import UNLABELLED, ImageTable
 from fedsap_app.geometry.folds import Samples
 from fedsap_app.geometry.stand_ins import StandIns
-from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.embedding import embed
 from fedsap_app.models.network import Network
 from fedsap_app.tasks.kinds import task_of
@@ -21,7 +19,7 @@ from fedsap_app.training.inputs import Patches, TunedPatches
 
 @dataclass(frozen=True)
 class Examples:
-    inputs: Tensor
+    inputs: Inputs
     labels: Tensor  # Class numbers [images], or with several labels, marks [images, labels].
     group_numbers: Tensor | None = None  # None makes each image a group of its own.
     unit_numbers: Tensor | None = None  # As `ImageTable.units`; None likewise.
@@ -53,7 +51,7 @@ class ClientData:
     validation: Examples
     test: Examples
     # Inputs alone. Labels that a benchmark has hidden are not here.
-    unlabelled: Tensor = field(default_factory=lambda: torch.empty(0))
+    unlabelled: Inputs = field(default_factory=lambda: torch.empty(0))
     group_counts: Tensor | None = None  # Of each class in `train`, where images have groups.
     stand_ins: StandIns = field(default_factory=StandIns)
     # With `Patches`, the inputs are empty until they are read from those.
@@ -63,7 +61,7 @@ class ClientData:
     def of(
         cls,
         images: ImageTable,
-        inputs: Tensor,
+        inputs: Inputs,
         classes: Sequence[str],
         stand_ins: StandIns | None = None,
         patches: Patches | None = None,
@@ -72,12 +70,12 @@ class ClientData:
         labels, splits = torch.from_numpy(images.targets(classes)), torch.tensor(images.splits)
         groups, units = (torch.tensor(n, dtype=torch.int64) for n in (images.groups, images.units))
         train, validation, test = (
-            Examples(inputs[rows], labels[rows], groups[rows], units[rows])
+            Examples(selected(inputs, rows), labels[rows], groups[rows], units[rows])
             for rows in (splits == split for split in range(3))
         )
         outputs = max(train.task.outputs(len(classes)), 1)
         counts = train.task.group_counts(train.labels, train.groups, outputs)
-        unlabelled = inputs[splits == UNLABELLED]
+        unlabelled = selected(inputs, splits == UNLABELLED)
         return cls(train, validation, test, unlabelled, counts, stand_ins or StandIns(), patches)
 
     def storable_features(self, network: Network) -> Tensor:
@@ -108,18 +106,3 @@ class ClientData:
 def hidden_labels(images: ImageTable, classes: Sequence[str]) -> Tensor:
     """The truth about the unlabelled images, for scoring guesses; −1 where nobody knows it."""
     return torch.from_numpy(images.targets(classes))[torch.tensor(images.splits) == UNLABELLED]
-
-
-def check_fits(images: ImageTable, blueprint: Blueprint, limit_gb: float) -> None:
-    size = (
-        len(images)
-        * math.prod(blueprint.input_shape)
-        * (4 if blueprint.is_precomputed else 1)
-        / 1e9
-    )
-    if size > limit_gb:
-        raise InputError(
-            f"{len(images)} images need {size:.1f} GB of memory, over data.resident-gb="
-            f"{limit_gb}. Lower data.image-size, raise data.resident-gb, or use a frozen encoder "
-            "with model.rank=0."
-        )

@@ -1,6 +1,7 @@
 """From a client's images to its inputs: pixels, or what a frozen encoder makes of them."""
 
 import hashlib
+import math
 import os
 import socket
 import threading
@@ -15,6 +16,8 @@ from filelock import FileLock
 from torch import Tensor
 
 from fedsap_app.common.hardware import count_cores, total_memory
+from fedsap_app.common.streams import Inputs, Stream
+from fedsap_app.config.schema import DataSettings
 from fedsap_app.data.cache import cache_root
 from fedsap_app.data.loading import cached, decode_rows, load_pixels
 from fedsap_app.data.table import TRAIN, ImageTable
@@ -27,6 +30,7 @@ from fedsap_app.models.weights import Weights
 
 BYTES_PER_BATCH = 10**9  # At most, for the activations of a large encoder.
 IMAGES_AT_ONCE = 32
+RESIDENT_GB = DataSettings().resident_gb
 Progress = Callable[[int, int], None]
 
 
@@ -57,7 +61,7 @@ class TunedPatches:
     """The tokens of a client's training images, as an encoder with adapters gives them."""
 
     encoder: TunedThroughParts
-    inputs: Tensor
+    inputs: Inputs
 
     def rows(self, split: int) -> Tensor:
         assert split == TRAIN
@@ -80,16 +84,29 @@ def load_inputs(
     device: torch.device,
     cores: int | None = None,
     progress: Progress | None = None,
-) -> tuple[Tensor, int]:
+    resident_gb: float = RESIDENT_GB,
+) -> tuple[Inputs, int]:
     """A client's inputs on the CPU, and how many images the encoder had to compute.
 
-    Patches only go into the cache, where `Patches` finds them.
+    Pixels or activations of over `resident_gb` only go into the cache, and come as a `Stream`.
+    So do patches, where `Patches` finds them.
     """
-    if not blueprint.is_precomputed:
-        return torch.from_numpy(load_pixels(images, blueprint.shape, cores or _usable_cores())), 0
-    keep = not blueprint.patches
-    inputs, count = _encoded(images, blueprint, weights, device, cores, progress, keep)
-    return inputs if keep else torch.zeros(len(images), 0), count
+
+    def load(some: ImageTable, keep: bool, progress: Progress | None = None) -> tuple[Tensor, int]:
+        if blueprint.is_precomputed:
+            return _encoded(some, blueprint, weights, device, cores, progress, keep)
+        pixels = load_pixels(some, blueprint.shape, cores or _usable_cores(), keep)
+        return torch.from_numpy(pixels), 0
+
+    shape = blueprint.input_shape
+    size = len(images) * math.prod(shape) * (4 if blueprint.is_precomputed else 1)
+    streams = len(shape) > 1 and size > resident_gb * 1e9
+    inputs, count = load(images, not (streams or blueprint.patches), progress)
+    if streams:
+        return Stream(
+            lambda rows: load(images.subset(rows), True)[0], torch.arange(len(images))
+        ), count
+    return torch.zeros(len(images), 0) if blueprint.patches else inputs, count
 
 
 def _usable_cores() -> int:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from fedsap_app.common.streams import Stream
 from fedsap_app.common.tensors import Tensors
 from fedsap_app.config.schema import TrainSettings
 from fedsap_app.execution.executor import execute
@@ -97,11 +98,25 @@ def fit(
         for _ in range(settings.epochs):
             columns = draw_epoch(len(examples), settings, guesses)
             draws[:] = into_batches(columns, settings, examples.labels.device)
-            yield (gather(draw, examples, guesses) for draw in draws)
+            yield _gathered(draws, columns[0], examples, guesses)
 
     step = Step(objective, settings, {"cross_entropy": 1.0, **(weights or {})}, clip)
     descent = execute(step, epochs())
     return Fit.of(descent.metrics, descent.features, draws, examples)
+
+
+def _gathered(
+    draws: Sequence[Draw], order: Tensor, examples: Examples, guesses: PseudoLabels | None
+) -> Iterator[Parts]:
+    """An epoch's batches. `order` has their rows on the CPU, so that a stream can read ahead."""
+    if not isinstance(examples.inputs, Stream):
+        yield from (gather(draw, examples, guesses) for draw in draws)
+        return
+    sizes = [len(draw[0]) for draw in draws]
+    batches = examples.inputs.batches(order[: sum(sizes)].split(sizes))
+    for (rows, *rest), inputs in zip(draws, batches, strict=True):
+        places = torch.arange(len(rows), device=rows.device)
+        yield gather([places, *rest], Examples(inputs, examples.labels[rows]), guesses)
 
 
 def draw_epoch(

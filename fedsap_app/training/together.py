@@ -3,10 +3,12 @@
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import accumulate
+from typing import cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from fedsap_app.common.streams import Stream
 from fedsap_app.execution.checking import given_up
 from fedsap_app.execution.stack import STACKABLE, STACKING, Stack, check_stacking
 from fedsap_app.execution.stacked import execute_stacked
@@ -25,6 +27,8 @@ def can_train_together(learners: Sequence[Learner]) -> bool:
     """For clients with one blueprint. A process tries each blueprint against plain PyTorch."""
     blueprint, device = learners[0].network.blueprint, learners[0].device
     if len(learners) < 2 or blueprint.name not in STACKABLE or blueprint.frozen:
+        return False
+    if any(isinstance(learner.data.train.inputs, Stream) for learner in learners):
         return False
     if STACKING not in given_up and (blueprint, device) not in _checked:
         _checked.add((blueprint, device))
@@ -89,5 +93,8 @@ def _layers(network: Network) -> list[nn.Module]:
 
 def _joined(parts: Sequence[Examples]) -> tuple[Examples, list[int]]:
     """All the examples as one set, and the row at which each part starts."""
-    inputs, labels = torch.cat([p.inputs for p in parts]), torch.cat([p.labels for p in parts])
+    inputs, labels = (
+        torch.cat([cast(Tensor, p.inputs) for p in parts]),
+        torch.cat([p.labels for p in parts]),
+    )
     return Examples(inputs, labels), [0, *accumulate(map(len, parts[:-1]))]

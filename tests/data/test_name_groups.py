@@ -85,6 +85,55 @@ def test_a_few_like_sets_are_asked_about_and_the_advice_gives_them(tmp_path):
     assert is_grouped_as(suggested(text)[0], truth)
 
 
+def test_files_that_are_named_in_another_way_are_not_taken_for_one_group(tmp_path):
+    truth = write_cases(tmp_path, "person{case}_virus_{all}.png", draw=unlike)
+    truth |= {str(put(tmp_path / f"a/IMG_{n}.png", unlike(n, 9))): n for n in range(1000, 1040)}
+    assert is_grouped_as(divided(tmp_path).images, truth)
+
+
+def test_groups_whose_numbers_restart_in_each_class(tmp_path):
+    truth = {}
+    for label, track, frame in np.ndindex(4, 6, 5):
+        path = tmp_path / f"sign{label}" / f"{track:05}_{frame:05}.png"
+        truth[str(put(path, stained(6 * label + track, frame)))] = label, track
+    assert is_grouped_as(divided(tmp_path).images, truth)
+
+
+def test_people_who_are_the_sites_are_no_groups(tmp_path):
+    for person, n in np.ndindex(12, 8):
+        put(
+            tmp_path / f"subject{person}" / "ab"[n % 2] / f"subject{person}_{n}.png",
+            unlike(person, n),
+        )
+    assert len(set(divided(tmp_path, {"data.layout": "site-class"}).images.groups)) == 96
+
+
+def test_one_id_at_two_sites_is_one_group(tmp_path):
+    truth = {}
+    for side, part in np.ndindex(2, 30):
+        path = tmp_path / ("top", "side")[side] / "ab"[part % 2] / f"SN{7000 + part}.png"
+        truth[str(put(path, unlike(part, side)))] = part
+    assert is_grouped_as(divided(tmp_path).images, truth)
+
+
+@pytest.mark.parametrize("where", ["folder", "second table", "serial"])
+def test_groups_beside_a_table_of_labels_are_not_passed_over(tmp_path, where):
+    name = "patient{case:05}/study{n}/view.png" if where == "folder" else "{all}.png"
+    truth = write_cases(tmp_path, name, draw=unlike)
+    rows = [
+        f"{path},{case % 2},{case if where == 'serial' else ''}" for path, case in truth.items()
+    ]
+    (tmp_path / "t.csv").write_text("\n".join(["path,label,serial_number", *rows]))
+    if where == "second table":
+        rows = [f"{path},{case}" for path, case in truth.items()]
+        (tmp_path / "people.csv").write_text("\n".join(["image,patient_id", *rows]))
+    images = divided(tmp_path, {"data.labels": "t.csv"}).images
+    if where == "serial":
+        assert "data.columns.group=serial_number" in images.notes[-1]
+    else:
+        assert is_grouped_as(images, truth)
+
+
 def test_inferred_groups_decide_nothing_under_noise(tmp_path):
     write_cases(tmp_path, "{case}_{n}.png")
     noisy = {"privacy.epsilon": 4}

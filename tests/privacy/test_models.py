@@ -82,8 +82,8 @@ def test_a_sites_model_lists_no_file_and_evaluate_still_knows_them(nodes, sites,
     held = b"".join(path.read_bytes() for path in model.resolve().glob("*.*"))
     assert len(held) > 1000
     assert not [text for text in (str(sites), ".png", *images.refs) if text.encode() in held]
-    assert Classifier(model).evaluate(sites / "a").training_images_left_out == images.splits.count(
-        0
+    assert Classifier(model).evaluate(sites / "a").training_images_left_out == len(
+        images.rows_in(0)
     )
     copy = Classifier(shutil.copytree(model, tmp_path / "passed/on/model"))
     assert "is not here" in copy.evaluate(sites / "a").notes[-1]

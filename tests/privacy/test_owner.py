@@ -185,7 +185,7 @@ def test_a_patients_images_weigh_as_one_in_a_release(sites, nodes, tmp_path):
     run = NOISY | UNMASKED | {"privacy.epsilon": 10**6}
     sent = to_tensors(arrays_of(watched(lone(nodes, budget=10**6), tmp_path / "run", run)["a"][1]))
     images = read_images(next(tmp_path.glob("state/a/2*/share.json")))
-    assert sent["counts"].sum() == pytest.approx(images.splits.count(TRAIN) / 3, abs=0.1)
+    assert sent["counts"].sum() == pytest.approx(len(images.rows_in(TRAIN)) / 3, abs=0.1)
 
 
 def test_noise_is_no_way_around_the_other_rules(nodes, tmp_path):

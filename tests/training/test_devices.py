@@ -60,6 +60,10 @@ def test_a_site_that_falls_to_the_cpu_says_so_to_its_owner_and_the_operator(
         (470, None, "12.6", "needs driver 525, not 470"),
         (580, 8.6, None, "CPU build"),
         (580, 7.5, "13.0", "free and healthy"),
+        (570, 12.0, "13.0", "not 570. Install that."),
+        (580, 12.0, "12.6", "too old for this card"),
+        (470, 3.5, "13.0", "Set device=cpu"),
+        (580, 6.1, "13.0", f"torch=={torch.__version__.partition('+')[0]} torchvision=="),
     ],
 )
 def test_the_remedy_fits_the_card_and_the_driver(driver, capability, build, words):

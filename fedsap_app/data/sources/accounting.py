@@ -20,6 +20,7 @@ from fedsap_app.data.sources.masks import look_like_masks, names_masks, stem_of
 from fedsap_app.data.sources.mentions import Mention, OtherFiles
 from fedsap_app.data.sources.structure import words_of
 from fedsap_app.data.sources.tables import MAX_BYTES, Table, read_sidecars
+from fedsap_app.data.table import SPLIT_WORDS
 
 WRITE_A_TABLE = "Write a table with the columns path and label, and name it in data.labels."
 # Cameras, editors and maps keep these beside an image. They say nothing of its class.
@@ -36,7 +37,7 @@ def account_for_files(found: Listing, others: OtherFiles) -> Listing:
     """Raises `InputError` unless the folders are the only reading that the files allow."""
     labels = {entry.path: fold(entry.label) for entry in found.entries}
     remedy = ""
-    if len(set(labels.values())) > 1:
+    if len(set(labels.values()) - SPLIT_WORDS.keys()) > 1:
         layout = "site-class" if found.guesses_sites else "class"
         remedy = f" To go by the folders, set data.layout={layout}."
     for ending, paired in others.paired.items():

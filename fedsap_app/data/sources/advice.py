@@ -1,6 +1,7 @@
 """Listing a source's files, or else saying which settings would. Each suggestion is tried first."""
 
 import shlex
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
@@ -140,6 +141,8 @@ def _tried(reading: Reading, changes: Changes) -> Listing | InputError:
         return error
     names = _classes(found, data)
     is_plausible = found.has_classes or (data.is_multi_label and names)
+    sizes = Counter(name for entry in found.entries for name in entry.class_names)
+    is_plausible = is_plausible and 2 * sum(size == 1 for size in sizes.values()) <= len(sizes)
     if not is_plausible or len(found.entries) < max(found.left_out, len(names) + 1):
         return InputError(found.doubt or f"That would give the classes {listing(names, 4)}.")
     return found

@@ -1,6 +1,7 @@
 """Recognising what a table's columns hold. Only a title, or a one-hot form, marks the labels."""
 
 import re
+import shlex
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -143,6 +144,19 @@ def plain_group_column(table: Table, used: set[int | None]) -> int | None:
         "together, as a patient's do, and those must not be both trained and tested on. Set "
         "data.columns.group to the column that does, or data.columns.group= if none does."
     )
+
+
+def about_repeated_ids(table: Table, used: set[int | None]) -> str | None:
+    """A note on the first column, apart from those `used`, with ids that several images share."""
+    for column, title in enumerate(table.header):
+        if column in used or not {"id", "serial", "lot", "batch", "barcode"} & {*words_of(title)}:
+            continue
+        if FEWEST_VALUES <= len({row[column] for _, row in table.rows}) <= len(table.rows) / 1.5:
+            return (
+                f"Several images share each {title}. If those belong together, set "
+                f"{shlex.quote(f'data.columns.group={title}')}, or the figures will be too high."
+            )
+    return None
 
 
 def with_groups(

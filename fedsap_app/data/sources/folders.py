@@ -188,15 +188,23 @@ def _doubt_about_names(
             "classes. Give a table with data.labels=FILE, or set data.layout=class if those are "
             "the classes."
         )
-    if (
-        any(e.label == root.name and e.path.parent != root / root.name for e in entries)
-        and len(classes) > 1
-    ):
-        return f"{root / root.name} may be a second copy. Set data.exclude={root.name} {settle}"
+    if copy := _second_copy(root, plain):
+        relative = copy.relative_to(root).as_posix()
+        return f"{copy} may be a second copy. Set data.exclude={relative} {settle}"
     for parts, as_class in _plain(set(plain), 1).items():
         if classes and as_class != plain[parts]:
             folder = root.joinpath(*parts)
             return f"{folder} may or may not be a class. Set data.exclude={parts[-1]} {settle}"
+    return None
+
+
+def _second_copy(root: Path, folders: Iterable[Folders]) -> Path | None:
+    """A folder with its parent's name, which holds folders like those beside it."""
+    children = children_of(folders)
+    for parent, names in children.items():
+        own = (root.name, *parent)[-1]
+        if own in names and children.get((*parent, own), set()) & names:
+            return root.joinpath(*parent, own)
     return None
 
 

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -69,13 +70,17 @@ class Reading:
             tables = self._conventional()
         if tables:
             found = self.with_splits(self._by_pattern(self._from_tables(tables)), tables)
+            if not (self.most_rows or any(entry.group for entry in found.entries)):
+                found = self.with_groups(found, tables)
         else:
             found = self.with_groups(self.with_splits(self._from_paths(), []))
         idle = [each for each in data.exclude if each not in self.locator.tree.used_patterns]
         return found.noting(f"data.exclude={listing(idle)} matches nothing.") if idle else found
 
-    def with_groups(self, found: Listing) -> Listing:
-        tables = (mention.table for mention in self.others.mentions())
+    def with_groups(self, found: Listing, used: Sequence[Table] = ()) -> Listing:
+        """From any table that lies about, apart from those `used`."""
+        paths = [path for path in self.others.files if path not in {t.path for t in used}]
+        tables = (mention.table for mention in self.others.mentions(paths))
         return with_groups(found, tables, self.locator, self.data.columns.group)
 
     def with_splits(self, found: Listing, used: list[Table]) -> Listing:

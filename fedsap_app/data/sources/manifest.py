@@ -17,7 +17,7 @@ from fedsap_app.data.sources.classes import (
     read_labels,
     read_names,
 )
-from fedsap_app.data.sources.columns import plain_group_column
+from fedsap_app.data.sources.columns import about_repeated_ids, plain_group_column
 from fedsap_app.data.sources.entries import Entry, Listing
 from fedsap_app.data.sources.locating import Locator, split_of
 from fedsap_app.data.sources.tables import IMAGE_NAME, Table, read_table
@@ -90,8 +90,10 @@ class Manifest:
         if sites := sorted(self.bare_sites & {entry.site for entry in entries}):
             of = f" for {listing(sites)}" if any(sites) else ""
             found = found.noting(f"{table.path} has no label{of}, so those images are unlabelled.")
-        note = about_gaps(table, label_columns, self.data)
-        return found.noting(note) if note else found
+        notes = [about_gaps(table, label_columns, self.data)]
+        if self.roles["group"] is None and self.data.columns.group is None:
+            notes.append(about_repeated_ids(table, {*label_columns, *self.roles.values()}))
+        return replace(found, notes=(*found.notes, *filter(None, notes)))
 
     def _roles(self, label_columns: list[int]) -> dict[str, int | None]:
         columns = self.data.columns

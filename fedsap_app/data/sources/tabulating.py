@@ -20,7 +20,7 @@ from fedsap_app.data.marks import (
     rarest_labels,
     with_the_rest_absent,
 )
-from fedsap_app.data.name_groups import NamePart, find_name_groups
+from fedsap_app.data.name_groups import find_name_groups
 from fedsap_app.data.names import class_key, idle_aliases, site_key, spelling, whole_number
 from fedsap_app.data.sources.entries import Entry, Listing
 from fedsap_app.data.sources.opened_files import OpenedFiles
@@ -121,28 +121,27 @@ def _with_groups_from_names(table: ImageTable, files: OpenedFiles, asks: bool) -
     rows = np.flatnonzero(table.group_names == "")
     if 2 * len(rows) <= len(table):
         return table
-    paths, sites = table.origins[rows].tolist(), table.sites[rows].tolist()
-    found = find_name_groups(paths, sites, table.labels[rows], lambda r: files.looks(rows[r]))
-    parts = list(map(found.part.of, paths)) if found else []
-    if not found or len(set(zip(parts, table.copies[rows], strict=True))) == len(set(parts)):
-        return table  # Or they are only the copies, which are groups already.
+    paths = table.origins[rows].tolist()
+    cells = list(zip(table.sites[rows].tolist(), table.labels[rows].tolist(), strict=True))
+    found = find_name_groups(paths, cells, lambda some: files.looks(rows[some]))
+    if not found:
+        return table
+    named = {(n, copy) for n, copy in zip(found.names, table.copies[rows], strict=True) if n}
+    if len(named) == len(dict(named)):  # They are only the copies, which are groups already.
+        return table
     if not found.is_certain:
         if asks:
-            raise MayBeGroups(dict(zip(map(Path, paths), parts, strict=True)))
+            raise MayBeGroups(dict(zip(map(Path, paths), found.names, strict=True)))
         return table
     names = table.group_names.astype(object)
-    names[rows] = parts
-    grouping = _about_name_part(found.part, paths)
+    names[rows] = found.names
+    name, path = min(pair for pair in zip(found.names, paths, strict=True) if pair[0])
+    grouping = (
+        f"They are from the paths, such as {name} for {Path(path).name}. If those do not belong "
+        "together, set data.columns.group= to nothing."
+    )
     return replace(
         table, group_names=names.astype(str), grouping=grouping, groups_are_inferred=True
-    )
-
-
-def _about_name_part(part: NamePart, paths: list[str]) -> str:
-    path = min(paths)
-    return (
-        f"They are from the file names, such as {part.of(path)} in {Path(path).name}. If those do "
-        "not belong together, set data.columns.group= to nothing."
     )
 
 

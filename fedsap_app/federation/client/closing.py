@@ -15,6 +15,7 @@ from fedsap_app.common.errors import InputError
 from fedsap_app.common.events import Pace
 from fedsap_app.common.files import write_atomically
 from fedsap_app.common.names import site_label
+from fedsap_app.common.streams import joined, selected
 from fedsap_app.common.tensors import Tensors, prefixed, save_tensors
 from fedsap_app.data.name_groups import part_that_gives
 from fedsap_app.data.table import TEST, UNLABELLED, VALIDATION, ImageTable
@@ -266,12 +267,14 @@ def _keep_for_drift(finals: FinalClassifiers, model: Delivered, centres: Tensor 
     if images.store:  # An array's pixels are in the cache.
         return
     rows = np.concatenate([images.rows_in(split) for split in (VALIDATION, TEST)])
-    inputs = torch.cat([data.validation.inputs, data.test.inputs])
+    inputs = joined(data.validation.inputs, data.test.inputs)
     if not images.has_labels:
         rows, inputs = images.rows_in(UNLABELLED), data.unlabelled
     with suppress(InputError):  # There are too few, or they have gone already.
         chosen = one_of_each(images.groups[rows], "")
-        outputs = model.outputs(inputs[chosen], centres, _parts_of(finals, model))
+        outputs = model.outputs(
+            selected(inputs, torch.tensor(chosen)), centres, _parts_of(finals, model)
+        )
         keep_reference(
             finals.client.site.state, images, rows[chosen], outputs, finals.client.blueprint.shape
         )

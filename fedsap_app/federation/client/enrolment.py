@@ -22,7 +22,6 @@ from fedsap_app.privacy.noise import noise_scale
 from fedsap_app.runs.progress import Profile
 from fedsap_app.tasks.kinds import task_of
 from fedsap_app.training.devices import choose_device, gpu_problem
-from fedsap_app.training.examples import check_fits
 from fedsap_app.training.inputs import load_inputs
 
 _sizes: dict[Blueprint, tuple[int, int]] = {}
@@ -48,13 +47,12 @@ def prepare(node: NodeConfig, request: Request) -> Enrolment:
     _pin_model(site, images)
     # The server settles how many blocks are tuned once it knows all devices. Prepare the likeliest.
     blueprint = site.blueprint().tuned_in(settings.model.tuned_blocks or blocks_for([device.type]))
-    for held in (images, site.images(site.pooled)) if site.pooled else (images,):
-        check_fits(held, blueprint, settings.data.resident_gb)
     weights = site.weights(blueprint)
     if blueprint.is_precomputed or not images.store:  # Arrays are decoded already.
         pace = Pace("Encoding", "images", site_label(site.name, enrolment.clients, lone=""))
         with reading_images():
-            _, enrolment.encoded = load_inputs(images, blueprint, weights, device, site.cores, pace)
+            source = images, blueprint, weights, device, site.cores
+            enrolment.encoded = load_inputs(*source, pace, resident_gb=0)[1]
     enrolment.profile = _profile(site, images, blueprint, device.type, request.experiment)
     if enrolment.profile.hides_counts:
         enrolment.encoded = 0

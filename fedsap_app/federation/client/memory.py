@@ -34,7 +34,7 @@ def client_data(
         with reading_images():
             images = site.images(image_list)
             source = images, blueprint, weights, device, site.cores
-            inputs, _ = load_inputs(*source)
+            inputs, _ = load_inputs(*source, resident_gb=site.settings.data.resident_gb)
         patches = Patches(*source) if blueprint.patches else None
         loaded = ClientData.of(images, inputs, list(task.classes), site.stand_ins(images), patches)
         held = sum(size for _, _, size in data.values())

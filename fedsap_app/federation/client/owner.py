@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 import os
 import secrets
 from collections.abc import Callable, Mapping
@@ -182,8 +181,6 @@ def own_data(owner: Owner, settings: Settings) -> DataSettings:
     """A server that chose the label's column or folder could get patients' names as classes."""
     changes = {key: getattr(DataSettings(), key) for key in DECIDED_HERE}
     changes |= {key: value for key, value in owner.description if value is not None}
-    if settings.privacy.epsilon:  # A refusal past a limit would tell the number of images.
-        changes["resident_gb"] = math.inf
     return settings.data.model_copy(update=changes)
 
 

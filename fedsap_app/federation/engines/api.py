@@ -9,7 +9,13 @@ from typing import Any
 from fedsap_app.common.entry_files import CLIENT_APP, load_app
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.events import OnRound, sending_events_to
-from fedsap_app.common.hardware import WORKERS_PER_GPU, Workers, count_gpus
+from fedsap_app.common.hardware import (
+    STACKS_ANYWHERE,
+    WORKERS_PER_GPU,
+    Workers,
+    count_cores,
+    count_gpus,
+)
 from fedsap_app.config.loading import Overrides, load_settings
 from fedsap_app.config.privacy import CLASSES_MUST_BE_PUBLIC
 from fedsap_app.config.registry import traits_of
@@ -63,8 +69,10 @@ def run(
             return _submit(request, superlink, display)
         settings = resolve(settings)
         folder = RunFolder.fresh(out, settings.method)
+        fits_machine = settings.threads is None
         settings = check_run(settings, display)
-        simulate(settings, folder, False, display)
+        stacks = max(1, count_cores() // settings.num_threads) if fits_machine else STACKS_ANYWHERE
+        simulate(settings, folder, False, display, stacks)
     # One of Flower's own strategies, in an edited server_app.py, writes no summary.
     return Run(folder.path, folder.read_summary() if folder.summary.exists() else None)
 
@@ -135,18 +143,24 @@ def inspect(
     return census
 
 
-def simulate(settings: Settings, folder: RunFolder, resume: bool, display: Display) -> None:
+def simulate(
+    settings: Settings,
+    folder: RunFolder,
+    resume: bool,
+    display: Display,
+    stacks: int = STACKS_ANYWHERE,
+) -> None:
     assert settings.clients is not None
     if settings.engine == "ray" and settings.local_plugins:
         display.show(f"Ray's workers cannot import {settings.local_plugins[0]}, so it runs inline.")
     if settings.engine == "inline" or settings.local_plugins:
-        _run_inline(settings, settings.clients, folder, resume, display)
+        _run_inline(settings, folder, resume, display, stacks)
         return
     workers = _size_ray(settings, settings.clients, display)
     display.status("Starting Ray")
-    Job(settings=settings, folder=str(folder.path), resume=resume, workers=workers).run(
-        display.take
-    )
+    Job(
+        settings=settings, folder=str(folder.path), resume=resume, workers=workers, stacks=stacks
+    ).run(display.take)
 
 
 def _size_ray(settings: Settings, clients: int, display: Display) -> Workers:
@@ -162,13 +176,14 @@ def _size_ray(settings: Settings, clients: int, display: Display) -> Workers:
 
 
 def _run_inline(
-    settings: Settings, clients: int, folder: RunFolder, resume: bool, display: Display
+    settings: Settings, folder: RunFolder, resume: bool, display: Display, stacks: int
 ) -> None:
     display.status("Preparing the clients")
     from fedsap_app.federation.engines.grids import InlineGrid, simulated_nodes
     from fedsap_app.federation.engines.serving import serve
 
-    grid = InlineGrid(load_app(CLIENT_APP), simulated_nodes(clients))
+    grid = InlineGrid(load_app(CLIENT_APP), simulated_nodes(settings.clients or 0))
+    grid.stacks = stacks
     display.show(f"Running in this process, with threads={settings.num_threads}.")
     with sending_events_to(display.take), grid.running():
         serve(grid, settings, folder.path, resume)

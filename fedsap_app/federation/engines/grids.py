@@ -11,6 +11,7 @@ import torch
 from flwr.app import Context, Message, MessageType, RecordDict
 from flwr.clientapp import ClientApp
 
+from fedsap_app.common.hardware import STACKS_ANYWHERE
 from fedsap_app.federation.client import snapshots
 from fedsap_app.federation.client.owner import NodeConfig
 from fedsap_app.federation.client.together import answer_all
@@ -21,7 +22,7 @@ FIRST_NODE_ID = 100
 
 
 class OwnGrid(GridWithoutRuntime):
-    together = 1
+    together, stacks = 1, STACKS_ANYWHERE
     run_config: Mapping[str, str] = {}
 
     def bundles(self, messages: Iterable[Message], others_at_once: int = 1) -> list[list[Message]]:

@@ -24,6 +24,7 @@ class Job(BaseModel):
     folder: str
     resume: bool
     workers: Workers
+    stacks: int
 
     def run(self, listener: Listener) -> None:
         short = len(tempfile.gettempdir()) <= LONGEST_SOCKET_FOLDER
@@ -68,6 +69,8 @@ class Job(BaseModel):
         environment["RAY_preload_python_modules"] = "fedsap_app.federation.engines.ray_grid"
         if self.settings.ray_address:
             environment["RAY_ADDRESS"] = self.settings.ray_address
+            if (token := Path.home() / ".ray" / "auth_token").exists():  # Our HOME hides it.
+                environment.setdefault("RAY_AUTH_TOKEN_PATH", str(token))
             del environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]  # It confines Ray to loopback.
             environment |= {k: v for k, v in os.environ.items() if k.startswith("RAY_ENABLE_")}
         else:

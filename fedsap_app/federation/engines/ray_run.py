@@ -31,7 +31,9 @@ def main(job: Job) -> None:
     assert job.settings.clients
     try:
         with sending_events_to(print_event), as_server():
-            serve(RayGrid(job.settings.clients, workers), job.settings, job.folder, job.resume)
+            grid = RayGrid(job.settings.clients, workers)
+            grid.stacks = job.stacks
+            serve(grid, job.settings, job.folder, job.resume)
     except FedSAPError as error:
         print_event(Failed(text=str(error), bad_input=isinstance(error, InputError)))
     else:

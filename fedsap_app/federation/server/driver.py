@@ -119,7 +119,7 @@ class Driver:
         if not (strategy.progress.is_simulated and isinstance(grid, OwnWorkers)):
             return None
         is_stackable = strategy.stackable and strategy.task.is_exclusive
-        speed = SpeedPlan.choose(settings, list(members.values()), is_stackable)
+        speed = SpeedPlan.choose(settings, list(members.values()), is_stackable, grid.stacks)
         grid.together, self.checkpoint_seconds = speed.together, speed.checkpoint_seconds
         if speed.together > 1:
             say(f"Up to {speed.together} clients train together, as one network.")

@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Protocol, runtime_checkable
 
-from fedsap_app.common.hardware import count_cores, count_gpus
+from fedsap_app.common.hardware import count_gpus, total_memory
 from fedsap_app.config.schema import Settings
 from fedsap_app.execution.stack import STACKABLE
 from fedsap_app.runs.progress import Profile
@@ -19,14 +19,16 @@ from fedsap_app.runs.progress import Profile
 LIGHT_MODELS, MOST_PIXELS_PER_BATCH, FEWEST_STEPS = ("cnn-bn", "cnn", "lenet"), 32**3, 10
 FEWEST_TOGETHER, MOST_TOGETHER = 4, {"cpu": 10, "cuda": 50}
 CHECKPOINT_SECONDS = 30.0
-# Of all clients' models. Smaller ones cost nothing to write, and larger ones too much to hold.
-FEWEST_BYTES, MOST_BYTES_HELD = 10**7, 2 * 10**8
+FEWEST_BYTES = 10**7  # Of all clients' models. Smaller ones cost nothing to write.
+HELD_SHARE = 1 / 12  # Of the memory. A model is held up to three times: new, old and being written.
+BYTES_A_SECOND = 5 * 10**6  # So that checkpoints take a small part of the time.
 
 
 @runtime_checkable
 class OwnWorkers(Protocol):
     """A Grid that runs the clients itself."""
 
+    stacks: int  # How many stacks a round should have, at least.
     together: int  # It answers up to so many training messages at once.
 
     def pin(self, sizes: Mapping[int, int]) -> None:
@@ -43,24 +45,27 @@ class SpeedPlan:
     holds_snapshots: bool = False
 
     @classmethod
-    def choose(cls, settings: Settings, clients: list[Profile], is_stackable: bool) -> "SpeedPlan":
+    def choose(
+        cls, settings: Settings, clients: list[Profile], is_stackable: bool, stacks: int
+    ) -> "SpeedPlan":
         """What the settings leave open. A run with a deadline may lose workers, so it is plain."""
         size = sum(client.model_bytes for client in clients)
         is_on_gpu = all(client.device == "cuda" for client in clients)
         seconds, has_room = settings.checkpoint_seconds, True
         if seconds is None:
             pays = (is_on_gpu or size >= FEWEST_BYTES) and not settings.deadline
-            seconds, has_room = CHECKPOINT_SECONDS * pays, is_on_gpu or size <= MOST_BYTES_HELD
+            seconds = max(CHECKPOINT_SECONDS, size / BYTES_A_SECOND) if pays else 0.0
+            has_room = is_on_gpu or size <= HELD_SHARE * total_memory()
         together, learns_all = 1, settings.train.batch_norm == "learn"
         is_stackable &= learns_all and not settings.model.is_frozen
         if is_stackable and {*settings.model.name} & {*STACKABLE}:
-            together = settings.together or _together(settings, clients, is_on_gpu)
+            together = settings.together or _together(settings, clients, is_on_gpu, stacks)
         # Clients that sit rounds out would be tied to a worker for little gain.
         return cls(together, seconds, bool(seconds) and has_room and settings.participation == 1)
 
 
-def _together(settings: Settings, clients: list[Profile], is_on_gpu: bool) -> int:
-    """As many as leave a stack for every core, or GPU."""
+def _together(settings: Settings, clients: list[Profile], is_on_gpu: bool, stacks: int) -> int:
+    """As many as leave that many `stacks`, or one for every GPU."""
     train, cohort = settings.train, settings.cohort_size(len(clients))
     pixels = max(math.prod(client.blueprint.shape[:2]) for client in clients) * train.batch_size
     steps = fmean(client.train_images for client in clients) * train.epochs / train.batch_size
@@ -69,6 +74,6 @@ def _together(settings: Settings, clients: list[Profile], is_on_gpu: bool) -> in
         return 1
     if is_on_gpu:
         return min(MOST_TOGETHER["cuda"], math.ceil(cohort / max(1, count_gpus())))
-    share = math.ceil(cohort / max(1, count_cores() // settings.num_threads))
+    share = math.ceil(cohort / stacks)
     pays = is_light and steps >= FEWEST_STEPS and share >= FEWEST_TOGETHER
     return min(MOST_TOGETHER["cpu"], share) if pays else 1
