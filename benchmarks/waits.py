@@ -1,165 +1,221 @@
-"""The waits before a first round, a prediction and a first model, beside another checkout's.
+"""What users wait for. Use an otherwise idle machine.
 
-Use an otherwise idle machine. The two take turns, and each time is a median.
+python benchmarks/waits.py PART... --data FOLDER --before CHECKOUT
+
+The folder holds office-caltech/, cifar10-subset.npz and mnist/. Where a part has a figure for the
+other checkout, the two take turns in one run, and the figure is a median.
 """
 
-import json
 import os
-import shutil
+import resource
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
-from statistics import fmean, median
-from unittest.mock import patch
+from statistics import median
 
-from common import FEDSAP, SEEDS, arguments, record, summary_of, with_code
-from speed import Watched
+import numpy as np
+from common import FEDSAP, arguments, record, timed_command, with_code
 
-from fedsap_app.common.tensors import CPU
-from fedsap_app.federation.client import enrolment, memory
-from fedsap_app.models.front import has_bf16
-from fedsap_app.training.inputs import load_inputs
+import fedsap_app
+from fedsap_app.data.pixels import decode
 
-TURNS, SITES = 5, 40
-WITHOUT_BF16 = ("amazon", "dslr")  # In the mixed federation.
+ENCODE = """
+import sys, time, torch, fedsap_app
+from fedsap_app.config.registry import traits_of
+from fedsap_app.models.front import Front
+from fedsap_app.models.planning import plan_model
+from fedsap_app.models.weights import locate_weights
+
+torch.set_num_threads(1)
+settings = fedsap_app.load_settings("own-images", ["data.image-size=168", sys.argv[1]])
+weights = locate_weights(name := settings.model.name[0])
+blueprint = plan_model(settings.model, settings.data, traits_of("fedlda"), name, weights, None)
+front, images = Front(blueprint, weights, torch.device("cpu")), torch.rand(32, 3, 168, 168)
+with torch.inference_mode():
+    front(images[:4])
+    started = time.perf_counter()
+    front(images)
+print(len(images) / (time.perf_counter() - started))
+"""
+FEW_STEPS = """
+import itertools, os, torch, fedsap_app
+
+class FewSteps(fedsap_app.Method):
+    class learner(fedsap_app.Learner):
+        def train(self, weights):
+            optimiser = torch.optim.SGD(self.network.train().parameters(), 0.01)
+            for images, labels in itertools.islice(self.batches(), 5):
+                torch.nn.functional.cross_entropy(self.network(images)[1], labels).backward()
+                optimiser.step()
+                optimiser.zero_grad()
+            print(len(self.data.train) + len(self.data.validation), "images", flush=True)
+            os._exit(0)
+
+overrides = {"model.name": "timm/resnet18.a1_in1k", "model.frozen": False, "data.image-size": 224}
+overrides |= {"method": FewSteps, "data.partition": "auto", "train.batch-size": 32}
+fedsap_app.run(None, overrides | {"data.source": os.sys.argv[1]}, out=os.sys.argv[2], quiet=True)
+"""
+ONLY_AVX2 = {"ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}
 
 
-def seconds(command, environment, until=None):
-    """To its end, or to the first line that starts with `until`."""
-    started, reached = time.monotonic(), None
-    words = list(map(str, command))
-    with subprocess.Popen(
-        words, env=os.environ | environment, stdout=subprocess.PIPE, text=True
-    ) as process:
-        for line in process.stdout:
-            if until and not reached and line.startswith(until):
-                reached = time.monotonic()
-    if process.returncode:
-        raise SystemExit(f"Failed: {words}")
-    return (reached if until else time.monotonic()) - started
+def output_of(command, environment):
+    words, environment = list(map(str, command)), os.environ | environment
+    done = subprocess.run(words, env=environment, capture_output=True, text=True, check=False)
+    if done.returncode not in (0, 3):  # 3 is a finding of drift.
+        raise SystemExit(f"Failed: {words}\n{done.stderr}")
+    return done.stdout
 
 
-def in_turns(**contenders):
-    times = [{name: run() for name, run in contenders.items()} for _ in range(TURNS)]
-    return {name: round(median(turn[name] for turn in times), 2) for name in contenders}
+def seconds(command, environment):
+    started = time.monotonic()
+    output_of(command, environment)
+    return time.monotonic() - started
 
 
-def bare(modules):
-    return lambda: seconds([sys.executable, "-c", f"import {modules}; print('in')"], {}, "in")
-
-
-def start_up(options, scratch, codes):
-    """The default run, until its first round begins. The imports are timed without their exit."""
-
-    def first_round(code, engine):
-        out = Path(tempfile.mkdtemp(dir=scratch))
-        command = [*FEDSAP, "run", "rounds=1", "report=false", f"engine={engine}", "--out", out]
-        wait = seconds(command, code, "Round 1/")
-        return wait - json.loads((out / "metrics.jsonl").read_text())["seconds"]
-
-    for code in codes.values():
-        first_round(code, "inline")  # Fills the cache.
-    results = in_turns(
-        imports=bare("torch, flwr"),
-        **{
-            f"{engine} {name}": lambda code=code, engine=engine: first_round(code, engine)
-            for engine in ("ray", "inline")
-            for name, code in codes.items()
-        },
-    )
-    results["ray_now_over_before"] = round(results["ray now"] / results["ray before"], 2)
-    return results | {"inline_beyond_imports": round(results["inline now"] - results["imports"], 2)}
+def in_turns(codes, measure, turns=3):
+    """The median of `measure(name, code)` for each checkout."""
+    found = [{name: measure(name, code) for name, code in codes.items()} for _ in range(turns)]
+    return {name: round(median(turn[name] for turn in found), 2) for name in codes}
 
 
 def encoding(options, scratch, codes):
-    """`own-images` under Ray, with an empty cache and then a full one; and one prediction."""
-    results, source = {}, Path(options.office_caltech).resolve()
-    images = sorted(source.rglob("*.jpg"))
+    """Images a second on one core, at 168 pixels, in what `auto` takes on each kind of processor."""
+    kinds = {
+        "with bf16": ("bf16", "bf16", {}),
+        "with VNNI": ("float32", "int8", {}),
+        "with AVX2 only": ("float32", "int8", ONLY_AVX2),
+    }
+    results = {}
+    for kind, (before, now, limits) in kinds.items():
+
+        def rate(name, code, precisions={"before": before, "now": now}, limits=limits):  # noqa: B006
+            command = [sys.executable, "-P", "-c", ENCODE, f"model.precision={precisions[name]}"]
+            return float(output_of(command, code | limits))
+
+        results[kind] = in_turns(codes, rate)
+    return results
+
+
+def comparison(options, scratch, codes):
+    """Processor seconds for eight runs of the default preset."""
+
+    def processor_seconds(name, code):
+        before = resource.getrusage(resource.RUSAGE_CHILDREN)
+        words = ["--methods", "fedsap,fedproto,fedavg", "--seeds", "2", "rounds=5"]
+        output_of([*FEDSAP, "compare", *words, "--out", tempfile.mkdtemp(dir=scratch)], code)
+        after = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+
+    return in_turns(codes, processor_seconds, turns=1)
+
+
+def predict(options, scratch, codes):
+    """Seconds for one image, with the model that each checkout's `own-images` makes."""
+    source = options.data / "office-caltech/dslr"
     for name, code in codes.items():
-        command = [*FEDSAP, "run", "own-images", f"data.source={source}", "report=false", "--out"]
-        cold, warm = (seconds([*command, scratch / f"{name}-{n}"], code) for n in ("cold", "warm"))
-        figures = {"cold": cold, "warm": warm, "images_a_second": len(images) / (cold - warm)}
-        results[name] = {key: round(value, 1) for key, value in figures.items()}
-    ratio = results["now"]["images_a_second"] / results["before"]["images_a_second"]
-    predict = in_turns(
-        imports=lambda: seconds([sys.executable, "-c", "import torch"], {}),
-        **{
-            name: lambda name=name, code=code: seconds(
-                [*FEDSAP, "predict", scratch / f"{name}-warm/clients/dslr", images[0]], code
-            )
-            for name, code in codes.items()
-        },
+        words = ["own-images", f"data.source={source}", "engine=inline", "report=false"]
+        output_of([*FEDSAP, "run", *words, "--out", scratch / name], code)
+    image = min(source.rglob("*.jpg"))
+    return in_turns(
+        codes,
+        lambda name, code: seconds([*FEDSAP, "predict", scratch / name / "clients/0", image], code),
+        turns=5,
     )
-    predict["beyond_imports"] = round(predict["now"] - predict["imports"], 2)
-    results |= {"times_faster": round(ratio, 2), "predict": predict}
-    if not has_bf16(CPU):
-        return results
-    # The earlier checkout's cache holds the float32 features.
-    os.environ["FEDSAP_CACHE"] = codes["now"]["FEDSAP_CACHE"]
-    for path in Path(codes["before"]["FEDSAP_CACHE"]).glob("features-*"):
-        shutil.copy(path, os.environ["FEDSAP_CACHE"])
-    accuracy = {kind: accuracy_at(kind, source, scratch) for kind in ("float32", "bf16", "mixed")}
-    return results | {"accuracy": accuracy}
 
 
-def accuracy_at(kind, source, scratch):
-    def at_its_precision(images, blueprint, *rest):
-        site = Path(images.origins[0]).relative_to(source).parts[0]
-        mixed = "float32" if site in WITHOUT_BF16 else "bf16"
-        precision = {"precision": mixed if kind == "mixed" else kind}
-        return load_inputs(images, blueprint.model_copy(update=precision), *rest)
+def start_up(options, scratch, codes):
+    """Seconds for the default run with one round and no report."""
+    command = [*FEDSAP, "run", "rounds=1", "report=false"]
 
-    with (
-        patch.object(enrolment, "load_inputs", at_its_precision),
-        patch.object(memory, "load_inputs", at_its_precision),
-    ):
-        runs = [
-            summary_of(
-                scratch / f"{kind}-{seed}", "own-images", {"data.source": source, "seed": seed}
-            )
-            for seed in SEEDS
-        ]
+    def with_engine(engine):
+        return lambda name, code: seconds(
+            [*command, f"engine={engine}", "--out", tempfile.mkdtemp(dir=scratch)], code
+        )
+
+    return {engine: in_turns(codes, with_engine(engine)) for engine in ("inline", "ray")}
+
+
+def streaming(options, scratch, codes):
+    """Five steps of a ResNet-18 at one site with MNIST's images at 224 pixels, which is 9 GB."""
+    command = [sys.executable, "-P", "-c", FEW_STEPS, options.data / "mnist", scratch / "run"]
+    found = timed_command(command, scratch / "cache", scratch / "log")
+    return found | {"trained on": (scratch / "log").read_text().strip()}
+
+
+def interfaces(options, scratch, codes):
+    """Seconds for each command and public function, at a small site and at a large one."""
+    office = options.data / "office-caltech"
     return {
-        rule: round(100 * fmean(run["accuracy"][rule] for run in runs), 2)
-        for rule in ("head", "all_classes")
+        name: _times(office / name, office / "webcam", scratch / name, codes["now"])
+        for name in ("dslr", "caltech")
     }
 
 
-def closing(options, scratch, codes):
-    """`own-images` at many sites, from the end of the round to the end of the run.
+def _times(source, others, scratch, code):
+    run, images = scratch / "run", sorted(source.rglob("*.jpg"))
+    model, data = run / "clients/0", ["own-images", f"data.source={source}"]
+    commands = {
+        "inspect": ["inspect", *data],
+        "run": ["run", *data, "--out", run],
+        "run, features cached": ["run", *data, "--out", scratch / "again"],
+        "resume": ["resume", run],
+        "report": ["report", run],
+        "compare": [
+            "compare",
+            *data,
+            "--methods",
+            "fedlda",
+            "--seeds",
+            "1",
+            "--out",
+            scratch / "c",
+        ],
+        "predict, one image": ["predict", model, images[0]],
+        "evaluate": ["evaluate", model, model / "images.csv", "--split", "test"],
+        "review": ["review", model, "--html", scratch / "review.html"],
+        "explain, one image": ["explain", model, images[0], "--out", scratch / "why"],
+        "drift, 295 images": ["drift", model, others],
+        "export": ["export", model, scratch / "model.onnx"],
+    }
+    times = {name: seconds([*FEDSAP, *words], code) for name, words in commands.items()}
+    arrays = [decode(path, (64, 64, 3)) for path in images]
+    pairs = {"site": list(zip(arrays, np.arange(len(arrays)) % 2, strict=True))}
+    classifier = fedsap_app.Classifier(model)
+    functions = {
+        "load_settings": lambda: fedsap_app.load_settings("own-images"),
+        "Classifier": lambda: fedsap_app.Classifier(model),
+        "probabilities, a tenth": lambda: classifier.probabilities(arrays[::10]),
+        "save_datasets": lambda: fedsap_app.save_datasets(scratch / "set.npz", pairs),
+    }
+    for name, function in functions.items():
+        started = time.monotonic()
+        function()
+        times[name] = time.monotonic() - started
+    return {"images": len(images)} | {name: round(each, 2) for name, each in times.items()}
 
-    The closing sees only features, so the images are made small to encode them sooner.
-    """
-    words = [f"data.source={Path(options.cifar10).resolve()}", f"clients={SITES}", "report=false"]
-    words += ["data.partition=n-way", "data.shots=10", "data.image-size=14"]
-    results = {}
-    for name, checkout in ("before", options.before), ("now", None):
-        command = [*FEDSAP, "run", "own-images", *words, "--out", scratch / name]
-        watched = Watched(command, checkout=checkout)
-        results[name] = round((watched.ended - watched.rounds[-1]) / SITES, 2)
-    return {"seconds_a_site": results}
 
-
-PARTS = {"start-up": start_up, "encoding": encoding, "closing": closing}
+PARTS = {
+    part.__name__.replace("_", "-"): part
+    for part in (encoding, comparison, predict, start_up, streaming, interfaces)
+}
 
 
 def main():
     parser = arguments(__doc__)
     parser.add_argument("parts", nargs="+", choices=PARTS)
-    parser.add_argument("--before", type=Path, required=True, help="the other checkout")
-    parser.add_argument("--office-caltech", help="its folder, for `encoding`")
-    parser.add_argument("--cifar10", help="a data.source, for `closing`")
+    parser.add_argument("--data", type=lambda text: Path(text).resolve(), required=True)
+    parser.add_argument("--before", type=Path, help="the other checkout")
     options = parser.parse_args()
+    checkouts = ({"before": options.before} if options.before else {}) | {"now": None}
     for part in options.parts:
         with tempfile.TemporaryDirectory() as scratch:
             codes = {
                 name: with_code(checkout) | {"FEDSAP_CACHE": f"{scratch}/cache-{name}"}
-                for name, checkout in (("before", options.before), ("now", None))
+                for name, checkout in checkouts.items()
             }
-            kind = "-bf16" if part == "encoding" and has_bf16(CPU) else ""
-            record(f"waits-{part}{kind}", PARTS[part](options, Path(scratch), codes))
+            record(f"waits-{part}", PARTS[part](options, Path(scratch), codes))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """The `fedsap` command. Each command imports what it needs only when it runs."""
 
+import atexit
+import gc
 import io
 import signal
 import sys
@@ -61,6 +63,10 @@ for each in (
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # For names that the locale cannot spell.
         sys.stdout.reconfigure(errors="backslashreplace")
+    # Importing PyTorch makes a million objects that never go. Searching them for cycles, as they
+    # come and again at the exit, would take as long as the import itself.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     interruptions = []
 
     def interrupt(*_: object) -> None:

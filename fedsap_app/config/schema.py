@@ -120,7 +120,7 @@ class ModelSettings(Section):
     common_start: bool = False
     rank: int = Field(0, ge=0, le=256)
     tuned_blocks: Blocks | None = None
-    precision: Literal["float32", "auto", "bf16"] = "float32"
+    precision: Literal["float32", "auto", "bf16", "int8"] = "float32"
 
     @field_validator("name")
     @classmethod
@@ -145,6 +145,10 @@ class ModelSettings(Section):
             raise ValueError(
                 f"model.rank={self.rank} tunes adapters inside one frozen, pretrained encoder. Set "
                 "model.name=hf/facebook/dinov2-small and model.frozen=true, or model.rank=0."
+            )
+        if self.precision == "int8" and (self.rank or not {*self.name} <= {*PATCH_ENCODERS}):
+            raise ValueError(
+                "model.precision=int8 is for DINOv2 without adapters. Set model.precision=auto."
             )
         if self.weights and len(self.name) > 1:
             raise ValueError("model.weights needs a single model.name. Name the one that it fits.")

@@ -8,13 +8,16 @@ from PIL import Image
 
 import fedsap_app
 from fedsap_app.common import events
-from fedsap_app.data import client_images
+from fedsap_app.common.streams import Stream
+from fedsap_app.data import loading
+from fedsap_app.federation.client import memory
 from fedsap_app.migrations.images import read_images
 from fedsap_app.models import front
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.weights import locate_weights
+from fedsap_app.runs.folder import RunFolder
 from fedsap_app.training.inputs import load_inputs
-from tests.support import FROZEN, FaultyGrid, site_node
+from tests.support import FROZEN, FaultyGrid, models, needs, same, site_node, small_run
 
 DINO = FROZEN | {
     "model.name": "hf/facebook/dinov2-small",
@@ -48,25 +51,58 @@ def test_the_number_of_cores_changes_nothing_and_progress_is_told(
         features[cores], count = load_inputs(*what, cores, lambda done, _: told.append(done))
         assert count == 90
     assert torch.equal(features[1], features[3])
-    assert (client_images.CHUNK, told) == (32, [0, 32, 64, 90] * 2)
+    assert (loading.CHUNK, told) == (32, [0, 32, 64, 90] * 2)
 
 
-def test_each_precision_has_its_own_cache_and_the_two_agree(
+def test_auto_takes_int8_without_bf16_and_each_precision_has_its_own_cache(
     sites, tmp_path, cold_cache, monkeypatch
 ):
-    what, features = enrolled(tmp_path, "run", {"model.precision": "auto"}), {}
-    for has_it in False, True:
-        monkeypatch.setattr(front, "has_bf16", lambda device, has_it=has_it: has_it)
-        monkeypatch.setattr("fedsap_app.training.inputs._front", lambda *given: front.Front(*given))
-        features[has_it] = load_inputs(*what)[0]
-    assert len(list(cold_cache.glob("features-*"))) == 2
-    assert not torch.equal(features[False], features[True])
-    assert (features[False] * features[True]).sum(1).min() > 0.995
+    monkeypatch.setattr(front, "has_bf16", lambda device: False)
+    images, blueprint, *rest = enrolled(tmp_path, "run", {"model.precision": "auto"})
+    assert blueprint.precision == "int8"
+    exact, *rounded = (
+        load_inputs(images, blueprint.model_copy(update={"precision": name}), *rest)[0]
+        for name in ("float32", "bf16", "int8")
+    )
+    assert len(list(cold_cache.glob("features-*"))) == 3
+    for features, least in zip(rounded, (0.995, 0.9), strict=True):
+        assert not torch.equal(features, exact)
+        assert (features * exact).sum(1).min() > least
+    monkeypatch.setenv("FEDSAP_CACHE", str(tmp_path / "other"))
+    assert torch.equal(
+        load_inputs(images.subset([70, 3]), blueprint, *rest)[0], rounded[1][[70, 3]]
+    )
 
 
-def test_a_bf16_model_gives_its_reported_accuracy_and_is_exported_in_float32(sites, tmp_path):
+def test_sites_with_and_without_bf16_federate(sites, tmp_path, monkeypatch):
+    answers = iter([False, True])
+    monkeypatch.setattr(front, "has_bf16", lambda device: next(answers, True))
+    nodes = [site_node(tmp_path, name) for name in "ab"]
+    run = FaultyGrid(nodes).serve(
+        tmp_path / "run", DINO | {"model.precision": "auto", "clients": 2}
+    )
+    members = RunFolder(run).progress().members.values()
+    assert [member.blueprint.precision for member in members] == ["int8", "auto"]
+    assert RunFolder(run).read_summary()["model"]["accuracy"] > 0.8
+
+
+@pytest.mark.parametrize("method", ["fedsap", "fedpac", "fedsimclr", "fedsap-tuned"])
+def test_a_client_that_streams_its_images_trains_as_one_that_holds_them(sites, tmp_path, method):
+    settings = {"method": method, "data.source": sites, "data.partition": "natural", "clients": 3}
+    settings |= {"rounds": 2, "data.labelled": 0.5, "semi.start": 0, "together": 1}
+    settings |= {"label-free.fine-tune-epochs": 1, "label-free.probe-epochs": 1} | needs(method)
+    held = small_run(tmp_path / "held", settings)
+    streamed = small_run(tmp_path / "streamed", settings | {"data.resident-gb": 1e-9})
+    assert same(models(streamed.folder), models(held.folder))
+    assert isinstance(next(reversed(memory.data.values()))[0].train.inputs, Stream)
+
+
+@pytest.mark.parametrize(("precision", "within"), [("bf16", 0.01), ("int8", 0.03)])
+def test_a_rounded_model_gives_its_reported_accuracy_and_exports(
+    sites, tmp_path, precision, within
+):
     overrides = DINO | {
-        "model.precision": "bf16",
+        "model.precision": precision,
         "data.source": sites,
         "data.partition": "natural",
     }
@@ -81,4 +117,4 @@ def test_a_bf16_model_gives_its_reported_accuracy_and_is_exported_in_float32(sit
     batch = np.stack(images).transpose(0, 3, 1, 2).astype(np.float32) / 255
     exported = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"images": batch})
     ours = classifier.probabilities(map(np.asarray, images))
-    assert np.abs(exported[0] - ours).mean() < 0.01
+    assert np.abs(exported[0] - ours).mean() < within

@@ -9,7 +9,6 @@ from PIL import Image, UnidentifiedImageError
 
 from fedsap_app.common.errors import InputError
 from fedsap_app.data.formats import photos
-from fedsap_app.data.formats.dicom import read_dicom
 from fedsap_app.data.formats.nifti import read_nifti
 from fedsap_app.data.formats.picture import MAX_FRAMES, MAX_PIXELS, Frames, Request
 from fedsap_app.data.formats.tiff import read_tiff
@@ -106,7 +105,7 @@ def _start(path: Path) -> bytes:
 def _read(path: Path, request: Request) -> Frames:
     start, suffix = _start(path), split_name(path.name)[1]
     if start[128:] == b"DICM":
-        return read_dicom(path, request)
+        return _read_dicom(path, request)
     if suffix in NIFTI:
         return read_nifti(path, request)
     if start[:4] in TIFF_STARTS and request.full_depth:
@@ -116,4 +115,10 @@ def _read(path: Path, request: Request) -> Frames:
     except UnidentifiedImageError:
         if start[:2] not in (b"\x08\0", b"\x02\0"):  # Older DICOM files begin with their first tag.
             raise
-        return read_dicom(path, request)
+        return _read_dicom(path, request)
+
+
+def _read_dicom(path: Path, request: Request) -> Frames:
+    from fedsap_app.data.formats.dicom import read_dicom  # pydicom takes a fifth of a second.
+
+    return read_dicom(path, request)

@@ -16,6 +16,7 @@ from fedsap_app.federation.client.site import BLUEPRINT, Site, pin, reading_imag
 from fedsap_app.federation.client.sites import AnySite, kind_of
 from fedsap_app.federation.messages import Enrolment, Request
 from fedsap_app.models.blueprint import Blueprint
+from fedsap_app.models.front import with_int8_where_faster
 from fedsap_app.models.planning import plan_model
 from fedsap_app.models.tuning import blocks_for
 from fedsap_app.privacy.noise import noise_scale
@@ -44,7 +45,7 @@ def prepare(node: NodeConfig, request: Request) -> Enrolment:
     has_no_gpu = site.device == "auto" and device.type == "cpu"
     if is_first_or_real and has_no_gpu and (problem := gpu_problem()):
         enrolment.notes.append(f"{site.name} trains on the CPU. {problem}")
-    _pin_model(site, images)
+    _pin_model(site, images, device)
     # The server settles how many blocks are tuned once it knows all devices. Prepare the likeliest.
     blueprint = site.blueprint().tuned_in(settings.model.tuned_blocks or blocks_for([device.type]))
     weights = site.weights(blueprint)
@@ -59,15 +60,16 @@ def prepare(node: NodeConfig, request: Request) -> Enrolment:
     return enrolment
 
 
-def _pin_model(site: AnySite, images: ImageTable) -> None:
+def _pin_model(site: AnySite, images: ImageTable, device: torch.device) -> None:
     settings = site.settings
     has_parts = settings.reads_patches or settings.tunes_through_parts
     model = site.traits, site.model_name, site.weights(), images.native_shape, has_parts
-    pin(
-        site.state / BLUEPRINT,
-        lambda: plan_model(settings.model, settings.data, *model).model_dump_json(),
-        durable=not site.is_simulated,
-    )
+
+    def planned() -> str:
+        blueprint = plan_model(settings.model, settings.data, *model)
+        return with_int8_where_faster(blueprint, device).model_dump_json()
+
+    pin(site.state / BLUEPRINT, planned, durable=not site.is_simulated)
 
 
 def _profile(

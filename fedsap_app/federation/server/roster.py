@@ -46,24 +46,34 @@ def objection(
             "new run, with data.classes or data.aliases if need be."
         )
     for other in other_windows(profile, progress, traits):
-        if not (profile.window_is_set and other.window_is_set) and profile.window and other.window:
-            both = min(profile.window + other.window), max(profile.window + other.window)
-            return (
-                f"{name} scales its deep images by the window {spelt(profile.window)}, and "
-                f"{other.name} by {spelt(other.window)}, so one value would look different at the "
-                f"two. Set data.window={spelt(both)}. If their scales really differ, have "
-                "each owner set `window` in site.yaml."
-            )
-    for other in peers:
-        mine, theirs = profile.blueprint, other.blueprint
-        if profile.simulated != other.simulated:
-            return f"{name} and {other.name} must both have, or both lack, their own data."
-        if mine.name == theirs.name and mine.weights_digest != theirs.weights_digest:
-            return f"{name} has other pretrained weights than {other.name}. Use one copy."
-        if profile.feature_dim != other.feature_dim:
-            return f"{name} and {other.name} differ in feature width. Set model.features."
-        if traits.needs_one_model and mine != theirs:
-            return f"{name} and {other.name} differ in image shape. Set data.image-size."
+        if not (profile.window_is_set and other.window_is_set):
+            return _about_windows(profile, other)
+    return next(filter(None, (_mismatch(profile, other, traits) for other in peers)), None)
+
+
+def _about_windows(profile: Profile, other: Profile) -> str:
+    assert profile.window and other.window
+    both = min(profile.window + other.window), max(profile.window + other.window)
+    return (
+        f"{profile.name} scales its deep images by the window {spelt(profile.window)}, and "
+        f"{other.name} by {spelt(other.window)}, so one value would look different at the two. "
+        f"Set data.window={spelt(both)}. If their scales really differ, have each owner set "
+        "`window` in site.yaml."
+    )
+
+
+def _mismatch(profile: Profile, other: Profile, traits: Traits) -> str | None:
+    """How two clients' models differ, if in a way that matters. Their precision may."""
+    mine, both = profile.blueprint, f"{profile.name} and {other.name}"
+    theirs = other.blueprint.model_copy(update={"precision": mine.precision})
+    if profile.simulated != other.simulated:
+        return f"{both} must both have, or both lack, their own data."
+    if mine.name == theirs.name and mine.weights_digest != theirs.weights_digest:
+        return f"{profile.name} has other pretrained weights than {other.name}. Use one copy."
+    if profile.feature_dim != other.feature_dim:
+        return f"{both} differ in feature width. Set model.features."
+    if traits.needs_one_model and mine != theirs:
+        return f"{both} differ in image shape. Set data.image-size."
     return None
 
 
