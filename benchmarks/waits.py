@@ -2,7 +2,7 @@
 
 python benchmarks/waits.py PART... --data FOLDER --before CHECKOUT
 
-The folder holds office-caltech/, cifar10-subset.npz and mnist/. Where a part has a figure for the
+The folder holds office-caltech/, mnist/ and the sets of hard_images.py. Where a part has a figure for the
 other checkout, the two take turns in one run, and the figure is a median.
 """
 
@@ -12,11 +12,12 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import product
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 
 import numpy as np
-from common import FEDSAP, arguments, record, timed_command, with_code
+from common import FEDSAP, SEEDS, arguments, record, spread, summary_of, timed_command, with_code
 
 import fedsap_app
 from fedsap_app.data.pixels import decode
@@ -54,7 +55,7 @@ class FewSteps(fedsap_app.Method):
             os._exit(0)
 
 overrides = {"model.name": "timm/resnet18.a1_in1k", "model.frozen": False, "data.image-size": 224}
-overrides |= {"method": FewSteps, "data.partition": "auto", "train.batch-size": 32}
+overrides |= {"method": FewSteps, "data.partition": "auto", "train.batch-size": 32, "alone": False}
 fedsap_app.run(None, overrides | {"data.source": os.sys.argv[1]}, out=os.sys.argv[2], quiet=True)
 """
 ONLY_AVX2 = {"ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}
@@ -81,7 +82,7 @@ def in_turns(codes, measure, turns=3):
 
 
 def encoding(options, scratch, codes):
-    """Images a second on one core, at 168 pixels, in what `auto` takes on each kind of processor."""
+    """Images a second on one core at 168 pixels, in what `auto` takes on each processor."""
     kinds = {
         "with bf16": ("bf16", "bf16", {}),
         "with VNNI": ("float32", "int8", {}),
@@ -96,6 +97,24 @@ def encoding(options, scratch, codes):
 
         results[kind] = in_turns(codes, rate)
     return results
+
+
+def precision(options, scratch, codes):
+    """Not a wait: the balanced accuracy of `own-images` on five sets, in float32 and in int8."""
+    coffee = {"labels": "dataset.csv", "columns.path": "id", "columns.label": "predominant_stress"}
+    sets = {"tiles": {}, "malaria": {}, "steel": {}, "coffee": coffee}
+    sets["office-caltech"] = {"exclude": "amazon,caltech"}
+    os.environ["FEDSAP_CACHE"], results = codes["now"]["FEDSAP_CACHE"], {}
+    for (name, reading), kind in product(sets.items(), ("float32", "int8")):
+        settings = {"data.source": options.data / name, "model.precision": kind, "alone": False}
+        settings |= {f"data.{key}": value for key, value in reading.items()} | {"threads": 2}
+        runs = (
+            summary_of(scratch / f"{name}-{kind}-{seed}", "own-images", settings | {"seed": seed})
+            for seed in SEEDS
+        )
+        results.setdefault(kind, {})[name] = spread(r["model"]["balanced_accuracy"] for r in runs)
+    means = {kind: fmean(each["mean"] for each in results[kind].values()) for kind in results}
+    return results | {"mean": {kind: round(mean, 2) for kind, mean in means.items()}}
 
 
 def comparison(options, scratch, codes):
@@ -177,7 +196,7 @@ def _times(source, others, scratch, code):
         "review": ["review", model, "--html", scratch / "review.html"],
         "explain, one image": ["explain", model, images[0], "--out", scratch / "why"],
         "drift, 295 images": ["drift", model, others],
-        "export": ["export", model, scratch / "model.onnx"],
+        "export": ["export", model, "--onnx", scratch / "model.onnx"],
     }
     times = {name: seconds([*FEDSAP, *words], code) for name, words in commands.items()}
     arrays = [decode(path, (64, 64, 3)) for path in images]
@@ -198,7 +217,7 @@ def _times(source, others, scratch, code):
 
 PARTS = {
     part.__name__.replace("_", "-"): part
-    for part in (encoding, comparison, predict, start_up, streaming, interfaces)
+    for part in (encoding, precision, comparison, predict, start_up, streaming, interfaces)
 }
 
 

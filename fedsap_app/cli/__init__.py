@@ -1,7 +1,5 @@
 """The `fedsap` command. Each command imports what it needs only when it runs."""
 
-import atexit
-import gc
 import io
 import signal
 import sys
@@ -25,6 +23,7 @@ from fedsap_app.cli import (
 )
 from fedsap_app.cli.help import PlainHelp
 from fedsap_app.common.errors import FedSAPError
+from fedsap_app.common.hardware import collect_garbage_rarely
 from fedsap_app.common.names import printable
 
 app = typer.Typer(
@@ -63,10 +62,7 @@ for each in (
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # For names that the locale cannot spell.
         sys.stdout.reconfigure(errors="backslashreplace")
-    # Importing PyTorch makes a million objects that never go. Searching them for cycles, as they
-    # come and again at the exit, would take as long as the import itself.
-    gc.set_threshold(200_000)
-    atexit.register(gc.freeze)
+    collect_garbage_rarely()
     interruptions = []
 
     def interrupt(*_: object) -> None:

@@ -1,6 +1,8 @@
 """What this machine offers, found without importing torch."""
 
+import atexit
 import ctypes
+import gc
 import math
 import os
 import platform
@@ -62,6 +64,15 @@ def keep_freed_memory() -> None:
         trim_threshold, mmap_threshold = -1, -3
         ctypes.CDLL(None).mallopt(mmap_threshold, 32 * 2**20)
         ctypes.CDLL(None).mallopt(trim_threshold, 256 * 2**20)
+
+
+def collect_garbage_rarely() -> None:
+    """For a process of ours. Importing PyTorch makes a million objects that never go.
+
+    Searching them for cycles, as they come and again at the exit, takes as long as the import.
+    """
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
 
 
 def count_gpus() -> int:

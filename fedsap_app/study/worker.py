@@ -10,12 +10,14 @@ import traceback
 from pathlib import Path
 
 from fedsap_app.common.errors import FedSAPError
+from fedsap_app.common.hardware import collect_garbage_rarely
 from fedsap_app.federation.engines.api import resume
 
 LOG = "log.txt"
 
 
 def main() -> None:
+    collect_garbage_rarely()
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     for line in sys.stdin:
         folder, failure = Path(json.loads(line)), ""

@@ -11,6 +11,7 @@ import ray
 
 from fedsap_app.common.errors import FedSAPError, InputError
 from fedsap_app.common.events import Failed, Finished, print_event, sending_events_to
+from fedsap_app.common.hardware import collect_garbage_rarely
 from fedsap_app.federation.engines.ray_job import Job
 from fedsap_app.federation.flower.environments import drop_dashboard_and_autoscaler
 
@@ -41,4 +42,5 @@ def main(job: Job) -> None:
 
 
 if __name__ == "__main__":
+    collect_garbage_rarely()
     main(Job.model_validate_json(Path(sys.argv[1]).read_bytes()))
