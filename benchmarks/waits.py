@@ -2,8 +2,8 @@
 
 python benchmarks/waits.py PART... --data FOLDER --before CHECKOUT
 
-The folder holds office-caltech/, mnist/ and the sets of hard_images.py. Where a part has a figure for the
-other checkout, the two take turns in one run, and the figure is a median.
+The folder holds office-caltech/, mnist/ and the sets of hard_images.py. Where a part has a figure
+for the other checkout, the two take turns in one run, and the figure is a median.
 """
 
 import os
