@@ -1,9 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-QUICK := tests/test_design.py tests/config tests/data tests/geometry tests/migrations \
-	tests/evaluation/test_measures.py tests/methods/test_numbers.py tests/privacy/test_noise.py \
-	tests/runs/test_damage.py tests/federation/test_strategy.py tests/tasks/test_arithmetic.py \
+QUICK := tests/test_design.py tests/config tests/data tests/prototypes tests/results/test_federations.py tests/results/test_frozen_runs.py \
+	tests/results/test_measures.py tests/methods/test_numbers.py tests/privacy/test_noise.py \
+	tests/results/test_damage.py tests/federation/test_strategy.py tests/training/tasks/test_arithmetic.py \
 	tests/federation/test_private_names.py
 
 .PHONY: run test quick lowest lint install
@@ -27,7 +27,7 @@ lowest: $(BIN)/pip
 	$(BIN)/uv venv -q --clear --python $(BIN)/python $(VENV)/lowest
 	$(BIN)/uv pip install -q --python $(VENV)/lowest --resolution lowest-direct -e '.[dp,onnx]'
 	$(BIN)/uv pip install -q --python $(VENV)/lowest pytest pytest-xdist openpyxl
-	$(VENV)/lowest/bin/pytest -n 2 --dist worksteal $(QUICK) tests/inference/test_classifier.py
+	$(VENV)/lowest/bin/pytest -n 2 --dist worksteal $(QUICK) tests/classifier/test_classifier.py
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

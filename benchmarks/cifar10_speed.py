@@ -18,7 +18,7 @@ from fedsap_app.config.registry import traits_of
 from fedsap_app.models.network import build_network
 from fedsap_app.models.planning import plan_model
 from fedsap_app.models.weights import locate_weights
-from fedsap_app.runs.folder import RunFolder
+from fedsap_app.results.folder import RunFolder
 from fedsap_app.training.examples import Examples
 from fedsap_app.training.loop import fit
 

@@ -17,7 +17,7 @@ from testbed import NODE, SUPERLINK, Testbed, wait_for
 from fedsap_app import Classifier
 from fedsap_app.common.tensors import all_finite, load_tensors
 from fedsap_app.federation.client.snapshots import Snapshots
-from fedsap_app.runs.folder import RunFolder
+from fedsap_app.results.folder import RunFolder
 
 SITES = ("a", "b", "c")
 SERVER = "10.77.0.1"

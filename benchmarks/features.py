@@ -6,11 +6,11 @@ import torch
 
 from fedsap_app.common.tensors import CPU, load_tensors, under
 from fedsap_app.federation.client.snapshots import Snapshots
-from fedsap_app.geometry.parts import Parts, PartSums
-from fedsap_app.migrations.images import read_images
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.weights import locate_weights
-from fedsap_app.runs.folder import RunFolder
+from fedsap_app.prototypes.parts import Parts, PartSums
+from fedsap_app.results.folder import RunFolder
+from fedsap_app.results.migrations.images import read_images
 from fedsap_app.training.inputs import Patches, load_inputs
 
 

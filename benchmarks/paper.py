@@ -1,20 +1,24 @@
 """FedSAP, FedProto and training alone on the paper's three data sets.
 
-python benchmarks/paper.py femnist cifar10 cifar100 --data FOLDER
+python benchmarks/paper.py femnist cifar10 cifar100 variations --data FOLDER
 
 The folder holds NAME-subset.npz. For each data set, trials on the first seed's validation images
 choose the training settings that all methods share, and then each method's own settings. Every
 method gets every shared trial, and FedSAP and FedProto get three trials of their own each.
-The same command continues after an interruption.
+`variations` changes FEMNIST's classes and images for each client, and turns FedSAP's two parts on
+and off, under the settings that `femnist` chose. The same command continues after an interruption.
+It ends by printing the tables of all recorded results, and with no names it does only that.
 """
 
+import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 
-from common import arguments, record
+from common import RESULTS, arguments, record
 
 import fedsap_app
+from fedsap_app.report.results import Estimate, Results, with_deviation, with_interval
 from fedsap_app.report.subject import Subject, figure, rule_for
 
 METHODS = ["fedsap", "fedproto"]
@@ -55,6 +59,14 @@ PROTOCOLS = {
         trial_size=["clients=8"],
         shared_trials=PRETRAINED_TRIALS,
     ),
+}
+VARIATION_SEEDS = 5
+HOLDINGS = [(3, 5), (3, 20), (6, 5)]  # Classes for each client, and images of each.
+MECHANISMS = {
+    "separation and curriculum": [],
+    "separation only": ["fedsap.ramp=constant"],
+    "curriculum only": ["fedsap.separation=0"],
+    "neither": ["fedsap.ramp=constant", "fedsap.separation=0"],
 }
 
 
@@ -106,19 +118,86 @@ def accuracies(results):
     }
 
 
+def data_set(name, options):
+    protocol, out = PROTOCOLS[name], options.work / f"paper-{name}"
+    settings = [f"data.source={options.data / f'{name}-subset.npz'}", *protocol.size]
+    chosen, trials = choose_settings(name, settings, out)
+    results = compared(name, [*settings, *chosen], protocol.seeds, out)
+    result = {"settings": [*protocol.size, *chosen], "trials": trials}
+    record(f"paper-{name}", result | {"accuracy": accuracies(results)})
+
+
+def variations(options):
+    """The mechanisms are tried at the first of the holdings, where images are fewest."""
+    out = options.work / "paper-variations"
+    chosen = [f"data.source={options.data / 'femnist-subset.npz'}", *stored("femnist")["settings"]]
+    chosen += ["eval-every=60", "train.drop-last=false"]
+
+    def accuracy(ways, shots, changes=(), methods=METHODS):
+        settings = [*chosen, f"data.ways={ways}", f"data.shots={shots}", *changes]
+        return accuracies(compared("femnist", settings, VARIATION_SEEDS, out, methods))
+
+    result = {"holdings": {}, "mechanisms": {}}
+    for ways, shots in HOLDINGS:
+        result["holdings"][f"{ways} classes of {shots}"] = accuracy(ways, shots)
+        record("paper-variations", result, quiet=True)
+    for title, changes in MECHANISMS.items():
+        result["mechanisms"][title] = accuracy(*HOLDINGS[0], changes, ["fedsap"])["fedsap"]
+        record("paper-variations", result, quiet=True)
+
+
+def stored(name):
+    path = RESULTS / f"paper-{name}.json"
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
+def mean(values):
+    return with_deviation(Estimate.of(values, scale=1))
+
+
+def difference(ours, theirs):
+    return with_interval(Estimate.of([a - b for a, b in zip(ours, theirs, strict=True)], scale=1))
+
+
+def methods_table(title, results):
+    rows = []
+    for name, accuracy in results.items():
+        for rule in RULES:
+            ours, *others = (accuracy[method][rule] for method in [*METHODS, "local"])
+            gains = [difference(ours, theirs) for theirs in others]
+            rows.append([name, rule, *map(mean, [ours, *others]), *gains])
+    header = [title, "Rule", "FedSAP", "FedProto", "Alone", "FedSAP − FedProto", "FedSAP − alone"]
+    return Results(header, rows, []).markdown()
+
+
+def print_tables():
+    done = {name: stored(name)["accuracy"] for name in PROTOCOLS if "accuracy" in stored(name)}
+    print(methods_table("Data", done))
+    if varied := stored("variations"):
+        print(methods_table("Each client has", varied["holdings"]))
+    if "neither" in (mechanisms := varied.get("mechanisms", {})):
+        rows = [[title] for title in mechanisms]
+        for rule in RULES:
+            for row, accuracy in zip(rows, mechanisms.values(), strict=True):
+                gain = difference(accuracy[rule], mechanisms["neither"][rule])
+                row += [mean(accuracy[rule]), "-" if row[0] == "neither" else gain]
+        header = ["FedSAP with", "By head", "Minus neither", "By prototype", "Minus neither"]
+        print(Results(header, rows, []).markdown())
+
+
 def main():
     parser = arguments(__doc__)
-    parser.add_argument("names", nargs="+", choices=PROTOCOLS)
-    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("names", nargs="*", metavar="NAME", help="a data set, or variations")
+    parser.add_argument("--data", type=Path, default=Path())
     options = parser.parse_args()
     for name in options.names:
-        protocol, out = PROTOCOLS[name], options.work / f"paper-{name}"
-        settings = [f"data.source={options.data / f'{name}-subset.npz'}", *protocol.size]
-        chosen, trials = choose_settings(name, settings, out)
-        result = {"settings": [*protocol.size, *chosen], "trials": trials}
-        record(f"paper-{name}", result)
-        result["accuracy"] = accuracies(compared(name, [*settings, *chosen], protocol.seeds, out))
-        record(f"paper-{name}", result)
+        if name == "variations":
+            variations(options)
+        elif name in PROTOCOLS:
+            data_set(name, options)
+        else:
+            parser.error(f"{name} is none of {', '.join(PROTOCOLS)} and variations")
+    print_tables()
 
 
 if __name__ == "__main__":

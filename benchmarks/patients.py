@@ -12,7 +12,7 @@ import torch
 from common import SEEDS, arguments, record, spread, summary_of
 from PIL import Image
 
-from fedsap_app.evaluation.measuring import measure_gain
+from fedsap_app.results.measuring import measure_gain
 
 PATIENTS, IMAGES, SITES, TRIALS = 12, 20, 3, 200
 TEST_PATIENTS = 50  # At each site beside the 12, so that the comparison is not itself noise.

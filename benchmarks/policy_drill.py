@@ -10,7 +10,7 @@ from testbed import NODE, WORKER, Testbed, wait_for
 import fedsap_app
 from fedsap_app.deploy.bundles import Bundle
 from fedsap_app.federation.engines.submitting import stage_app
-from fedsap_app.runs.folder import RunFolder
+from fedsap_app.results.folder import RunFolder
 
 LINK = ["--superlink", "federation"]
 STRICT = {"methods": ["fedsap", "fedavg", "fedmps"], "epsilon": 1}

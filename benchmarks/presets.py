@@ -8,7 +8,7 @@ from common import arguments, record
 
 import fedsap_app
 from fedsap_app.report.subject import Subject
-from fedsap_app.runs.folder import RunFolder
+from fedsap_app.results.folder import RunFolder
 
 RESNET = {"clients": 4, "rounds": 5, "eval-every": 1}
 SMALL = {"clients": 6, "rounds": 20, "eval-every": 1}

@@ -12,9 +12,9 @@ from common import arguments, record, spread, summary_of
 from features import joined, sites_of
 from membership import membership_aucs
 
-from fedsap_app.geometry.discriminant import fit_discriminants
-from fedsap_app.geometry.metrics import balanced_accuracy
 from fedsap_app.privacy.noise import denoised, noise_scale, release
+from fedsap_app.prototypes.discriminant import fit_discriminants
+from fedsap_app.prototypes.metrics import balanced_accuracy
 
 EPSILONS, DELTA, DRAWS = (8, 4, 2, 1), 1e-5, 3
 PLAIN = {"fedlda.trust": "pooled", "alone": False, "data.common-per-class": 1000}

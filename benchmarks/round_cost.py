@@ -10,7 +10,7 @@ from statistics import fmean
 from common import FEDSAP, arguments, record, with_code
 from testbed import CLASSES, Testbed
 
-from fedsap_app.runs.folder import RunFolder
+from fedsap_app.results.folder import RunFolder
 
 ROUNDS = 10
 

@@ -18,7 +18,7 @@ from testbed import NODE, SUPERLINK, WORKER, Testbed, wait_for
 
 import fedsap_app
 from fedsap_app.common.tensors import load_tensors
-from fedsap_app.runs.folder import RunFolder
+from fedsap_app.results.folder import RunFolder
 
 SITES = ("a", "b", "c")
 ROUNDS, MEAN_GAP_SECONDS, SEED = 10, 9.0, 0

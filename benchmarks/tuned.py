@@ -16,9 +16,9 @@ from fedsap_app import Classifier
 from fedsap_app.common.hardware import count_cores
 from fedsap_app.data.loading import load_pixels
 from fedsap_app.data.table import TEST
-from fedsap_app.migrations.images import read_images
 from fedsap_app.models.embedding import embed
 from fedsap_app.models.weights import locate_weights
+from fedsap_app.results.migrations.images import read_images
 from fedsap_app.training.inputs import load_inputs
 
 PROTOCOL = {"data.partition": "n-way", "data.ways": 3, "data.image-size": 112, "alone": False}

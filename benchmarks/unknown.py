@@ -14,11 +14,11 @@ from common import SEEDS, arguments, record, spread, summary_of
 from sklearn.metrics import roc_auc_score
 
 from fedsap_app import load_settings
+from fedsap_app.classifier.stored_model import StoredModel
 from fedsap_app.data.partitioning.partitions import whole
 from fedsap_app.data.sources.opening import open_source
 from fedsap_app.data.table import TEST
-from fedsap_app.inference.stored_model import StoredModel
-from fedsap_app.migrations.images import read_images
+from fedsap_app.results.migrations.images import read_images
 
 UNKNOWN_IMAGES = 300
 

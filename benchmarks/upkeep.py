@@ -10,13 +10,12 @@ from PIL import Image, ImageEnhance, ImageFilter
 from tasks import cifar_files, write_table
 
 from fedsap_app import review
+from fedsap_app.classifier.drift import Sample, changes_between, held_out, sample_of
+from fedsap_app.classifier.explain import evidence_for, log_odds
+from fedsap_app.classifier.site_images import SiteImages, nearest
+from fedsap_app.classifier.stored_model import StoredModel
 from fedsap_app.data.pixels import conform
 from fedsap_app.data.table import TEST
-from fedsap_app.inference.stored_model import StoredModel
-from fedsap_app.upkeep.drift import held_out, sample_of
-from fedsap_app.upkeep.explain import evidence_for, log_odds
-from fedsap_app.upkeep.shifts import Sample, changes_between
-from fedsap_app.upkeep.site_images import SiteImages, nearest
 
 ENCODERS = {"vit": "hf/facebook/dinov2-small", "convolutional": "timm/resnet18.a1_in1k"}
 EXPLAINED, DRAWS, NEW_IMAGES = 10, 100, 100

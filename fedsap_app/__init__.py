@@ -11,7 +11,7 @@ _HOMES = {
     "run": "federation.engines.api",
     "resume": "federation.engines.api",
     "inspect": "federation.engines.api",
-    "compare": "study.comparison",
+    "compare": "cli.study.comparison",
     "write_report": "report.page",
     "open_run": "federation.engines.serving",
     "load_method": "config.registry",
@@ -23,17 +23,17 @@ _HOMES = {
     "Rejected": "federation.checks",
     "PseudoLabels": "training.loop",
     "Examples": "training.examples",
-    "Bank": "geometry.bank",
-    "class_prototypes": "geometry.bank",
-    "pool": "geometry.bank",
-    "alignment_loss": "geometry.losses",
-    "separation_loss": "geometry.losses",
-    "ramp": "geometry.curriculum",
+    "Bank": "prototypes.bank",
+    "class_prototypes": "prototypes.bank",
+    "pool": "prototypes.bank",
+    "alignment_loss": "prototypes.losses",
+    "separation_loss": "prototypes.losses",
+    "ramp": "prototypes.curriculum",
     "load_settings": "config.loading",
-    "Classifier": "inference.classifier",
-    "review": "upkeep.review",
-    "explain": "upkeep.explain",
-    "drift": "upkeep.drift",
+    "Classifier": "classifier.classifier",
+    "review": "classifier.review",
+    "explain": "classifier.explain",
+    "drift": "classifier.drift",
     "FedSAP": "methods.fedsap",
     "FedProto": "methods.fedproto",
     "FedAvg": "methods.fedavg",
@@ -47,7 +47,7 @@ __all__ = [*_HOMES, "client_app"]
 
 def __getattr__(name: str) -> Any:
     if name == "client_app":
-        from fedsap_app.common.entry_files import CLIENT_APP, load_app
+        from fedsap_app.common.code import CLIENT_APP, load_app
 
         return load_app(CLIENT_APP)
     if name not in _HOMES:

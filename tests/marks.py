@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image
 
-from fedsap_app.upkeep.explain import explain
+from fedsap_app.classifier.explain import explain
 from tests.support import digits
 
 SIDE, MARK = 112, 8

@@ -6,22 +6,8 @@ import sys
 
 import typer
 
-from fedsap_app.cli import (
-    cache,
-    compare,
-    deploy,
-    drift,
-    evaluate,
-    explain,
-    export,
-    inspect,
-    predict,
-    report,
-    resume,
-    review,
-    run,
-)
-from fedsap_app.cli.help import PlainHelp
+from fedsap_app.cli import cache, deploy, model_commands, run_commands
+from fedsap_app.cli.arguments import PlainHelp
 from fedsap_app.common.errors import FedSAPError
 from fedsap_app.common.hardware import collect_garbage_rarely
 from fedsap_app.common.names import printable
@@ -34,17 +20,17 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
-    run.run,
-    resume.resume,
-    compare.compare,
-    report.report,
-    inspect.inspect,
-    predict.predict,
-    evaluate.evaluate,
-    review.review,
-    explain.explain,
-    drift.drift,
-    export.export,
+    run_commands.run,
+    run_commands.resume,
+    run_commands.compare,
+    run_commands.report,
+    run_commands.inspect,
+    model_commands.predict,
+    model_commands.evaluate,
+    model_commands.review,
+    model_commands.explain,
+    model_commands.drift,
+    model_commands.export,
 ):
     app.command()(command)
 app.add_typer(cache.app, name="cache")

@@ -1,9 +1,11 @@
-"""Arguments that several commands share."""
+"""Arguments that several commands share, and how `--help` shows them."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, get_type_hints
 
+import click
 import typer
+from typer.core import TyperArgument, TyperCommand
 
 if TYPE_CHECKING:
     from fedsap_app.config.schema import Settings
@@ -41,3 +43,14 @@ def settings_from(words: list[str] | None) -> "Settings":
     from fedsap_app.config.loading import load_settings
 
     return load_settings(*split_words(words))
+
+
+class PlainHelp(TyperCommand):
+    def get_help(self, ctx: click.Context) -> str:
+        hints = get_type_hints(self.callback, include_extras=True)
+        for each in self.params:
+            if isinstance(each, TyperArgument):
+                each.help = next(
+                    (m.help for m in getattr(hints[each.name or ""], "__metadata__", ())), None
+                )
+        return super().get_help(ctx).replace("\\[", "[")

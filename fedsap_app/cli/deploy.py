@@ -130,8 +130,8 @@ def service(
     folder: MachineFolder, data: Data = None, state: State = None, device: Device = None
 ) -> None:
     """Write this machine's systemd unit, and print the commands that install it."""
+    from fedsap_app.deploy.folders import write_unit
     from fedsap_app.deploy.layout import read_machine
-    from fedsap_app.deploy.starters import write_unit
 
     folder, changes = folder.expanduser().resolve(), _changes(data, state, device)
     print(write_unit(folder, getattr(read_machine(folder, changes), "site", None), changes))

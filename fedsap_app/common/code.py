@@ -1,11 +1,14 @@
-"""Telling one copy of FedSAP's code from another."""
+"""FedSAP's own code: telling one copy from another, and loading its two entry files."""
 
 import hashlib
 from collections.abc import Mapping
 from functools import cache
+from importlib.util import module_from_spec, spec_from_file_location
+from typing import Any
 
-from fedsap_app.common.entry_files import ENTRY_FILES
-from fedsap_app.common.files import PACKAGE
+from fedsap_app.common.files import PACKAGE, shipped
+
+SERVER_APP, CLIENT_APP = ENTRY_FILES = "server_app.py", "client_app.py"
 
 
 def installed_code() -> dict[str, bytes]:
@@ -32,3 +35,13 @@ def code_hash() -> str:
 def version() -> str:
     """The server and the sites need the same."""
     return code_hash()[:8]
+
+
+@cache
+def load_app(name: str) -> Any:
+    """The `app` of that file. It is found by its path, since any project may have such a module."""
+    spec = spec_from_file_location(name.removesuffix(".py"), shipped(name))
+    assert spec and spec.loader
+    module = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module.app

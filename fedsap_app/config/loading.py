@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import yaml
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, BeforeValidator, Field, PositiveInt, ValidationError
 
 from fedsap_app.common.errors import InputError, suggest
 from fedsap_app.common.files import shipped
@@ -14,12 +14,27 @@ from fedsap_app.config import plugins
 from fedsap_app.config.mistakes import explain
 from fedsap_app.config.registry import short_name
 from fedsap_app.config.schema import Settings
-from fedsap_app.config.section import put_nested
-from fedsap_app.config.study import Study
+from fedsap_app.config.section import Names, Section, put_nested
 from fedsap_app.config.yaml_text import parse_yaml, read_yaml
-from fedsap_app.migrations.keys import with_todays_keys
+from fedsap_app.results.migrations.keys import with_todays_keys
 
 Overrides = Iterable[str] | Mapping[str, Any]
+
+
+def _null_as_text(values: Any) -> Any:
+    return ["null" if v is None else v for v in values] if isinstance(values, list) else values
+
+
+Values = Annotated[Names, BeforeValidator(_null_as_text)]
+
+
+class Study(Section):
+    methods: Names = ()
+    seeds: PositiveInt = 3
+    vary: dict[str, Values] = Field(default_factory=dict)
+    tune: dict[str, Values] = Field(default_factory=dict)
+    trials: list[dict[str, str]] = Field(default_factory=list)  # Candidates that are no grid.
+    rule: str = "head"
 
 
 def load_settings(
@@ -36,12 +51,17 @@ def load_settings(
     return _validate(_read(str(source)) if source else {}, overrides)
 
 
+def load_over_preset(preset: str, source: str | Path | None, overrides: Overrides) -> Settings:
+    """The settings of `preset`, with those of `source` and then `overrides` laid over them."""
+    return _validate(_read(preset) | (_read(str(source)) if source else {}), overrides)
+
+
 def override(settings: Settings, overrides: Overrides) -> Settings:
     return _validate(_flatten(settings.model_dump(mode="json")), overrides)
 
 
 def presets() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(shipped("conf").glob("*.yaml"))}
+    return {path.stem: path for path in sorted(shipped("conf").rglob("*.yaml"))}
 
 
 def as_keys(settings: Settings) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import suppress
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Annotated, Literal, Self, TypeVar, cast
 
 from pydantic import (
@@ -18,16 +19,18 @@ from pydantic import (
     model_validator,
 )
 
-from fedsap_app.common.errors import InputError, suggest
+from fedsap_app.common.errors import InputError, PublicError, suggest
 from fedsap_app.config.layout import check_layout
 from fedsap_app.config.mistakes import explain
 from fedsap_app.config.plugins import is_import_path, only_in_this_process
-from fedsap_app.config.privacy import PrivacySettings
 from fedsap_app.config.registry import DEFAULT, METHODS, methods_with, traits_of
 from fedsap_app.config.section import GROUPS, Channels, MethodOptions, Names, Section, Window, spelt
-from fedsap_app.config.target import TargetSettings
 from fedsap_app.config.traits import Traits
 
+CLASSES_MUST_BE_PUBLIC = (
+    "privacy.epsilon hides which classes a site holds, so the run must list them. Set "
+    "data.classes=A,B,C."
+)
 ARCHITECTURES = ("cnn-bn", "cnn", "cnn-wide", "lenet", "resnet18")
 PRETRAINED_PREFIXES = ("timm/", "hf/")
 DEFAULT_ROUNDS = 20
@@ -50,6 +53,49 @@ TaskName = Literal["single-label", "multi-label"]
 Layout = Annotated[str, AfterValidator(check_layout)]
 Custom = str | bool | float | None
 Kind = TypeVar("Kind", bound=MethodOptions)
+
+
+def check_sampler_is_installed() -> None:
+    if find_spec("opendp") is None:
+        raise PublicError("privacy.epsilon needs the dp extra: pip install '.[dp]'.")
+
+
+class PrivacySettings(Section):
+    secure_sum: bool | None = None  # None: on real sites, if the method can use them.
+    whole_matrix: bool = False
+    epsilon: float | None = Field(None, ge=0.001, le=10**6)
+    delta: float = Field(1e-5, ge=1e-15, le=0.01)
+    shared_noise: bool = False  # In a simulation, clients count on each other's noise.
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.secure_sum) or self.epsilon is not None
+
+
+class TargetSettings(Section):
+    classes: Names = Field((), alias="class")
+    normal: str | None = None
+    sensitivity: float | None = Field(None, gt=0, lt=1)
+    specificity: float | None = Field(None, gt=0, lt=1)
+
+    @property
+    def level(self) -> float | None:
+        """The share that is aimed at. None without a target."""
+        return self.sensitivity or self.specificity
+
+    @property
+    def measure(self) -> str:
+        return "specificity" if self.specificity else "sensitivity"
+
+    @model_validator(mode="after")
+    def _has_one_aim(self) -> Self:
+        if self.sensitivity and self.specificity:
+            raise ValueError(
+                "A threshold can aim at target.sensitivity or at target.specificity. Set one."
+            )
+        if self.classes and not self.level:
+            raise ValueError("target.class needs an aim. Add target.sensitivity=0.9, say.")
+        return self
 
 
 class Columns(Section):

@@ -36,14 +36,10 @@ def save_datasets(
         raise InputError(f"Cannot save data sets as {path}. Give a name that ends in .npz.")
     given = {"train": train, "val": validation, "test": test}
     splits = {word: _by_client(each) for word, each in given.items() if each is not None}
-    named = {bool(_names(d, classes)) for each in splits.values() for d in each.values()}
-    if len(named) > 1:
-        raise InputError("Only some data sets name their classes. Give classes=[...] for all.")
+    _check_splits(splits, classes)
     arrays: dict[str, Any] = {}
     shape, size = None, 0
     for word, datasets in splits.items():
-        if set(datasets) != set(splits["train"]):
-            raise InputError(f"Give a {word} set for each of {listing(splits['train'])}, or none.")
         rows: list[tuple[np.ndarray, str, str]] = []
         for client, dataset in datasets.items():
             before, names = len(rows), _names(dataset, classes)
@@ -105,3 +101,12 @@ def _pixels(image: Any) -> np.ndarray:
         raise ValueError("its pixels are floats outside 0–1")
     pixels: np.ndarray = as_pixels(array[None])[0]
     return pixels
+
+
+def _check_splits(splits: Mapping[str, Mapping[str, Any]], classes: Sequence[str] | None) -> None:
+    named = {bool(_names(d, classes)) for each in splits.values() for d in each.values()}
+    if len(named) > 1:
+        raise InputError("Only some data sets name their classes. Give classes=[...] for all.")
+    for word, datasets in splits.items():
+        if set(datasets) != set(splits["train"]):
+            raise InputError(f"Give a {word} set for each of {listing(splits['train'])}, or none.")

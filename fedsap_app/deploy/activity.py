@@ -1,6 +1,9 @@
-"""What a site's worker is doing: lines for its log, and a note for `deploy status`."""
+"""Watching a site's worker: its note for `deploy status`, and whether it is stuck."""
 
+import threading
+import time
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import datetime, timedelta
 from pathlib import Path
 
@@ -10,6 +13,9 @@ from fedsap_app.common.names import printable
 from fedsap_app.deploy import layout
 
 FINISHED, FAILED = "finished", "refused or failed"
+BEAT_SECONDS = 1.0
+SILENT_SECONDS = 45.0
+STARTING_SECONDS = 600.0  # Importing PyTorch from a slow disk.
 
 
 class Activity(BaseModel):
@@ -47,3 +53,43 @@ class Activity(BaseModel):
 def log_line(text: str) -> None:
     for line in text.split("\n"):
         print(f"{datetime.now().astimezone():%F %T}  {printable(line)}", flush=True)
+
+
+class Pulse:
+    """In the worker: touches a file, for as long as what it is doing has time left."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.until = path, time.monotonic() + STARTING_SECONDS
+        threading.Thread(target=self._beat, daemon=True).start()
+
+    def allow(self, seconds: float) -> None:
+        self.until = time.monotonic() + seconds
+
+    def _beat(self) -> None:
+        while True:
+            if time.monotonic() < self.until:
+                with suppress(OSError):
+                    self.path.touch()
+            time.sleep(BEAT_SECONDS)
+
+
+@dataclass
+class Watch:
+    """In the supervisor. It times the file's changes itself, since a clock can be set."""
+
+    path: Path
+    worker: int = 0
+    touched: int = 0
+    stuck_at: float = 0.0
+
+    def is_stuck(self, worker: int) -> bool:
+        now, touched = time.monotonic(), self.path.stat().st_mtime_ns if self.path.exists() else 0
+        if worker != self.worker:
+            self.stuck_at = now + STARTING_SECONDS
+            with suppress(OSError):  # So that a disk that fills up later still has the file.
+                self.path.touch()
+                touched = self.path.stat().st_mtime_ns
+        elif touched != self.touched:
+            self.stuck_at = now + SILENT_SECONDS
+        self.worker, self.touched = worker, touched
+        return now > self.stuck_at

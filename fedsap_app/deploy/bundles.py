@@ -5,8 +5,7 @@ import tomllib
 import zipfile
 from dataclasses import dataclass
 
-from fedsap_app.common.code import digest_of, installed_code
-from fedsap_app.common.entry_files import CLIENT_APP, SERVER_APP
+from fedsap_app.common.code import CLIENT_APP, SERVER_APP, digest_of, installed_code
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.files import PACKAGE, shipped
 

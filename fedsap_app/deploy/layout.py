@@ -14,8 +14,8 @@ from fedsap_app.config.mistakes import explain
 from fedsap_app.config.schema import OwnData
 from fedsap_app.config.section import Section
 from fedsap_app.config.yaml_text import read_yaml
-from fedsap_app.migrations.settings import stored_policy
 from fedsap_app.privacy.policy import Policy
+from fedsap_app.results.migrations.runs import stored_policy
 
 AUTHORITY = "ca.crt"
 SERVER_CERTIFICATE, SERVER_KEY, SERVER_SETTINGS = "server.crt", "server.key", "server.yaml"

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
+from fedsap_app.classifier.folder import CARD, check_files, nameable_classes, read_card
+from fedsap_app.classifier.history import LATEST, ModelHistory
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.names import printable
 from fedsap_app.common.tables import table
 from fedsap_app.deploy.layout import read_site, started_with
-from fedsap_app.inference.folder import CARD, check_files, nameable_classes, read_card
-from fedsap_app.inference.history import LATEST, ModelHistory
 
 
 def choose_model(

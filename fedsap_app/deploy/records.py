@@ -13,9 +13,9 @@ from fedsap_app.common.stored import read_stored
 from fedsap_app.config.loading import as_keys
 from fedsap_app.config.schema import Settings
 from fedsap_app.deploy import layout
-from fedsap_app.migrations.sites import audit_folders
-from fedsap_app.privacy.audit import LOG, Entry, read_log
 from fedsap_app.privacy.policy import Policy
+from fedsap_app.privacy.records import LOG, Entry, read_log
+from fedsap_app.results.migrations.sites import audit_folders
 
 SHOWN_ARRAYS = 8
 KINDS = {

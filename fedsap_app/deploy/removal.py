@@ -8,9 +8,9 @@ from pathlib import Path
 from fedsap_app.common.errors import InputError, suggest
 from fedsap_app.common.names import KEY_FILES, REMOVED_KEYS, fold, tidy
 from fedsap_app.deploy import layout
-from fedsap_app.runs.folder import RunFolder
-from fedsap_app.runs.location import RunLocation
-from fedsap_app.runs.progress import Progress
+from fedsap_app.results.folder import RunFolder
+from fedsap_app.results.location import RunLocation
+from fedsap_app.results.progress import Progress
 
 
 def remove_site(server: Path, name: str) -> Iterator[str]:

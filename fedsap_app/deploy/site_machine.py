@@ -12,9 +12,9 @@ from fedsap_app.common.files import private_folder, write_secret
 from fedsap_app.common.network import free_port
 from fedsap_app.config.schema import OwnData
 from fedsap_app.deploy import layout
+from fedsap_app.deploy.activity import Watch
 from fedsap_app.deploy.findings import report
 from fedsap_app.deploy.layout import SiteSettings
-from fedsap_app.deploy.pulse import Watch
 from fedsap_app.deploy.site_checks import check_link, check_site, site_environment
 from fedsap_app.deploy.supervisor import Program, supervise, tell_of_end
 

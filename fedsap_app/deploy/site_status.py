@@ -7,16 +7,15 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from fedsap_app.classifier.folder import CARD, read_card
+from fedsap_app.classifier.history import LATEST, ModelHistory
 from fedsap_app.common.names import printable
 from fedsap_app.common.tables import percent
 from fedsap_app.deploy import layout
-from fedsap_app.deploy.activity import Activity
-from fedsap_app.deploy.pulse import SILENT_SECONDS
+from fedsap_app.deploy.activity import SILENT_SECONDS, Activity
 from fedsap_app.deploy.site_checks import check_link
-from fedsap_app.evaluation.scores import Scores
-from fedsap_app.evaluation.warnings import site_warnings
-from fedsap_app.inference.folder import CARD, read_card
-from fedsap_app.inference.history import LATEST, ModelHistory
+from fedsap_app.results.scores import Scores
+from fedsap_app.results.warnings import site_warnings
 
 
 class ModelInUse(BaseModel):

@@ -18,8 +18,8 @@ from fedsap_app.deploy import layout
 from fedsap_app.deploy.credentials import as_flower_has_it
 from fedsap_app.deploy.layout import ServerSettings, read_settings
 from fedsap_app.federation.flower.control import Attempt, Control, Declined, Unanswered
-from fedsap_app.runs.folder import RunFolder
-from fedsap_app.runs.location import RunLocation
+from fedsap_app.results.folder import RunFolder
+from fedsap_app.results.location import RunLocation
 
 HEARTBEAT_SECONDS = 40.0  # Flower's are about 30 apart.
 

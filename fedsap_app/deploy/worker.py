@@ -15,18 +15,17 @@ from pathlib import Path
 
 from flwr.app import Context, Message
 
-from fedsap_app.common.code import code_hash
-from fedsap_app.common.entry_files import CLIENT_APP, load_app
+from fedsap_app.common.code import CLIENT_APP, code_hash, load_app
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.network import is_listening
 from fedsap_app.deploy import layout
+from fedsap_app.deploy.activity import Pulse
 from fedsap_app.deploy.bundles import Bundle
-from fedsap_app.deploy.pulse import Pulse
 from fedsap_app.deploy.recorder import Recorder
 from fedsap_app.federation.flower.node_tasks import App, NodeTasks, poll_sooner
 from fedsap_app.federation.flower.runtime import failed_reply
 from fedsap_app.federation.messages import Problem
-from fedsap_app.privacy import audit
+from fedsap_app.privacy import records
 
 IDLE_SECONDS = 600.0  # Then it ends, so that its memory and the GPU's are free between runs.
 HANDOVER_SECONDS = 120.0  # For taking a message from the node, or giving it a reply.
@@ -67,8 +66,8 @@ class CodeGate:
         return Problem(text, bad_input=True).reply_to(message)
 
     def _log(self, bundle: Bundle, kind: str, text: str) -> None:
-        entry = audit.Entry(experiment="unknown", code=bundle.digest, kind=kind, text=text)
-        audit.append(self.records, entry)
+        entry = records.Entry(experiment="unknown", code=bundle.digest, kind=kind, text=text)
+        records.append(self.records, entry)
 
 
 def main(port: str, site: str, folder: str, approved: str) -> None:

@@ -21,9 +21,10 @@ from fedsap_app.federation.messages import (
     to_tensors,
     unpack,
 )
-from fedsap_app.runs.progress import Profile
-from fedsap_app.tasks.kinds import TASKS
-from fedsap_app.tasks.task import LearningTask
+from fedsap_app.results.progress import Profile
+from fedsap_app.results.scores import Scores
+from fedsap_app.training.tasks.kinds import TASKS
+from fedsap_app.training.tasks.task import LearningTask
 
 LARGEST_VALUE = 1e9  # Far above any healthy weight or feature; squares and sums stay finite.
 OTHER_CODE = (
@@ -101,13 +102,21 @@ def check_outcome(
 ) -> None:
     if (outcome.snapshot is not None) != trained or (outcome.scores is not None) != evaluated:
         raise Rejected("its reply does not answer what was asked")
-    if (scores := outcome.scores) is None:
-        return
+    if outcome.scores is not None:
+        _check_confusions(outcome.scores, classes)
+        _check_scores_agree(outcome.scores, classes)
+
+
+def _check_confusions(scores: Scores, classes: Collection[str]) -> None:
     for cells in (scores.confusion, *(result.confusion for result in scores.rules.values())):
         in_range = all(max(true, guess) < len(classes) and n for true, guess, n in cells)
         if not in_range or sum(count for _, _, count in cells) > scores.test_images:
             raise Rejected("its confusion matrix is implausible")
-    model, numbers = scores.model, [*scores.untested, *chain(*scores.exchanged)]
+
+
+def _check_scores_agree(scores: Scores, classes: Collection[str]) -> None:
+    model = scores.model
+    numbers = [*scores.untested, *chain(*scores.exchanged)]
     numbers += [*scores.operating_points, *scores.histograms]
     tested = set(model.per_class if model else ())
     is_paired = model and scores.alone and scores.alone.model

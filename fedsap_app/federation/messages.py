@@ -13,11 +13,11 @@ from fedsap_app.common.code import code_hash
 from fedsap_app.common.tensors import Tensors
 from fedsap_app.config.schema import Settings
 from fedsap_app.config.traits import Traits
-from fedsap_app.evaluation.scores import Scores
 from fedsap_app.federation.flower.runtime import BAD_INPUT, DIVERGED, FAILED, OWN_ERRORS
 from fedsap_app.privacy.cohort import Cohort
-from fedsap_app.runs.progress import Profile, SnapshotName
-from fedsap_app.tasks.kinds import TASKS
+from fedsap_app.results.progress import Profile, SnapshotName
+from fedsap_app.results.scores import Scores
+from fedsap_app.training.tasks.kinds import TASKS
 
 PING = "ping"  # A query with no content, and none in its reply.
 OPEN = "open"  # A query for the key of a seal.

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from copy import deepcopy
 
 from fedsap_app.common.tensors import Tensors
-from fedsap_app.geometry.rules import Rules
 from fedsap_app.methods.fedavg import FedAvg, FedAvgLearner
 from fedsap_app.methods.fedprox import proximal_term
 from fedsap_app.methods.options import DittoOptions
 from fedsap_app.models.network import Network
+from fedsap_app.prototypes.rules import Rules
 from fedsap_app.training.loop import Losses, fit
 
 

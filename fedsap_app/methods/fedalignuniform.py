@@ -11,24 +11,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fedsap_app.classifier.folder import save_encoder
 from fedsap_app.common.streams import joined
 from fedsap_app.common.tensors import Tensors, prefixed, under
-from fedsap_app.evaluation.probes import ProbeOptions, assess
-from fedsap_app.evaluation.scores import Representation
-from fedsap_app.evaluation.scoring import on_cpu
-from fedsap_app.execution.executor import execute
-from fedsap_app.execution.step import Objective, Step
-from fedsap_app.geometry.discriminant import Moments
-from fedsap_app.geometry.rules import Rules
-from fedsap_app.geometry.views import uniformity_loss, view_alignment_loss
-from fedsap_app.inference.folder import save_encoder
 from fedsap_app.methods.fedavg import FedAvg, FedAvgLearner
 from fedsap_app.methods.options import LabelFreeOptions
 from fedsap_app.models.network import Network, as_input, set_head
-from fedsap_app.runs.progress import Profile
+from fedsap_app.prototypes.discriminant import Moments
+from fedsap_app.prototypes.rules import Rules
+from fedsap_app.prototypes.views import uniformity_loss, view_alignment_loss
+from fedsap_app.results.probes import ProbeOptions, assess
+from fedsap_app.results.progress import Profile
+from fedsap_app.results.scores import Representation
+from fedsap_app.results.scoring import on_cpu
 from fedsap_app.training.augment import DISTORTION_DRAWS, Distortion
 from fedsap_app.training.batches import Draw, at_least_two, forward, into_batches, start_training
 from fedsap_app.training.examples import ClientData
+from fedsap_app.training.steps.executor import execute
+from fedsap_app.training.steps.step import Objective, Step
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ import torch
 
 from fedsap_app.common.tensors import Tensors
 from fedsap_app.federation.checks import Update
-from fedsap_app.geometry.pooled import Pooled
 from fedsap_app.methods.method import Method
+from fedsap_app.prototypes.pooled import Pooled
 from fedsap_app.training.learner import Learner
 
 

@@ -2,10 +2,10 @@
 
 from copy import deepcopy
 
-from fedsap_app.geometry.rules import Rules
 from fedsap_app.methods.fedavg import FedAvg, FedAvgLearner
 from fedsap_app.methods.options import FineTuningOptions
 from fedsap_app.models.network import Network
+from fedsap_app.prototypes.rules import Rules
 from fedsap_app.training.loop import fit
 
 

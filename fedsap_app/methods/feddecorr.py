@@ -1,9 +1,9 @@
 """FedDecorr (Shi et al. 2023) without labels: FedAlignUniform, with decorrelated features."""
 
 from fedsap_app.common.tensors import Tensors
-from fedsap_app.geometry.views import decorrelation_loss
 from fedsap_app.methods.fedalignuniform import FedAlignUniform, TwoViewLearner, Views
 from fedsap_app.methods.options import FedDecorrOptions
+from fedsap_app.prototypes.views import decorrelation_loss
 
 
 class DecorrelationLearner(TwoViewLearner):

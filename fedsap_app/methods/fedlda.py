@@ -11,14 +11,14 @@ from torch import Tensor
 
 from fedsap_app.common.tensors import Tensors, prefixed, under
 from fedsap_app.federation.checks import Rejected, Update, check_counts
-from fedsap_app.geometry.discriminant import Moments
-from fedsap_app.geometry.parts import PartSums
-from fedsap_app.geometry.rules import Rules, is_possible
 from fedsap_app.methods import part_rounds
 from fedsap_app.methods.method import Method
 from fedsap_app.methods.options import FedLDAOptions
 from fedsap_app.models.network import Network, set_head, under_linear_head
 from fedsap_app.privacy.outline import shared_moments
+from fedsap_app.prototypes.discriminant import Moments
+from fedsap_app.prototypes.parts import PartSums
+from fedsap_app.prototypes.rules import Rules, is_possible
 from fedsap_app.training.closed_form import discriminant
 from fedsap_app.training.learner import Learner, OtherSites
 from fedsap_app.training.patches import over_folds, sums_by_fold, with_features

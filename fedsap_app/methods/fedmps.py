@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from fedsap_app.common.tensors import Record, Tensors, prefixed, stored_as, under
 from fedsap_app.federation.checks import Update
-from fedsap_app.geometry.bank import Bank, class_sums, shareable_means
-from fedsap_app.geometry.precision import in_float32
 from fedsap_app.methods.options import FedMPSOptions
 from fedsap_app.methods.prototypes import PrototypeLearner, PrototypeMethod, Reports, reported
 from fedsap_app.models.network import Network
+from fedsap_app.prototypes.bank import Bank, class_sums, shareable_means
+from fedsap_app.prototypes.precision import in_float32
 from fedsap_app.training.loop import Batch
 
 TEMPERATURE, BASE_TEMPERATURE, SOFTENING = 0.5, 0.07, 5.0

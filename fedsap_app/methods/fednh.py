@@ -8,11 +8,11 @@ from torch import Tensor
 
 from fedsap_app.common.tensors import Tensors
 from fedsap_app.federation.checks import Update, check_counts
-from fedsap_app.geometry.bank import class_sums, shareable_means
-from fedsap_app.geometry.pooled import Pooled
 from fedsap_app.methods.fedavg import FedAvg, FedAvgLearner, weighted_average
 from fedsap_app.methods.options import FedNHOptions
 from fedsap_app.models.embedding import embed
+from fedsap_app.prototypes.bank import class_sums, shareable_means
+from fedsap_app.prototypes.pooled import Pooled
 from fedsap_app.training.loop import fit
 
 HEAD, SCALE = "head.weight", "head.scale"

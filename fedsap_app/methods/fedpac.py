@@ -10,13 +10,13 @@ from torch import Tensor
 from fedsap_app.common.streams import selected
 from fedsap_app.common.tensors import Record, Tensors, stored_as
 from fedsap_app.federation.checks import Rejected, Update
-from fedsap_app.geometry.bank import Bank, class_sums
-from fedsap_app.geometry.losses import alignment_loss
 from fedsap_app.methods.fedavg import weighted_average
 from fedsap_app.methods.fedrep import fit_head_then_encoder
 from fedsap_app.methods.options import FedPACOptions
 from fedsap_app.methods.prototypes import PrototypeLearner, PrototypeMethod, Reports
 from fedsap_app.models.embedding import embed
+from fedsap_app.prototypes.bank import Bank, class_sums
+from fedsap_app.prototypes.losses import alignment_loss
 from fedsap_app.training.loop import Batch
 
 

@@ -6,9 +6,9 @@ from torch import Tensor
 
 from fedsap_app.common.tensors import Tensors
 from fedsap_app.federation.checks import Update
-from fedsap_app.geometry.bank import Bank, pool
 from fedsap_app.methods.options import FedProtoOptions
 from fedsap_app.methods.prototypes import PrototypeLearner, PrototypeMethod, Reports
+from fedsap_app.prototypes.bank import Bank, pool
 from fedsap_app.training.loop import Batch
 
 

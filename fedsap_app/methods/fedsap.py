@@ -18,10 +18,10 @@ from torch import Tensor
 
 from fedsap_app.common.tensors import Tensors
 from fedsap_app.federation.checks import Update
-from fedsap_app.geometry.bank import Bank, pool
-from fedsap_app.geometry.curriculum import Curriculum
 from fedsap_app.methods.options import FedSAPOptions
 from fedsap_app.methods.prototypes import PrototypeLearner, PrototypeMethod, Reports
+from fedsap_app.prototypes.bank import Bank, pool
+from fedsap_app.prototypes.curriculum import Curriculum
 from fedsap_app.training.loop import Batch
 
 

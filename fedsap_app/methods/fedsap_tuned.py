@@ -21,11 +21,6 @@ from torch import Tensor
 from fedsap_app.common.events import say
 from fedsap_app.common.tensors import Record, Tensors, prefixed, stored_as, under
 from fedsap_app.federation.checks import Rejected, Update
-from fedsap_app.geometry.bank import Bank, pool
-from fedsap_app.geometry.curriculum import Curriculum
-from fedsap_app.geometry.discriminant import Moments
-from fedsap_app.geometry.pooled import Pooled
-from fedsap_app.geometry.rules import Rules, only
 from fedsap_app.methods import part_rounds
 from fedsap_app.methods.fedavg import weighted_average
 from fedsap_app.methods.fedlda import COUNTED, check_moments, others_in
@@ -34,6 +29,11 @@ from fedsap_app.methods.prototypes import PrototypeLearner, PrototypeMethod, Rep
 from fedsap_app.models.network import CosineHead, Network, set_head, under_linear_head
 from fedsap_app.models.tuning import TunedThroughParts
 from fedsap_app.privacy.outline import shared_moments
+from fedsap_app.prototypes.bank import Bank, pool
+from fedsap_app.prototypes.curriculum import Curriculum
+from fedsap_app.prototypes.discriminant import Moments
+from fedsap_app.prototypes.pooled import Pooled
+from fedsap_app.prototypes.rules import Rules, only
 from fedsap_app.training.closed_form import (
     Candidate,
     discriminant,

@@ -1,9 +1,9 @@
 """FedSimCLR: FedAvg without labels, on the contrastive loss of Chen et al. 2020."""
 
 from fedsap_app.common.tensors import Tensors
-from fedsap_app.geometry.views import view_contrast_loss
 from fedsap_app.methods.fedalignuniform import FedAlignUniform, TwoViewLearner, Views
 from fedsap_app.methods.options import FedSimCLROptions
+from fedsap_app.prototypes.views import view_contrast_loss
 
 
 class SimCLRLearner(TwoViewLearner):

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from fedsap_app.common.tensors import Tensors, stored_as
 from fedsap_app.federation.checks import Update
-from fedsap_app.geometry.bank import Bank, pool
-from fedsap_app.geometry.losses import alignment_loss
 from fedsap_app.methods.options import FedTGPOptions
 from fedsap_app.methods.prototypes import PrototypeLearner, PrototypeMethod, reported
+from fedsap_app.prototypes.bank import Bank, pool
+from fedsap_app.prototypes.losses import alignment_loss
 from fedsap_app.training.loop import Batch
 
 SERVER_LR, SERVER_BATCH = 0.01, 10

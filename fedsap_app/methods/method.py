@@ -17,8 +17,8 @@ from fedsap_app.federation.messages import to_record
 from fedsap_app.federation.server.driver import Driver, EvaluateFn
 from fedsap_app.federation.server.roster import Roster
 from fedsap_app.federation.server.strategy import BaseStrategy, request_of
-from fedsap_app.runs.folder import RunFolder
-from fedsap_app.runs.resolving import resolve
+from fedsap_app.results.folder import RunFolder
+from fedsap_app.results.run_config import resolve
 
 
 class Method(BaseStrategy):

@@ -12,7 +12,7 @@ from pydantic import (
 )
 
 from fedsap_app.config.section import MethodOptions, spelt
-from fedsap_app.geometry.curriculum import USUAL_SHARES
+from fedsap_app.prototypes.curriculum import USUAL_SHARES
 
 Layer = Annotated[
     str, spelt("fedcmd.layer", r"fc[1-9][0-9]*|classifier", "fc1, fc2 and so on, or classifier")

@@ -10,8 +10,8 @@ import torch
 
 from fedsap_app.common.tensors import Tensors, prefixed, total, under
 from fedsap_app.federation.checks import Rejected, Update
-from fedsap_app.geometry.parts import SUMMARIES, Parts, PartSums, TokenSums, part_count
 from fedsap_app.privacy.outline import shared_token_sums
+from fedsap_app.prototypes.parts import SUMMARIES, Parts, PartSums, TokenSums, part_count
 from fedsap_app.training.examples import ClientData
 from fedsap_app.training.learner import Learner
 from fedsap_app.training.patches import first_sums

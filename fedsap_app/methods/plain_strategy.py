@@ -11,8 +11,8 @@ from flwr.serverapp.strategy import FedAvg, Result
 
 from fedsap_app.federation.checks import Rejected, check_values
 from fedsap_app.federation.messages import arrays_of, to_record, to_tensors
-from fedsap_app.geometry.bank import Bank, Report, pool, report_of
-from fedsap_app.geometry.curriculum import Curriculum, usual_span
+from fedsap_app.prototypes.bank import Bank, Report, pool, report_of
+from fedsap_app.prototypes.curriculum import Curriculum, usual_span
 
 
 class FedSAPStrategy(FedAvg):

@@ -11,15 +11,15 @@ from fedsap_app.common.events import say
 from fedsap_app.common.names import natural_order
 from fedsap_app.common.tensors import Record, Tensors, prefixed, stored_as, under
 from fedsap_app.federation.checks import Update, check_counts
-from fedsap_app.geometry.bank import Bank, Report, pool, report_of, shareable_means
-from fedsap_app.geometry.curriculum import ramp
-from fedsap_app.geometry.pooled import Pooled
-from fedsap_app.geometry.pseudo_labels import pseudo_labels
-from fedsap_app.geometry.rules import Rules
 from fedsap_app.methods.method import Method
 from fedsap_app.methods.options import SemiOptions
 from fedsap_app.models.embedding import embed
 from fedsap_app.models.network import Network
+from fedsap_app.prototypes.bank import Bank, Report, pool, report_of, shareable_means
+from fedsap_app.prototypes.curriculum import ramp
+from fedsap_app.prototypes.losses import pseudo_labels
+from fedsap_app.prototypes.pooled import Pooled
+from fedsap_app.prototypes.rules import Rules
 from fedsap_app.training.examples import Examples
 from fedsap_app.training.learner import Learner
 from fedsap_app.training.loop import PseudoLabels

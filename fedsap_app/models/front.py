@@ -1,13 +1,69 @@
 """Running the part of an encoder that never changes, at the precision that the machine suits."""
 
+import platform
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fedsap_app.config.schema import PATCH_ENCODERS
 from fedsap_app.models.blueprint import Blueprint
-from fedsap_app.models.int8 import has_int8, quantise
 from fedsap_app.models.network import build_front
 from fedsap_app.models.weights import Weights
+
+# With seven bits, the sum of two products fits the 16 bits that processors without VNNI keep.
+LARGEST_WEIGHT, LARGEST_INPUT, ZERO = 63, 127, 128
+
+
+def has_int8(device: torch.device) -> bool:
+    is_x86 = platform.machine().lower() in ("x86_64", "amd64")
+    return device.type == "cpu" and is_x86 and torch.backends.mkldnn.is_available()
+
+
+class Int8Linear(nn.Module):
+    """Each output has its own scale, and so has each token, whatever else is in the batch.
+
+    On other devices, and in ONNX, the rounded weights multiply inputs that are not rounded.
+    """
+
+    weight: Tensor
+    scales: Tensor
+    bias: Tensor
+
+    def __init__(self, layer: nn.Linear) -> None:
+        super().__init__()
+        scales = layer.weight.detach().abs().amax(1).clamp(min=1e-12) / LARGEST_WEIGHT
+        weight = (layer.weight.detach() / scales[:, None]).round_().to(torch.int8)
+        for name, tensor in ("weight", weight), ("scales", scales), ("bias", layer.bias.detach()):
+            self.register_buffer(name, tensor, persistent=False)
+        if has_int8(weight.device):
+            self._packed = torch.ops.onednn.qlinear_prepack(weight, None)
+            self._offset, self._no_zero = (
+                torch.tensor(ZERO + 0.5),
+                torch.zeros(1, dtype=torch.int64),
+            )
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if torch.compiler.is_exporting() or not has_int8(inputs.device):
+            return F.linear(inputs, self.weight.float() * self.scales[:, None], self.bias)
+        tokens = inputs.reshape(-1, inputs.shape[-1])
+        largest = torch.maximum(tokens.amax(1, keepdim=True), -tokens.amin(1, keepdim=True))
+        steps = largest.clamp_(min=1e-12) / LARGEST_INPUT
+        rounded = torch.addcmul(self._offset, tokens, 1 / steps).to(torch.uint8)
+        weights = self._packed, self.scales, self._no_zero
+        sums = torch.ops.onednn.qlinear_pointwise(
+            rounded, 1.0, ZERO, *weights, None, 1.0, 0, torch.float32, "none", [], ""
+        )
+        return torch.addcmul(self.bias, sums, steps, out=sums).view(*inputs.shape[:-1], -1)
+
+
+def quantise(module: nn.Module) -> None:
+    """Replace every linear layer in a module."""
+    for name, child in module.named_children():
+        if isinstance(child, nn.Linear):
+            setattr(module, name, Int8Linear(child))
+        else:
+            quantise(child)
 
 
 def has_bf16(device: torch.device) -> bool:

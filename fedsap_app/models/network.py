@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from fedsap_app.common.tensors import Tensors, load_tensors
 from fedsap_app.config import plugins
 from fedsap_app.config.schema import PRETRAINED_PREFIXES
-from fedsap_app.execution.small_maps import skip_padding
-from fedsap_app.geometry.parts import Parts, feature_count
 from fedsap_app.models.backbones import load_backbone
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.dinov2 import Dinov2
 from fedsap_app.models.scratch import ENCODERS, HEAD_DROPOUT, output_width, projection
+from fedsap_app.models.small_maps import skip_padding
 from fedsap_app.models.tuning import FixedBlocks, TunedBlocks, TunedThroughParts
 from fedsap_app.models.weights import Weights
+from fedsap_app.prototypes.parts import Parts, feature_count
 
 
 def as_input(examples: Tensor) -> Tensor:

@@ -6,8 +6,8 @@ from safetensors import SafetensorError, safe_open
 
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.stored import check_tensor_file
-from fedsap_app.migrations.checksums import encoder_predates_checksums
 from fedsap_app.models.blueprint import Blueprint
+from fedsap_app.results.migrations.checksums import encoder_predates_checksums
 
 FILE = "encoder.safetensors"
 

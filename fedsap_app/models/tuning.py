@@ -15,11 +15,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fedsap_app.common.errors import InputError
-from fedsap_app.geometry.parts import Parts
 from fedsap_app.models.backbones import load_backbone
 from fedsap_app.models.blueprint import Blueprint, Tuning
 from fedsap_app.models.dinov2 import RUNNING_SUMS, Unset
 from fedsap_app.models.weights import Weights
+from fedsap_app.prototypes.parts import Parts
 
 CPU_BLOCKS = 4
 _attached = threading.Lock()  # The pretrained blocks are shared, and take one set of adapters.

@@ -1,8 +1,12 @@
-"""The sites in one attempt at a secure sum, and how they share the noise."""
+"""The sites in a secure sum: how they share the noise, and what the server can tell apart."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping
+from typing import Any
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
+
+from fedsap_app.common.errors import listing
 
 
 class MaskKey(BaseModel):
@@ -50,3 +54,52 @@ def noise_divisors(reliances: Mapping[str, Reliance]) -> dict[str, int]:
         for partner in reliance.partners(site, reliances):
             divisors[partner] = min(divisors[partner], most)
     return divisors
+
+
+class Exposure(BaseModel):
+    sites: list[str] = []  # Those in the latest total.
+    sites_changed: bool = False  # Whether a site has been in totals with different others.
+    lone_classes: list[str] = []  # Those whose total has come from one site.
+
+    def after(self, shared: Mapping[str, Collection[str]], repeats: bool) -> "Exposure":
+        """With one more total, of sites that share these classes.
+
+        If the method `repeats` its uploads, a site that sat the last total out can be in this one.
+        """
+        holders = Counter(name for classes in shared.values() for name in classes)
+        lone = {name for name, count in holders.items() if count == 1}
+        is_other = set(self.sites) not in (set(), set(shared))
+        overlaps = repeats or not shared.keys().isdisjoint(self.sites)
+        return Exposure(
+            sites=sorted(shared),
+            sites_changed=self.sites_changed or (is_other and overlaps),
+            lone_classes=sorted({*self.lone_classes, *lone}),
+        )
+
+
+def privacy_notes(summary: Mapping[str, Any]) -> list[str]:
+    """What the closing table and the report say of a run's protections."""
+    privacy = summary.get("privacy") or {}
+    notes = _about_sums(privacy) if privacy.get("secure_sum") else []
+    if privacy.get("epsilon"):
+        unit = privacy.get("unit", "image")
+        is_real = summary["accuracy"]["head"] is None
+        scores = "stay in each site's log" if is_real else "are exact. Real sites would keep them"
+        notes.append(
+            f"ε = {privacy['epsilon']:g}, δ = {privacy['delta']:g} per {unit}. Scores {scores}."
+        )
+    return notes
+
+
+def _about_sums(privacy: Mapping[str, Any]) -> list[str]:
+    seen = Exposure.model_validate(privacy.get("exposure", {}))
+    notes = []
+    if seen.lone_classes:
+        notes.append(f"The total of {listing(seen.lone_classes)} came from one site each.")
+    if seen.sites_changed:
+        notes.append("The sites changed, so the difference of two totals can be close to one's.")
+    # Under noise no site says which classes it holds, so a lone one would go unnoticed.
+    is_sure = seen.sites and not notes and not privacy.get("epsilon")
+    claim = ": of the uploads, the server saw only totals." if is_sure else " were used."
+    pair = ["With two sites, each can work out the other's upload."] * (len(seen.sites) == 2)
+    return [f"Secure sums{claim}", *notes, *pair]

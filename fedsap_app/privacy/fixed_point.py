@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fedsap_app.common.tensors import Tensors, under
-from fedsap_app.geometry.pooled import Pooled, Pooling
+from fedsap_app.prototypes.pooled import Pooled, Pooling
 
 FIXED_POINT = 2**30
 RUNNING = f"{Pooled.LATEST_MEAN.value}/"

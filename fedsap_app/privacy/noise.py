@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedsap_app.geometry.bank import class_sums
-from fedsap_app.geometry.discriminant import Moments
+from fedsap_app.prototypes.bank import class_sums
+from fedsap_app.prototypes.discriminant import Moments
 
 # The sampler is exact on whole numbers, where one on floats can leak through rounding.
 GRID = 2**30

@@ -10,11 +10,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fedsap_app.geometry.discriminant import Moments, upper_triangle
-from fedsap_app.geometry.parts import TokenSums
 from fedsap_app.models.embedding import embed
 from fedsap_app.models.network import Network
 from fedsap_app.privacy.noise import unit_moments
+from fedsap_app.prototypes.discriminant import Moments, upper_triangle
+from fedsap_app.prototypes.parts import TokenSums
 from fedsap_app.training.learner import Learner
 
 GROUPS_PER_DIRECTION = 20

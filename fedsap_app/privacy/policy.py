@@ -84,7 +84,14 @@ class Policy(Section):
                 raise Refusal(rule, why, json.dumps(",".join([*allowed, name])))
 
     def check_run(self, settings: Settings, traits: Traits) -> None:
-        privacy, minimum = settings.privacy, settings.data.share_minimum
+        """Raise a `Refusal` that names the first of the owner's rules that a run would break."""
+        self._check_what_is_sent(settings, traits)
+        self._check_who_sees_it(settings, traits)
+        self._check_noise(settings)
+        if not (settings.data.classes or self.classes or traits.label_free):
+            raise Refusal("classes", NO_CLASS)
+
+    def _check_what_is_sent(self, settings: Settings, traits: Traits) -> None:
         method, width = f"method={settings.method}", settings.model.features or 0
         if traits.shares_weights and not self.weights:
             raise Refusal("weights", f"{method} would send weights.", "true")
@@ -93,8 +100,11 @@ class Policy(Section):
             cause = method if traits.two_depths else f"model.features over {WIDEST_FEATURES}"
             why = f"{cause} would send features that keep the layout of images."
             raise Refusal("feature-maps", why, "true")
-        if minimum < self.share_minimum:
+        if settings.data.share_minimum < self.share_minimum:
             raise Refusal("share-minimum", f"set data.share-minimum={self.share_minimum} or more.")
+
+    def _check_who_sees_it(self, settings: Settings, traits: Traits) -> None:
+        privacy, method = settings.privacy, f"method={settings.method}"
         if not (privacy.secure_sum or self.single_uploads or traits.sends_nothing):
             can = settings.can_sum_securely(traits)
             cause = "privacy.secure-sum=false" if can else f"{method} with these settings"
@@ -104,11 +114,12 @@ class Policy(Section):
         if privacy.whole_matrix and traits.shares_matrix and not self.whole_matrix:
             why = "privacy.whole-matrix=true would show which images took part."
             raise Refusal("whole-matrix", why, "true")
+
+    def _check_noise(self, settings: Settings) -> None:
+        privacy = settings.privacy
         if most := self.epsilon or self.budget:
             if privacy.epsilon is None or privacy.epsilon > most:
                 rule = "epsilon" if self.epsilon else "budget"
                 raise Refusal(rule, f"set privacy.epsilon={most:g} or less.")
             if privacy.delta > self.delta:
                 raise Refusal("delta", f"set privacy.delta={self.delta:g} or less.")
-        if not (settings.data.classes or self.classes or traits.label_free):
-            raise Refusal("classes", NO_CLASS)

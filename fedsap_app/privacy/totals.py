@@ -7,8 +7,7 @@ import torch
 
 from fedsap_app.common.errors import RunError, listing
 from fedsap_app.common.tensors import Tensors, prefixed, under
-from fedsap_app.config.privacy import PrivacySettings
-from fedsap_app.geometry.pooled import Pooled, Pooling
+from fedsap_app.config.schema import PrivacySettings
 from fedsap_app.privacy.fixed_point import (
     RUNNING,
     flatten,
@@ -18,6 +17,7 @@ from fedsap_app.privacy.fixed_point import (
 )
 from fedsap_app.privacy.masks import MASKED, add_masked
 from fedsap_app.privacy.noise import NoisyMoments, denoised
+from fedsap_app.prototypes.pooled import Pooled, Pooling
 
 TOTAL = "total/"
 

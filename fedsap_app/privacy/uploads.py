@@ -13,15 +13,14 @@ from fedsap_app.common.errors import RunError
 from fedsap_app.common.tensors import Tensors, load_tensors, prefixed, save_tensors, under
 from fedsap_app.config.schema import MAX_CLIENTS, Settings
 from fedsap_app.config.traits import Traits
-from fedsap_app.geometry.pooled import Pooled
-from fedsap_app.privacy.attempts import Attempts
 from fedsap_app.privacy.cohort import Cohort, Reliance
 from fedsap_app.privacy.fixed_point import RUNNING, flatten, summands, to_fixed_point
-from fedsap_app.privacy.keys import Keys
 from fedsap_app.privacy.ledger import Ledger
-from fedsap_app.privacy.masks import MASKED, masked, seal_key, sealed
+from fedsap_app.privacy.masks import MASKED, Keys, masked, seal_key, sealed
 from fedsap_app.privacy.noise import noise_scale, release
 from fedsap_app.privacy.policy import Policy, Refusal
+from fedsap_app.privacy.records import Attempts
+from fedsap_app.prototypes.pooled import Pooled
 from fedsap_app.training.learner import Learner
 
 LOCK = ".sending"

@@ -10,7 +10,7 @@ from typing import Any
 from fedsap_app.common.errors import InputError
 from fedsap_app.config.schema import Settings
 from fedsap_app.report.subject import Subject
-from fedsap_app.runs.folder import RunFolder
+from fedsap_app.results.folder import RunFolder
 
 BOARD = "tensorboard"
 

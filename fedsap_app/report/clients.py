@@ -12,15 +12,14 @@ from safetensors import safe_open
 from fedsap_app.common.stored import RESTORE, read_stored
 from fedsap_app.config.registry import BASELINE
 from fedsap_app.data.table import TEST
-from fedsap_app.evaluation.gain import Gain
-from fedsap_app.evaluation.measuring import measure_gain
-from fedsap_app.migrations.images import read_images
-from fedsap_app.report.chart import Chart, colour
-from fedsap_app.report.lettering import shown
+from fedsap_app.report.chart import Chart, colour, shown
 from fedsap_app.report.subject import Group, Subject
-from fedsap_app.runs.folder import ANSWERS, IMAGES
-from fedsap_app.runs.site_tables import gains
-from fedsap_app.tasks.kinds import TASKS
+from fedsap_app.results.folder import ANSWERS, IMAGES
+from fedsap_app.results.measures import Gain
+from fedsap_app.results.measuring import measure_gain
+from fedsap_app.results.migrations.images import read_images
+from fedsap_app.results.site_tables import gains
+from fedsap_app.training.tasks.kinds import TASKS
 
 MOST_LABELS = 40
 MOST_PANELS = 6

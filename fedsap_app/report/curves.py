@@ -1,5 +1,6 @@
 """Figures of what changed from round to round. Each line is the mean over seeds."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from statistics import fmean
@@ -8,7 +9,7 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
-from fedsap_app.report.chart import Chart, colour
+from fedsap_app.report.chart import Chart, colour, shown
 from fedsap_app.report.subject import Group, Subject
 
 Row = dict[str, Any]
@@ -21,6 +22,12 @@ def curves(subject: Subject) -> Iterator[Chart]:
         return
     yield _accuracy(groups)
     rows = [row for group in groups for row in group.metrics[0]]
+    yield from _both_rules(groups, rows)
+    yield from _loss_terms(groups, rows)
+    yield from _features(groups)
+
+
+def _both_rules(groups: list[Group], rows: list[Row]) -> Iterator[Chart]:
     first = groups[0].first
     has_prototypes = any(row.get("accuracy", {}).get("prototype") is not None for row in rows)
     if has_prototypes and (progress := first.progress()) and progress.shows_rules(first.settings()):
@@ -31,12 +38,10 @@ def curves(subject: Subject) -> Iterator[Chart]:
         rules = {f"{rule} (%)": _percent(rule) for rule in ("head", "prototype")}
         yield _by_round(Chart("rules", "Accuracy by both rules", caption), groups, rules)
 
+
+def _loss_terms(groups: list[Group], rows: list[Row]) -> Iterator[Chart]:
     weighted = sorted({name for row in rows for name in row["loss_weights"]})
     terms = sorted({k.removeprefix("loss/") for r in rows for k in r["train"] if "loss/" in k})
-    guessing = (
-        [r["round"] for r in g.metrics[0] if "count/accepted" in r["train"]] for g in groups
-    )
-    starts = {rounds[0] for rounds in guessing if rounds}
     weights = {name.replace("_", "-"): _field("loss_weights", name) for name in weighted}
     chart = Chart("curriculum", "Curriculum", "The weight that the server gave each loss term.")
     yield _by_round(chart, groups, weights)
@@ -57,6 +62,13 @@ def curves(subject: Subject) -> Iterator[Chart]:
     chart = Chart("gradients", "The maturity gap", caption)
     yield _by_round(chart, groups, gradients if "alignment" in weighted else {})
 
+
+def _features(groups: list[Group]) -> Iterator[Chart]:
+    """The silhouette, and the pseudo-labels that depend on it."""
+    starts = set()
+    for group in groups:
+        guessing = [row["round"] for row in group.metrics[0] if "count/accepted" in row["train"]]
+        starts |= set(guessing[:1])
     caption = "How well each client's validation features cluster by class, from −1 to 1."
     caption += " Pseudo-labelling starts at the dashed line." if starts else ""
     chart = Chart("silhouette", "Silhouette", caption)
@@ -117,7 +129,7 @@ def _by_round(
     for axes, (name, read) in zip(chart.panels(len(quantities)), quantities.items(), strict=True):
         for index, group in enumerate(groups):
             series = _series(group, read)
-            _line(axes, list(series), list(series.values()), group, index)
+            _line(axes, list(series), list(series.values()), group.title, index)
             chart.numbers += [
                 {"run": group.label, "quantity": name, "round": number, "value": value}
                 for number, value in series.items()
@@ -139,15 +151,16 @@ def _accuracy(groups: Sequence[Group]) -> Chart:
     )
     by_round, by_bytes = chart.panels(2, height=3.4)
     for index, group in enumerate(groups):
-        rule = "prototype" if group.rule == "prototype" else "head"
+        rule = group.curve_rule
         series = _series(group, lambda _, row, rule=rule: row.get("accuracy", {}).get(rule))  # type: ignore[misc]
         per_round = _series(group, lambda _, row: sum(row["bytes"].values()) / 1e6)
         sent = dict(zip(per_round, accumulate(per_round.values()), strict=True))
         sent |= _series(group, _megabytes_so_far)  # Right also where earlier lines were lost.
         percent = [100 * value for value in series.values()]
-        _line(by_round, list(series), percent, group, index)
+        label = f"{group.title}, by {rule}"
+        _line(by_round, list(series), percent, label, index)
         if any(sent.values()):
-            _line(by_bytes, [sent[number] for number in series], percent, group, index)
+            _line(by_bytes, [sent[number] for number in series], percent, label, index)
         elif percent:
             by_bytes.axhline(percent[-1], color=colour(index), linestyle=":")
         chart.numbers += [
@@ -173,6 +186,37 @@ def _megabytes_so_far(_: object, row: Mapping[str, Any]) -> float | None:
     return sum(row["bytes_so_far"].values()) / 1e6 if "bytes_so_far" in row else None
 
 
-def _line(axes: Axes, x: Sequence[float], y: Sequence[float], group: Group, index: int) -> None:
+def _line(axes: Axes, x: Sequence[float], y: Sequence[float], label: str, index: int) -> None:
     if x:
-        axes.plot(x, y, color=colour(index), label=group.title, marker="." if len(x) < 12 else "")
+        axes.plot(x, y, color=colour(index), label=label, marker="." if len(x) < 12 else "")
+
+
+def tally_charts(subject: Subject) -> Iterator[Chart]:
+    tallies: dict[str, dict[str, dict[tuple[str, int], float]]] = {}
+    for group in subject.distinct:
+        for row in group.metrics[0]:
+            for key, count in row["train"].items():
+                if found := re.fullmatch(r"count/(\w+)/(.+)", key):
+                    cells = tallies.setdefault(found[1], {}).setdefault(group.label, {})
+                    cells[found[2], row["round"]] = count
+    for what, runs in tallies.items():
+        chart = Chart(what, f"{what.capitalize()} by round", "The sum over each round's clients.")
+        choices = sorted({choice for cells in runs.values() for choice, _ in cells})
+        for axes, (label, cells) in zip(chart.panels(len(runs)), runs.items(), strict=True):
+            below = dict.fromkeys(sorted({number for _, number in cells}), 0.0)
+            for index, choice in enumerate(choices):
+                counts = [cells.get((choice, number), 0) for number in below]
+                bottom = list(below.values())
+                axes.bar(
+                    list(below), counts, bottom=bottom, color=colour(index), label=shown(choice)
+                )
+                for number, count in zip(below, counts, strict=True):
+                    below[number] += count
+                    chart.numbers.append(
+                        {"run": label, "round": number, "for": choice, what: count}
+                    )
+            axes.set(title=shown(label, 80), xlabel="round", ylabel=what)
+            for axis in axes.xaxis, axes.yaxis:
+                axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        chart.legend()
+        yield chart

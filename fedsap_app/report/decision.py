@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from fedsap_app.evaluation.counts import calibration_error
-from fedsap_app.report.chart import Chart, colour
-from fedsap_app.report.lettering import shown
+from fedsap_app.report.chart import Chart, colour, shown
 from fedsap_app.report.results import Results
-from fedsap_app.runs.site_tables import (
+from fedsap_app.results.counts import calibration_error
+from fedsap_app.results.site_tables import (
     FOUND_LEGEND,
     class_rows,
     found_rows,

@@ -1,21 +1,23 @@
 """t-SNE of simulated clients' features, with the prototypes, at several rounds."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from fedsap_app.common.errors import InputError, listing
 from fedsap_app.common.tensors import load_tensors
-from fedsap_app.migrations.checksums import state_predates_checksums
-from fedsap_app.report.chart import Chart, colour
-from fedsap_app.report.lettering import shown
+from fedsap_app.report.chart import Chart, colour, shown
 from fedsap_app.report.subject import Group, Subject
+from fedsap_app.results.migrations.checksums import state_predates_checksums
 
 MOST_METHODS, MOST_ROUNDS, FEWEST_POINTS = 4, 3, 10
 DOT: Any = {"s": 9, "linewidths": 0}
 STAR: Any = {"s": 130, "marker": "*", "edgecolors": "black", "zorder": 3}
 
 
-def embedding_chart(subject: Subject) -> Chart:
+def embedding_chart(subject: Subject, wanted: Sequence[int] = ()) -> Chart:
+    """A row of panels for each method, at the `wanted` rounds or at three spread over the run."""
     chart = Chart(
         "tsne",
         "Features and prototypes",
@@ -23,7 +25,8 @@ def embedding_chart(subject: Subject) -> Chart:
         "are prototypes. Where one colour forms one cluster, clients agree on that class. Each "
         "panel is laid out by itself, so positions do not carry over.",
     )
-    rows = [(g, rounds) for g in subject.distinct if (rounds := _rounds(g))][:MOST_METHODS]
+    groups = [group for group in subject.distinct if _kept_rounds(group)][:MOST_METHODS]
+    rows = [(group, _rounds(group, wanted)) for group in groups]
     if not rows:
         return chart
     from sklearn.manifold import TSNE
@@ -56,8 +59,23 @@ def embedding_chart(subject: Subject) -> Chart:
     return chart
 
 
-def _rounds(group: Group) -> list[int]:
-    kept = sorted({int(path.stem) for path in group.first.path.glob("state/*/features/[0-9]*")})
+def check_rounds(subject: Subject, wanted: Sequence[int]) -> None:
+    kept = sorted({number for group in subject.distinct for number in _kept_rounds(group)})
+    if missing := sorted(set(wanted) - set(kept)):
+        raise InputError(
+            f"{subject.folder} kept no features of round {missing[0]}. A simulation keeps those of "
+            f"the rounds that it scores, which here are: {listing(map(str, kept), 20) or 'none'}."
+        )
+
+
+def _kept_rounds(group: Group) -> list[int]:
+    return sorted({int(path.stem) for path in group.first.path.glob("state/*/features/[0-9]*")})
+
+
+def _rounds(group: Group, wanted: Sequence[int]) -> list[int]:
+    kept = _kept_rounds(group)
+    if wanted:
+        return [number for number in kept if number in wanted]
     picks = np.linspace(0, len(kept) - 1, min(len(kept), MOST_ROUNDS))
     return [kept[round(pick)] for pick in picks]
 

@@ -9,11 +9,11 @@ import matplotlib as mpl
 import numpy as np
 from matplotlib.figure import Figure
 
+from fedsap_app.classifier.explain import NEIGHBOURS, Explanation
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.files import replacing
-from fedsap_app.report.lettering import drawing, shown
+from fedsap_app.report.chart import drawing, shown
 from fedsap_app.report.preview import MARK, check_picture_name
-from fedsap_app.upkeep.explain import NEIGHBOURS, Explanation
 
 
 def picture_paths(images: Sequence[Path], folder: Path) -> list[Path]:

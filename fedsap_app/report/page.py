@@ -13,11 +13,10 @@ from fedsap_app.common.errors import InputError
 from fedsap_app.common.files import replacing, write_atomically
 from fedsap_app.common.names import printable
 from fedsap_app.config.loading import to_yaml
-from fedsap_app.evaluation.warnings import in_short
-from fedsap_app.privacy.exposure import privacy_notes
-from fedsap_app.report.chart import Chart
+from fedsap_app.privacy.cohort import privacy_notes
+from fedsap_app.report.chart import Chart, drawing
 from fedsap_app.report.clients import client_charts, confusion_chart, gains_chart
-from fedsap_app.report.curves import curves
+from fedsap_app.report.curves import curves, tally_charts
 from fedsap_app.report.decision import (
     calibration_chart,
     classes_table,
@@ -27,10 +26,9 @@ from fedsap_app.report.decision import (
     scores_table,
     thresholds_table,
 )
-from fedsap_app.report.embedding import embedding_chart
-from fedsap_app.report.lettering import drawing
-from fedsap_app.report.mistakes import mistakes_chart
+from fedsap_app.report.embedding import check_rounds, embedding_chart
 from fedsap_app.report.paper import paper_charts
+from fedsap_app.report.preview import mistakes_chart
 from fedsap_app.report.results import (
     Results,
     all_scores,
@@ -40,10 +38,9 @@ from fedsap_app.report.results import (
     to_csv,
 )
 from fedsap_app.report.subject import Subject
-from fedsap_app.report.tallies import tally_charts
-from fedsap_app.runs.closing import is_scored
-from fedsap_app.runs.folder import RunFolder
-from fedsap_app.runs.sentences import opening_sentences
+from fedsap_app.results.closing import is_scored, opening_sentences
+from fedsap_app.results.folder import RunFolder
+from fedsap_app.results.warnings import in_short
 
 SIMULATION_ONLY = ("engine", "device", "workers", "together", "ray-address", "checkpoint-seconds")
 DATA_AT_REAL_SITES = {"classes", "aliases", "match-case", "test-share", "labelled", "share-minimum"}
@@ -99,11 +96,13 @@ def write_report(
     columns: Sequence[str] = (),
     names: Mapping[str, str] | None = None,
     mistakes: bool = False,
+    rounds: Sequence[int] = (),
 ) -> Path:
     """Write the page of a finished run or comparison, and return its path.
 
     `columns` are those of `table.tex`, and `names` are shown in place of the methods' own.
     `mistakes` adds a simulation's most confident ones, and so puts images in the page.
+    `rounds` are those that the t-SNE figure shows.
     Raises `InputError` if `folder` has no results.
 
         write_report("runs/study", names={"local": "Each client alone"})
@@ -111,23 +110,21 @@ def write_report(
     subject = Subject.open(Path(folder).expanduser().resolve()).renamed(names or {})
     if mistakes and subject.is_comparison:
         raise InputError(f"--mistakes takes one run. Give a folder in {subject.folder / 'runs'}.")
+    check_rounds(subject, rounds)
     root, tables = subject.folder, _write_tables(subject, columns, names or {})
     first = subject.distinct[0].first if subject.distinct else None
     with drawing():
-        parts = _parts(subject, tables, mistakes)
+        parts = _parts(subject, tables, mistakes, rounds)
         charts = [part for part in parts if isinstance(part, Chart) and part.numbers]
         pictures = {chart.name: _save(chart, root / "figures") for chart in charts}
-    # An earlier report may have had more to show.
-    for name in {"mistakes", *(p.name for p in parts if isinstance(p, Chart))} - set(pictures):
-        for suffix in "pdf", "csv":
-            (root / "figures" / f"{name}.{suffix}").unlink(missing_ok=True)
+    _remove_outdated(parts, set(pictures), root / "figures")
     each = (group.names.get(group.entry.method, group.entry.method) for group in subject.groups)
     methods = ", ".join(dict.fromkeys(each))
     page = (
         Environment(autoescape=True)
         .from_string(TEMPLATE)
         .render(
-            title=f"{_data_name(first)}: {methods}" if first else methods,
+            title=f"{_data_names(subject)}: {methods}" if first else methods,
             sentences=_sentences(subject),
             setting=_setting(subject) if first else "No run finished.",
             parts=[part for part in parts if isinstance(part, Results) or part.numbers],
@@ -140,10 +137,20 @@ def write_report(
     return root / "report.html"
 
 
-def _parts(subject: Subject, tables: list[Results], mistakes: bool) -> list[Results | Chart]:
+def _remove_outdated(parts: list[Results | Chart], drawn: set[str], folder: Path) -> None:
+    """Remove the figures that an earlier report had and this one has not."""
+    possible = {"mistakes", *(part.name for part in parts if isinstance(part, Chart))}
+    for name in possible - drawn:
+        for suffix in "pdf", "csv":
+            (folder / f"{name}.{suffix}").unlink(missing_ok=True)
+
+
+def _parts(
+    subject: Subject, tables: list[Results], mistakes: bool, rounds: Sequence[int]
+) -> list[Results | Chart]:
     """A run on named sites opens with what their owners decide from."""
     gained, rest = gains_chart(subject), [*curves(subject), *tally_charts(subject)]
-    rest += [*client_charts(subject), embedding_chart(subject)]
+    rest += [*client_charts(subject), embedding_chart(subject, rounds)]
     if subject.is_comparison:
         return [*tables, *paper_charts(subject), gained, *rest]
     run = subject.distinct[0].first
@@ -219,6 +226,10 @@ def _write_tables(
     return tables
 
 
+def _data_names(subject: Subject) -> str:
+    return ", ".join(dict.fromkeys(_data_name(group.first) for group in subject.distinct))
+
+
 def _data_name(run: RunFolder) -> str:
     """A table is often called `labels.csv`, so its folder is named too."""
     progress, source = run.progress(), Path(run.settings().data.source)
@@ -229,7 +240,13 @@ def _data_name(run: RunFolder) -> str:
 
 
 def _setting(subject: Subject) -> str:
-    run = subject.distinct[0].first
+    """What was run, in a line. A comparison over presets gets a sentence for each."""
+    firsts = {group.preset: group.first for group in reversed(subject.distinct)}
+    presets = dict.fromkeys(group.preset for group in subject.distinct)
+    return " ".join(f"{name}: " * bool(name) + _setting_of(firsts[name]) for name in presets)
+
+
+def _setting_of(run: RunFolder) -> str:
     settings, summary, progress = run.settings(), run.read_summary(), run.progress()
     clients = "One site" if summary["clients"] == 1 else f"{summary['clients']} clients"
     if progress and progress.shows_rules(settings):

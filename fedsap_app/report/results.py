@@ -14,18 +14,19 @@ from rich.filesize import decimal
 from fedsap_app.common.errors import InputError, suggest
 from fedsap_app.common.names import MODEL, csv_text, printable
 from fedsap_app.config.registry import BASELINE, METHODS, traits_of
-from fedsap_app.evaluation.scores import REPRESENTATION
-from fedsap_app.report.subject import PROBE, Group, Subject, figure
-from fedsap_app.runs.closing import short_findings
-from fedsap_app.runs.folder import SCORES_HEADER
+from fedsap_app.report.subject import PRESET, PROBE, Group, Subject, figure
+from fedsap_app.results.closing import short_findings
+from fedsap_app.results.folder import SCORES_HEADER
+from fedsap_app.results.scores import REPRESENTATION
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """A mean in percentage points, and half the width of its 95% interval."""
+    """A mean over seeds in points, their standard deviation, and half its 95% interval's width."""
 
     mean: float
-    margin: float | None
+    deviation: float | None = None
+    margin: float | None = None
 
     @classmethod
     def of(cls, fractions: Sequence[float | None], scale: float = 100) -> "Estimate | None":
@@ -33,9 +34,10 @@ class Estimate:
 
         values = [scale * value for value in fractions if value is not None]
         if len(values) < 2:
-            return cls(values[0], None) if values else None
-        error = stdev(values) / len(values) ** 0.5
-        return cls(fmean(values), float(t.ppf(0.975, len(values) - 1)) * error)
+            return cls(values[0]) if values else None
+        deviation = stdev(values)
+        margin = float(t.ppf(0.975, len(values) - 1)) * deviation / len(values) ** 0.5
+        return cls(fmean(values), deviation, margin)
 
 
 @dataclass(frozen=True)
@@ -112,45 +114,64 @@ def _cells(cells: Sequence[str]) -> str:
 
 
 def tabulate(subject: Subject) -> Results:
-    first = subject.groups[0].entry.method
-    references = list(dict.fromkeys([BASELINE, first])) if subject.is_comparison else []
     tuning = any(group.entry.trials > 1 for group in subject.groups)
-    # Across the varied axes, where the references are at the same point of them.
-    anchors = [g for g in subject.groups[:1] if g.entry.varied]
-    minus = [*references, *["first row"] * len(anchors)]
-    titles = ["Accuracy", *(f"Minus {name}" for name in minus), "All classes"]
+    titles = ["Accuracy", *_references(subject, subject.groups[0]), "All classes"]
+    header = ["Method", "Rule", *titles, "Sent per round", "Seconds per round"]
+    header += ["Tuned", "Seeds"] if tuning else ["Seeds"]
     rows, numbers = [], []
     for group in subject.groups:
-        entry, summaries = group.entry, list(group.summaries.values())
-        if not summaries:
-            rows.append([group.label, "failed", *["-"] * (len(titles) + 2 + tuning), "0"])
-            numbers.append({"method": entry.method, **entry.varied, "seeds": 0})
-            continue
-        estimates = [
-            Estimate.of([figure(summary, group.rule) for summary in summaries]),
-            *(_paired(group, subject.peer(group, method)) for method in references),
-            *(_paired(group, anchor) for anchor in anchors),
-            Estimate.of([_on_all_classes(summary, group.rule) for summary in summaries]),
-        ]
-        sent = fmean(sum(summary["bytes_per_round"].values()) for summary in summaries)
-        seconds = fmean(summary["seconds_per_round"] for summary in summaries)
-        tuned = ", ".join(f"{key}={value}" for key, value in entry.tuned.items())
-        cells = [
-            _show(e, title.startswith("Minus")) for title, e in zip(titles, estimates, strict=True)
-        ]
-        cells += [decimal(round(sent)), f"{seconds:.2f}"]
-        cells += [f"{tuned or 'nothing'} (best of {entry.trials})"] * tuning
-        rows.append([group.label, group.rule, *cells, str(len(summaries))])
-        row: dict[str, object] = {"method": entry.method, **entry.varied, "rule": group.rule}
-        for title, estimate in zip(titles, estimates, strict=True):
-            key = title.lower().replace(" ", "_")
-            row |= {key: estimate and estimate.mean, f"{key}_95": estimate and estimate.margin}
-        row |= {"bytes_per_round": sent, "seconds_per_round": seconds, "seeds": len(summaries)}
-        row |= {"tuned": tuned, "trials": entry.trials}
-        numbers.append(row | {"note": _caveat(entry.method)})
-    header = ["Method", "Rule", *titles, "Sent per round", "Seconds per round"]
-    header += [*["Tuned"] * tuning, "Seeds"]
+        if group.summaries:
+            cells, figures = _row(subject, group)
+        else:
+            cells = {"Method": group.label, "Rule": "failed", "Seeds": "0"}
+            figures = {"seeds": 0}
+        rows.append([cells.get(title, "-") for title in header])
+        numbers.append({"method": group.entry.method, **group.entry.varied, **figures})
     return Results(header, _without_repeats(subject, rows), _notes(subject, tuning), numbers)
+
+
+def _references(subject: Subject, group: Group) -> dict[str, Group | None]:
+    """The groups from which a row's differences are taken, by the title of their column."""
+    if not subject.is_comparison:
+        return {}
+    first = subject.groups[0].entry
+    found = {f"Minus {name}": subject.peer(group, name) for name in (BASELINE, first.method)}
+    if set(first.varied) - {PRESET}:  # Across the varied axes, within a preset.
+        found["Minus first row"] = next(g for g in subject.groups if g.preset == group.preset)
+    return found
+
+
+def _row(subject: Subject, group: Group) -> tuple[dict[str, str], dict[str, object]]:
+    """A group's cells by their titles, and its figures for results.csv."""
+    entry, summaries = group.entry, list(group.summaries.values())
+    own = Estimate.of([figure(summary, group.rule) for summary in summaries])
+    on_all = Estimate.of([_on_all_classes(summary, group.rule) for summary in summaries])
+    gains = {title: _paired(group, other) for title, other in _references(subject, group).items()}
+    sent = fmean(sum(summary["bytes_per_round"].values()) for summary in summaries)
+    seconds = fmean(summary["seconds_per_round"] for summary in summaries)
+    tuned = ", ".join(f"{key}={value}" for key, value in entry.tuned.items())
+    cells = {
+        "Method": group.label,
+        "Rule": group.rule,
+        "Accuracy": with_deviation(own),
+        **{title: with_interval(gain) for title, gain in gains.items()},
+        "All classes": with_deviation(on_all),
+        "Sent per round": decimal(round(sent)),
+        "Seconds per round": f"{seconds:.2f}",
+        "Tuned": f"{tuned or 'nothing'} (best of {entry.trials})",
+        "Seeds": str(len(summaries)),
+    }
+    figures: dict[str, object] = {"rule": group.rule}
+    for title, estimate in {"Accuracy": own, **gains, "All classes": on_all}.items():
+        figures |= _figures(title.lower().replace(" ", "_"), estimate)
+    figures |= {"bytes_per_round": sent, "seconds_per_round": seconds, "seeds": len(summaries)}
+    figures |= {"tuned": tuned, "trials": entry.trials, "note": _caveat(entry.method)}
+    return cells, figures
+
+
+def _figures(key: str, estimate: Estimate | None) -> dict[str, object]:
+    values = (estimate.mean, estimate.margin, estimate.deviation) if estimate else (None,) * 3
+    return dict(zip((key, f"{key}_95", f"{key}_sd"), values, strict=True))
 
 
 def _on_all_classes(summary: Mapping[str, Any], rule: str) -> float | None:
@@ -184,8 +205,8 @@ def tabulate_encoders(subject: Subject) -> Results | None:
         row: dict[str, object] = {"method": group.entry.method, **group.entry.varied}
         for key, (_, is_accuracy) in REPRESENTATION.items():
             estimate = Estimate.of([seed.get(key) for seed in seeds], 100 if is_accuracy else 1)
-            cells.append(_show(estimate, signed=False, digits=1 if is_accuracy else 2))
-            row |= {key: estimate and estimate.mean, f"{key}_95": estimate and estimate.margin}
+            cells.append(with_deviation(estimate, digits=1 if is_accuracy else 2))
+            row |= _figures(key, estimate)
         rows.append([group.label, *cells])
         numbers.append(row)
     header = ["Encoder", *(title for title, _ in REPRESENTATION.values())]
@@ -204,17 +225,27 @@ def _paired(group: Group, other: Group | None) -> Estimate | None:
     return Estimate.of([a - b for a, b in pairs if a is not None and b is not None])
 
 
-def _show(estimate: Estimate | None, signed: bool, digits: int = 1) -> str:
+def with_deviation(estimate: Estimate | None, digits: int = 1) -> str:
     if estimate is None:
         return "-"
-    mean = f"{estimate.mean:{'+' * signed}.{digits}f}"
-    return mean if estimate.margin is None else f"{mean} ± {estimate.margin:.{digits}f}"
+    mean = f"{estimate.mean:.{digits}f}"
+    return mean if estimate.deviation is None else f"{mean} ± {estimate.deviation:.{digits}f}"
+
+
+def with_interval(difference: Estimate | None) -> str:
+    if difference is None:
+        return "-"
+    mean, margin = difference.mean, difference.margin
+    if margin is None:
+        return f"{mean:+.1f}"
+    return f"{mean:+.1f} ({mean - margin:+.1f} to {mean + margin:+.1f})"
 
 
 def _notes(subject: Subject, tuning: bool) -> list[str]:
     notes = ["Test accuracy in percent after the last round, as the mean over clients."]
     if subject.is_comparison:
-        notes.append("± is a 95% t-interval over seeds; differences are paired by seed.")
+        notes.append("± is the standard deviation over seeds.")
+        notes.append("Differences are paired by seed, with a 95% t-interval in brackets.")
     if any(group.runs and group.rule == PROBE for group in subject.groups):
         notes.append("A linear probe is instead trained and tested on all clients' images.")
     for group in subject.distinct:

@@ -12,11 +12,12 @@ from fedsap_app.common.errors import InputError, suggest
 from fedsap_app.common.files import FORMAT
 from fedsap_app.common.names import MODEL
 from fedsap_app.common.stored import read_stored
-from fedsap_app.report.lettering import shown
-from fedsap_app.runs.folder import RunFolder
+from fedsap_app.report.chart import shown
+from fedsap_app.results.folder import RunFolder
 
 COMPARISON = "comparison.json"
 PROBE = "linear_probe"
+PRESET = "preset"  # The axis along which a comparison spans several presets.
 
 
 class Entry(BaseModel):
@@ -89,6 +90,15 @@ class Group:
     def rule(self) -> str:
         return rule_for(next(iter(self.summaries.values())), self.wanted_rule)
 
+    @property
+    def curve_rule(self) -> str:
+        """The rule of its curves. Only the head and the prototypes are scored round by round."""
+        return "prototype" if self.rule == "prototype" else "head"
+
+    @property
+    def preset(self) -> str:
+        return self.entry.varied.get(PRESET, "")
+
 
 @dataclass(frozen=True)
 class Subject:
@@ -129,12 +139,13 @@ class Subject:
             if group.runs:
                 by_run.setdefault(group.first.path, group)
         shared = [g.first.path for g in self.groups if g.runs]
-        return [
-            replace(g, entry=g.entry.model_copy(update={"varied": {}}))
-            if shared.count(path) > 1
-            else g
-            for path, g in by_run.items()
-        ]
+        distinct = []
+        for path, group in by_run.items():
+            if shared.count(path) > 1:
+                varied = {PRESET: group.preset} if group.preset else {}
+                group = replace(group, entry=group.entry.model_copy(update={"varied": varied}))
+            distinct.append(group)
+        return distinct
 
     def peer(self, group: Group, method: str) -> Group | None:
         """`method` at the same point of the axes that both have, if that is one group."""

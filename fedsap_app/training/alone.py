@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 from fedsap_app.common.seeds import derive
 from fedsap_app.config.schema import DEFAULT_ROUNDS
-from fedsap_app.geometry.rules import Rules, only
 from fedsap_app.models.network import CosineHead, Network, is_tuned, under_linear_head
 from fedsap_app.models.tuning import TunedThroughParts
+from fedsap_app.prototypes.rules import Rules, only
 from fedsap_app.training.closed_form import Candidate, discriminant, first_unless_beaten
 from fedsap_app.training.devices import seed_torch
 from fedsap_app.training.learner import Learner

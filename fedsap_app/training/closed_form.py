@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from fedsap_app.common.tensors import CPU
-from fedsap_app.geometry.discriminant import Moments
-from fedsap_app.geometry.groups import clearly_better
-from fedsap_app.geometry.rules import Rules
 from fedsap_app.models.embedding import embed
 from fedsap_app.models.network import Network, is_tuned, parts_inside, set_head
-from fedsap_app.tasks.task import Others
+from fedsap_app.prototypes.discriminant import Moments
+from fedsap_app.prototypes.groups import clearly_better
+from fedsap_app.prototypes.rules import Rules
 from fedsap_app.training.examples import Examples
 from fedsap_app.training.learner import Learner
+from fedsap_app.training.tasks.task import Others
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from fedsap_app.common.streams import Inputs, selected
 from fedsap_app.data.table import UNLABELLED, ImageTable
-from fedsap_app.geometry.folds import Samples
-from fedsap_app.geometry.stand_ins import StandIns
 from fedsap_app.models.embedding import embed
 from fedsap_app.models.network import Network
-from fedsap_app.tasks.kinds import task_of
-from fedsap_app.tasks.task import LearningTask
+from fedsap_app.prototypes.adaptation import Samples
+from fedsap_app.prototypes.stand_ins import StandIns
 from fedsap_app.training.inputs import Patches, TunedPatches
+from fedsap_app.training.tasks.kinds import task_of
+from fedsap_app.training.tasks.task import LearningTask
 
 
 @dataclass(frozen=True)

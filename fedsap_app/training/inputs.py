@@ -21,12 +21,12 @@ from fedsap_app.config.schema import DataSettings
 from fedsap_app.data.cache import cache_root
 from fedsap_app.data.loading import cached, decode_rows, load_pixels
 from fedsap_app.data.table import TRAIN, ImageTable
-from fedsap_app.geometry.parts import BEST_PATCHES, SUMMARIES
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.front import Front, precision_on
 from fedsap_app.models.network import as_input
 from fedsap_app.models.tuning import TunedThroughParts
 from fedsap_app.models.weights import Weights
+from fedsap_app.prototypes.parts import BEST_PATCHES, SUMMARIES
 
 BYTES_PER_BATCH = 10**9  # At most, for the activations of a large encoder.
 IMAGES_AT_ONCE = 32

@@ -10,11 +10,11 @@ from torch import Tensor
 from fedsap_app.common.tensors import Tensors
 from fedsap_app.config.configured import Configured
 from fedsap_app.config.schema import PART_ROUNDS, Settings, TrainSettings
-from fedsap_app.geometry.discriminant import Moments
-from fedsap_app.geometry.parts import Parts
-from fedsap_app.geometry.pooled import Pooled
-from fedsap_app.geometry.rules import Rules
 from fedsap_app.models.network import Network, as_input, parts_inside
+from fedsap_app.prototypes.discriminant import Moments
+from fedsap_app.prototypes.parts import Parts
+from fedsap_app.prototypes.pooled import Pooled
+from fedsap_app.prototypes.rules import Rules
 from fedsap_app.training.augment import augment
 from fedsap_app.training.batches import at_least_two, into_batches
 from fedsap_app.training.examples import ClientData

@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from fedsap_app.common.streams import Stream
 from fedsap_app.common.tensors import Tensors
 from fedsap_app.config.schema import TrainSettings
-from fedsap_app.execution.executor import execute
-from fedsap_app.execution.step import Objective, Parts, Step
-from fedsap_app.geometry.pseudo_labels import pseudo_label_loss
 from fedsap_app.models.network import Network, as_input
-from fedsap_app.tasks.kinds import task_of
+from fedsap_app.prototypes.losses import pseudo_label_loss
 from fedsap_app.training.augment import DISTORTION_DRAWS, SHIFT_DRAWS, Distortion, augment
 from fedsap_app.training.batches import Draw, at_least_two, forward, into_batches, start_training
 from fedsap_app.training.examples import Examples
+from fedsap_app.training.steps.executor import execute
+from fedsap_app.training.steps.step import Objective, Parts, Step
+from fedsap_app.training.tasks.kinds import task_of
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from torch import Tensor
 from fedsap_app.common.tensors import total
 from fedsap_app.config.schema import PART_ROUNDS
 from fedsap_app.data.table import TRAIN, UNLABELLED
-from fedsap_app.geometry.folds import FOLDS
-from fedsap_app.geometry.parts import SUMMARIES, Parts, PartSums, TokenSums, part_count
 from fedsap_app.models.tuning import TunedThroughParts
+from fedsap_app.prototypes.adaptation import FOLDS
+from fedsap_app.prototypes.parts import SUMMARIES, Parts, PartSums, TokenSums, part_count
 from fedsap_app.training.examples import ClientData
 from fedsap_app.training.inputs import TunedPatches
 

@@ -9,16 +9,21 @@ import torch
 from torch import Tensor, nn
 
 from fedsap_app.common.streams import Stream
-from fedsap_app.execution.checking import given_up
-from fedsap_app.execution.stack import STACKABLE, STACKING, Stack, check_stacking
-from fedsap_app.execution.stacked import execute_stacked
-from fedsap_app.execution.step import Objective, Step
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.network import Network
 from fedsap_app.training.batches import Draw, batch_sizes, into_batches
 from fedsap_app.training.examples import Examples
 from fedsap_app.training.learner import Learner
 from fedsap_app.training.loop import Fit, PseudoLabels, Supervised, draw_epoch, gather
+from fedsap_app.training.steps.checking import given_up
+from fedsap_app.training.steps.stack import (
+    STACKABLE,
+    STACKING,
+    Stack,
+    check_stacking,
+    execute_stacked,
+)
+from fedsap_app.training.steps.step import Objective, Step
 
 _checked: set[tuple[Blueprint, torch.device]] = set()
 

@@ -9,7 +9,7 @@ import openpyxl
 import pytest
 
 from fedsap_app import InputError, load_settings
-from fedsap_app.data.sources.structure import look_like_ids
+from fedsap_app.data.sources.masks import look_like_ids
 from tests.data.layouts import ROWS, check, opened, refusal, suggested, table, write
 from tests.support import FaultyGrid, site_node
 

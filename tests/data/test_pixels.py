@@ -21,7 +21,7 @@ from fedsap_app.data.partitioning.partitions import whole
 from fedsap_app.data.pixels import decode
 from fedsap_app.data.sources.opening import open_source
 from fedsap_app.data.window import Rendering, common_range, value_range, window_for
-from fedsap_app.migrations.images import with_rendering
+from fedsap_app.results.migrations.images import with_rendering
 from tests.commands import cli
 from tests.support import digits, small_run
 

@@ -15,9 +15,9 @@ from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
-from fedsap_app.deploy import pulse
+from fedsap_app.deploy import activity
 from fedsap_app.deploy.layout import read_machine
-from fedsap_app.runs.folder import RunFolder
+from fedsap_app.results.folder import RunFolder
 from tests.commands import cli
 from tests.deploy.machines import init, machine, programs, ready_server
 from tests.support import wait_for, write_sites
@@ -107,11 +107,11 @@ def test_no_site_stalls_the_others_and_its_port_needs_its_secret(tmp_path):
 
 
 def test_a_worker_that_is_past_its_time_has_no_pulse(tmp_path, monkeypatch):
-    monkeypatch.setattr(pulse, "BEAT_SECONDS", 0.01)
-    monkeypatch.setattr(pulse, "SILENT_SECONDS", 2)
-    watch = pulse.Watch(tmp_path / "pulse")
+    monkeypatch.setattr(activity, "BEAT_SECONDS", 0.01)
+    monkeypatch.setattr(activity, "SILENT_SECONDS", 2)
+    watch = activity.Watch(tmp_path / "pulse")
     assert not watch.is_stuck(1)
-    beating = pulse.Pulse(tmp_path / "pulse")
+    beating = activity.Pulse(tmp_path / "pulse")
     for _ in range(30):
         time.sleep(0.1)
         assert not watch.is_stuck(1)

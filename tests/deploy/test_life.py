@@ -11,7 +11,7 @@ from fedsap_app.common.code import version
 from fedsap_app.deploy.gateway import find_nginx
 from fedsap_app.deploy.status import read_status
 from fedsap_app.federation.flower.environments import flower_environment
-from fedsap_app.runs.folder import RunFolder
+from fedsap_app.results.folder import RunFolder
 from tests.commands import FEDSAP, cli
 from tests.deploy.machines import behind, init, machine, mock_proxy, programs, ready_server, status
 from tests.support import checkpoint, same, small_run, wait_for, write_sites

@@ -9,7 +9,7 @@ import pytest
 
 from fedsap_app.common.network import free_port
 from fedsap_app.deploy import folders
-from fedsap_app.deploy.starters import UNIT, plain_name, write_unit
+from fedsap_app.deploy.folders import UNIT, plain_name, write_unit
 from tests.commands import FEDSAP
 from tests.support import ROOT
 

@@ -17,7 +17,7 @@ import pytest
 
 from fedsap_app.common.network import free_port
 from fedsap_app.federation.flower.environments import offline_environment
-from fedsap_app.runs.folder import RunFolder
+from fedsap_app.results.folder import RunFolder
 from tests.commands import FEDSAP, cli
 from tests.deploy.machines import behind, mock_proxy
 from tests.support import ROOT, checkpoint, models, same, small_run, wait_for

@@ -5,7 +5,7 @@ import pytest
 import fedsap_app
 from fedsap_app import RunError
 from fedsap_app.common.events import Event, Failed, FolderNamed, from_line, log_text_and_fields
-from fedsap_app.runs.folder import RunFolder
+from fedsap_app.results.folder import RunFolder
 from tests.support import SMALL
 
 

@@ -12,7 +12,7 @@ import pytest
 import fedsap_app
 from fedsap_app import Classifier, InputError
 from fedsap_app.config.registry import METHODS
-from fedsap_app.runs.folder import RunFolder
+from fedsap_app.results.folder import RunFolder
 from tests.federation.superlink import CONNECTION, private_superlink
 from tests.support import QUICK, ROOT, models, needs, same, small_run
 

@@ -12,14 +12,14 @@ from flwr.common.constant import ErrorCode
 from PIL import Image
 
 from fedsap_app import Classifier, FedSAP, InputError, RunError, load_settings
-from fedsap_app.federation.client import memory as memory_cache
+from fedsap_app.federation.client import restored as memory_cache
 from fedsap_app.federation.client.site import describe
 from fedsap_app.federation.client.snapshots import Snapshots
 from fedsap_app.federation.engines.grids import FIRST_NODE_ID, simulated_nodes
 from fedsap_app.federation.messages import arrays_of
-from fedsap_app.federation.server import exchange
+from fedsap_app.federation.server import quorum
 from fedsap_app.models.weights import locate_weights
-from fedsap_app.runs.folder import RunFolder
+from fedsap_app.results.folder import RunFolder
 from tests.support import (
     FROZEN,
     RESNET,
@@ -38,7 +38,7 @@ QUICK = {"data.image-size": 8, "alone": False}
 
 @pytest.fixture
 def nodes(sites, tmp_path, monkeypatch):
-    monkeypatch.setattr(exchange, "RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(quorum, "RETRY_SECONDS", 0.01)
     return [site_node(tmp_path, name) for name in "abc"]
 
 

@@ -13,15 +13,15 @@ from flwr.serverapp import strategy as stock
 
 import fedsap_app
 from fedsap_app import Classifier, FedSAPStrategy, InputError, RunError, initial_arrays
-from fedsap_app.common import entry_files
+from fedsap_app.common import code
 from fedsap_app.config.loading import as_keys
 from fedsap_app.federation.engines.flwr_run.__init__ import complete
 from fedsap_app.federation.engines.grids import InlineGrid, simulated_nodes
 from fedsap_app.federation.engines.serving import serve
 from fedsap_app.federation.messages import to_record, to_tensors
-from fedsap_app.privacy import audit
-from fedsap_app.runs.folder import RunFolder
-from fedsap_app.runs.run_config import overrides_in, settings_from
+from fedsap_app.privacy import records
+from fedsap_app.results.folder import RunFolder
+from fedsap_app.results.run_config import overrides_in, settings_from
 from tests.support import FROZEN, ROOT, FaultyGrid, checkpoint, digits, same, site_node, small_run
 
 DIGITS = {"clients": 2, "data.partition": "iid", "device": "cpu", "train.lr": 0.03, "rounds": 3}
@@ -39,18 +39,18 @@ def started(strategy, config, nodes, app=None):
 @pytest.fixture
 def edit(tmp_path, monkeypatch):
     """Changes a copy of an entry file, which then stands in the place of the checkout's."""
-    for name in entry_files.ENTRY_FILES:
+    for name in code.ENTRY_FILES:
         shutil.copy(ROOT / name, tmp_path)
-    monkeypatch.setattr(entry_files, "shipped", lambda name: tmp_path / name)
+    monkeypatch.setattr(code, "shipped", lambda name: tmp_path / name)
 
     def change(name, old, new):
         text = (tmp_path / name).read_text()
         assert old in text
         (tmp_path / name).write_text(text.replace(old, new))
-        entry_files.load_app.cache_clear()
+        code.load_app.cache_clear()
 
     yield change
-    entry_files.load_app.cache_clear()
+    code.load_app.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_a_real_site_holds_a_stock_strategy_to_its_policy_and_names_the_key(
     allowing = {"policy.weights": True, "policy.single-uploads": True}
     assert started(stock.FedAvg(), config, nodes(allowing))[1].arrays
     assert Classifier(tmp_path / "a/latest").classes == ["one", "three", "two", "zero"]
-    refused, *_, trained, scored = audit.read_log(tmp_path / "a")
+    refused, *_, trained, scored = records.read_log(tmp_path / "a")
     assert (refused.kind, refused.arrays) == ("Problem", [])
     assert trained.arrays and "accuracy" in json.loads(scored.text)["metrics"]
 

@@ -5,9 +5,9 @@ import shutil
 import pytest
 
 from fedsap_app import Classifier, InputError
+from fedsap_app.classifier.history import ModelHistory
 from fedsap_app.deploy.models import choose_model
-from fedsap_app.inference.history import ModelHistory
-from fedsap_app.runs.folder import RunFolder
+from fedsap_app.results.folder import RunFolder
 from tests.support import FROZEN, FaultyGrid, site_node, write_sites
 
 GOOD = {"data.image-size": 8, "alone": False, "rounds": 4, "train.lr": 0.05}

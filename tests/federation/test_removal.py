@@ -9,8 +9,8 @@ from fedsap_app import Classifier, InputError
 from fedsap_app.common.names import KEYS_VARIABLE
 from fedsap_app.deploy.credentials import as_flower_has_it
 from fedsap_app.deploy.removal import remove_site
-from fedsap_app.federation.server import exchange
-from fedsap_app.runs.folder import RunFolder
+from fedsap_app.federation.server import quorum
+from fedsap_app.results.folder import RunFolder
 from tests.deploy.machines import init
 from tests.support import FROZEN, FaultyGrid, checkpoint, same, site_node, write_sites
 
@@ -91,8 +91,8 @@ def test_an_unknown_name_removes_nothing(server):
 
 
 def test_a_message_that_vanishes_is_found_by_a_ping_and_sent_again(server, monkeypatch):
-    monkeypatch.setattr(exchange, "FIRST_PING_SECONDS", 0.05)
-    monkeypatch.setattr(exchange, "RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(quorum, "FIRST_PING_SECONDS", 0.05)
+    monkeypatch.setattr(quorum, "RETRY_SECONDS", 0.01)
     lost = []
 
     def fault(grid, site, server_round, message):

@@ -3,7 +3,7 @@ import pytest
 from fedsap_app.common import hardware
 from fedsap_app.common.hardware import Workers, choose_threads
 from fedsap_app.federation.engines.grids import simulated_nodes
-from fedsap_app.runs.folder import RunFolder
+from fedsap_app.results.folder import RunFolder
 from tests.support import FaultyGrid
 
 

@@ -7,8 +7,8 @@ from fedsap_app.federation.engines import api
 from fedsap_app.federation.server import speed
 from fedsap_app.federation.server.speed import SpeedPlan
 from fedsap_app.models.blueprint import Blueprint
-from fedsap_app.runs.folder import RunFolder
-from fedsap_app.runs.progress import Profile
+from fedsap_app.results.folder import RunFolder
+from fedsap_app.results.progress import Profile
 from tests.support import models, same, small_run
 
 

@@ -9,7 +9,7 @@ from flwr.serverapp.strategy import DifferentialPrivacyServerSideFixedClipping, 
 from fedsap_app import Classifier, FedAvg, FedSAP, load_settings
 from fedsap_app.federation.engines.grids import simulated_nodes
 from fedsap_app.federation.messages import Task, arrays_of, to_tensors, unpack
-from fedsap_app.runs.folder import RunFolder
+from fedsap_app.results.folder import RunFolder
 from tests.support import SMALL, FaultyGrid, checkpoint, models, same, small_run
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import fedsap_app
 from fedsap_app.federation.messages import arrays_of
-from fedsap_app.runs.folder import RunFolder
+from fedsap_app.results.folder import RunFolder
 from tests.support import (
     FROZEN,
     NAMES,
@@ -103,8 +103,8 @@ def test_a_site_that_was_left_out_does_not_subtract_itself(sites, tmp_path):
 
 def test_where_training_beats_the_closed_form_every_run_finds_the_same_alone(tmp_path, monkeypatch):
     """Each class is a mixture of five digits, which the nearest mean separates badly."""
-    monkeypatch.setattr("fedsap_app.geometry.adaptation.SHRINKAGES", (1.0,))
-    monkeypatch.setattr("fedsap_app.geometry.discriminant.usual_shrinkage", lambda *_: 1.0)
+    monkeypatch.setattr("fedsap_app.prototypes.adaptation.SHRINKAGES", (1.0,))
+    monkeypatch.setattr("fedsap_app.prototypes.discriminant.usual_shrinkage", lambda *_: 1.0)
     images, labels = digits()
     arrays = {"x_train": images[:1000], "y_train": labels[:1000] % 2}
     np.savez(tmp_path / "parity", **arrays, x_val=images[1000:], y_val=labels[1000:] % 2)

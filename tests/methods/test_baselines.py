@@ -10,9 +10,7 @@ from torch import nn
 
 import fedsap_app
 from fedsap_app.config.schema import TrainSettings
-from fedsap_app.federation.client import memory
-from fedsap_app.geometry.bank import Bank
-from fedsap_app.geometry.metrics import silhouette
+from fedsap_app.federation.client import restored
 from fedsap_app.methods.fedmps import prototype_contrast, soft_label_loss
 from fedsap_app.methods.fednh import move_head
 from fedsap_app.methods.fedpac import feature_statistics, head_shares
@@ -22,7 +20,9 @@ from fedsap_app.methods.fedtgp import adaptive_margin, margin_loss
 from fedsap_app.methods.moon import model_contrast
 from fedsap_app.models.embedding import embed
 from fedsap_app.models.network import CosineHead, Network
-from fedsap_app.runs.folder import RunFolder
+from fedsap_app.prototypes.bank import Bank
+from fedsap_app.prototypes.metrics import silhouette
+from fedsap_app.results.folder import RunFolder
 from fedsap_app.training.examples import ClientData, Examples
 from fedsap_app.training.learner import Learner
 from fedsap_app.training.loop import fit
@@ -153,7 +153,7 @@ def test_fedpacs_prototypes_are_weighted_by_count_and_taken_after_training(tmp_p
 
     run = small_run(tmp_path / "one", overrides | {"clients": 1, "data.partition": "n-way"})
     train = next(
-        data.train for key, (data, *_) in memory.data.items() if run.folder in key[1].parents
+        data.train for key, (data, *_) in restored.data.items() if run.folder in key[1].parents
     )
     network = fedsap_app.Classifier(run.folder / "clients/0")._model.pipeline.network
     classes, means = fedsap_app.class_prototypes(embed(network, train.inputs)[0], train.labels)

@@ -13,12 +13,12 @@ from PIL import Image
 
 import fedsap_app
 from fedsap_app import Classifier
+from fedsap_app.classifier.explain import explain
+from fedsap_app.classifier.folder import read_card
 from fedsap_app.common.errors import InputError
-from fedsap_app.federation.client import memory
+from fedsap_app.federation.client import restored
 from fedsap_app.federation.messages import arrays_of, to_record, to_tensors
-from fedsap_app.inference.folder import read_card
 from fedsap_app.training.inputs import Patches
-from fedsap_app.upkeep.explain import explain
 from tests.commands import cli
 from tests.marks import marks_found, write_marked
 from tests.support import NAMES, FaultyGrid, digits, site_node, write_class, write_sites
@@ -156,7 +156,7 @@ def test_a_resume_ends_with_the_same_models_after_the_cache_is_lost(root, tmp_pa
     with pytest.raises(KeyboardInterrupt):
         fedsap_app.run("own-images", settings, out=tmp_path / "cut", quiet=True, on_round=stop)
     shutil.rmtree(cold_cache)
-    memory.data.clear()
+    restored.data.clear()
     resumed = fedsap_app.resume(tmp_path / "cut", quiet=True)
     assert resumed.summary["per_client"] == whole.summary["per_client"]
 
@@ -172,7 +172,7 @@ def test_patches_are_read_a_batch_at_a_time(root, tmp_path, monkeypatch):
     monkeypatch.setattr(Patches, "batches", noted)
     run(root / "data", tmp_path / "run", {"alone": False})
     assert max(sizes) == 32
-    newest = next(reversed(memory.data.values()))[0]
+    newest = next(reversed(restored.data.values()))[0]
     assert newest.patches and newest.nbytes == 0
 
 
@@ -198,7 +198,7 @@ def test_a_small_mark_is_found_and_explained_where_it_is(tmp_path):
 
 
 def test_with_too_many_classes_for_parts_the_other_features_remain(root, tmp_path, monkeypatch):
-    monkeypatch.setattr("fedsap_app.geometry.parts.MOST_PARTS", 3)
+    monkeypatch.setattr("fedsap_app.prototypes.parts.MOST_PARTS", 3)
     monkeypatch.setattr("fedsap_app.federation.client.enrolment._sizes", {})
     on_nodes(root, tmp_path)
     model = tmp_path / "single/latest"

@@ -8,8 +8,8 @@ import fedsap_app
 from fedsap_app import InputError
 from fedsap_app.federation.engines.grids import simulated_nodes
 from fedsap_app.federation.messages import arrays_of
-from fedsap_app.geometry.layer_choice import layer_scores, likeness, plurality
-from fedsap_app.runs.folder import RunFolder
+from fedsap_app.methods.fedcmd import layer_scores, likeness, plurality
+from fedsap_app.results.folder import RunFolder
 from tests.support import FaultyGrid, checkpoint, models, same, small_run
 
 CMD = {"method": "fedcmd", "model.name": "lenet"}

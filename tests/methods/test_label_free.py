@@ -14,7 +14,7 @@ from fedsap_app.federation.messages import arrays_of
 from fedsap_app.methods.ssd import owned_directions
 from fedsap_app.report.results import tabulate_encoders
 from fedsap_app.report.subject import Subject
-from fedsap_app.runs.folder import RunFolder
+from fedsap_app.results.folder import RunFolder
 from tests.support import (
     FaultyGrid,
     checkpoint,

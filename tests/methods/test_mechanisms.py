@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from fedsap_app.config.registry import METHODS, load_method
-from fedsap_app.runs.folder import RunFolder
+from fedsap_app.results.folder import RunFolder
 from tests.support import FROZEN, checkpoint, models, small_run
 
 BASE = {"clients": 3, "rounds": 4, "eval-every": 4, "data.shots": 24, "train.lr": 0.03}

@@ -8,7 +8,7 @@ import fedsap_app
 from fedsap_app.federation.engines.grids import simulated_nodes
 from fedsap_app.federation.messages import arrays_of
 from fedsap_app.methods.fedavg import weighted_average
-from fedsap_app.runs.folder import RunFolder
+from fedsap_app.results.folder import RunFolder
 from tests.support import FROM_SCRATCH, FaultyGrid, checkpoint, digits, models, same, small_run
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from fedsap_app.config.registry import METHODS
-from fedsap_app.runs.folder import RunFolder
+from fedsap_app.results.folder import RunFolder
 from tests.support import ROOT, checkpoint, models, needs, small_run
 
 RECORDED = ROOT / "tests" / "stored" / "numbers.json"

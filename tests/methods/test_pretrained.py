@@ -11,7 +11,7 @@ from sklearn.datasets import load_sample_image
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 import fedsap_app
-from fedsap_app.federation.client import memory
+from fedsap_app.federation.client import restored
 from fedsap_app.federation.messages import arrays_of
 from fedsap_app.models.weights import locate_weights
 from tests.support import FROZEN, RESNET, FaultyGrid, checkpoint, same, site_node, write_class
@@ -35,7 +35,7 @@ def test_fedlda_is_the_same_for_any_partition_and_is_scikit_learns(sites, tmp_pa
     torch.testing.assert_close(heads[0], heads[2])
     pooled = next(
         data.train
-        for key, (data, *_) in memory.data.items()
+        for key, (data, *_) in restored.data.items()
         if key[1] == run.folder / "state/0/share.json"
     )
     reference = LinearDiscriminantAnalysis(solver="lsqr", shrinkage=0.2)

@@ -9,8 +9,8 @@ import fedsap_app
 from fedsap_app import InputError
 from fedsap_app.data.table import UNLABELLED
 from fedsap_app.federation.engines.grids import simulated_nodes
-from fedsap_app.geometry.pseudo_labels import pseudo_label_loss, pseudo_labels
-from fedsap_app.runs.folder import RunFolder
+from fedsap_app.prototypes.losses import pseudo_label_loss, pseudo_labels
+from fedsap_app.results.folder import RunFolder
 from tests.support import SMALL, FaultyGrid, models, same, site_node, small_run, write_class
 
 SEMI = {"data.labelled": 0.25, "data.shots": 24, "rounds": 4, "train.epochs": 2}

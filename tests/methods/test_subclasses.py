@@ -14,7 +14,7 @@ from fedsap_app import FedAvg, FedProto, FedSAP, InputError, Method, Rejected, l
 from fedsap_app.config.registry import METHODS, load_method
 from fedsap_app.config.traits import Traits
 from fedsap_app.federation.engines.grids import simulated_nodes
-from fedsap_app.runs.folder import RunFolder
+from fedsap_app.results.folder import RunFolder
 from tests.commands import cli
 from tests.support import ROOT, SMALL, FaultyGrid, checkpoint, models, needs, same, small_run
 

@@ -12,7 +12,7 @@ from fedsap_app.models.network import FrozenEncoder, build_front, build_network
 from fedsap_app.models.planning import plan_model
 from fedsap_app.models.tuning import blocks_for
 from fedsap_app.models.weights import locate_weights
-from fedsap_app.runs.folder import RunFolder
+from fedsap_app.results.folder import RunFolder
 from tests.support import (
     RESNET,
     TUNED,

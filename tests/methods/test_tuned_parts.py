@@ -10,10 +10,10 @@ from PIL import Image
 
 import fedsap_app
 from fedsap_app import Classifier, InputError, RunError
-from fedsap_app.geometry.parts import SUMMARIES
-from fedsap_app.inference.stored_model import StoredModel
+from fedsap_app.classifier.stored_model import StoredModel
 from fedsap_app.models.network import FrozenTokens, build_front, build_network
-from fedsap_app.runs.folder import RunFolder
+from fedsap_app.prototypes.parts import SUMMARIES
+from fedsap_app.results.folder import RunFolder
 from tests.marks import marks_found, write_marked
 from tests.support import TUNED, FaultyGrid, digits, models, site_node, small_run
 

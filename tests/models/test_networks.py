@@ -8,9 +8,9 @@ from fedsap_app.config.schema import ARCHITECTURES
 from fedsap_app.federation.client.snapshots import Snapshots
 from fedsap_app.federation.messages import to_record, to_tensors
 from fedsap_app.models import backbones
+from fedsap_app.models.backbones import PooledEncoder, load_model
 from fedsap_app.models.network import build_network
 from fedsap_app.models.planning import plan_model
-from fedsap_app.models.transformers_encoders import PooledEncoder, load_model
 from fedsap_app.models.weights import locate_weights
 from tests.support import RESNET, same
 

@@ -4,7 +4,7 @@ import json
 
 from fedsap_app.deploy import folders
 from fedsap_app.deploy.layout import read_site
-from fedsap_app.runs.folder import RunFolder
+from fedsap_app.results.folder import RunFolder
 from tests.support import FROZEN, NAMES, FaultyGrid, site_node
 
 DEFAULT = {"privacy.secure-sum": None, "data.classes": NAMES[:4]}

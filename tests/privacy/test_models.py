@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 
 import fedsap_app
 from fedsap_app import Classifier
-from fedsap_app.geometry.stand_ins import StandIns
-from fedsap_app.migrations.images import read_images
+from fedsap_app.prototypes.stand_ins import StandIns
+from fedsap_app.results.migrations.images import read_images
 from tests.privacy.sites import LDA, serve
 from tests.support import FROZEN, NAMES, models, small_run, write_class
 

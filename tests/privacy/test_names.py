@@ -4,7 +4,7 @@ import pytest
 
 from fedsap_app import InputError
 from fedsap_app.federation.messages import header
-from fedsap_app.runs.folder import RunFolder
+from fedsap_app.results.folder import RunFolder
 from tests.privacy.sites import LDA, allowing, serve, watched
 from tests.support import NAMES, told, write_class
 

@@ -4,7 +4,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fedsap_app.geometry.discriminant import Moments, fit_discriminants
 from fedsap_app.privacy.noise import (
     contribution,
     denoised,
@@ -13,6 +12,7 @@ from fedsap_app.privacy.noise import (
     release,
     scales,
 )
+from fedsap_app.prototypes.discriminant import Moments, fit_discriminants
 from tests.support import digits
 
 

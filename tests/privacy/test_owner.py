@@ -13,12 +13,12 @@ from fedsap_app.data.table import TRAIN
 from fedsap_app.deploy.layout import read_site
 from fedsap_app.deploy.records import audit_lines
 from fedsap_app.federation.messages import arrays_of, header, to_record, to_tensors
-from fedsap_app.migrations.images import read_images
-from fedsap_app.privacy.exposure import privacy_notes
+from fedsap_app.privacy.cohort import privacy_notes
 from fedsap_app.privacy.ledger import Ledger
 from fedsap_app.privacy.noise import scales
 from fedsap_app.privacy.policy import Policy
-from fedsap_app.runs.folder import RunFolder
+from fedsap_app.results.folder import RunFolder
+from fedsap_app.results.migrations.images import read_images
 from tests.privacy.sites import NOISY, allowing, serve, watched
 from tests.support import (
     FROZEN,
@@ -307,7 +307,7 @@ def test_local_stands_beside_a_noisy_method_and_spends_nothing(nodes, tmp_path):
 
 
 def test_without_the_dp_extra_a_noisy_run_stops_before_it_spends(nodes, tmp_path, monkeypatch):
-    monkeypatch.setattr("fedsap_app.config.privacy.find_spec", lambda name: None)
+    monkeypatch.setattr("fedsap_app.config.schema.find_spec", lambda name: None)
     with pytest.raises(InputError, match=r"a: privacy.epsilon needs the dp extra: pip install"):
         serve(nodes, tmp_path / "run", NOISY)
     assert not list(tmp_path.rglob("ledger.json"))

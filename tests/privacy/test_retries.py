@@ -11,7 +11,7 @@ from fedsap_app import Classifier, RunError
 from fedsap_app.federation.client.site import SECRET
 from fedsap_app.federation.messages import arrays_of, header, to_tensors
 from fedsap_app.federation.server import secure_sum
-from fedsap_app.privacy.exposure import privacy_notes
+from fedsap_app.privacy.cohort import privacy_notes
 from fedsap_app.privacy.ledger import Ledger
 from fedsap_app.privacy.masks import add_masked
 from fedsap_app.privacy.policy import Policy

@@ -9,8 +9,8 @@ import fedsap_app
 from fedsap_app.report.board import write_tensorboard
 from fedsap_app.report.results import tabulate
 from fedsap_app.report.subject import Entry, Group, Subject
-from fedsap_app.runs.folder import RunFolder
-from fedsap_app.runs.site_tables import gains
+from fedsap_app.results.folder import RunFolder
+from fedsap_app.results.site_tables import gains
 from tests.commands import cli
 from tests.support import RESNET, TUNED, small_run
 

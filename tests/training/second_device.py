@@ -169,8 +169,8 @@ def record(work, device):
 
 
 def install():
-    from fedsap_app.execution import graphs
     from fedsap_app.training import devices
+    from fedsap_app.training.steps import graphs
 
     real = devices.choose_device
     for name, module in sys.modules.items():

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 import fedsap_app
-from fedsap_app.execution import checking, executor
-from fedsap_app.execution.optimizers import SGD
-from fedsap_app.runs.folder import RunFolder
+from fedsap_app.results.folder import RunFolder
 from fedsap_app.training.devices import choose_device
+from fedsap_app.training.steps import checking, executor
+from fedsap_app.training.steps.step import SGD
 from tests.support import FROM_SCRATCH, close, digits, models, small_run
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -10,12 +10,12 @@ import fedsap_app
 from fedsap_app.common import events
 from fedsap_app.common.streams import Stream
 from fedsap_app.data import loading
-from fedsap_app.federation.client import memory
-from fedsap_app.migrations.images import read_images
+from fedsap_app.federation.client import restored
 from fedsap_app.models import front
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.weights import locate_weights
-from fedsap_app.runs.folder import RunFolder
+from fedsap_app.results.folder import RunFolder
+from fedsap_app.results.migrations.images import read_images
 from fedsap_app.training.inputs import load_inputs
 from tests.support import FROZEN, FaultyGrid, models, needs, same, site_node, small_run
 
@@ -94,7 +94,7 @@ def test_a_client_that_streams_its_images_trains_as_one_that_holds_them(sites, t
     held = small_run(tmp_path / "held", settings)
     streamed = small_run(tmp_path / "streamed", settings | {"data.resident-gb": 1e-9})
     assert same(models(streamed.folder), models(held.folder))
-    assert isinstance(next(reversed(memory.data.values()))[0].train.inputs, Stream)
+    assert isinstance(next(reversed(restored.data.values()))[0].train.inputs, Stream)
 
 
 @pytest.mark.parametrize(("precision", "within"), [("bf16", 0.01), ("int8", 0.03)])

@@ -8,7 +8,7 @@ from torch import nn
 import fedsap_app
 from fedsap_app.config.schema import TrainSettings
 from fedsap_app.models.network import Network
-from fedsap_app.runs.folder import RunFolder
+from fedsap_app.results.folder import RunFolder
 from fedsap_app.training import batches
 from fedsap_app.training.batches import batch_sizes
 from fedsap_app.training.examples import Examples

@@ -6,7 +6,7 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 
 from fedsap_app.config.registry import METHODS
-from fedsap_app.runs.folder import RunFolder
+from fedsap_app.results.folder import RunFolder
 from tests.support import close, models, needs, small_run, write_class
 
 TINY = {
@@ -29,7 +29,7 @@ def install():
 
 def run_there(out, overrides):
     """The models, the paths that were given up, and for each replay whether it was safe."""
-    from fedsap_app.execution import checking
+    from fedsap_app.training.steps import checking
     from tests.training import second_device
 
     second_device.replays.clear()

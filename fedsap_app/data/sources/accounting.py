@@ -6,7 +6,7 @@ folders, or else the command stops and asks.
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,9 +16,8 @@ from fedsap_app.data.formats.files import RAW_SUFFIXES
 from fedsap_app.data.sources.columns import guess_template
 from fedsap_app.data.sources.entries import Listing
 from fedsap_app.data.sources.manifest import Unclear
-from fedsap_app.data.sources.masks import look_like_masks, names_masks, stem_of
+from fedsap_app.data.sources.masks import look_like_masks, names_masks, stem_of, words_of
 from fedsap_app.data.sources.mentions import Mention, OtherFiles
-from fedsap_app.data.sources.structure import words_of
 from fedsap_app.data.sources.tables import MAX_BYTES, Table, read_sidecars
 from fedsap_app.data.table import SPLIT_WORDS
 
@@ -54,6 +53,11 @@ def account_for_files(found: Listing, others: OtherFiles) -> Listing:
     return found
 
 
+def _lie_among_masks(paths: Iterable[Path]) -> bool:
+    folders = {name for path in paths for name in path.parts[-3:-1]}
+    return any(names_masks(name) and "label" not in fold(name) for name in folders)
+
+
 def _may_hold_labels(
     ending: str, paired: Mapping[Path, Path], labels: Labels, has_classes: bool
 ) -> bool:
@@ -64,8 +68,7 @@ def _may_hold_labels(
     sample = images[:: len(images) // SAMPLED_FILES + 1]
     contents = {image: _start_of(paired[image]) for image in sample}
     if any(b"\0" in content for content in contents.values()):
-        folders = {name for path in paired.values() for name in path.parts[-3:-1]}
-        return not any(names_masks(n) and "label" not in fold(n) for n in folders)
+        return not _lie_among_masks(paired.values())
     words = {image: set(WORDS.findall(content.lower())) for image, content in contents.items()}
     shares = Counter(word for each in words.values() for word in each)
     telling = {

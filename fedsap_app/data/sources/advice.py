@@ -15,11 +15,10 @@ from fedsap_app.data.names import class_key, group_key, site_key
 from fedsap_app.data.sources.classes import SeveralLabels
 from fedsap_app.data.sources.columns import guess_template
 from fedsap_app.data.sources.entries import Listing
-from fedsap_app.data.sources.listings import Reading
+from fedsap_app.data.sources.listings import Reading, RivalLists
 from fedsap_app.data.sources.manifest import Unclear
 from fedsap_app.data.sources.mentions import Mention
 from fedsap_app.data.sources.patterns import pattern_for_groups, proposed_patterns
-from fedsap_app.data.sources.split_lists import RivalLists
 from fedsap_app.data.sources.tables import Table
 
 TRIED_ROWS, MOST_PATTERNS, MOST_CANDIDATES = 5000, 4, 20

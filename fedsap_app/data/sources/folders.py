@@ -6,16 +6,15 @@ from pathlib import Path
 
 from fedsap_app.common.errors import listing
 from fedsap_app.common.names import fold
-from fedsap_app.data.sources.entries import Entry, Listing
-from fedsap_app.data.sources.locating import Locator
-from fedsap_app.data.sources.structure import (
+from fedsap_app.data.sources.columns import Locator
+from fedsap_app.data.sources.entries import Entry, Listing, Tree
+from fedsap_app.data.sources.masks import (
     Folders,
     children_of,
     look_like_ids,
     named_split,
     without_structure,
 )
-from fedsap_app.data.sources.walk import Tree
 from fedsap_app.data.table import SPLIT_WORDS, TRAIN, UNLABELLED_WORDS
 
 Place = tuple[int, Folders] | None  # The split and the other folders; None beside the splits.

@@ -17,11 +17,14 @@ from fedsap_app.data.sources.classes import (
     read_labels,
     read_names,
 )
-from fedsap_app.data.sources.columns import about_repeated_ids, plain_group_column
-from fedsap_app.data.sources.entries import Entry, Listing
-from fedsap_app.data.sources.locating import Locator, split_of
+from fedsap_app.data.sources.columns import (
+    Locator,
+    about_repeated_ids,
+    plain_group_column,
+    split_of,
+)
+from fedsap_app.data.sources.entries import Entry, Listing, matching
 from fedsap_app.data.sources.tables import IMAGE_NAME, Table, read_table
-from fedsap_app.data.sources.walk import matching
 from fedsap_app.data.table import SPLIT_WORDS, TEST, TRAIN, UNLABELLED_WORDS
 
 USUAL = {"path": ("path", "file_name", "filename"), "label": ("label", "labels")}

@@ -10,8 +10,7 @@ from pathlib import Path
 from fedsap_app.common.errors import InputError
 from fedsap_app.config.schema import Columns
 from fedsap_app.data.formats.files import split_name
-from fedsap_app.data.sources.columns import guess_columns, image_column
-from fedsap_app.data.sources.locating import Locator, split_of
+from fedsap_app.data.sources.columns import Locator, guess_columns, image_column, split_of
 from fedsap_app.data.sources.manifest import open_table
 from fedsap_app.data.sources.masks import original_of, stem_of
 from fedsap_app.data.sources.tables import TABLE_SUFFIXES, Table

@@ -18,11 +18,11 @@ from fedsap_app.data.sources import arrays, hub
 from fedsap_app.data.sources.advice import about_groups, about_paths, list_files
 from fedsap_app.data.sources.classes import SeveralLabels
 from fedsap_app.data.sources.corrections import corrected
+from fedsap_app.data.sources.entries import holds_images
 from fedsap_app.data.sources.listings import Reading
 from fedsap_app.data.sources.store import is_whole, read_index, stored
 from fedsap_app.data.sources.tables import TABLE_SUFFIXES
 from fedsap_app.data.sources.tabulating import MayBeGroups, table_of_source
-from fedsap_app.data.sources.walk import holds_images
 from fedsap_app.data.table import NO_LABEL, ImageTable
 
 BUILT_IN = "digits"

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from fedsap_app.config.layout import FIELD, MOST_WILDCARDS
 from fedsap_app.data.formats.files import split_name
+from fedsap_app.data.sources.columns import Locator
 from fedsap_app.data.sources.entries import Entry, Listing
-from fedsap_app.data.sources.locating import Locator
-from fedsap_app.data.sources.structure import Folders, is_wrapper, look_like_ids, named_split
+from fedsap_app.data.sources.masks import Folders, is_wrapper, look_like_ids, named_split
 from fedsap_app.data.table import SPLIT_WORDS
 
 LABEL_LAST = re.compile(r"[^\W\d_]*\d+([_ -])([^\W\d].*)")  # study1_negative

@@ -16,7 +16,7 @@ from typing import Any
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.names import fold
 from fedsap_app.data.formats.files import SUFFIXES
-from fedsap_app.data.sources.walk import MAX_FILES
+from fedsap_app.data.sources.entries import MAX_FILES
 from fedsap_app.data.table import SPLIT_WORDS
 
 Record = dict[str, Any]

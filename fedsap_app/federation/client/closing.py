@@ -11,6 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fedsap_app.classifier.drift import keep_reference, one_of_each
+from fedsap_app.classifier.folder import ModelCard, save_encoder, write_model_folder
+from fedsap_app.classifier.training_images import write_image_list
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.events import Pace
 from fedsap_app.common.files import write_atomically
@@ -19,35 +22,31 @@ from fedsap_app.common.streams import joined, selected
 from fedsap_app.common.tensors import Tensors, prefixed, save_tensors
 from fedsap_app.data.name_groups import part_that_gives
 from fedsap_app.data.table import TEST, UNLABELLED, VALIDATION, ImageTable
-from fedsap_app.evaluation.counts import histograms, reliability
-from fedsap_app.evaluation.delivery import Delivered
-from fedsap_app.evaluation.measures import Measures
-from fedsap_app.evaluation.measuring import measure, measure_gain
-from fedsap_app.evaluation.naming import count_calls, no_calls, with_naming
-from fedsap_app.evaluation.operating import ThresholdFitter
-from fedsap_app.evaluation.predictions import Predictions
-from fedsap_app.evaluation.scores import Scores
-from fedsap_app.evaluation.scoring import evaluate, evenly_spaced, known_region
 from fedsap_app.federation.client.real_site import RealSite
 from fedsap_app.federation.client.restored import RestoredClient
 from fedsap_app.federation.client.site import Site
 from fedsap_app.federation.messages import CALL_COUNTS, SCORE_COUNTS
-from fedsap_app.geometry.metrics import confusion
-from fedsap_app.geometry.parts import Parts
-from fedsap_app.geometry.rules import Rules
-from fedsap_app.inference.folder import ModelCard, save_encoder, write_model_folder
-from fedsap_app.inference.training_images import write_image_list
 from fedsap_app.models.embedding import embed, settled
 from fedsap_app.models.network import Network, parts_inside
-from fedsap_app.runs.folder import ANSWERS, OTHERS_SCORES
-from fedsap_app.tasks.operating_point import OperatingPoint
-from fedsap_app.tasks.readout import Readout
+from fedsap_app.prototypes.metrics import confusion
+from fedsap_app.prototypes.parts import Parts
+from fedsap_app.prototypes.rules import Rules
+from fedsap_app.results.counts import histograms, reliability
+from fedsap_app.results.delivery import Delivered
+from fedsap_app.results.folder import ANSWERS, OTHERS_SCORES
+from fedsap_app.results.held_out import ThresholdFitter, count_calls, no_calls, with_naming
+from fedsap_app.results.measures import Measures
+from fedsap_app.results.measuring import measure, measure_gain
+from fedsap_app.results.predictions import Predictions
+from fedsap_app.results.scores import Scores
+from fedsap_app.results.scoring import evaluate, evenly_spaced, known_region
 from fedsap_app.training.alone import AloneLearner
 from fedsap_app.training.closed_form import common_classifier
 from fedsap_app.training.examples import ClientData
 from fedsap_app.training.learner import Learner
 from fedsap_app.training.patches import with_features
-from fedsap_app.upkeep.drift import keep_reference, one_of_each
+from fedsap_app.training.tasks.operating_point import OperatingPoint
+from fedsap_app.training.tasks.readout import Readout
 
 Points = dict[int, OperatingPoint]
 STEPS = 4  # Fitting, scoring, comparing and saving.

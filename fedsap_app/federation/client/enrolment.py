@@ -7,7 +7,7 @@ import torch
 
 from fedsap_app.common.events import Pace
 from fedsap_app.common.names import site_label
-from fedsap_app.config.privacy import check_sampler_is_installed
+from fedsap_app.config.schema import check_sampler_is_installed
 from fedsap_app.data.cache import check_cache
 from fedsap_app.data.table import TRAIN, UNLABELLED, ImageTable
 from fedsap_app.data.window import FULL_SCALES
@@ -20,10 +20,10 @@ from fedsap_app.models.front import with_int8_where_faster
 from fedsap_app.models.planning import plan_model
 from fedsap_app.models.tuning import blocks_for
 from fedsap_app.privacy.noise import noise_scale
-from fedsap_app.runs.progress import Profile
-from fedsap_app.tasks.kinds import task_of
+from fedsap_app.results.progress import Profile
 from fedsap_app.training.devices import choose_device, gpu_problem
 from fedsap_app.training.inputs import load_inputs
+from fedsap_app.training.tasks.kinds import task_of
 
 _sizes: dict[Blueprint, tuple[int, int]] = {}
 

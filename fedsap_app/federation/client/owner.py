@@ -26,10 +26,10 @@ from fedsap_app.config.section import put_nested
 from fedsap_app.config.traits import Traits
 from fedsap_app.federation.client.site import pin
 from fedsap_app.federation.messages import Problem, Request, Task, arrays_of, header
-from fedsap_app.migrations.settings import stored_settings
-from fedsap_app.privacy import audit
+from fedsap_app.privacy import records
 from fedsap_app.privacy.policy import Policy, Refusal
-from fedsap_app.runs.folder import changed_settings
+from fedsap_app.results.folder import changed_settings
+from fedsap_app.results.migrations.runs import stored_settings
 
 SETTINGS = "settings.json"
 SETTLED_LATER = ("alone=", "clients=", "model.tuned-blocks=")  # By the server, after enrolment.
@@ -221,15 +221,15 @@ def log_reply(context: Context, message: Message, reply: Message) -> None:
     if header(message, "server-round").isdecimal():
         number = int(header(message, "server-round"))
     kind, text = _kind_and_text(reply)
-    entry = audit.Entry(
+    entry = records.Entry(
         experiment=str(asked.get("experiment", stock_experiment(context))),
         round=number if isinstance(number, int) else None,
         code=code_hash(),
-        settings=audit.keep_settings(folder, settings) if isinstance(settings, dict) else None,
+        settings=records.keep_settings(folder, settings) if isinstance(settings, dict) else None,
         kind=kind,
         text=text,
         arrays=[
-            audit.SentArray(
+            records.SentArray(
                 name=name,
                 shape=list(array.shape),
                 dtype=array.dtype,
@@ -239,7 +239,7 @@ def log_reply(context: Context, message: Message, reply: Message) -> None:
             for name, array in arrays_of(reply).items()
         ],
     )
-    audit.append(folder, entry)
+    records.append(folder, entry)
 
 
 def _kind_and_text(reply: Message) -> tuple[str, str]:

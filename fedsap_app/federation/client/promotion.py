@@ -6,24 +6,24 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from fedsap_app.classifier import folder as model_files
+from fedsap_app.classifier.history import LATEST, ModelHistory, NumberedModel
+from fedsap_app.classifier.stored_model import StoredModel
+from fedsap_app.classifier.training_images import TrainingImages
 from fedsap_app.common.errors import listing
 from fedsap_app.common.events import say, warn
 from fedsap_app.common.names import fold
 from fedsap_app.common.tables import percent
-from fedsap_app.config.target import TargetSettings
+from fedsap_app.config.schema import TargetSettings
 from fedsap_app.data.names import aimed_classes
 from fedsap_app.data.table import TEST, TRAIN, UNLABELLED, VALIDATION, ImageTable
-from fedsap_app.evaluation.measures import Measures
-from fedsap_app.evaluation.predictions import Predictions
 from fedsap_app.federation.client.site import Site
 from fedsap_app.federation.messages import Task
-from fedsap_app.geometry.groups import clearly_better
-from fedsap_app.inference import folder as model_files
-from fedsap_app.inference.history import LATEST, ModelHistory, NumberedModel
-from fedsap_app.inference.stored_model import StoredModel
-from fedsap_app.inference.training_images import TrainingImages
-from fedsap_app.migrations.images import read_images
-from fedsap_app.runs.folder import IMAGES
+from fedsap_app.prototypes.groups import clearly_better
+from fedsap_app.results.folder import IMAGES
+from fedsap_app.results.measures import Measures
+from fedsap_app.results.migrations.images import read_images
+from fedsap_app.results.predictions import Predictions
 
 OTHER = "\n"  # The key of no class.
 

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import torch
 
+from fedsap_app.classifier.history import ModelHistory
+from fedsap_app.classifier.training_images import IMAGES as IMAGE_LIST
 from fedsap_app.common.errors import FedSAPError, InputError, PublicError
 from fedsap_app.common.events import say, warn
 from fedsap_app.common.files import WRITING, private_folder
@@ -22,8 +24,6 @@ from fedsap_app.data.partitioning.partitions import Partition, whole
 from fedsap_app.data.sources.listings import Reading
 from fedsap_app.data.sources.opening import open_source
 from fedsap_app.data.table import ImageTable
-from fedsap_app.evaluation.scores import Scores
-from fedsap_app.evaluation.warnings import site_warnings
 from fedsap_app.federation.client.owner import (
     NodeConfig,
     Owner,
@@ -36,14 +36,14 @@ from fedsap_app.federation.client.owner import (
 from fedsap_app.federation.client.promotion import offer
 from fedsap_app.federation.client.site import Site, UnusableImages, describe, pin
 from fedsap_app.federation.messages import Enrolment, Problem, Request, Task
-from fedsap_app.inference.history import ModelHistory
-from fedsap_app.inference.training_images import IMAGES as IMAGE_LIST
-from fedsap_app.migrations.images import read_images
 from fedsap_app.privacy import classes as class_names
 from fedsap_app.privacy.policy import NO_CLASS, Refusal
-from fedsap_app.runs.folder import IMAGES
-from fedsap_app.runs.sentences import site_sentence
-from fedsap_app.runs.site_tables import found_rows
+from fedsap_app.results.closing import site_sentence
+from fedsap_app.results.folder import IMAGES
+from fedsap_app.results.migrations.images import read_images
+from fedsap_app.results.scores import Scores
+from fedsap_app.results.site_tables import found_rows
+from fedsap_app.results.warnings import site_warnings
 from fedsap_app.training.learner import Learner
 
 

@@ -13,9 +13,6 @@ from fedsap_app.common.errors import InputError, PublicError
 from fedsap_app.common.events import warn
 from fedsap_app.common.seeds import derive
 from fedsap_app.common.tensors import CPU, Tensors, all_finite, moved, prefixed, under
-from fedsap_app.evaluation.scores import Scores
-from fedsap_app.evaluation.scoring import evaluate
-from fedsap_app.execution.checking import untold
 from fedsap_app.federation.client.closing import FinalClassifiers, close, keep_features
 from fedsap_app.federation.client.owner import NodeConfig
 from fedsap_app.federation.client.restored import RestoredClient
@@ -30,9 +27,12 @@ from fedsap_app.federation.messages import (
     to_record,
     to_tensors,
 )
-from fedsap_app.geometry.pseudo_labels import REJECTED
 from fedsap_app.privacy.uploads import Order, Protected, Uploads
+from fedsap_app.prototypes.losses import REJECTED
+from fedsap_app.results.scores import Scores
+from fedsap_app.results.scoring import evaluate
 from fedsap_app.training.devices import seed_torch
+from fedsap_app.training.steps.checking import untold
 
 
 class ClientRound(RestoredClient):

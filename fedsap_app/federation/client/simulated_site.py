@@ -6,6 +6,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from fedsap_app.classifier.training_images import IMAGES as IMAGE_LIST
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.files import private_folder, write_atomically
 from fedsap_app.common.names import folder_name
@@ -16,8 +17,7 @@ from fedsap_app.data.sources.opening import open_source
 from fedsap_app.federation.client.owner import NodeConfig
 from fedsap_app.federation.client.site import Site, describe
 from fedsap_app.federation.messages import Enrolment, Problem, Request
-from fedsap_app.inference.training_images import IMAGES as IMAGE_LIST
-from fedsap_app.runs.folder import IMAGES, PINNING, RunFolder
+from fedsap_app.results.folder import IMAGES, PINNING, RunFolder
 
 CLIENTS, CLASSES = "clients.json", "classes.json"
 COMMON, POOLED = "common.json", "pooled.json"

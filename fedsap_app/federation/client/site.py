@@ -23,16 +23,16 @@ from fedsap_app.data.cache import cache_root
 from fedsap_app.data.sources.opening import restore_arrays
 from fedsap_app.data.table import ImageTable
 from fedsap_app.federation.messages import Problem
-from fedsap_app.geometry.stand_ins import StandIns
-from fedsap_app.migrations.images import read_images
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.network import Network, build_network
 from fedsap_app.models.weights import Weights, locate_weights
-from fedsap_app.privacy.keys import Keys
 from fedsap_app.privacy.ledger import Ledger
+from fedsap_app.privacy.masks import Keys
 from fedsap_app.privacy.policy import Policy
 from fedsap_app.privacy.uploads import Sender
-from fedsap_app.runs.folder import IMAGES
+from fedsap_app.prototypes.stand_ins import StandIns
+from fedsap_app.results.folder import IMAGES
+from fedsap_app.results.migrations.images import read_images
 
 BLUEPRINT = "blueprint.json"
 SECRET = "stand-ins.secret"

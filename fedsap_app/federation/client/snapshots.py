@@ -13,8 +13,8 @@ import torch
 from fedsap_app.common.errors import RunError
 from fedsap_app.common.hardware import WORKERS_PER_GPU, count_cores, total_memory
 from fedsap_app.common.tensors import Tensors, load_tensors, save_tensors
-from fedsap_app.migrations.checksums import state_predates_checksums
-from fedsap_app.runs.folder import snapshot_path
+from fedsap_app.results.folder import snapshot_path
+from fedsap_app.results.migrations.checksums import state_predates_checksums
 
 held: dict[Path, Tensors] = {}
 

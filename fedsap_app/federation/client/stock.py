@@ -39,9 +39,8 @@ from fedsap_app.models.network import Network, build_network
 from fedsap_app.models.planning import plan_model
 from fedsap_app.models.weights import locate_weights
 from fedsap_app.privacy.classes import spelt_by_key
-from fedsap_app.runs.folder import RunFolder
-from fedsap_app.runs.resolving import resolve
-from fedsap_app.runs.run_config import ON_SERVER, settings_from
+from fedsap_app.results.folder import RunFolder
+from fedsap_app.results.run_config import ON_SERVER, resolve, settings_from
 
 AVERAGING = "fedavg"
 

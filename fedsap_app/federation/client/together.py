@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from flwr.app import ArrayRecord, Message, MessageType
 
 from fedsap_app.common.errors import RunError
-from fedsap_app.federation.client import memory
+from fedsap_app.federation.client import restored
 from fedsap_app.federation.client.owner import NodeConfig
 from fedsap_app.federation.client.round import ClientRound
 from fedsap_app.federation.messages import Task
@@ -29,7 +29,7 @@ def answer_all(messages: Sequence[Message], deliver: Deliver) -> list[Message]:
     if len(messages) > 1 and messages[0].metadata.message_type == MessageType.TRAIN:
         if replies := Stack(messages, deliver).answer():
             return replies
-        memory.networks.clear()
+        restored.networks.clear()
     return [deliver(message) for message in messages]
 
 

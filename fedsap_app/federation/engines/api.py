@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fedsap_app.common.entry_files import CLIENT_APP, load_app
+from fedsap_app.common.code import CLIENT_APP, load_app
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.events import OnRound, sending_events_to
 from fedsap_app.common.hardware import (
@@ -17,17 +17,16 @@ from fedsap_app.common.hardware import (
     count_gpus,
 )
 from fedsap_app.config.loading import Overrides, load_settings
-from fedsap_app.config.privacy import CLASSES_MUST_BE_PUBLIC
 from fedsap_app.config.registry import traits_of
-from fedsap_app.config.schema import Settings
+from fedsap_app.config.schema import CLASSES_MUST_BE_PUBLIC, Settings
 from fedsap_app.data.partitioning.census import Census, take_census
 from fedsap_app.data.partitioning.partitions import partition
 from fedsap_app.data.sources.opening import namesake_warning, open_source
 from fedsap_app.federation.engines.display import Display
 from fedsap_app.federation.engines.preflight import check_machine, check_plugins, check_run
 from fedsap_app.federation.engines.ray_job import Job
-from fedsap_app.runs.folder import RunFolder
-from fedsap_app.runs.resolving import resolve
+from fedsap_app.results.folder import RunFolder
+from fedsap_app.results.run_config import resolve
 
 
 @dataclass(frozen=True)

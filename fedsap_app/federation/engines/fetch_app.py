@@ -9,7 +9,7 @@ from fedsap_app.common.errors import InputError
 from fedsap_app.common.events import FilePart, FolderNamed, emit
 from fedsap_app.federation.engines.serving import logging_for_flower
 from fedsap_app.federation.engines.submitting import FILES
-from fedsap_app.runs.folder import RunFolder
+from fedsap_app.results.folder import RunFolder
 
 PART_BYTES = 200_000
 MAX_BYTES = 50 * 10**6

@@ -16,7 +16,7 @@ from fedsap_app.federation.client import snapshots
 from fedsap_app.federation.client.owner import NodeConfig
 from fedsap_app.federation.client.together import answer_all
 from fedsap_app.federation.flower.runtime import RUN_ID, GridWithoutRuntime, as_server, set_id
-from fedsap_app.federation.server.exchange import SIMULATION_POLL_SECONDS
+from fedsap_app.federation.server.quorum import SIMULATION_POLL_SECONDS
 
 FIRST_NODE_ID = 100
 

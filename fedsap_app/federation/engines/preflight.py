@@ -7,9 +7,8 @@ from fedsap_app.common.errors import InputError
 from fedsap_app.common.hardware import choose_threads, count_gpus
 from fedsap_app.common.names import printable
 from fedsap_app.config.plugins import look_in_working_directory
-from fedsap_app.config.privacy import check_sampler_is_installed
 from fedsap_app.config.registry import METHODS, load_method, traits_of
-from fedsap_app.config.schema import Settings
+from fedsap_app.config.schema import Settings, check_sampler_is_installed
 from fedsap_app.data.cache import check_cache
 from fedsap_app.data.names import aimed_classes, normal_class
 from fedsap_app.data.partitioning.census import nothing_shared, take_census
@@ -19,7 +18,7 @@ from fedsap_app.data.table import TRAIN
 from fedsap_app.federation.engines.display import Display
 from fedsap_app.models import trained
 from fedsap_app.models.weights import locate_weights
-from fedsap_app.runs.progress import Progress
+from fedsap_app.results.progress import Progress
 
 
 def check_run(settings: Settings, display: Display) -> Settings:

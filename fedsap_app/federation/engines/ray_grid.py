@@ -15,7 +15,7 @@ from uuid import uuid4
 import ray
 from flwr.app import Context, Message, RecordDict
 
-from fedsap_app.common.entry_files import CLIENT_APP, load_app
+from fedsap_app.common.code import CLIENT_APP, load_app
 from fedsap_app.common.errors import InputError, RunError
 from fedsap_app.common.events import print_event, sending_events_to
 from fedsap_app.common.hardware import Workers

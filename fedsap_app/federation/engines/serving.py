@@ -9,7 +9,7 @@ from pathlib import Path
 from flwr.app import ConfigRecord, Context, RecordDict
 from flwr.serverapp import Grid
 
-from fedsap_app.common.entry_files import SERVER_APP, load_app
+from fedsap_app.common.code import SERVER_APP, load_app
 from fedsap_app.common.errors import FedSAPError, InputError, RunError
 from fedsap_app.common.events import (
     Event,
@@ -27,9 +27,9 @@ from fedsap_app.federation.engines.grids import OwnGrid
 from fedsap_app.federation.flower.downloads import Downloads
 from fedsap_app.federation.flower.runtime import RUN_ID
 from fedsap_app.federation.server.membership import server_folder
-from fedsap_app.runs.folder import RunFolder
-from fedsap_app.runs.location import RunLocation
-from fedsap_app.runs.run_config import ON_SERVER, RunConfig, run_config_for, settings_from
+from fedsap_app.results.folder import RunFolder
+from fedsap_app.results.location import RunLocation
+from fedsap_app.results.run_config import ON_SERVER, RunConfig, run_config_for, settings_from
 
 
 @dataclass(frozen=True)

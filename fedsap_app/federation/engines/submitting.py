@@ -14,8 +14,7 @@ from pathlib import Path
 
 import tomli_w
 
-from fedsap_app.common.code import installed_code
-from fedsap_app.common.entry_files import ENTRY_FILES
+from fedsap_app.common.code import ENTRY_FILES, installed_code
 from fedsap_app.common.errors import FedSAPError, InputError, RunError
 from fedsap_app.common.events import MARK, Event, Failed, FilePart, FolderNamed, Listener, from_line
 from fedsap_app.common.files import PACKAGE, shipped, write_atomically

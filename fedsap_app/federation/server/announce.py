@@ -11,13 +11,12 @@ from fedsap_app.common.hardware import Workers, count_gpus
 from fedsap_app.common.names import printable, site_label
 from fedsap_app.config.registry import METHODS, methods_with
 from fedsap_app.config.schema import FEWEST_ROUNDS_THROUGH_PARTS, PART_ROUNDS, Settings
-from fedsap_app.evaluation.warnings import in_short
 from fedsap_app.federation.messages import Enrolment, Request
 from fedsap_app.federation.server.membership import server_folder
 from fedsap_app.federation.server.strategy import BaseStrategy
-from fedsap_app.runs.closing import closing_table
-from fedsap_app.runs.progress import Profile, Progress
-from fedsap_app.runs.sentences import opening_sentences
+from fedsap_app.results.closing import closing_table, opening_sentences
+from fedsap_app.results.progress import Profile, Progress
+from fedsap_app.results.warnings import in_short
 
 FEW = 12  # With more simulated clients, they are not named one by one.
 
@@ -63,9 +62,15 @@ def joined(profile: Profile, enrolment: Enrolment, request: Request, enrolled: i
             f"{name} joined with {profile.train_images} training images of "
             f"{len(profile.counts)} classes{unlabelled}, on {profile.device}{encoded}."
         )
+    if few or enrolled <= FEW:
+        _withheld_classes(name, profile, request)
+
+
+def _withheld_classes(name: str, profile: Profile, request: Request) -> None:
     withheld = [profile.classes[key] for key, shared in profile.sharing.items() if not shared]
-    if not (withheld and (few or enrolled <= FEW)):
+    if not withheld:
         return
+    traits = request.traits
     why = f"fewer than data.share-minimum={request.settings.data.share_minimum} training images"
     why += " or groups"
     if traits.shares_weights:

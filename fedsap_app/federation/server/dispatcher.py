@@ -20,7 +20,7 @@ from fedsap_app.federation.checks import (
 from fedsap_app.federation.messages import Outcome, Task, pack, to_record
 from fedsap_app.privacy.cohort import Cohort, noise_divisors
 from fedsap_app.privacy.totals import Totals
-from fedsap_app.runs.progress import Profile, Progress
+from fedsap_app.results.progress import Profile, Progress
 
 EVERYONE = "all sites"  # The client that a total stands as.
 

@@ -27,10 +27,10 @@ from fedsap_app.federation.server.secure_sum import SecureSum
 from fedsap_app.federation.server.speed import OwnWorkers, SpeedPlan
 from fedsap_app.federation.server.strategy import BaseStrategy, request_of, upload_form
 from fedsap_app.report.board import board_of
-from fedsap_app.runs.checkpoints import Checkpoints
-from fedsap_app.runs.closing import round_detail
-from fedsap_app.runs.progress import Progress
-from fedsap_app.runs.summary import mean_scores, pooled_accuracy, summarise
+from fedsap_app.results.checkpoints import Checkpoints
+from fedsap_app.results.closing import round_detail
+from fedsap_app.results.progress import Progress
+from fedsap_app.results.summary import mean_scores, pooled_accuracy, summarise
 
 RESTART_SECONDS = 90.0
 LONE_SITE = (

@@ -4,7 +4,7 @@ A site's name belongs to its key: the one in the server's `keys/NAME.pub`.
 """
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,8 +17,8 @@ from fedsap_app.common.events import say, warn
 from fedsap_app.common.names import KEY_FILES, KEYS_VARIABLE, REMOVED_KEYS, tidy
 from fedsap_app.config.schema import Settings
 from fedsap_app.config.traits import Traits
-from fedsap_app.runs.folder import new_run_name
-from fedsap_app.runs.progress import Progress
+from fedsap_app.results.folder import new_run_name
+from fedsap_app.results.progress import Profile, Progress
 
 
 def server_folder() -> Path | None:
@@ -78,20 +78,8 @@ def without_sites(
     if not any(member.learns for member in members.values()):
         raise RunError(f"Every site of this run was removed: {listing(names)}. Start a new run.")
     is_masked = settings.privacy.secure_sum and not traits.sends_nothing
-    if is_masked and sum(member.learns for member in members.values()) < 2:
-        raise RunError(
-            f"Without {listing(names)}, one site is left, and a secure sum needs two. Start a new "
-            "run."
-        )
-    if (
-        is_masked
-        and progress.round
-        and any(m.reliance.counts_on for m in progress.members.values())
-    ):
-        raise RunError(
-            f"These sites shared their noise, so a second total would give away what "
-            f"{listing(names)} sent. Start a new run, for which the sites need budget."
-        )
+    if is_masked:
+        _check_sum_stays_secure(progress, members, names)
     if progress.can_start_over(settings):
         say(f"Starting over without {listing(names)}, so that the models hold nothing of it.")
         # Sites put an upload in one total of a run only, unless each has added the whole noise.
@@ -119,4 +107,19 @@ def warn_of_traces(progress: Progress) -> None:
         warn(
             f"This run goes on without {listing(progress.removed)}, but its models have learned "
             "from there. For models that hold nothing of it, a fresh run is needed."
+        )
+
+
+def _check_sum_stays_secure(
+    progress: Progress, left: Mapping[str, Profile], removed: Collection[str]
+) -> None:
+    if sum(member.learns for member in left.values()) < 2:
+        raise RunError(
+            f"Without {listing(removed)}, one site is left, and a secure sum needs two. Start a "
+            "new run."
+        )
+    if progress.round and any(member.reliance.counts_on for member in progress.members.values()):
+        raise RunError(
+            f"These sites shared their noise, so a second total would give away what "
+            f"{listing(removed)} sent. Start a new run, for which the sites need budget."
         )

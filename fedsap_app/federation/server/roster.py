@@ -17,9 +17,9 @@ from fedsap_app.data.window import spelt
 from fedsap_app.federation.checks import Rejected, read_body
 from fedsap_app.federation.messages import Enrolment, Request, pack
 from fedsap_app.federation.server import announce
-from fedsap_app.federation.server.exchange import SITE_DEADLINE, AwaitedReplies, Lost
 from fedsap_app.federation.server.membership import admitted_names, check_name
-from fedsap_app.runs.progress import Profile, Progress
+from fedsap_app.federation.server.quorum import SITE_DEADLINE, AwaitedReplies, Lost
+from fedsap_app.results.progress import Profile, Progress
 
 SAME_WINDOW = 0.05  # Of its width.
 ASK_AGAIN_SECONDS = 60.0

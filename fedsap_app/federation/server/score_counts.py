@@ -7,15 +7,14 @@ import torch
 from fedsap_app.common.tensors import Tensors
 from fedsap_app.config.schema import Settings
 from fedsap_app.data.names import aimed_classes
-from fedsap_app.evaluation.naming import no_calls
-from fedsap_app.evaluation.operating import no_counts
 from fedsap_app.federation.checks import Rejected, Update
 from fedsap_app.federation.messages import CALL_COUNTS, SCORE_COUNTS
 from fedsap_app.federation.server.dispatcher import UploadForm
-from fedsap_app.geometry.pooled import Pooled
 from fedsap_app.privacy.totals import Totals
-from fedsap_app.runs.progress import Progress
-from fedsap_app.tasks.thresholds import BINS
+from fedsap_app.prototypes.pooled import Pooled
+from fedsap_app.results.held_out import no_calls, no_counts
+from fedsap_app.results.progress import Progress
+from fedsap_app.training.tasks.thresholds import BINS
 
 
 def counts_form(settings: Settings, classes: dict[str, str]) -> UploadForm:

@@ -18,9 +18,8 @@ from fedsap_app.common.files import write_atomically
 from fedsap_app.common.stored import RESTORE, read_stored
 from fedsap_app.federation.checks import read_body
 from fedsap_app.federation.messages import OPEN, Opening, Outcome, SealKey, pack, ping, unpack
-from fedsap_app.federation.server.exchange import SITE_DEADLINE, Exchange
 from fedsap_app.federation.server.membership import removed_names
-from fedsap_app.federation.server.quorum import Quorum, Traffic
+from fedsap_app.federation.server.quorum import SITE_DEADLINE, Exchange, Quorum, Traffic
 from fedsap_app.federation.server.strategy import request_of
 
 FRESH_SECONDS = 10.0  # After a longer exchange, a site that replied early may have gone since.

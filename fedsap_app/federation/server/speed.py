@@ -12,8 +12,8 @@ from typing import Protocol, runtime_checkable
 
 from fedsap_app.common.hardware import count_gpus, total_memory
 from fedsap_app.config.schema import Settings
-from fedsap_app.execution.stack import STACKABLE
-from fedsap_app.runs.progress import Profile
+from fedsap_app.results.progress import Profile
+from fedsap_app.training.steps.stack import STACKABLE
 
 # On a CPU, stacking pays where a round has many steps that are mostly overhead.
 LIGHT_MODELS, MOST_PIXELS_PER_BATCH, FEWEST_STEPS = ("cnn-bn", "cnn", "lenet"), 32**3, 10

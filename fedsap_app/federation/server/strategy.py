@@ -19,24 +19,24 @@ from fedsap_app.config.configured import Configured
 from fedsap_app.config.registry import METHODS, load_method
 from fedsap_app.config.schema import PART_ROUNDS, Settings
 from fedsap_app.config.traits import Traits
-from fedsap_app.evaluation.scores import Scores
 from fedsap_app.federation.checks import Update
 from fedsap_app.federation.messages import Request, Task, to_record, to_tensors
 from fedsap_app.federation.server.dispatcher import EVERYONE, Dispatcher, UploadForm
 from fedsap_app.federation.server.membership import removed_names, without_sites
 from fedsap_app.federation.server.score_counts import pooled_counts
 from fedsap_app.federation.server.speed import SpeedPlan
-from fedsap_app.geometry.parts import feature_count
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.network import Network, build_network
 from fedsap_app.models.tuning import blocks_for
 from fedsap_app.models.weights import locate_weights
 from fedsap_app.privacy.totals import TOTAL, Totals
-from fedsap_app.runs.folder import RunFolder, new_run_name
-from fedsap_app.runs.progress import Profile, Progress
-from fedsap_app.runs.summary import mean_scores
-from fedsap_app.tasks.kinds import TASKS
+from fedsap_app.prototypes.parts import feature_count
+from fedsap_app.results.folder import RunFolder, new_run_name
+from fedsap_app.results.progress import Profile, Progress
+from fedsap_app.results.scores import Scores
+from fedsap_app.results.summary import mean_scores
 from fedsap_app.training.learner import Learner
+from fedsap_app.training.tasks.kinds import TASKS
 
 
 class BaseStrategy(Configured, Traits, Strategy):

@@ -11,9 +11,8 @@ from fedsap_app.config.loading import is_meant_as_setting
 from fedsap_app.config.schema import DEFAULT_CLIENTS
 from fedsap_app.data.sources.opening import check_exists
 from fedsap_app.federation.flower.local_connection import Config, supply_if_asked_for
-from fedsap_app.runs.folder import RunFolder
-from fedsap_app.runs.resolving import resolve
-from fedsap_app.runs.run_config import overrides_in, run_config_for, settings_from
+from fedsap_app.results.folder import RunFolder
+from fedsap_app.results.run_config import overrides_in, resolve, run_config_for, settings_from
 
 
 def complete(declared: Config, typed: Config) -> tuple[Config, Config]:

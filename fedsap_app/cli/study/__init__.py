@@ -1,0 +1,1 @@
+"""`compare`: planning a comparison's runs, running them side by side, and choosing settings."""

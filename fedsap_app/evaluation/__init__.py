@@ -1,1 +1,0 @@
-"""Scoring classifiers and encoders."""

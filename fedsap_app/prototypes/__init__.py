@@ -1,0 +1,1 @@
+"""The mathematics on plain tensors: the bank, the curriculum, the losses, and moments."""

@@ -1,1 +1,0 @@
-"""What a run keeps on disk: its folder, the checkpoint, snapshots and results."""

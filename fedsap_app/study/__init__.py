@@ -1,1 +1,0 @@
-"""Comparisons: planning their runs, running them side by side, and choosing settings."""
