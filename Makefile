@@ -1,19 +1,21 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-QUICK := tests/test_design.py tests/config tests/data tests/prototypes tests/results/test_federations.py tests/results/test_frozen_runs.py \
-	tests/results/test_measures.py tests/methods/test_numbers.py tests/privacy/test_noise.py \
-	tests/results/test_damage.py tests/federation/test_strategy.py tests/training/tasks/test_arithmetic.py \
-	tests/federation/test_private_names.py
+QUICK := tests/test_design.py tests/config tests/data tests/prototypes \
+	tests/results/test_federations.py tests/results/test_frozen_runs.py \
+	tests/results/test_measures.py tests/results/test_damage.py \
+	tests/methods/test_numbers.py tests/privacy/test_noise.py \
+	tests/federation/test_strategy.py tests/federation/test_private_names.py \
+	tests/training/tasks/test_arithmetic.py
 
-.PHONY: run test quick lowest lint install
+.PHONY: run test quick lowest lint docs install
 
 run: install
 	$(BIN)/fedsap run $(or $(ARGS),alone=true)
 
 install: $(VENV)/.installed
 
-test: lint
+test: lint docs
 	sh tests/install-programs.sh $(BIN)
 	$(BIN)/python -m compileall -q fedsap_app
 	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
@@ -28,6 +30,10 @@ lowest: $(BIN)/pip
 	$(BIN)/uv pip install -q --python $(VENV)/lowest --resolution lowest-direct -e '.[dp,onnx]'
 	$(BIN)/uv pip install -q --python $(VENV)/lowest pytest pytest-xdist openpyxl
 	$(VENV)/lowest/bin/pytest -n 2 --dist worksteal $(QUICK) tests/classifier/test_classifier.py
+
+# The manual as a site in site/. A broken link is an error.
+docs: $(VENV)/.installed-dev
+	$(BIN)/sphinx-build -q -E -W --keep-going docs site
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

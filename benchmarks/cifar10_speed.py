@@ -9,7 +9,7 @@ from copy import deepcopy
 from pathlib import Path
 
 import torch
-from common import FEDSAP, arguments, record
+from parts.common import FEDSAP, arguments, record
 from speed import Watched
 from torch import nn
 

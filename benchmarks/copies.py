@@ -8,10 +8,10 @@ import time
 from pathlib import Path
 
 import numpy as np
-from common import arguments, record
+from parts.common import arguments, record
 from PIL import Image
 
-from fedsap_app.config.schema import DataSettings
+from fedsap_app.config.keys import DataSettings
 from fedsap_app.data.copies import find_copies, thumbnail
 from fedsap_app.data.sources.opening import open_source
 

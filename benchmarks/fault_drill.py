@@ -11,8 +11,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from common import FEDSAP, arguments, record
-from testbed import NODE, SUPERLINK, Testbed, wait_for
+from parts.common import FEDSAP, arguments, record
+from parts.testbed import NODE, SUPERLINK, Testbed, wait_for
 
 from fedsap_app import Classifier
 from fedsap_app.common.tensors import all_finite, load_tensors

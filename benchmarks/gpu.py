@@ -16,11 +16,10 @@ from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 
-import plain
-import stand_ins
 import torch
-from common import FEDSAP, arguments, record
-from testbed import Testbed
+from parts import plain, stand_ins
+from parts.common import FEDSAP, arguments, record
+from parts.testbed import Testbed
 
 import fedsap_app
 from fedsap_app.common.code import version

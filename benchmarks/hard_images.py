@@ -16,7 +16,7 @@ from statistics import fmean
 from typing import NamedTuple
 from unittest.mock import patch
 
-from common import SEEDS, arguments, record, spread, summary_of
+from parts.common import SEEDS, arguments, record, spread, summary_of
 
 from fedsap_app import Classifier
 from fedsap_app.models.front import Front

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from common import FEDSAP, record, timed_command
+from parts.common import FEDSAP, record, timed_command
 
 CLASSES, PER_CLASS = 1000, 30
 

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from common import SEEDS, arguments, record, spread, summary_of
-from features import joined, parts_of, sites_of
+from parts.common import SEEDS, arguments, record, spread, summary_of
+from parts.features import joined, parts_of, sites_of
 from PIL import Image
 from sklearn.metrics import roc_auc_score
 

@@ -1,6 +1,6 @@
 """FedSAP, FedProto and training alone on the paper's three data sets.
 
-python benchmarks/paper.py femnist cifar10 cifar100 variations --data FOLDER
+python benchmarks paper femnist cifar10 cifar100 variations --data FOLDER
 
 The folder holds NAME-subset.npz. For each data set, trials on the first seed's validation images
 choose the training settings that all methods share, and then each method's own settings. Every
@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 
-from common import RESULTS, arguments, record
+from parts.common import RESULTS, arguments, record
 
 import fedsap_app
 from fedsap_app.report.results import Estimate, Results, with_deviation, with_interval

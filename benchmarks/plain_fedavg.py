@@ -15,8 +15,8 @@ import numpy as np
 import timm
 import torch
 import torch.nn.functional as F
-from common import SEEDS, arguments, record, spread
 from hard_images import SETS, dealt
+from parts.common import SEEDS, arguments, record, spread
 from PIL import Image
 
 PIXELS, ROUNDS, BATCH, RATE = 128, 10, 16, 3e-4

@@ -3,9 +3,9 @@
 import tempfile
 from pathlib import Path
 
-from common import FEDSAP, record
 from flwr.cli.build import build_fab_from_disk
-from testbed import NODE, WORKER, Testbed, wait_for
+from parts.common import FEDSAP, record
+from parts.testbed import NODE, WORKER, Testbed, wait_for
 
 import fedsap_app
 from fedsap_app.deploy.bundles import Bundle

@@ -8,9 +8,9 @@ whole run at ε = 4 checks that against the product's own path.
 from statistics import fmean
 
 import torch
-from common import arguments, record, spread, summary_of
-from features import joined, sites_of
 from membership import membership_aucs
+from parts.common import arguments, record, spread, summary_of
+from parts.features import joined, sites_of
 
 from fedsap_app.privacy.noise import denoised, noise_scale, release
 from fedsap_app.prototypes.discriminant import fit_discriminants

@@ -9,7 +9,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from common import FEDSAP, record
+from parts.common import FEDSAP, record
 
 from fedsap_app.common.network import is_listening
 from fedsap_app.federation.flower.environments import offline_environment

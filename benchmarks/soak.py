@@ -13,8 +13,8 @@ from pathlib import Path
 
 import psutil
 import torch
-from common import FEDSAP, arguments, record
-from testbed import NODE, SUPERLINK, WORKER, Testbed, wait_for
+from parts.common import FEDSAP, arguments, record
+from parts.testbed import NODE, SUPERLINK, WORKER, Testbed, wait_for
 
 import fedsap_app
 from fedsap_app.common.tensors import load_tensors

@@ -21,7 +21,7 @@ from statistics import median
 from uuid import uuid4
 
 import psutil
-from common import FEDSAP, arguments, record, with_code
+from parts.common import FEDSAP, arguments, record, with_code
 
 from fedsap_app.common.hardware import count_cores
 

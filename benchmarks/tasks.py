@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import fmean
 
 import numpy as np
-from common import SEEDS, arguments, record, spread, summary_of
+from parts.common import SEEDS, arguments, record, spread, summary_of
 from PIL import Image
 
 from fedsap_app import Classifier

@@ -11,7 +11,7 @@ import random
 from pathlib import Path
 
 import numpy as np
-from common import SEEDS, arguments, record, spread, summary_of
+from parts.common import SEEDS, arguments, record, spread, summary_of
 from PIL import Image, ImageFilter
 
 from fedsap_app.common.files import file_digest

@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import fmean
 
 import numpy as np
-from common import SEEDS, arguments, record, spread, summary_of
+from parts.common import SEEDS, arguments, record, spread, summary_of
 from sklearn.metrics import roc_auc_score
 
 from fedsap_app import load_settings

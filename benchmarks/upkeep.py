@@ -5,7 +5,7 @@ from statistics import fmean
 
 import numpy as np
 import torch
-from common import SEEDS, arguments, record, spread, summary_of
+from parts.common import SEEDS, arguments, record, spread, summary_of
 from PIL import Image, ImageEnhance, ImageFilter
 from tasks import cifar_files, write_table
 

@@ -1,6 +1,6 @@
 """What users wait for. Use an otherwise idle machine.
 
-python benchmarks/waits.py PART... --data FOLDER --before CHECKOUT
+python benchmarks waits PART... --data FOLDER --before CHECKOUT
 
 The folder holds office-caltech/, mnist/ and the sets of hard_images.py. Where a part has a figure
 for the other checkout, the two take turns in one run, and the figure is a median.
@@ -17,7 +17,16 @@ from pathlib import Path
 from statistics import fmean, median
 
 import numpy as np
-from common import FEDSAP, SEEDS, arguments, record, spread, summary_of, timed_command, with_code
+from parts.common import (
+    FEDSAP,
+    SEEDS,
+    arguments,
+    record,
+    spread,
+    summary_of,
+    timed_command,
+    with_code,
+)
 
 import fedsap_app
 from fedsap_app.data.pixels import decode

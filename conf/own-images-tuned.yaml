@@ -6,4 +6,4 @@ eval-every: 4
 data: {image-size: 168}
 model: {rank: 8}
 train: {optimizer: adamw, lr: 0.002, augment: shift}  # Augmentation applies where all blocks are tuned.
-fedsap-tuned: {alignment: 0}  # Separation alone validated best; see docs/benchmarks.md.
+fedsap-tuned: {alignment: 0}  # Separation alone validated best.

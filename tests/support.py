@@ -1,6 +1,7 @@
 """Helpers that the tests share. The images are real: scikit-learn's handwritten digits."""
 
 import json
+import re
 import time
 from functools import cache
 from pathlib import Path
@@ -34,6 +35,11 @@ TUNED |= {"eval-every": 9}
 LENIENT = dict.fromkeys(("weights", "feature-maps", "single-uploads", "whole-matrix"), True)
 LENIENT |= {"classes": "*", "models": "*", "share-minimum": 1}
 NAMES = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
+
+
+def blocks(page, language):
+    """The code blocks of a page of the manual."""
+    return re.findall(f"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
 
 
 @cache

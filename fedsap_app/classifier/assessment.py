@@ -11,8 +11,8 @@ from fedsap_app.classifier.training_images import TrainingImages
 from fedsap_app.common.errors import InputError, listing, suggest
 from fedsap_app.common.names import csv_text, natural_order
 from fedsap_app.common.tables import percent, table
+from fedsap_app.config.keys import DataSettings
 from fedsap_app.config.loading import Overrides, load_settings, override
-from fedsap_app.config.schema import DataSettings
 from fedsap_app.data.cache import cache_problem
 from fedsap_app.data.marks import NOT_KNOWN
 from fedsap_app.data.names import class_key

@@ -17,7 +17,7 @@ from fedsap_app.classifier.stored_model import StoredModel
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.hardware import count_cores
 from fedsap_app.common.tensors import load_tensors, save_tensors
-from fedsap_app.config.schema import DataSettings
+from fedsap_app.config.keys import DataSettings
 from fedsap_app.data.loading import decode_rows
 from fedsap_app.data.pixels import Shape
 from fedsap_app.data.sources.entries import Entry

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fedsap_app.common.errors import InputError, listing
-from fedsap_app.config.schema import Columns
+from fedsap_app.config.keys import Columns
 from fedsap_app.data.name_groups import NamePart, names_repeat
 from fedsap_app.data.sources.columns import Locator, with_groups
 from fedsap_app.data.sources.entries import Entry, Listing, Tree, walk

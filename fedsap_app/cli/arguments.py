@@ -46,6 +46,11 @@ def settings_from(words: list[str] | None) -> "Settings":
 
 
 class PlainHelp(TyperCommand):
+    """typer escapes brackets and loses an argument's text, and click lists arguments again."""
+
+    def format_arguments(self, *_: object) -> None:
+        """typer lists them with the options."""
+
     def get_help(self, ctx: click.Context) -> str:
         hints = get_type_hints(self.callback, include_extras=True)
         for each in self.params:

@@ -1,18 +1,11 @@
-"""Every setting, with its type, range and default. `docs/settings.md` says what each one does."""
+"""`Settings`: all the keys together, the checks across them, and what follows from them."""
 
 import math
 from contextlib import suppress
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Annotated, Literal, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Self, TypeVar, cast
 
 from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
     ValidationError,
     create_model,
     field_validator,
@@ -20,249 +13,29 @@ from pydantic import (
 )
 
 from fedsap_app.common.errors import InputError, PublicError, suggest
-from fedsap_app.config.layout import check_layout
+from fedsap_app.config.keys import PATCH_ENCODERS, GeneralSettings
 from fedsap_app.config.mistakes import explain
 from fedsap_app.config.plugins import is_import_path, only_in_this_process
-from fedsap_app.config.registry import DEFAULT, METHODS, methods_with, traits_of
-from fedsap_app.config.section import GROUPS, Channels, MethodOptions, Names, Section, Window, spelt
+from fedsap_app.config.registry import METHODS, methods_with, traits_of
+from fedsap_app.config.section import GROUPS, MethodOptions
 from fedsap_app.config.traits import Traits
 
 CLASSES_MUST_BE_PUBLIC = (
     "privacy.epsilon hides which classes a site holds, so the run must list them. Set "
     "data.classes=A,B,C."
 )
-ARCHITECTURES = ("cnn-bn", "cnn", "cnn-wide", "lenet", "resnet18")
-PRETRAINED_PREFIXES = ("timm/", "hf/")
 DEFAULT_ROUNDS = 20
 FEWEST_TUNED_ROUNDS = 4
 PART_ROUNDS = 4  # In which sites learn part prototypes, behind one of these encoders.
 FEWEST_ROUNDS_THROUGH_PARTS = 10  # A shorter run that tunes the encoder has none to spare.
-PATCH_ENCODERS = tuple(f"hf/facebook/dinov2-{size}" for size in ("small", "base", "large"))
 DEFAULT_CLIENTS = 20
-MAX_CLIENTS = 10_000
 
-Augmentation = Literal["none", "shift", "flip-shift"]
-Device = Literal["auto", "cpu", "cuda"]
-Address = Annotated[str, spelt("ray-address", r"[\w.\[\]:-]+:[0-9]+", "HOST:PORT")]
-Blocks = Annotated[
-    str,
-    BeforeValidator(str),
-    spelt("model.tuned-blocks", "all|[1-9][0-9]{0,2}", "a number, or all"),
-]
-TaskName = Literal["single-label", "multi-label"]
-Layout = Annotated[str, AfterValidator(check_layout)]
-Custom = str | bool | float | None
 Kind = TypeVar("Kind", bound=MethodOptions)
 
 
 def check_sampler_is_installed() -> None:
     if find_spec("opendp") is None:
         raise PublicError("privacy.epsilon needs the dp extra: pip install '.[dp]'.")
-
-
-class PrivacySettings(Section):
-    secure_sum: bool | None = None  # None: on real sites, if the method can use them.
-    whole_matrix: bool = False
-    epsilon: float | None = Field(None, ge=0.001, le=10**6)
-    delta: float = Field(1e-5, ge=1e-15, le=0.01)
-    shared_noise: bool = False  # In a simulation, clients count on each other's noise.
-
-    @property
-    def is_on(self) -> bool:
-        return bool(self.secure_sum) or self.epsilon is not None
-
-
-class TargetSettings(Section):
-    classes: Names = Field((), alias="class")
-    normal: str | None = None
-    sensitivity: float | None = Field(None, gt=0, lt=1)
-    specificity: float | None = Field(None, gt=0, lt=1)
-
-    @property
-    def level(self) -> float | None:
-        """The share that is aimed at. None without a target."""
-        return self.sensitivity or self.specificity
-
-    @property
-    def measure(self) -> str:
-        return "specificity" if self.specificity else "sensitivity"
-
-    @model_validator(mode="after")
-    def _has_one_aim(self) -> Self:
-        if self.sensitivity and self.specificity:
-            raise ValueError(
-                "A threshold can aim at target.sensitivity or at target.specificity. Set one."
-            )
-        if self.classes and not self.level:
-            raise ValueError("target.class needs an aim. Add target.sensitivity=0.9, say.")
-        return self
-
-
-class Columns(Section):
-    """Of a label table. None takes the usual name if the table has it, and "" takes no column."""
-
-    path: str | None = None
-    label: Names = ()
-    site: str | None = None
-    group: str | None = None
-    split: str | None = None
-
-
-class Description(Section):
-    """Where a source keeps its labels. At a real site, its owner alone says so."""
-
-    labels: str | None = None
-    columns: Columns = Columns()
-    class_names: Names = ()
-    exclude: Names = ()
-    corrections: Names = ()
-    several_labels: Literal["stop", "skip"] = "stop"
-
-
-class OwnData(Description):
-    """What `site.yaml` says of the site's images. These three replace the run's settings."""
-
-    layout: Layout | None = None
-    channels: Channels | None = None
-    window: Window | None = None
-
-
-class DataSettings(Description):
-    source: str = Field("digits", min_length=1)
-    task: TaskName = "single-label"
-    unit: Literal["image", "group"] = "image"
-    partition: Literal["n-way", "dirichlet", "iid", "natural", "auto"] = "n-way"
-    ways: PositiveInt = 3
-    shots: PositiveInt = 16
-    spread: NonNegativeInt = 0
-    alpha: float = Field(0.1, gt=0, le=1e12)
-    test_share: float | None = Field(None, gt=0, lt=1)
-    labelled: float = Field(1.0, gt=0, le=1)
-    classes: Names = ()
-    aliases: dict[str, str] = Field(default_factory=dict)
-    match_case: bool = False
-    layout: Layout = "auto"
-    window: Window | None = None
-    channels: Channels = ()
-    crop: bool = False
-    share_minimum: PositiveInt = 3
-    image_size: int | None = Field(None, ge=8, le=1024)
-    mean: float = 0.5
-    std: PositiveFloat = 0.5
-    common_per_class: PositiveInt = 200
-    resident_gb: PositiveFloat = 2.0
-
-    @property
-    def is_multi_label(self) -> bool:
-        return self.task == "multi-label"
-
-
-class ModelSettings(Section):
-    name: Names = ("cnn-bn",)
-    weights: str | None = None
-    frozen: bool | None = None
-    features: int | None = Field(None, ge=2, le=8192)
-    adapter: int = Field(64, ge=0, le=8192)
-    common_start: bool = False
-    rank: int = Field(0, ge=0, le=256)
-    tuned_blocks: Blocks | None = None
-    precision: Literal["float32", "auto", "bf16", "int8"] = "float32"
-
-    @field_validator("name")
-    @classmethod
-    def _known(cls, names: tuple[str, ...]) -> tuple[str, ...]:
-        for name in names or ("",):
-            if not name:
-                raise ValueError("model.name is empty. Name a model, such as cnn-bn.")
-            built_in = name in ARCHITECTURES or name.startswith(PRETRAINED_PREFIXES)
-            if not (built_in or is_import_path(name)):
-                choices = [*ARCHITECTURES, "timm/NAME", "hf/NAME"]
-                raise ValueError(f"Unknown model.name {name!r}. {suggest(name, choices)}")
-        return names
-
-    @model_validator(mode="after")
-    def _pretrained_where_needed(self) -> Self:
-        if self.frozen and not (self.pretrained or self.weights):
-            raise ValueError(
-                "model.frozen=true needs a pretrained encoder. Set model.name=timm/NAME or "
-                "hf/NAME, or model.frozen=false."
-            )
-        if self.rank and not (self.pretrained and self.is_frozen and len(self.name) == 1):
-            raise ValueError(
-                f"model.rank={self.rank} tunes adapters inside one frozen, pretrained encoder. Set "
-                "model.name=hf/facebook/dinov2-small and model.frozen=true, or model.rank=0."
-            )
-        if self.precision == "int8" and (self.rank or not {*self.name} <= {*PATCH_ENCODERS}):
-            raise ValueError(
-                "model.precision=int8 is for DINOv2 without adapters. Set model.precision=auto."
-            )
-        if self.weights and len(self.name) > 1:
-            raise ValueError("model.weights needs a single model.name. Name the one that it fits.")
-        return self
-
-    def name_of(self, client: int) -> str:
-        return self.name[client % len(self.name)]
-
-    @property
-    def pretrained(self) -> bool:
-        return all(name.startswith(PRETRAINED_PREFIXES) for name in self.name)
-
-    @property
-    def is_frozen(self) -> bool:
-        return self.pretrained if self.frozen is None else self.frozen
-
-
-class TrainSettings(Section):
-    optimizer: Literal["sgd", "adamw"] = "sgd"
-    lr: PositiveFloat = 0.01
-    schedule: Literal["constant", "cosine"] = "constant"
-    schedule_end: PositiveInt | None = None
-    momentum: float = Field(0.5, ge=0, lt=1)
-    weight_decay: NonNegativeFloat = 0.0
-    batch_size: PositiveInt = 8
-    epochs: PositiveInt = 1
-    drop_last: bool = False
-    augment: Augmentation = "none"
-    batch_norm: Literal["learn", "keep"] = "learn"
-    precision: Literal["float32", "bf16"] = "float32"
-    graphs: bool | None = None
-
-    def in_round(self, server_round: int) -> Self:
-        """With that round's learning rate. Past the schedule's end, its last rate stays."""
-        if self.schedule == "constant" or not self.schedule_end:
-            return self
-        progress = (min(server_round, self.schedule_end) - 1) / self.schedule_end
-        lr = self.lr * (1 + math.cos(math.pi * progress)) / 2
-        return self.model_copy(update={"lr": lr, "schedule": "constant"})
-
-
-class GeneralSettings(Section):
-    method: str = DEFAULT
-    rounds: PositiveInt | None = None
-    seed: NonNegativeInt = 0
-    clients: int | None = Field(None, ge=1, le=MAX_CLIENTS)
-    participation: float = Field(1.0, gt=0, le=1)
-    eval_every: PositiveInt = 1
-    eval_sampled: NonNegativeInt = 0
-    alone: bool | None = None
-    engine: Literal["ray", "inline"] = "ray"
-    device: Device = "auto"
-    workers: PositiveInt | None = None
-    threads: PositiveInt | None = None
-    together: PositiveInt | None = None
-    checkpoint_seconds: NonNegativeFloat | None = None
-    ray_address: Address | None = None
-    report: bool = True
-    tensorboard: bool = False
-    deadline: PositiveFloat | None = None
-    quorum: int | float | None = None
-    wait: PositiveFloat = 300.0
-    data: DataSettings = DataSettings()
-    model: ModelSettings = ModelSettings()
-    train: TrainSettings = TrainSettings()
-    target: TargetSettings = TargetSettings()
-    privacy: PrivacySettings = PrivacySettings()
-    custom: dict[str, Custom | list[Custom]] = Field(default_factory=dict)
 
 
 _FIELDS = {key.replace("-", "_"): (kind, kind()) for key, kind in GROUPS.items()}

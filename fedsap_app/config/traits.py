@@ -18,22 +18,39 @@ class Traits:
     """What a method declares on its class. An instance is a copy, for code without the class."""
 
     shares_weights: bool = False
+    """It sends weights, so all clients need one model."""
     shares_class_statistics: bool = False
-    closed_form: bool = False  # Solved in one round on frozen features, with no adapter.
-    tunes_encoder: bool = False  # Trains the adapters of `model.rank`, inside a frozen encoder.
-    two_depths: bool = False  # Shares features from inside the encoder too.
+    """It sends statistics for each class, subject to `data.share-minimum`."""
+    closed_form: bool = False
+    """It is solved in one round behind a frozen encoder, with no adapter."""
+    tunes_encoder: bool = False
+    """It trains the adapters of `model.rank`, inside a frozen encoder."""
+    two_depths: bool = False
+    """It shares features from inside the encoder too."""
     cosine_head: bool = False
-    pseudo_labels: bool = False  # Learns from unlabelled images beside labelled ones.
-    label_free: bool = False  # Trains on every image, and on no label.
-    multi_label: bool = False  # Can do `data.task=multi-label`.
-    serves_unlabelled: bool = False  # Has a classifier for a site without labels.
-    trains_alone: bool = False  # So there is nothing for `alone` to add.
-    summable: bool = False  # The server needs only the uploads' total, so secure sums can serve.
-    noisable: bool = False  # It can work from noisy moments, for `privacy.epsilon`.
-    stackable: bool = False  # One plain fit, whose losses are the same at every client.
-    replayable: bool = True  # A step changes only tensors, so a CUDA graph can repeat it.
-    revision: int = 1  # Raised when its numbers change, so that a resume can say so.
-    caveat: str = ""  # What a report says beside its results.
+    """It needs a head of cosines with a learned scale."""
+    pseudo_labels: bool = False
+    """It learns from unlabelled images beside labelled ones, on the `semi` schedule."""
+    label_free: bool = False
+    """It trains on every image, and on no label."""
+    multi_label: bool = False
+    """It can do `data.task=multi-label`, through the losses and sums of `self.task`."""
+    serves_unlabelled: bool = False
+    """It has a classifier for a site without labels, from the learner's `others()`."""
+    trains_alone: bool = False
+    """It trains each client by itself, so `alone` has nothing to add."""
+    summable: bool = False
+    """It needs only the total of the uploads, and so works with secure sums."""
+    noisable: bool = False
+    """It can work from the noisy moments of `privacy.epsilon`."""
+    stackable: bool = False
+    """It keeps `train` and has the same `losses` at every client, so clients can train together."""
+    replayable: bool = True
+    """Its steps change only tensors, so a CUDA graph can repeat them."""
+    revision: int = 1
+    """A number to raise when its results change, so that a resume can say so."""
+    caveat: str = ""
+    """What a report says beside its results."""
 
     @staticmethod
     def of(method: type) -> "Traits":

@@ -6,7 +6,7 @@ from decimal import Decimal
 
 from fedsap_app.common.errors import InputError, listing, suggest
 from fedsap_app.common.names import fold, tidy
-from fedsap_app.config.schema import DataSettings, TargetSettings
+from fedsap_app.config.keys import DataSettings, TargetSettings
 from fedsap_app.data.table import UNLABELLED_WORDS
 
 FLOAT = re.compile(r"-?[0-9]{1,30}(\.[0-9]{1,30}|,0)?([eE]\+?[0-9]{1,2})?")

@@ -10,8 +10,8 @@ from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, field_
 
 from fedsap_app.common.errors import InputError, suggest
 from fedsap_app.common.stored import read_stored
+from fedsap_app.config.keys import OwnData
 from fedsap_app.config.mistakes import explain
-from fedsap_app.config.schema import OwnData
 from fedsap_app.config.section import Section
 from fedsap_app.config.yaml_text import read_yaml
 from fedsap_app.privacy.policy import Policy
@@ -50,13 +50,22 @@ class ServerSettings(Section):
 
 class SiteSettings(OwnData):
     site: str
+    """The site's name."""
     server: str
+    """The gateway's address, as `HOST:PORT`."""
     data: str = "data"
+    """The site's images, relative to its folder. `--data` replaces it."""
     state: str = "state"
+    """The folder of its snapshots, models and cache. `--state` replaces it."""
     device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:[0-9]+)?)$")
+    """`auto`, `cpu`, `cuda` or `cuda:N`. `--device` replaces it."""
     threads: PositiveInt | None = None
+    """The cores to train on. At a site without a GPU, set it to all of them."""
     number: NonNegativeInt = 0
+    """Which model the site gets if `model.name` lists several, counting from 0."""
     proxy: str | None = Field(None, pattern=r"^https?://\S+$")
+    """A proxy as `http://HOST:PORT`, which must pass TLS through unopened. The default is
+    `https_proxy` from the environment. Loopback never uses one, and SOCKS needs `socksio`."""
     policy: Policy = Policy()
 
     @field_validator("policy", mode="before")

@@ -20,8 +20,9 @@ from fedsap_app.common.errors import InputError, listing
 from fedsap_app.common.hardware import count_cores, count_gpus
 from fedsap_app.common.names import KEY_FILES, fold
 from fedsap_app.common.network import proxy_variables
+from fedsap_app.config.keys import DataSettings, OwnData
 from fedsap_app.config.registry import methods_with
-from fedsap_app.config.schema import DataSettings, OwnData, check_sampler_is_installed
+from fedsap_app.config.schema import check_sampler_is_installed
 from fedsap_app.deploy import layout
 from fedsap_app.deploy.findings import (
     SET_CLOCK,

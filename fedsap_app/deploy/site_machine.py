@@ -10,7 +10,7 @@ from pathlib import Path
 
 from fedsap_app.common.files import private_folder, write_secret
 from fedsap_app.common.network import free_port
-from fedsap_app.config.schema import OwnData
+from fedsap_app.config.keys import OwnData
 from fedsap_app.deploy import layout
 from fedsap_app.deploy.activity import Watch
 from fedsap_app.deploy.findings import report

@@ -51,7 +51,7 @@ class FedAvgLearner(Learner):
 
 
 class FedAvg(Method):
-    """Clients count in proportion to their training images."""
+    """One model, averaged over the clients in proportion to their training images."""
 
     learner: ClassVar[type[FedAvgLearner]] = FedAvgLearner
 

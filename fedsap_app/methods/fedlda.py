@@ -101,7 +101,10 @@ class FedLDALearner(Learner):
 
 
 class FedLDA(Method):
-    """Further rounds only take in the moments of the sites that have not been heard yet."""
+    """Linear discriminant analysis on a frozen encoder, from moments that the sites send once.
+
+    Further rounds only take in the moments of the sites that have not been heard yet.
+    """
 
     options: FedLDAOptions
     learner = FedLDALearner

@@ -31,7 +31,10 @@ class FedProtoLearner(PrototypeLearner):
 
 
 class FedProto(PrototypeMethod):
-    """With `fedproto.alignment=0`, clients train as in `local`."""
+    """Personal models that align their features to shared prototypes.
+
+    With `fedproto.alignment=0`, clients train as in `local`.
+    """
 
     options: FedProtoOptions
     learner = FedProtoLearner

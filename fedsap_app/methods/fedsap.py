@@ -47,7 +47,10 @@ class FedSAPLearner(PrototypeLearner):
 
 
 class FedSAP(PrototypeMethod):
-    """With `fedsap.ramp=constant` and `fedsap.separation=0`, this is FedProto exactly."""
+    """Personal models that share prototypes, with a curriculum and a separation loss.
+
+    With `fedsap.ramp=constant` and `fedsap.separation=0`, this is FedProto exactly.
+    """
 
     options: FedSAPOptions
     learner = FedSAPLearner

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fedsap_app.config.schema import PATCH_ENCODERS
+from fedsap_app.config.keys import PATCH_ENCODERS
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.network import build_front
 from fedsap_app.models.weights import Weights

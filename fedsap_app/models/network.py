@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fedsap_app.common.tensors import Tensors, load_tensors
 from fedsap_app.config import plugins
-from fedsap_app.config.schema import PRETRAINED_PREFIXES
+from fedsap_app.config.keys import PRETRAINED_PREFIXES
 from fedsap_app.models.backbones import load_backbone
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.dinov2 import Dinov2

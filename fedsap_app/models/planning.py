@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.files import file_digest
-from fedsap_app.config.schema import PRETRAINED_PREFIXES, DataSettings, ModelSettings
+from fedsap_app.config.keys import PRETRAINED_PREFIXES, DataSettings, ModelSettings
 from fedsap_app.config.traits import Traits
 from fedsap_app.data.cache import BlobCache
 from fedsap_app.models import trained

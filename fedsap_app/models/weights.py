@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from fedsap_app.common.errors import InputError, suggest
 from fedsap_app.common.files import file_digest
 from fedsap_app.common.network import hub_remedy
-from fedsap_app.config.schema import PRETRAINED_PREFIXES
+from fedsap_app.config.keys import PRETRAINED_PREFIXES
 from fedsap_app.models import trained
 
 TENSORS = "model.safetensors"

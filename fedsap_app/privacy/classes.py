@@ -9,7 +9,8 @@ from dataclasses import replace
 import numpy as np
 
 from fedsap_app.common.errors import InputError, PublicError, listing
-from fedsap_app.config.schema import CLASSES_MUST_BE_PUBLIC, DataSettings
+from fedsap_app.config.keys import DataSettings
+from fedsap_app.config.schema import CLASSES_MUST_BE_PUBLIC
 from fedsap_app.data.marks import NOT_KNOWN, rarest_labels
 from fedsap_app.data.names import class_key, spelling
 from fedsap_app.data.partitioning.partitions import Partition

@@ -8,9 +8,10 @@ from typing import Annotated, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from fedsap_app.common.errors import PublicError, listing, suggest
+from fedsap_app.config.keys import ARCHITECTURES
 from fedsap_app.config.plugins import is_import_path
 from fedsap_app.config.registry import METHODS
-from fedsap_app.config.schema import ARCHITECTURES, Settings
+from fedsap_app.config.schema import Settings
 from fedsap_app.config.section import Names, Section, spelt
 from fedsap_app.config.traits import Traits
 
@@ -45,21 +46,38 @@ class Refusal(PublicError):
 
 class Policy(Section):
     bundles: tuple[Digest, ...] = ()
-    methods: Names = ("*",)  # A pattern never matches a plug-in, which must be named in full.
+    """The hashes of other code than the installed FedSAP that may run here."""
+    methods: Names = ("*",)
+    """The methods that may run. A pattern never matches a plug-in, which must be named in full."""
     models: Names = (*ARCHITECTURES, *PRESET_ENCODERS)
-    classes: Names = ()  # Names that may leave, besides those that a run lists.
+    """The same for `model.name`. The site downloads an allowed encoder that it lacks."""
+    classes: Names = ()
+    """Class names that may leave, besides those that a run lists. `*` approves all."""
     weights: bool = False
+    """Model weights may leave."""
     feature_maps: bool = False
+    """Features that keep the layout of images may leave."""
     single_uploads: bool = False
+    """The server may see this site's upload outside a secure sum."""
     whole_matrix: bool = False
-    progress: bool = True  # Whether the operator sees what share of the images is encoded.
+    """The whole matrix of second moments may leave, in place of its outline."""
+    progress: bool = True
+    """The operator may see what share of the images is encoded, except under `privacy.epsilon`."""
     share_minimum: PositiveInt = 3
+    """The least `data.share-minimum` of a run."""
     smallest_cohort: int = Field(2, ge=2)
+    """The fewest sites in a secure sum."""
     epsilon: PositiveFloat | None = None
+    """The largest ε of a run. With this or `budget`, runs without noise are refused."""
     delta: float = Field(1e-5, ge=1e-15, le=0.01)
+    """The largest δ of a run."""
     budget: PositiveFloat | None = None
+    """The largest ε of all noisy runs together. The default is `epsilon`, or else 8. There is none
+    for an owner who has set both `whole-matrix: true` and `share-minimum: 1`."""
     counts_on: Names = ()
+    """The sites whose noise this one counts on."""
     colluders: NonNegativeInt = 0
+    """How many of those may fail it."""
 
     @model_validator(mode="after")
     def _methods_exist(self) -> Self:

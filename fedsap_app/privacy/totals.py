@@ -7,7 +7,7 @@ import torch
 
 from fedsap_app.common.errors import RunError, listing
 from fedsap_app.common.tensors import Tensors, prefixed, under
-from fedsap_app.config.schema import PrivacySettings
+from fedsap_app.config.keys import PrivacySettings
 from fedsap_app.privacy.fixed_point import (
     RUNNING,
     flatten,

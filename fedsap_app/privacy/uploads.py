@@ -11,7 +11,8 @@ from filelock import FileLock
 
 from fedsap_app.common.errors import RunError
 from fedsap_app.common.tensors import Tensors, load_tensors, prefixed, save_tensors, under
-from fedsap_app.config.schema import MAX_CLIENTS, Settings
+from fedsap_app.config.keys import MAX_CLIENTS
+from fedsap_app.config.schema import Settings
 from fedsap_app.config.traits import Traits
 from fedsap_app.privacy.cohort import Cohort, Reliance
 from fedsap_app.privacy.fixed_point import RUNNING, flatten, summands, to_fixed_point

@@ -17,13 +17,14 @@ Report = tuple[Tensor, Tensor]  # One client's classes [held], and their prototy
 
 @dataclass(frozen=True)
 class Bank(Record):
-    """One prototype for each class that some client has reported."""
+    """The `prototypes` [classes, dim], and the mask `present` of those that a client has sent."""
 
     prototypes: Tensor  # [classes, dim]; zero where a class is absent
     present: Tensor  # [classes], bool
 
     @staticmethod
     def empty(num_classes: int, dim: int) -> "Bank":
+        """A bank in which no class is present yet."""
         return Bank(torch.zeros(num_classes, dim), torch.zeros(num_classes, dtype=torch.bool))
 
     def to(self, device: torch.device | str) -> "Bank":

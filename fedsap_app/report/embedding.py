@@ -63,8 +63,9 @@ def check_rounds(subject: Subject, wanted: Sequence[int]) -> None:
     kept = sorted({number for group in subject.distinct for number in _kept_rounds(group)})
     if missing := sorted(set(wanted) - set(kept)):
         raise InputError(
-            f"{subject.folder} kept no features of round {missing[0]}. A simulation keeps those of "
-            f"the rounds that it scores, which here are: {listing(map(str, kept), 20) or 'none'}."
+            f"{subject.folder} kept no features of round {missing[0]}. A simulation keeps them at "
+            "the first evaluation after each tenth of its rounds. Choose from: "
+            f"{listing(map(str, kept), 20) or 'none'}."
         )
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fedsap_app.config.schema import DataSettings, TargetSettings
+from fedsap_app.config.keys import DataSettings, TargetSettings
 from fedsap_app.data.names import aimed_classes
 from fedsap_app.prototypes.groups import effective_groups, even_weights
 from fedsap_app.results.measures import Estimate, Found, Measures

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fedsap_app.common.streams import Inputs
 from fedsap_app.common.tensors import Tensors
-from fedsap_app.config.schema import TrainSettings
+from fedsap_app.config.keys import TrainSettings
 from fedsap_app.models.network import Network, as_input
 from fedsap_app.prototypes.metrics import accuracy
 from fedsap_app.prototypes.views import effective_rank, uniformity_loss

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fedsap_app.config.schema import Augmentation
+from fedsap_app.config.keys import Augmentation
 
 SHIFT_DRAWS, DISTORTION_DRAWS = 3, 14
 COLOUR_CHANCE, GREY_CHANCE = 0.8, 0.2

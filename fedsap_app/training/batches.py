@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from fedsap_app.config.schema import TrainSettings
+from fedsap_app.config.keys import TrainSettings
 from fedsap_app.models.front import has_bf16
 
 Draw = Sequence[Tensor]  # All that is random about one batch: its rows, and their augmentation.

@@ -19,6 +19,8 @@ from fedsap_app.training.tasks.task import LearningTask
 
 @dataclass(frozen=True)
 class Examples:
+    """One split of a client's images as its network takes them, with their labels and groups."""
+
     inputs: Inputs
     labels: Tensor  # Class numbers [images], or with several labels, marks [images, labels].
     group_numbers: Tensor | None = None  # None makes each image a group of its own.

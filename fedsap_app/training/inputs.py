@@ -17,7 +17,7 @@ from torch import Tensor
 
 from fedsap_app.common.hardware import count_cores, total_memory
 from fedsap_app.common.streams import Inputs, Stream
-from fedsap_app.config.schema import DataSettings
+from fedsap_app.config.keys import DataSettings
 from fedsap_app.data.cache import cache_root
 from fedsap_app.data.loading import cached, decode_rows, load_pixels
 from fedsap_app.data.table import TRAIN, ImageTable

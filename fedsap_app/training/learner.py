@@ -9,7 +9,8 @@ from torch import Tensor
 
 from fedsap_app.common.tensors import Tensors
 from fedsap_app.config.configured import Configured
-from fedsap_app.config.schema import PART_ROUNDS, Settings, TrainSettings
+from fedsap_app.config.keys import TrainSettings
+from fedsap_app.config.schema import PART_ROUNDS, Settings
 from fedsap_app.models.network import Network, as_input, parts_inside
 from fedsap_app.prototypes.discriminant import Moments
 from fedsap_app.prototypes.parts import Parts
@@ -28,7 +29,10 @@ class OtherSites(NamedTuple):
 
 
 class Learner(Configured):
-    """Lives for one message: `restore`, `receive`, perhaps an evaluation, `train`, `upload`."""
+    """A method's client side. The base class trains alone.
+
+    It lives for one message: `restore`, `receive`, perhaps an evaluation, `train`, `upload`.
+    """
 
     round = 1  # The round that it trains in next.
     client = ""
@@ -49,6 +53,7 @@ class Learner(Configured):
     # The hooks.
 
     def restore(self, snapshot: Tensors) -> None:
+        """Rebuild the client from its `snapshot`. This and `receive` must set every weight."""
         self.network.load_state_dict(snapshot)
 
     def receive(self, shared: Tensors) -> None:

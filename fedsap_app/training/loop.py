@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fedsap_app.common.streams import Stream
 from fedsap_app.common.tensors import Tensors
-from fedsap_app.config.schema import TrainSettings
+from fedsap_app.config.keys import TrainSettings
 from fedsap_app.models.network import Network, as_input
 from fedsap_app.prototypes.losses import pseudo_label_loss
 from fedsap_app.training.augment import DISTORTION_DRAWS, SHIFT_DRAWS, Distortion, augment

@@ -86,3 +86,7 @@ def test_an_idle_gpu_gets_the_exact_flag(tmp_path, monkeypatch, caplog):
     FaultyGrid(simulated_nodes(1)).serve(tmp_path / "run", {"device": "auto", "rounds": 1})
     flag = "--federation-config 'num-supernodes=1 client-resources-num-cpus=1 "
     assert flag + "client-resources-num-gpus=1.0" in caplog.text
+
+
+def test_help_lists_an_argument_once_with_its_text():
+    assert cli("resume", "--help").stdout.count("The run folder.") == 1

@@ -9,7 +9,7 @@ import fedsap_app
 from fedsap_app import InputError, RunError, load_settings
 from fedsap_app.cli.study.plan import plan, run_name
 from fedsap_app.config.loading import as_text, load_study, override, presets, to_yaml
-from fedsap_app.report.results import Estimate
+from fedsap_app.report.results import Estimate, with_deviation, with_interval
 from fedsap_app.results.folder import RunFolder
 from tests.commands import cli
 from tests.support import ROOT
@@ -45,6 +45,40 @@ def test_a_users_method_is_not_repeated_for_another_methods_setting():
     methods = ["fedsap", as_text(Averaging), as_text(Separating)]
     cells = plan(load_settings(), methods, 1, {"fedsap.scale": ["8", "32"]}, {})
     assert [sum(cell.method == method for cell in cells) for method in methods] == [2, 1, 2]
+
+
+def test_one_comparison_spans_presets(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, ways in ("two", 2), ("five", 5):
+        (tmp_path / f"{name}.yaml").write_text(f"preset: digits\ndata.ways: {ways}")
+    vary = {"preset": ["two.yaml", "five.yaml"]}
+    options = {"methods": ["fedproto"], "seeds": 2, "rule": "prototype", "quiet": True}
+    root = fedsap_app.compare(None, ["clients=2", "rounds=4"], vary=vary, out="out", **options)
+
+    def rows(name):
+        return list(csv.DictReader((root / name).read_text().splitlines()))
+
+    table = rows("results.csv")
+    assert [row["preset"] for row in table] == ["two.yaml"] * 2 + ["five.yaml"] * 2
+    for ours, alone in table[:2], table[2:]:
+        gain = float(ours["accuracy"]) - float(alone["accuracy"])
+        assert float(ours["minus_local"]) == pytest.approx(gain)
+    assert {RunFolder(run).settings().data.ways for run in root.glob("runs/*")} == {2, 5}
+    curves = {(row["run"], row["rule"]) for row in rows("figures/paper-rounds.csv")}
+    assert {
+        ("local (preset=two.yaml)", "head"),
+        ("fedproto (preset=five.yaml)", "prototype"),
+    } < curves
+
+    assert cli("report", root, "--rounds", "2,3").returncode == 0
+    assert {row["round"] for row in rows("figures/tsne.csv")} == {"2", "3"}
+    assert "Choose from: 1, 2, 3" in cli("report", root, "--rounds", "9").stderr
+
+
+def test_a_table_shows_the_deviation_and_a_differences_interval():
+    estimate = Estimate.of([0.70, 0.72, 0.74])
+    assert with_deviation(estimate) == "72.0 ± 2.0"
+    assert with_interval(estimate) == "+72.0 (+67.0 to +77.0)"
 
 
 def test_the_interval_is_students():

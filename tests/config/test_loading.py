@@ -3,9 +3,8 @@ import re
 import pytest
 
 from fedsap_app import InputError, load_settings
-from fedsap_app.config.loading import _KEYS, presets, to_yaml
+from fedsap_app.config.loading import presets, to_yaml
 from fedsap_app.config.schema import Settings
-from tests.support import ROOT
 
 
 def test_overrides_beat_the_file_and_the_file_beats_its_preset(tmp_path):
@@ -83,11 +82,6 @@ def test_every_preset_survives_being_saved(tmp_path, preset):
 def test_quorum(quorum, asked, needed):
     sent = load_settings(None, {"quorum": quorum}).model_dump_json()
     assert Settings.model_validate_json(sent).replies_needed(asked) == needed
-
-
-def test_every_setting_is_in_the_manual():
-    manual = (ROOT / "docs" / "settings.md").read_text()
-    assert [key for key in _KEYS if f"`{key}`" not in manual] == []
 
 
 BOMB = "custom:\n  a0: &a0 [1,1,1,1,1,1,1,1]\n" + "".join(

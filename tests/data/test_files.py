@@ -11,7 +11,8 @@ from sklearn.datasets import load_sample_image
 
 import fedsap_app
 from fedsap_app import InputError, load_settings
-from fedsap_app.config.schema import DataSettings, Settings
+from fedsap_app.config.keys import DataSettings
+from fedsap_app.config.schema import Settings
 from fedsap_app.data.loading import load_pixels
 from fedsap_app.data.partitioning.partitions import partition, whole
 from fedsap_app.data.pixels import decode

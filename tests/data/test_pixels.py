@@ -15,7 +15,7 @@ from sklearn.datasets import load_sample_image
 
 import fedsap_app
 from fedsap_app import Classifier, InputError, load_settings
-from fedsap_app.config.schema import DataSettings
+from fedsap_app.config.keys import DataSettings
 from fedsap_app.data.loading import load_pixels
 from fedsap_app.data.partitioning.partitions import whole
 from fedsap_app.data.pixels import decode
@@ -188,7 +188,7 @@ def test_two_very_large_deep_images_take_under_a_gigabyte(tmp_path):
         (tmp_path / label / "x.png").write_bytes(content)
     script = """
 import pathlib, sys
-from fedsap_app.config.schema import DataSettings
+from fedsap_app.config.keys import DataSettings
 from fedsap_app.data.pixels import decode
 from fedsap_app.data.sources.opening import open_source
 found = open_source(DataSettings(source=sys.argv[1]))

@@ -13,7 +13,7 @@ from tests.support import ROOT, wait_for, write_class, write_sites
 
 
 def test_the_pages_commands_give_each_site_a_model(tmp_path):
-    page, port = (ROOT / "docs/supernodes.md").read_text(), free_port()
+    page, port = (ROOT / "docs/how-to/supernodes.md").read_text(), free_port()
     for shown, used in {
         "fl.example.org": "localhost",
         "0.0.0.0": "127.0.0.1",

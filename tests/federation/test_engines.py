@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -20,7 +21,7 @@ from fedsap_app.federation.flower.environments import offline_environment
 from fedsap_app.results.folder import RunFolder
 from tests.commands import FEDSAP, cli
 from tests.deploy.machines import behind, mock_proxy
-from tests.support import ROOT, checkpoint, models, same, small_run, wait_for
+from tests.support import ROOT, blocks, checkpoint, models, same, small_run, wait_for
 
 STOCK_STRATEGIES = """
 
@@ -116,8 +117,8 @@ def test_flwr_run_leaves_git_clean_follows_an_edit_and_runs_the_example(clone):
             "FEDSAP_TEST_MARK": home,
             "RAY_TMPDIR": home,
         }
-        command = ["flwr", "run", ".", "local-simulation", "--stream"]
-        changed = ["--run-config", 'method="fedproto" rounds=2 clients=3 set="report=false"']
+        *command, option, shown = shlex.split(blocks("tutorials/flower.md", "sh")[0])
+        changed = [option, f'{shown} method="fedproto" set="report=false"']
         config = Path(environment["FLWR_HOME"], "config.toml")
         config.parent.mkdir()
         own = '[superlink]\ndefault = "mine"\n[superlink.mine]\naddress = ":local:"\n'
@@ -157,7 +158,7 @@ def test_flwr_run_leaves_git_clean_follows_an_edit_and_runs_the_example(clone):
     first, second = (RunFolder(path).read_summary() for path in sorted(clone.glob("runs/*")))
     assert (first["method"], first["clients"], first["rounds"]) == ("fedsap", 20, 20)
     assert min(first["accuracy"]["head"], first["accuracy"]["prototype"]) > 0.9
-    assert (second["method"], second["clients"], second["rounds"]) == ("fedproto", 3, 2)
+    assert (second["method"], second["clients"], second["rounds"]) == ("fedproto", 4, 3)
     assert "Round 20/20" in logs[0]
     assert len(list(clone.glob("runs/*/report.html"))) == 1
     assert "deprecated" not in logs[0]

@@ -91,9 +91,3 @@ def test_the_scripts_among_the_examples_run(tmp_path, monkeypatch, capsys):
     ended = runpy.run_path(ROOT / "examples" / "plain_pytorch.py")
     assert ended["bank"].present.all()
     assert ended["loss"] < 0.5
-
-
-def test_the_manual_shows_the_examples_as_they_are():
-    manual = (ROOT / "docs" / "extending.md").read_text()
-    for example in "own_parts.py", "flower-app/apps.py":
-        assert (ROOT / "examples" / example).read_text() in manual

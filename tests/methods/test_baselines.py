@@ -9,7 +9,7 @@ from sklearn.metrics import silhouette_score
 from torch import nn
 
 import fedsap_app
-from fedsap_app.config.schema import TrainSettings
+from fedsap_app.config.keys import TrainSettings
 from fedsap_app.federation.client import restored
 from fedsap_app.methods.fedmps import prototype_contrast, soft_label_loss
 from fedsap_app.methods.fednh import move_head

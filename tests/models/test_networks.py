@@ -3,8 +3,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from fedsap_app import InputError, load_settings
+from fedsap_app.config.keys import ARCHITECTURES
 from fedsap_app.config.registry import traits_of
-from fedsap_app.config.schema import ARCHITECTURES
 from fedsap_app.federation.client.snapshots import Snapshots
 from fedsap_app.federation.messages import to_record, to_tensors
 from fedsap_app.models import backbones

@@ -76,7 +76,7 @@ def test_an_ablation_is_paired_with_its_first_row_and_repeats_no_baseline(tmp_pa
     column = table.header.index("Minus first row")
     assert [(row[0], row[column]) for row in table.rows] == [
         ("ssd (ssd.scaling=1)", "-"),
-        ("ssd (ssd.scaling=0)", "-2.0 ± 0.0"),
+        ("ssd (ssd.scaling=0)", "-2.0 (-2.0 to -2.0)"),
         ("local", "-"),
     ]
     assert len(table.numbers) == 4

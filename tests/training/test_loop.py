@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fedsap_app
-from fedsap_app.config.schema import TrainSettings
+from fedsap_app.config.keys import TrainSettings
 from fedsap_app.models.network import Network
 from fedsap_app.results.folder import RunFolder
 from fedsap_app.training import batches

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.profiler import profile
 
-from fedsap_app.config.schema import TrainSettings
+from fedsap_app.config.keys import TrainSettings
 from fedsap_app.models import small_maps
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.network import Network, build_network

@@ -8,8 +8,9 @@ import numpy as np
 from fedsap_app.common.errors import InputError, listing
 from fedsap_app.common.names import natural_order
 from fedsap_app.common.seeds import derive
+from fedsap_app.config.keys import MAX_CLIENTS, DataSettings
 from fedsap_app.config.registry import traits_of
-from fedsap_app.config.schema import DEFAULT_CLIENTS, MAX_CLIENTS, DataSettings, Settings
+from fedsap_app.config.schema import DEFAULT_CLIENTS, Settings
 from fedsap_app.data.groups import check_one_label_each, has_copy
 from fedsap_app.data.marks import PRESENT
 from fedsap_app.data.partitioning.splits import (

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from fedsap_app.common.errors import InputError, listing
 from fedsap_app.common.names import natural_order
+from fedsap_app.config.keys import DataSettings, Description
 from fedsap_app.config.loading import load_settings
-from fedsap_app.config.schema import DataSettings, Description
 from fedsap_app.data.names import class_key, group_key, site_key
 from fedsap_app.data.sources.classes import SeveralLabels
 from fedsap_app.data.sources.columns import guess_template

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.names import fold
-from fedsap_app.config.schema import DataSettings
+from fedsap_app.config.keys import DataSettings
 from fedsap_app.data.marks import label_of_column
 from fedsap_app.data.names import group_key, whole_number
 from fedsap_app.data.sources.tables import EMPTY_LIST, SEVERAL, Table, read_text

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fedsap_app.common.errors import InputError, listing
 from fedsap_app.common.names import csv_text, fold
-from fedsap_app.config.schema import DataSettings
+from fedsap_app.config.keys import DataSettings
 from fedsap_app.data.sources.classes import beside
 from fedsap_app.data.sources.entries import Entry, Listing
 from fedsap_app.data.sources.opened_files import OpenedFiles

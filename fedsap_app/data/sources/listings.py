@@ -11,8 +11,8 @@ from pathlib import Path
 
 from fedsap_app.common.errors import InputError, listing
 from fedsap_app.common.names import fold
+from fedsap_app.config.keys import Columns, DataSettings
 from fedsap_app.config.layout import NAMED
-from fedsap_app.config.schema import Columns, DataSettings
 from fedsap_app.data.names import spelling
 from fedsap_app.data.sources.accounting import account_for_files
 from fedsap_app.data.sources.classes import beside

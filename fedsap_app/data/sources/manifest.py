@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fedsap_app.common.errors import InputError, listing, suggest
 from fedsap_app.common.names import fold
-from fedsap_app.config.schema import Columns, DataSettings
+from fedsap_app.config.keys import Columns, DataSettings
 from fedsap_app.data.marks import label_of_column
 from fedsap_app.data.names import whole_number
 from fedsap_app.data.sources.classes import (

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from fedsap_app.common.errors import InputError
-from fedsap_app.config.schema import Columns
+from fedsap_app.config.keys import Columns
 from fedsap_app.data.formats.files import split_name
 from fedsap_app.data.sources.columns import Locator, guess_columns, image_column, split_of
 from fedsap_app.data.sources.manifest import open_table

@@ -10,7 +10,7 @@ import numpy as np
 
 from fedsap_app.common.errors import InputError, listing
 from fedsap_app.common.files import file_digest
-from fedsap_app.config.schema import DataSettings, Description
+from fedsap_app.config.keys import DataSettings, Description
 from fedsap_app.data.cache import IN_USE_SECONDS, cache_limit_gb, prune_cache
 from fedsap_app.data.formats.files import REMEDY_FOR
 from fedsap_app.data.names import idle_aliases, spelling

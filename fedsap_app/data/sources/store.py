@@ -126,7 +126,7 @@ def _naming(origin: str) -> Iterator[None]:
         yield
     except (*READING_ERRORS, zlib.error) as error:
         raise InputError(
-            f"Cannot read {origin}: {error}. Copy it again if it is damaged; docs/data.md "
+            f"Cannot read {origin}: {error}. Copy it again if it is damaged; docs/how-to/data.md "
             "describes the formats."
         ) from None
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from fedsap_app.common.errors import InputError, listing
 from fedsap_app.common.names import fold, tidy
-from fedsap_app.config.schema import DataSettings
+from fedsap_app.config.keys import DataSettings
 from fedsap_app.data.formats.files import NO_IMAGE
 from fedsap_app.data.groups import copy_sets, join_groups, sites_count_for_themselves, units_of
 from fedsap_app.data.marks import (

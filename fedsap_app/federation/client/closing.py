@@ -51,7 +51,7 @@ from fedsap_app.training.tasks.readout import Readout
 Points = dict[int, OperatingPoint]
 STEPS = 4  # Fitting, scoring, comparing and saving.
 CLIENTS, IMAGES = 20, 600
-STAGES = (0.1, 0.4, 1.0)
+STAGES = [tenth / 10 for tenth in range(1, 11)]  # The shares of a run at which features are kept.
 
 
 class FinalClassifiers:
@@ -316,7 +316,7 @@ def keep_features(site: Site, learner: Learner, network: Network, rules: Rules) 
         return
     state, settings, done, data = site.state, site.settings, learner.round - 1, learner.data
     rounds, every = settings.num_rounds, settings.eval_every
-    stages = {min(rounds, every * math.ceil(stage * rounds / every)) for stage in STAGES}
+    stages = {min(rounds, every * math.ceil(round(stage * rounds / every, 6))) for stage in STAGES}
     if done not in stages or int(state.name) >= CLIENTS or not data.test.task.is_exclusive:
         return
     rows = evenly_spaced(len(data.test), IMAGES // min(settings.clients or 1, CLIENTS))

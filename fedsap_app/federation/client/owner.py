@@ -20,8 +20,9 @@ from fedsap_app.common.files import private_folder
 from fedsap_app.common.names import folder_name, tidy
 from fedsap_app.common.stored import RESTORE, read_stored
 from fedsap_app.config import plugins
+from fedsap_app.config.keys import DataSettings, Description, OwnData
 from fedsap_app.config.registry import load_method
-from fedsap_app.config.schema import DataSettings, Description, OwnData, Settings
+from fedsap_app.config.schema import Settings
 from fedsap_app.config.section import put_nested
 from fedsap_app.config.traits import Traits
 from fedsap_app.federation.client.site import pin

@@ -14,7 +14,7 @@ from fedsap_app.common.errors import listing
 from fedsap_app.common.events import say, warn
 from fedsap_app.common.names import fold
 from fedsap_app.common.tables import percent
-from fedsap_app.config.schema import TargetSettings
+from fedsap_app.config.keys import TargetSettings
 from fedsap_app.data.names import aimed_classes
 from fedsap_app.data.table import TEST, TRAIN, UNLABELLED, VALIDATION, ImageTable
 from fedsap_app.federation.client.site import Site

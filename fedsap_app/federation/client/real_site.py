@@ -16,8 +16,8 @@ from fedsap_app.common.events import say, warn
 from fedsap_app.common.files import WRITING, private_folder
 from fedsap_app.common.names import folder_name, printable
 from fedsap_app.common.tables import table
+from fedsap_app.config.keys import PRETRAINED_PREFIXES
 from fedsap_app.config.registry import methods_with
-from fedsap_app.config.schema import PRETRAINED_PREFIXES
 from fedsap_app.data.names import normal_class
 from fedsap_app.data.partitioning.census import take_census
 from fedsap_app.data.partitioning.partitions import Partition, whole

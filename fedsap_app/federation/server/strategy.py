@@ -63,6 +63,7 @@ class BaseStrategy(Configured, Traits, Strategy):
     # The hooks.
 
     def initial_state(self) -> Tensors:
+        """All that the method remembers, as named tensors. They are checkpointed every round."""
         return {}
 
     def broadcast(self, state: Tensors) -> Tensors:

@@ -1,4 +1,4 @@
-"""The rules of models that 72fd4a2 and 512d714 stored, which mix two classifiers.
+"""The rules of models that version 0.2 and 0.3 stored, which mix two classifiers.
 
 One is of the site's own classes, and the other of all. Such models predict as they always did.
 """
@@ -57,7 +57,7 @@ class MixedRules(Rules):
 
 
 def read_rules(tensors: Tensors, has_model_rule: bool) -> Rules:
-    """A pooled classifier without the rule `model` is from 72fd4a2."""
+    """A pooled classifier without the rule `model` is from version 0.2."""
     rules, reach = Rules.from_tensors(tensors), under("reach/", tensors)
     if reach or (rules.pooled is not None and not has_model_rule):
         return MixedRules(**vars(rules), styles=tensors.get("styles"), reach=reach)

@@ -1,7 +1,7 @@
 """A stored run or model goes on decoding files as it was trained to.
 
-2e3a025 read PNG and TIFF through Pillow alone, and scaled deep images by a white level. 72fd4a2
-had windows, but took a TIFF's first page, and only the top level of DICOM's tags.
+Version 0.1 read PNG and TIFF through Pillow alone, and scaled deep images by a white level. Version
+0.2 had windows, but took a TIFF's first page, and only the top level of DICOM's tags.
 """
 
 from pathlib import Path

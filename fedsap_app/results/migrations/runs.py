@@ -45,7 +45,7 @@ def stored_settings(values: Mapping[str, Any]) -> dict[str, Any]:
     unless it says so."""
     values = with_todays_keys(values)
     if isinstance(pac := values.get("fedpac"), Mapping) and "head-lr" not in pac:
-        # 2e3a025 trained the head at the rate of the rest.
+        # version 0.1 trained the head at the rate of the rest.
         values["fedpac"] = {**pac, "head-lr": (values.get("train") or {}).get("lr", 0.01)}
     privacy, method = dict(values.get("privacy") or {}), values.get("method")
     if "whole-matrix" not in privacy:

@@ -1,4 +1,4 @@
-"""Results from 2e3a025 and 72fd4a2 have figures by rule, and none under `model`."""
+"""Results from version 0.1 and 0.2 have figures by rule, and none under `model`."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence

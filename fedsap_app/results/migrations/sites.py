@@ -1,4 +1,4 @@
-"""What a site of 2e3a025 kept in other places."""
+"""What a site of version 0.1 kept in other places."""
 
 from pathlib import Path
 
@@ -10,5 +10,5 @@ def unnumbered_models(state: Path) -> list[Path]:
 
 
 def audit_folders(state: Path, records: Path) -> list[Path]:
-    """Its node had no folder for records, so 72fd4a2's ClientApp logged to the state folder."""
+    """Its node had no folder for records, so version 0.2's ClientApp logged to the state folder."""
     return [state, records]

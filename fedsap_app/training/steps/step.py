@@ -12,7 +12,7 @@ from torch.optim.sgd import sgd
 
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.tensors import Tensors
-from fedsap_app.config.schema import TrainSettings
+from fedsap_app.config.keys import TrainSettings
 from fedsap_app.models.small_maps import LiveTaps
 
 Parts = Sequence[Tensor]  # Those of a batch, with all that is random about it.

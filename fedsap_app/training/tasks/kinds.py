@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from fedsap_app.config.schema import TaskName
+from fedsap_app.config.keys import TaskName
 from fedsap_app.training.tasks.multi_label import MultiLabel
 from fedsap_app.training.tasks.single_label import SingleLabel
 from fedsap_app.training.tasks.task import LearningTask

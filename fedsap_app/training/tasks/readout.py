@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from pydantic import BaseModel, Field
 from torch import Tensor
 
-from fedsap_app.config.schema import TargetSettings, TaskName
+from fedsap_app.config.keys import TargetSettings, TaskName
 from fedsap_app.prototypes.groups import balanced_weights, even_weights, group_sums
 from fedsap_app.training.tasks.kinds import TASKS
 from fedsap_app.training.tasks.task import LearningTask

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedsap_app.config.schema import TargetSettings
+from fedsap_app.config.keys import TargetSettings
 from fedsap_app.prototypes.groups import effective_groups, even_weights
 from fedsap_app.training.tasks.operating_point import OperatingPoint
 

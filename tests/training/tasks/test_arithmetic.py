@@ -6,7 +6,7 @@ import torch
 from sklearn.linear_model import LinearRegression
 from sklearn.metrics import roc_auc_score
 
-from fedsap_app.config.schema import TargetSettings
+from fedsap_app.config.keys import TargetSettings
 from fedsap_app.privacy.outline import outline
 from fedsap_app.prototypes.bank import Bank
 from fedsap_app.prototypes.labels import LabelMoments, membership

@@ -286,7 +286,9 @@ def test_the_manuals_recipes(root, tmp_path):
     write_sites(tmp_path / "photos", {"a": (0, 1), "b": (0, 1)})
     write_class(tmp_path / "photos/new/unlabelled", 1, 20, start=100)
     small, outputs = [f"{key}={value}" for key, value in FROZEN.items()], []
-    for line in re.findall(r"^fedsap (.*)", (ROOT / "docs/tasks.md").read_text(), re.MULTILINE):
+    for line in re.findall(
+        r"^fedsap (.*)", (ROOT / "docs/how-to/tasks.md").read_text(), re.MULTILINE
+    ):
         words = shlex.split(line, comments=True)
         done = cli(*words, *small * (words[0] == "run"), cwd=tmp_path)
         assert done.returncode == 0, done.stderr
