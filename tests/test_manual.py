@@ -56,7 +56,7 @@ def test_the_python_examples(with_photos):
 
 
 def test_the_onnx_script_agrees_with_predict(with_photos, capsys):
-    data = {"data.source": "photos", "data.partition": "auto", "rounds": 5}
+    data = {"data.source": "photos", "data.partition": "auto", "clients": 2, "rounds": 5}
     classifier = Classifier(small_run(Path("run"), data).folder / "clients/north")
     classifier.export_onnx("north.onnx")
     shutil.copy(min(Path("new-photos").iterdir()), "photo.jpg")
