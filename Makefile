@@ -27,7 +27,7 @@ quick: lint
 lowest: $(BIN)/pip
 	$(BIN)/pip install -q uv
 	$(BIN)/uv venv -q --clear --python $(BIN)/python $(VENV)/lowest
-	$(BIN)/uv pip install -q --python $(VENV)/lowest --resolution lowest-direct -e '.[dp,onnx]'
+	$(BIN)/uv pip install -q --python $(VENV)/lowest --resolution lowest-direct -e '.[dp,heic,onnx]'
 	$(BIN)/uv pip install -q --python $(VENV)/lowest pytest pytest-xdist openpyxl
 	$(VENV)/lowest/bin/pytest -n 2 --dist worksteal $(QUICK) tests/classifier/test_classifier.py
 

@@ -40,8 +40,10 @@ def test_every_compression_is_read(tmp_path, options):
     ],
 )
 def test_what_pillow_writes_is_read_as_pillow_reads_it(tmp_path, mode, compression):
-    PHOTO.convert(mode).save(tmp_path / "a.tif", compression=compression)
-    assert difference(decode(tmp_path / "a.tif", SHAPE), Image.open(tmp_path / "a.tif")) < 1
+    written = PHOTO.convert(mode)
+    written.save(tmp_path / "a.tif", compression=compression)
+    expected = Image.open(tmp_path / "a.tif") if compression == "jpeg" else written
+    assert difference(decode(tmp_path / "a.tif", SHAPE), expected) < 1
 
 
 @pytest.mark.parametrize("compression", ["jpeg", "zlib"])
