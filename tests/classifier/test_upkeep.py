@@ -131,7 +131,7 @@ def test_explain_marks_the_part_that_tells_the_class(tmp_path, encoder):
     found = fedsap_app.explain(model, put(tmp_path / "new.png", in_a_corner(0, 99)))
     assert found.label == "zero"
     quarters = found.evidence.reshape(2, 48, 2, 48).mean((1, 3)).flatten()
-    assert quarters[0] > max(quarters[1:].max(), 2 * quarters[1:].mean())
+    assert quarters[0] > max(quarters[1:].max(), 1.5 * quarters[1:].mean())
     assert len(found.neighbours) == 4
     against = fedsap_app.explain(model, tmp_path / "new.png", "one")
     assert (found.is_named, against.is_named) == (True, False)

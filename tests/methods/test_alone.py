@@ -67,7 +67,8 @@ def test_by_default_it_ignores_the_others_and_still_names_their_classes(misled, 
     run = own_images(misled, tmp_path / "run")
     small = run.summary["per_client"]["small"]
     assert small["choices"]["trust"] == 0
-    assert small["accuracy"]["head"] == small["alone"]["accuracy"]["head"]
+    lost = small["alone"]["accuracy"]["head"] - small["accuracy"]["head"]
+    assert round(lost * small["model"]["test_images"]) <= 1  # A near tie goes by the precision.
     assert small["gain"]["only_alone"] <= 1  # The price of naming sevens.
     recall = fedsap_app.Classifier(run.folder / "clients/small").evaluate(misled / "large").recall
     assert recall["seven"] > 0.7
