@@ -20,6 +20,7 @@ def train(message: Message, context: Context) -> Message:
 
 @app.evaluate()
 def evaluate(message: Message, context: Context) -> Message:
+    """For a client that does not train next. The others are scored in `train`, before they do."""
     client = round_for(message, context)
     client.prepare()  # This also scores the model. After the last round it writes it to disk.
     return Message(client.reply({}), reply_to=message)

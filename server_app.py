@@ -23,7 +23,8 @@ def main(grid: Grid, context: Context) -> None:
         # gives fedsap_app.FedProto. Each has a file in fedsap_app/methods.
         method = fedsap_app.load_method(run.settings.method)
         strategy = method(run.settings, run.folder, run.resume)
-        strategy.start(grid)  # It has its first arrays and its rounds from the settings.
+        # Its rounds come from the settings. The loop is in fedsap_app/federation/server/driver.py.
+        strategy.start(grid)
 
         # One of Flower's own strategies can take the place of those three lines. The ClientApp
         # stays as it is, and each client writes its model after the last round.

@@ -35,7 +35,7 @@ from fedsap_app.prototypes.rules import distance
 from fedsap_app.results.predictions import Outputs
 from fedsap_app.training.devices import choose_device
 from fedsap_app.training.inputs import Patches, load_inputs
-from fedsap_app.training.tasks.classifier import SiteClassifier
+from fedsap_app.training.tasks.site_classifier import SiteClassifier
 
 BATCH = 32
 

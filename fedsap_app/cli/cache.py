@@ -1,3 +1,5 @@
+"""The `fedsap cache` commands."""
+
 from datetime import datetime
 from typing import Annotated
 

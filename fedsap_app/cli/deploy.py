@@ -1,3 +1,5 @@
+"""The `fedsap deploy` commands."""
+
 import shlex
 from pathlib import Path
 from typing import Annotated, Any

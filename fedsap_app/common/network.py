@@ -1,4 +1,4 @@
-"""Loopback, and keeping proxies away from it."""
+"""Loopback, proxies, and what to do when the Hub cannot be reached."""
 
 import errno
 import ipaddress

@@ -1,4 +1,4 @@
-"""Every setting, with its type, range, default and meaning. The manual's list is made from it."""
+"""Every setting but the methods' options, with its type, range, default and meaning."""
 
 import math
 from typing import Annotated, Literal, Self

@@ -1,4 +1,4 @@
-"""The built-in methods: plug-ins with short names. Nothing else knows a method by its name."""
+"""The built-in methods, which are plug-ins with short names."""
 
 import ast
 from dataclasses import fields

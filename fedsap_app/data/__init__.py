@@ -1,1 +1,1 @@
-"""Sources, partitions and pixels. Only `augment` and `torch_datasets` import torch."""
+"""From a source to one table of images, and their pixels. Only `torch_datasets` imports torch."""

@@ -33,7 +33,7 @@ class FedSAPLearner(PrototypeLearner):
         self.unit_features |= self.options.sphere
 
     def losses(self, batch: Batch) -> Tensors:
-        """The local loop adds cross-entropy, and weighs these as the server says."""
+        """The two terms of `prototypes/losses.py`. The loop weighs them, and adds cross-entropy."""
         features, labels, options = batch.features, batch.labels, self.options
         separation = self.task.separation(features, labels, self.bank, options.scale)
         alignment = self.task.alignment(features, labels, self.bank, options.sphere)

@@ -24,6 +24,8 @@ from fedsap_app.results.run_config import resolve
 class Method(BaseStrategy):
     """A federated method. With no hook overridden, clients train alone.
 
+    The server's hooks are in `federation/server/strategy.py`, and a client's are its `learner`'s.
+
     `out` is the run folder, new by default. With `resume`, it is an existing one to continue.
     """
 

@@ -102,7 +102,10 @@ class Policy(Section):
                 raise Refusal(rule, why, json.dumps(",".join([*allowed, name])))
 
     def check_run(self, settings: Settings, traits: Traits) -> None:
-        """Raise a `Refusal` that names the first of the owner's rules that a run would break."""
+        """Raise a `Refusal` that names the first of the owner's rules that a run would break.
+
+        `federation/client/owner.py` calls this. It lets a site that sends nothing pass most rules.
+        """
         self._check_what_is_sent(settings, traits)
         self._check_who_sees_it(settings, traits)
         self._check_noise(settings)

@@ -1,4 +1,4 @@
-"""Accuracy from predictions [images] and labels [images]. Each is None without images."""
+"""Accuracy, confusion and silhouette on plain tensors. `results/measuring.py` builds on them."""
 
 import torch
 import torch.nn.functional as F

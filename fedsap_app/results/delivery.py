@@ -25,8 +25,8 @@ from fedsap_app.results.measuring import measure
 from fedsap_app.results.predictions import Outputs, Predictions
 from fedsap_app.results.scoring import on_cpu
 from fedsap_app.training.examples import ClientData, Examples
-from fedsap_app.training.tasks.classifier import SiteClassifier
 from fedsap_app.training.tasks.readout import GroupPooling, Readout
+from fedsap_app.training.tasks.site_classifier import SiteClassifier
 from fedsap_app.training.tasks.task import group_targets
 
 SIGNIFICANCE = 0.001  # The chance of a false alarm at a site, over all its pairs of classes.

@@ -1,4 +1,8 @@
-"""The measures of a classifier, each with a 95% interval that counts groups and not images."""
+"""The measures of a classifier, each with a 95% interval that counts groups and not images.
+
+A new measure is a field here. `measuring.py` computes it, `pooling.py` combines the sites' values,
+and `site_tables.py` gives it a column.
+"""
 
 import math
 from collections.abc import Mapping, Sequence

@@ -47,7 +47,7 @@ def lone(nodes, **rules):
         ({"models": ["*"]}, {"model.name": "os:system"}, "models"),
         ({}, {"model.name": "hf/someone/anything"}, "models"),
         ({}, {"method": "fedavg"}, "weights"),
-        ({}, {"data.share-minimum": 1}, "share-minimum"),
+        ({}, {"data.share-minimum": 2}, "share-minimum"),
         ({}, {"method": "fedtgp"}, "single-uploads"),
         ({}, {"fedsap.bank": "median"}, "single-uploads"),
         ({}, {"clients": 1}, "single-uploads"),
