@@ -124,3 +124,22 @@ def test_no_method_lacks_such_a_test():
     others = {"local", "fedavg", "fedlda", "fedavg-ft", "fedper", "fedrep", "fedcmd", "fednh"}
     others.add("fedsap-tuned")  # In test_tuned.py.
     assert {method for method, *_ in TERMS} | others == set(METHODS)
+
+
+@pytest.mark.parametrize(
+    ("key", "term"),
+    [
+        ("fedprox.mu", "proximal"),
+        ("ditto.mu", "proximal"),
+        ("moon.mu", "contrast"),
+        ("fedproto.alignment", "alignment"),
+        ("fedpac.alignment", "alignment"),
+        ("fedsap.separation", "separation"),
+        ("fedmps.soft-labels", "soft_labels"),
+        ("ssd.distillation", "distillation"),
+        ("feddecorr.beta", "decorrelation"),
+    ],
+)
+def test_a_terms_weight_is_its_setting(run, key, term):
+    finished = run(key.partition(".")[0], (key, 0.37), ("rounds", 2))
+    assert RunFolder(finished.folder).read_metrics()[-1]["loss_weights"][term] == 0.37
