@@ -25,8 +25,10 @@ def embedding_chart(subject: Subject, wanted: Sequence[int] = ()) -> Chart:
         "are prototypes. Where one colour forms one cluster, clients agree on that class. Each "
         "panel is laid out by itself, so positions do not carry over.",
     )
-    groups = [group for group in subject.distinct if _kept_rounds(group)][:MOST_METHODS]
-    rows = [(group, _rounds(group, wanted)) for group in groups]
+    rows: list[tuple[Group, list[int]]] = []
+    for group in subject.distinct:
+        if len(rows) < MOST_METHODS and (kept := _kept_rounds(group)):
+            rows.append((group, _shown_rounds(kept, wanted)))
     if not rows:
         return chart
     from sklearn.manifold import TSNE
@@ -60,6 +62,9 @@ def embedding_chart(subject: Subject, wanted: Sequence[int] = ()) -> Chart:
 
 
 def check_rounds(subject: Subject, wanted: Sequence[int]) -> None:
+    """Refuse a wanted round of which no run kept features."""
+    if not wanted:
+        return
     kept = sorted({number for group in subject.distinct for number in _kept_rounds(group)})
     if missing := sorted(set(wanted) - set(kept)):
         raise InputError(
@@ -73,8 +78,7 @@ def _kept_rounds(group: Group) -> list[int]:
     return sorted({int(path.stem) for path in group.first.path.glob("state/*/features/[0-9]*")})
 
 
-def _rounds(group: Group, wanted: Sequence[int]) -> list[int]:
-    kept = _kept_rounds(group)
+def _shown_rounds(kept: list[int], wanted: Sequence[int]) -> list[int]:
     if wanted:
         return [number for number in kept if number in wanted]
     picks = np.linspace(0, len(kept) - 1, min(len(kept), MOST_ROUNDS))
