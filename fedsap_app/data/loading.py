@@ -105,7 +105,7 @@ def _keys(images: ImageTable) -> list[str]:
     """The cache's keys: each image's content, and whatever changes how it is decoded."""
     how = images.rendering
     if images.store is None:
-        reading = f"{how.channels} {how.full_depth} {how.whole_file}"
+        reading = f"{how.channels} {how.version}"
         keys = [
             f"{ref} {reading} {(how.window, how.is_set) if is_deep else ''}"
             for ref, is_deep in zip(images.refs.tolist(), images.deep.tolist(), strict=True)

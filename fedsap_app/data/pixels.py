@@ -9,8 +9,8 @@ import numpy as np
 from PIL import Image, ImageStat
 
 from fedsap_app.data.copies import SIDE, thumbnail
-from fedsap_app.data.formats.files import opened
-from fedsap_app.data.formats.picture import Picture, Request
+from fedsap_app.data.formats.files import Decoder, opened
+from fedsap_app.data.formats.picture import Picture
 from fedsap_app.data.table import Pixels
 from fedsap_app.data.window import Range, Rendering, to_8_bits, value_range
 
@@ -44,7 +44,7 @@ class Probe(NamedTuple):
 
 def probe(path: Path, channels: tuple[int, ...] = ()) -> list[Probe]:
     """One for each frame. Also checks that the file decodes."""
-    with opened(path, Request(2 * SIDE, channels)) as frames:
+    with opened(path, Decoder(2 * SIDE, channels)) as frames:
         return [_probe(frames.read(number)) for number in range(frames.length)]
 
 
@@ -72,7 +72,7 @@ def decode_frames(
     path: Path, shape: Shape, rendering: Rendering, numbers: Iterable[int] | None = None
 ) -> list[tuple[Pixels, bool]]:
     """Some or all frames' pixels, and whether their values miss the window."""
-    with opened(path, Request.of(2 * max(shape), rendering)) as frames:
+    with opened(path, rendering.decoder(2 * max(shape))) as frames:
         pictures = map(frames.read, range(frames.length) if numbers is None else numbers)
         return [(_render(each, shape, rendering), _misses(each, rendering)) for each in pictures]
 
@@ -87,11 +87,11 @@ def conform(
     image: Image.Image | np.ndarray, shape: Shape, rendering: Rendering = AS_IT_COMES
 ) -> Pixels:
     """The same as `decode`, for an image in memory."""
-    request = Request.of(0, rendering)
+    decoder = rendering.decoder(0)
     if isinstance(image, Image.Image):
-        return _render(Picture.of(image, request), shape, rendering)
+        return _render(decoder.from_image(image), shape, rendering)
     if rendering.channels:
-        return _render(Picture.of_channels(image, request), shape, rendering)
+        return _render(decoder.from_array(image), shape, rendering)
     return _render(Picture(image if image.itemsize > 1 else _as_image(image)), shape, rendering)
 
 
@@ -103,13 +103,12 @@ def _own_window(picture: Picture, rendering: Rendering) -> Range | None:
     return None if rendering.is_set else picture.own_window
 
 
-def _flattened(image: Image.Image, rendering: Rendering) -> Image.Image:
-    """Over white, unless all that it shows is white."""
-    seen = ImageStat.Stat(image.convert("L"), image.getchannel("A"))
-    is_white = rendering.whole_file and seen.count[0] and seen.extrema[0][0] > NEARLY_WHITE
-    return Image.alpha_composite(
-        Image.new("RGBA", image.size, "black" if is_white else "white"), image
-    )
+def _flattened(image: Image.Image, backdrop: str | None) -> Image.Image:
+    """Lay the image over `backdrop`. The default is white, unless all that it shows is white."""
+    if backdrop is None:
+        seen = ImageStat.Stat(image.convert("L"), image.getchannel("A"))
+        backdrop = "black" if seen.count[0] and seen.extrema[0][0] > NEARLY_WHITE else "white"
+    return Image.alpha_composite(Image.new("RGBA", image.size, backdrop), image)
 
 
 def _render(picture: Picture, shape: Shape, rendering: Rendering) -> Pixels:
@@ -131,7 +130,7 @@ def _rendered(picture: Picture, shape: Shape, rendering: Rendering) -> Image.Ima
     if picture.orientation in UPRIGHT:
         image = image.transpose(UPRIGHT[picture.orientation])
     if image.has_transparency_data:
-        image = _flattened(image.convert("RGBA"), rendering)
+        image = _flattened(image.convert("RGBA"), picture.backdrop)
     if rendering.crop:
         side = min(image.size)
         left, top = (image.width - side) // 2, (image.height - side) // 2

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-Range = tuple[float, float]
+from fedsap_app.data.formats.files import Decoder
+from fedsap_app.data.formats.picture import Range
+
 FULL_SCALES = (1, 255, 1023, 4095, 16383, 65535)  # Floats, and sensors of 8 to 16 bits.
 OVERSHOOT = 0.02  # Of a full scale, which resampling and noise may pass.
 STRAY_SPANS = 3  # How far beyond the others a file must reach to be left out of the window.
@@ -76,8 +78,7 @@ class Rendering:
     is_set: bool = False  # By the user, so that it also replaces a DICOM file's own window.
     crop: bool = False
     channels: tuple[int, ...] = ()  # As `data.channels`.
-    full_depth: bool = True  # Whether colour keeps its bits past the eighth.
-    whole_file: bool = True  # Whether every page and channel counts, and DICOM's nested tags.
+    version: int = 3  # Of the rules for decoding. `results/migrations` has the earlier ones.
 
     @classmethod
     def of(
@@ -91,6 +92,9 @@ class Rendering:
         return cls(
             window or (usual and window_for(usual)), usual, window is not None, crop, channels
         )
+
+    def decoder(self, side: int) -> Decoder:
+        return Decoder(side, self.channels)
 
     def window_of(self, values: np.ndarray) -> Range:
         return self.window or window_for(value_range(values))

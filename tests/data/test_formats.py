@@ -19,10 +19,10 @@ from pydicom.pixels import apply_color_lut, apply_modality_lut, apply_voi_lut
 
 import fedsap_app
 from fedsap_app import Classifier, InputError
-from fedsap_app.data.formats.files import UnreadableImage, opened
-from fedsap_app.data.formats.picture import Request
+from fedsap_app.data.formats.files import Decoder, UnreadableImage, opened
 from fedsap_app.data.pixels import decode, decode_frames
 from fedsap_app.data.window import Rendering
+from fedsap_app.results.migrations.images import with_rendering
 from tests.commands import cli
 from tests.data import layouts
 from tests.pictures import picture
@@ -70,7 +70,7 @@ def test_channels_as_pages_are_all_used(tmp_path):
     for count in 2, 3:
         tifffile.imwrite(tmp_path / "a.tif", DEEP[:count], imagej=True, metadata={"axes": "CYX"})
         assert shows(decode(tmp_path / "a.tif", SHAPE, FULL)[..., :count], [*range(count)])
-    stored = Rendering((0, 4095), whole_file=False)
+    stored = with_rendering({"rendering": {"window": [0, 4095]}})["rendering"]
     assert shows(decode(tmp_path / "a.tif", SHAPE, stored), [0, 0, 0])
 
 
@@ -204,7 +204,7 @@ def bundled_files():
 @pytest.mark.parametrize("path", bundled_files(), ids=lambda path: path.name)
 def test_pydicoms_own_files_decode_as_its_pipeline_does(path):
     def ours():
-        with opened(path, Request(10**5)) as frames:
+        with opened(path, Decoder(10**5)) as frames:
             return np.stack([np.asarray(frames.read(n).content) for n in range(frames.length)])
 
     fedsap_app.data.formats.dicom._add_codecs()

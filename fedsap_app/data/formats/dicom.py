@@ -1,5 +1,6 @@
 """DICOM files: pydicom's steps from stored values to what a viewer shows."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -9,7 +10,7 @@ import imagecodecs
 import numpy as np
 from pydicom import uid
 
-from fedsap_app.data.formats.picture import Frames, Picture, Request
+from fedsap_app.data.formats.picture import Frames, Picture, PictureMaker
 
 DECODERS = {
     **dict.fromkeys((uid.JPEGExtended12Bit, uid.JPEGLossless, uid.JPEGLosslessSV1), "jpeg"),
@@ -36,7 +37,7 @@ def decode_frame(source: bytes, runner: Any) -> bytes:
     ).tobytes()
 
 
-def read_dicom(path: Path, request: Request) -> Frames:
+def read_dicom(path: Path, maker: PictureMaker, ignored_tags: Sequence[str] = ()) -> Frames:
     from pydicom import dcmread
     from pydicom.pixels import pixel_array
     from pydicom.uid import ExplicitVRLittleEndian, ImplicitVRLittleEndian
@@ -52,10 +53,12 @@ def read_dicom(path: Path, request: Request) -> Frames:
         file.file_meta.TransferSyntaxUID = (
             ImplicitVRLittleEndian if is_implicit else ExplicitVRLittleEndian
         )
-    request.admit(file.Rows * file.Columns)
+    for tag in ignored_tags:
+        file.pop(tag, None)
+    maker.admit(file.Rows * file.Columns)
 
     def read(frame: int) -> Picture:
-        picture = _shown(pixel_array(file, index=frame), file, frame, request)
+        picture = _shown(pixel_array(file, index=frame), file, frame, maker)
         return replace(picture, patient=str(file.get("PatientID") or ""))
 
     return Frames(int(file.get("NumberOfFrames") or 1), read)
@@ -71,7 +74,7 @@ def _add_codecs() -> None:
             decoder.add_plugin("imagecodecs", (__name__, "decode_frame"))
 
 
-def _shown(values: np.ndarray, file: Any, frame: int, request: Request) -> Picture:
+def _shown(values: np.ndarray, file: Any, frame: int, maker: PictureMaker) -> Picture:
     from pydicom.pixels import apply_color_lut, apply_modality_lut
 
     kind = file.PhotometricInterpretation
@@ -79,9 +82,9 @@ def _shown(values: np.ndarray, file: Any, frame: int, request: Request) -> Pictu
         values = apply_color_lut(values, file)[..., :3]
         values = values if values.dtype == np.uint8 else (values >> 8).astype(np.uint8)
     if values.ndim == 3:
-        return Picture.of_channels(values, request)
+        return maker.from_array(values)
     scale, view = (
-        _tags(file, frame, name) if request.whole_file else file
+        _tags(file, frame, name)
         for name in ("PixelValueTransformationSequence", "FrameVOILUTSequence")
     )
     is_plain = values.dtype == np.uint8 and scale.get("RescaleSlope") in (None, 1)
@@ -89,11 +92,9 @@ def _shown(values: np.ndarray, file: Any, frame: int, request: Request) -> Pictu
     window = (0.0, 1.0 if file.get("BitsAllocated") == 1 else 255.0) if is_plain else None
     if None in (scale.get("RescaleSlope"), scale.get("RescaleIntercept")):
         scale.pop("RescaleSlope", None)
-    is_inverted = kind == "MONOCHROME1" or (
-        request.whole_file and file.get("PresentationLUTShape") == "INVERSE"
-    )
+    is_inverted = kind == "MONOCHROME1" or (file.get("PresentationLUTShape") == "INVERSE")
     picture = Picture(apply_modality_lut(values, scale), own_window=window, inverted=is_inverted)
-    return _in_own_window(picture, view, file, request)
+    return _in_own_window(picture, view, file)
 
 
 def _tags(file: Any, frame: int, sequence: str) -> Any:
@@ -103,12 +104,12 @@ def _tags(file: Any, frame: int, sequence: str) -> Any:
     return next((group[sequence][0] for group in groups if group.get(sequence)), file)
 
 
-def _in_own_window(picture: Picture, view: Any, file: Any, request: Request) -> Picture:
+def _in_own_window(picture: Picture, view: Any, file: Any) -> Picture:
     from pydicom import Dataset
     from pydicom.pixels import apply_voi, apply_windowing
 
     values, tags = np.asarray(picture.content), Dataset()
-    if request.whole_file and (tables := view.get("VOILUTSequence")) and tables[0].get("LUTData"):
+    if (tables := view.get("VOILUTSequence")) and tables[0].get("LUTData"):
         tags.VOILUTSequence, tags.file_meta = tables, file.file_meta
         top = 2.0 ** tables[0].LUTDescriptor[2] - 1
         return replace(
@@ -117,7 +118,7 @@ def _in_own_window(picture: Picture, view: Any, file: Any, request: Request) -> 
     if view.get("WindowCenter") is None or view.get("WindowWidth") is None:
         return picture
     centre, width = (float(np.ravel(view[f"Window{k}"].value)[0]) for k in ("Center", "Width"))
-    function = view.get("VOILUTFunction") if request.whole_file else None
+    function = view.get("VOILUTFunction")
     if function in ("SIGMOID", "LINEAR_EXACT") and width > 0:
         tags.WindowCenter, tags.WindowWidth, tags.VOILUTFunction = centre, width, function
         tags.PhotometricInterpretation, tags.BitsStored, tags.PixelRepresentation = (

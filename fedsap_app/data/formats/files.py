@@ -1,7 +1,7 @@
 """Recognising an image file, and handing it to the reader of its format."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from PIL import Image, UnidentifiedImageError
 from fedsap_app.common.errors import InputError
 from fedsap_app.data.formats import photos
 from fedsap_app.data.formats.nifti import read_nifti
-from fedsap_app.data.formats.picture import MAX_FRAMES, MAX_PIXELS, Frames, Request
+from fedsap_app.data.formats.picture import MAX_FRAMES, MAX_PIXELS, Frames, PictureMaker
 from fedsap_app.data.formats.tiff import read_tiff
 
 NIFTI = (".nii", ".nii.gz")
@@ -64,7 +64,7 @@ def is_image(path: Path) -> bool:
         return True
     if not path.suffix or path.suffix[1:].isdecimal():
         with suppress(OSError):
-            return path.is_file() and _start(path)[128:] == b"DICM"
+            return path.is_file() and start_of(path)[128:] == b"DICM"
     return False
 
 
@@ -73,11 +73,11 @@ def why_no_image(path: Path) -> str:
 
 
 @contextmanager
-def opened(path: Path, request: Request) -> Iterator[Frames]:
+def opened(path: Path, decoder: "Decoder") -> Iterator[Frames]:
     warnings.filterwarnings("ignore", module=r"PIL\.|pydicom\.|nibabel\.")
     try:
-        with request.stack:
-            frames = _read(path, request)
+        with decoder.stack:
+            frames = decoder.read(path)
             if not 0 < frames.length <= MAX_FRAMES:
                 raise ValueError(
                     f"{frames.length:,} frames, where the limit is 1 to {MAX_FRAMES:,}"
@@ -95,30 +95,39 @@ def opened(path: Path, request: Request) -> Iterator[Frames]:
         raise UnreadableImage(path, " ".join(reason.split())[:300]) from None
 
 
-def _start(path: Path) -> bytes:
+def start_of(path: Path) -> bytes:
     if not path.is_file() and path.exists():  # Opening a pipe would wait for ever.
         raise ValueError("not a file")
     with path.open("rb") as file:
         return file.read(132)
 
 
-def _read(path: Path, request: Request) -> Frames:
-    start, suffix = _start(path), split_name(path.name)[1]
-    if start[128:] == b"DICM":
-        return _read_dicom(path, request)
-    if suffix in NIFTI:
-        return read_nifti(path, request)
-    if start[:4] in TIFF_STARTS and request.full_depth:
-        return read_tiff(path, request)
-    try:
-        return photos.read_photo(path, start, suffix, request)
-    except UnidentifiedImageError:
-        if start[:2] not in (b"\x08\0", b"\x02\0"):  # Older DICOM files begin with their first tag.
-            raise
-        return _read_dicom(path, request)
+class Decoder(PictureMaker):
+    """Hands a file to the reader of its format."""
 
+    def read(self, path: Path) -> Frames:
+        start = start_of(path)
+        suffix = split_name(path.name)[1]
+        if start[128:] == b"DICM":
+            return self.read_dicom(path)
+        if suffix in NIFTI:
+            return read_nifti(path, self)
+        if start[:4] in TIFF_STARTS:
+            return self.read_tiff(path)
+        try:
+            return self.read_photo(path, start, suffix)
+        except UnidentifiedImageError:
+            if start[:2] not in (b"\x08\0", b"\x02\0"):  # Older DICOM files begin with a tag.
+                raise
+            return self.read_dicom(path)
 
-def _read_dicom(path: Path, request: Request) -> Frames:
-    from fedsap_app.data.formats.dicom import read_dicom  # pydicom takes a fifth of a second.
+    def read_photo(self, path: Path, start: bytes, suffix: str) -> Frames:
+        return photos.read_photo(path, start, suffix, self)
 
-    return read_dicom(path, request)
+    def read_tiff(self, path: Path) -> Frames:
+        return read_tiff(path, self)
+
+    def read_dicom(self, path: Path, ignored_tags: Sequence[str] = ()) -> Frames:
+        from fedsap_app.data.formats.dicom import read_dicom  # pydicom takes a fifth of a second.
+
+        return read_dicom(path, self, ignored_tags)

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from fedsap_app.data.formats.picture import ORIENTATION, Frames, Picture, Request
+from fedsap_app.data.formats.picture import ORIENTATION, Frames, Picture, PictureMaker
 
 # These hold no picture to learn from, cannot be decoded, or would run another program.
 NOT_READ = {"EPS", "PDF", "WMF", "MPEG", "HDF5", "GRIB", "BUFR", "IPTC", "PALM", "IM"}
@@ -19,27 +19,38 @@ WITH_FRAMES = ("GIF", "PNG", "WEBP", "AVIF", "TIFF")  # A phone's further JPEGs 
 HEIF_BRANDS = (b"ftypheic", b"ftypheix", b"ftypmif1", b"ftypmsf1", b"ftyphevc")
 
 
-def read_photo(path: Path, start: bytes, suffix: str, request: Request) -> Frames:
-    if suffix == ".jxl":
-        return _jpeg_xl(path, request)
+def open_photo(path: Path, start: bytes, suffix: str, maker: PictureMaker) -> Image.Image:
+    """Open a file that begins with `start` in Pillow, without decoding it yet."""
     is_heif = start[4:12] in HEIF_BRANDS and b"avif" not in start[:32]
     formats = [n for n in (*USUAL, FORMATS.get(suffix)) if n in Image.OPEN]
-    image = request.stack.enter_context(Image.open(path, formats=_heif() if is_heif else formats))
-    request.admit(image.width * image.height)
-    if request.full_depth and (deep := _deep_colour(path, start, image, request)):
-        return Frames(1, lambda _: deep)
+    image = maker.stack.enter_context(Image.open(path, formats=_heif() if is_heif else formats))
+    maker.admit(image.width * image.height)
+    return image
 
+
+def read_photo(path: Path, start: bytes, suffix: str, maker: PictureMaker) -> Frames:
+    if suffix == ".jxl":
+        return _jpeg_xl(path, maker)
+    image = open_photo(path, start, suffix, maker)
+    if deep := _deep_colour(path, start, image, maker):
+        return Frames(1, lambda _: deep)
+    return frames_of_image(image, maker)
+
+
+def frames_of_image(image: Image.Image, maker: PictureMaker) -> Frames:
     def read(frame: int) -> Picture:
         if frame != image.tell() and image.format in WITH_FRAMES:
             image.seek(frame)
-            request.admit(image.width * image.height)
-        image.draft(None, (request.side, request.side))
-        return Picture.of(image, request)
+            maker.admit(image.width * image.height)
+        image.draft(None, (maker.side, maker.side))
+        return maker.from_image(image)
 
     return Frames(getattr(image, "n_frames", 1) if image.format in WITH_FRAMES else 1, read)
 
 
-def _deep_colour(path: Path, start: bytes, image: Image.Image, request: Request) -> Picture | None:
+def _deep_colour(
+    path: Path, start: bytes, image: Image.Image, maker: PictureMaker
+) -> Picture | None:
     """Pillow keeps only the upper byte of 16-bit colour."""
     if image.format == "PNG" and start[24] == 16 and start[25]:
         from imagecodecs import png_decode
@@ -48,16 +59,16 @@ def _deep_colour(path: Path, start: bytes, image: Image.Image, request: Request)
         with suppress(Exception):
             exif.load(image.info["exif"])
         has_alpha = values.shape[-1] in (2, 4)
-        return Picture.of_channels(values, request, has_alpha, orientation=exif.get(ORIENTATION))
+        return maker.from_array(values, has_alpha, orientation=exif.get(ORIENTATION))
     if image.format == "JPEG2000" and not image.mode.startswith("I") and _has_16_bits(path):
         from imagecodecs import jpeg2k_decode
 
         values = jpeg2k_decode(path.read_bytes())
-        return Picture.of_channels(values, request, has_alpha=image.mode.endswith("A"))
+        return maker.from_array(values, has_alpha=image.mode.endswith("A"))
     if start[:2] == b"P6" and image.tile[0].args[-1] == 65535:  # type: ignore[attr-defined]
         shape, offset = (image.height, image.width, 3), image.tile[0].offset  # type: ignore[attr-defined]
         values = np.fromfile(path, ">u2", int(np.prod(shape)), offset=offset)
-        return Picture.of_channels(values.reshape(shape), request)
+        return maker.from_array(values.reshape(shape))
     return None
 
 
@@ -67,14 +78,14 @@ def _has_16_bits(jpeg_2000: Path) -> bool:
     return content[size_marker + 42] & 0x7F == 15
 
 
-def _jpeg_xl(path: Path, request: Request) -> Frames:
+def _jpeg_xl(path: Path, maker: PictureMaker) -> Frames:
     from imagecodecs import jpegxl_decode
 
     values = np.atleast_3d(jpegxl_decode(path.read_bytes()))
     frames = values if values.ndim == 4 else values[None]
-    request.admit(frames[0, ..., 0].size)
+    maker.admit(frames[0, ..., 0].size)
     has_alpha = values.shape[-1] in (2, 4)
-    return Frames(len(frames), lambda n: Picture.of_channels(frames[n], request, has_alpha))
+    return Frames(len(frames), lambda n: maker.from_array(frames[n], has_alpha))
 
 
 def _heif() -> list[str]:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from fedsap_app.data.formats.picture import ORIENTATION, Frames, Picture, Request
+from fedsap_app.data.formats.picture import ORIENTATION, Frames, Picture, PictureMaker
 
 MOST_BANDS = 32  # A last axis up to this long, which nothing describes, is one of bands.
 SMALLEST_PAGE = 1 / 3  # Of the largest one's area. A pyramid's next level has a quarter.
@@ -18,19 +18,11 @@ BESIDE_A_SLIDE = re.compile(r"^(label|macro|thumbnail|overview)\b", re.IGNORECAS
 logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # We name what cannot be read.
 
 
-def read_tiff(path: Path, request: Request) -> Frames:
+def read_tiff(path: Path, maker: PictureMaker) -> Frames:
     from tifffile import TiffFile
 
-    file = request.stack.enter_context(TiffFile(path))
-    stacks = _pictures(file.series) if request.whole_file else [file.pages.first]
-    frames = _frames(stacks, request)
-
-    def read(frame: int) -> Picture:
-        if frame < frames.length:
-            return frames.read(frame)
-        return _frames([file.pages[frame]], request).read(0)  # A stored run may list any page.
-
-    return Frames(frames.length, read)
+    file = maker.stack.enter_context(TiffFile(path))
+    return frames_of(_pictures(file.series), maker)
 
 
 def _pictures(series: list[Any]) -> list[Any]:
@@ -49,12 +41,12 @@ def _pictures(series: list[Any]) -> list[Any]:
     return [each for each in kept if area(each) > SMALLEST_PAGE * largest]
 
 
-def _frames(stacks: list[Any], request: Request) -> Frames:
+def frames_of(stacks: list[Any], maker: PictureMaker) -> Frames:
     """`stacks` are tifffile's series or pages."""
     places, orders = [], []
     for number, stack in enumerate(stacks):
         order, sizes = _arrangement(stack)
-        request.admit(sizes[1] * sizes[2], stack.size)
+        maker.admit(sizes[1] * sizes[2], stack.size)
         places += [(number, frame) for frame in range(sizes[0])]
         orders.append((order, sizes))
 
@@ -66,7 +58,7 @@ def _frames(stacks: list[Any], request: Request) -> Frames:
 
     def read(frame: int) -> Picture:
         number, place = places[frame]
-        return _picture(values_of(number)[place], stacks[number].keyframe, request)
+        return _picture(values_of(number)[place], stacks[number].keyframe, maker)
 
     return Frames(len(places), read)
 
@@ -84,7 +76,7 @@ def _arrangement(stack: Any) -> tuple[np.ndarray, list[int]]:
     return np.argsort(roles, kind="stable"), sizes
 
 
-def _picture(values: np.ndarray, page: Any, request: Request) -> Picture:
+def _picture(values: np.ndarray, page: Any, maker: PictureMaker) -> Picture:
     from tifffile import PHOTOMETRIC
 
     bits, inverted = int(np.max(page.bitspersample)), page.photometric == PHOTOMETRIC.MINISWHITE
@@ -97,9 +89,7 @@ def _picture(values: np.ndarray, page: Any, request: Request) -> Picture:
         values, inverted = values.copy(), False
         values[..., 0] = 2**bits - 1 - values[..., 0]
     orientation = page.tags.valueof(ORIENTATION)
-    return Picture.of_channels(
-        values, request, has_alpha, orientation=orientation, inverted=inverted
-    )
+    return maker.from_array(values, has_alpha, orientation=orientation, inverted=inverted)
 
 
 def _as_rgb(values: np.ndarray, page: Any) -> np.ndarray:

@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedsap_app.data.formats.files import UnreadableImage, opened, split_name
-from fedsap_app.data.formats.picture import Request
+from fedsap_app.data.formats.files import Decoder, UnreadableImage, opened, split_name
 from fedsap_app.data.name_groups import PEOPLE
 from fedsap_app.data.sources.entries import Tree
 from fedsap_app.data.table import SPLIT_WORDS
@@ -220,7 +219,7 @@ def look_like_masks(pairs: Sequence[Pair]) -> bool:
 
 
 def _size_and_plainness(path: Path) -> tuple[tuple[int, ...], bool]:
-    with suppress(UnreadableImage), opened(path, Request(side=10**5)) as frames:
+    with suppress(UnreadableImage), opened(path, Decoder(side=10**5)) as frames:
         values = np.atleast_3d(np.asarray(frames.read(0).content))
         sample = values[:: len(values) // 64 + 1, :: values.shape[1] // 64 + 1]
         counts = np.unique(sample.reshape(-1, values.shape[2]), axis=0, return_counts=True)[1]
