@@ -19,7 +19,7 @@ from PIL import Image
 from sklearn.metrics import roc_auc_score
 
 from fedsap_app.common.tensors import load_tensors, total
-from fedsap_app.privacy.outline import outline, outline_of_patches
+from fedsap_app.privacy.outline import low_rank, low_rank_patches
 from fedsap_app.prototypes.discriminant import Moments
 from fedsap_app.prototypes.groups import group_counts
 from fedsap_app.prototypes.parts import BEST_PATCHES, SUMMARIES, Parts, PartSums, TokenSums
@@ -90,8 +90,8 @@ def attacked(run, is_whole):
         moments = Moments.of(features, images.labels, classes)
         if is_whole:
             return Sent(tokens, patches, moments)
-        tokens = outline_of_patches(tokens, TokenSums.of_means(images.features), groups)
-        return Sent(tokens, patches, outline(moments, groups))
+        tokens = low_rank_patches(tokens, TokenSums.of_means(images.features), groups)
+        return Sent(tokens, patches, low_rank(moments, groups))
 
     def read(images):
         return images._replace(features=parts.features(images.features))

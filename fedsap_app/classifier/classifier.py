@@ -19,7 +19,7 @@ from fedsap_app.common.errors import InputError, listing
 from fedsap_app.common.names import printable
 from fedsap_app.config.loading import Overrides
 from fedsap_app.data.sources.tables import SEVERAL
-from fedsap_app.data.window import spelt
+from fedsap_app.data.window import as_text
 from fedsap_app.prototypes.rules import KEPT
 from fedsap_app.results.predictions import Predictions
 
@@ -220,7 +220,7 @@ class Classifier:
         """What to tell the user about these images, which are outside the window."""
         window = self._card.rendering.window
         cause = (
-            f"lie outside this model's window, {spelt(window)}, or fill almost none of it"
+            f"lie outside this model's window, {as_text(window)}, or fill almost none of it"
             if window
             else "have a depth that this model was not trained on"
         )

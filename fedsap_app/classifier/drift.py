@@ -91,7 +91,7 @@ def _changed_looks(earlier: Tensor, new: Tensor) -> Iterator[Change]:
         ratio = float(new[:, look].median() / earlier[:, look].median().clamp(min=1e-6))
         if abs(shifts[look]) >= LEAST_SHIFT and abs(ratio - 1) >= LEAST_SHARE:
             name, *words = LOOKS[look]
-            size = f": their {name} is {ratio:.0%} of what it was" * (0 < ratio < 100)
+            size = f": their {name} is {ratio:.0%} of what it was" if 0 < ratio < 100 else ""
             yield Change(name, f"They are {words[int(shifts[look] > 0)]}{size}.")
 
 

@@ -14,7 +14,7 @@ from fedsap_app.classifier.stored_model import Pipeline
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.files import replacing
 from fedsap_app.data.pixels import NEARLY_WHITE
-from fedsap_app.data.window import spelt
+from fedsap_app.data.window import as_text
 
 
 def export_onnx(
@@ -74,7 +74,7 @@ def _steps(card: ModelCard) -> Iterator[str]:
     yield "Of two channels, make the third their mean."
     yield "DICOM: apply the palette, or the rescale or modality lookup table, as pydicom does."
     window = (
-        f"the window {spelt(rendering.window)}" if rendering.window else "the image's own range"
+        f"the window {as_text(rendering.window)}" if rendering.window else "the image's own range"
     )
     own = "" if rendering.is_set else " A DICOM file's own window or VOI lookup table comes first."
     yield f"Grey DICOM, and anything over 8 bits: clip to {window}, scale to 0-255 and round.{own}"

@@ -18,18 +18,20 @@ from fedsap_app.training.tasks.readout import Readout
 
 
 @dataclass
-class Found:
+class FoundImages:
     files: list[Path]
     groups: list[str]  # Each file's, if groups were asked for.
     others: dict[Path, str]  # Why each is no image.
 
 
-def find_images(paths: Iterable[str | Path], readout: Readout, channels: tuple[int, ...]) -> Found:
+def find_images(
+    paths: Iterable[str | Path], readout: Readout, channels: tuple[int, ...]
+) -> FoundImages:
     """With their groups, if the model answers groups."""
     by_group = readout.pooling is not None
     entries, others = find_entries(paths, by_group, readout.group_column)
     groups = _named(entries, readout, channels) if by_group else []
-    return Found([entry.path for entry in entries], groups, others)
+    return FoundImages([entry.path for entry in entries], groups, others)
 
 
 def find_entries(

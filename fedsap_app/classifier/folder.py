@@ -76,7 +76,8 @@ def write_model_folder(
     """An earlier model at `folder` is removed only once the new one is whole."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     with scratch_folder(folder) as scratch:
-        private_folder(new := Path(scratch) / "new")
+        new = scratch / "new"
+        private_folder(new)
         save_tensors(new / TENSORS, tensors, seal=False)
         checksums = {TENSORS: file_digest(new / TENSORS)}
         if encoder:

@@ -103,7 +103,8 @@ class ModelHistory:
         return model
 
     def promote(self, number: int) -> None:
-        if number not in (numbers := [model.number for model in self.models]):
+        numbers = [model.number for model in self.models]
+        if number not in numbers:
             choices = listing(map(str, numbers)) or "none yet"
             raise InputError(f"This site has no model {number}. It has: {choices}.")
         if self.index.used[-1:] != [number]:

@@ -53,7 +53,8 @@ def suspects(site: SiteImages) -> list[Suspect]:
     """Two classifiers judge each label: the site's own without that group, and the others'."""
     model, images, task = site.model, site.images, site.model.task
     splits = torch.tensor(images.splits)
-    if not len(rows := splits.argsort(stable=True)[: int((splits != UNLABELLED).sum())]):
+    rows = splits.argsort(stable=True)[: int((splits != UNLABELLED).sum())]
+    if not len(rows):
         raise InputError(f"The site of {model.folder} has no labels to review.")
     targets, groups, units = (
         each[rows]

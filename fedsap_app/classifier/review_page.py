@@ -208,5 +208,6 @@ def write_page(site: SiteImages, suspects: Sequence[Suspect], path: Path) -> lis
 def _thumbnail(site: SiteImages, row: int) -> str:
     if (pixels := site.pixels(row, (SIDE, SIDE, 3))) is None:
         return ""
-    Image.fromarray(np.asarray(pixels)).save(jpeg := io.BytesIO(), "JPEG", quality=80)
+    jpeg = io.BytesIO()
+    Image.fromarray(np.asarray(pixels)).save(jpeg, "JPEG", quality=80)
     return f"data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}"

@@ -217,7 +217,5 @@ class StoredModel:
         return self._outputs(*embed(self.pipeline.network, inputs.to(self.device)))
 
     def _outputs(self, features: Tensor, logits: Tensor) -> Outputs:
-        centres, scores = self.pipeline.centres, self.classifier(features, logits)
-        parts = self.pipeline.parts
-        far = torch.zeros(len(scores)) if centres is None else distance(features, centres, parts)
-        return Outputs(features.cpu(), scores.cpu(), far.cpu())
+        scores = self.classifier(features, logits)
+        return Outputs.of(features, scores, self.pipeline.centres, self.pipeline.parts)

@@ -37,3 +37,8 @@ def listing(items: Iterable[str], most: int = 12) -> str:
     names = list(items)
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
+
+
+def counted(number: int, noun: str) -> str:
+    """Return `1 core` or `2 cores`."""
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"

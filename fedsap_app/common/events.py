@@ -143,7 +143,7 @@ def warn(text: str) -> None:
     say(f"Warning: {text}", logging.WARNING)
 
 
-class Pace:
+class ProgressMeter:
     """Call it with 0 when the step begins."""
 
     def __init__(self, step: str, things: str, place: str = "") -> None:
@@ -156,9 +156,9 @@ class Pace:
             self.started = self.told = now
             return
         left = timedelta(seconds=round((now - self.started) * (total - done) / done))
-        detail = (
-            f"{self.place}: " * bool(self.place) + f"{done} of {total} {self.things}, {left} left"
-        )
+        detail = f"{done} of {total} {self.things}, {left} left"
+        if self.place:
+            detail = f"{self.place}: {detail}"
         text = ""
         if now - self.told >= LINE_SECONDS:
             self.told, text = now, f"{self.step}{' at' if self.place else ':'} {detail}."

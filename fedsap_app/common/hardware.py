@@ -15,6 +15,8 @@ from pathlib import Path
 
 import psutil
 
+from fedsap_app.common.errors import counted
+
 WORKERS_PER_GPU = 4
 STACKS_ANYWHERE = 2  # In a round, where `threads` is set: the numbers must not depend on the cores.
 MOST_THREADS = 8  # Small batches keep no more busy.
@@ -125,7 +127,8 @@ def cuda_remedy(gpu: Gpu | None, build: str | None) -> str:
         return "No build of this PyTorch supports a card before Maxwell. Set device=cpu."
     if is_13 and 0 < capability < 7.5:
         return f"Its CUDA {build} build needs a Turing card or newer. For this one, run: {older}"
-    if 0 < driver < (least := 580 if is_13 else 525):
+    least = 580 if is_13 else 525
+    if 0 < driver < least:
         other = f", or run: {older}" if driver >= 525 and capability < BLACKWELL else "."
         return f"Its CUDA {build} build needs driver {least}, not {driver}. Install that{other}"
     if not is_13 and capability >= BLACKWELL:
@@ -173,9 +176,6 @@ class Workers:
         )
 
     def explain(self) -> str:
-        cores, gpus = count_cores(), self.gpus
-        sharing = f", sharing {gpus} GPU{'s' * (gpus > 1)}" if gpus else ""
-        return (
-            f"workers={self.count} and threads={self.threads}{sharing}, on {cores} "
-            f"core{'s' * (cores > 1)} and {total_memory() / 1e9:.0f} GB"
-        )
+        sharing = f", sharing {counted(self.gpus, 'GPU')}" if self.gpus else ""
+        machine = f"{counted(count_cores(), 'core')} and {total_memory() / 1e9:.0f} GB"
+        return f"workers={self.count} and threads={self.threads}{sharing}, on {machine}"

@@ -28,7 +28,9 @@ def proxy_variables(environment: Mapping[str, str], *addresses: str) -> dict[str
     names = [name.strip().strip("[]") for name in given.split(",")]
     names = [name for name in names if name and not re.fullmatch(r"[\w:]*:\w*:\w*/\d+", name)]
     names = [*dict.fromkeys([*names, "localhost", "127.0.0.1", "::1", *filter(is_loopback, hosts)])]
-    known = ["http", "https", *["socks5", "socks5h"] * bool(find_spec("socksio"))]
+    known = ["http", "https"]
+    if find_spec("socksio"):
+        known += ["socks5", "socks5h"]
     unusable = {
         name: ""
         for name, value in environment.items()

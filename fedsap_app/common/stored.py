@@ -14,7 +14,9 @@ from fedsap_app.common.files import check_format
 
 Kind = TypeVar("Kind")
 RESTORE = "Restore it from a copy, or start a new run."
-UNSEALED = "0" * 64  # The `checksum` in a safetensors file's metadata, until `sealed` fills it in.
+BLANK_CHECKSUM = (
+    "0" * 64
+)  # The `checksum` in a safetensors file's metadata, until `with_checksum` fills it in.
 
 
 def damaged(path: Path, remedy: str) -> InputError:
@@ -40,13 +42,15 @@ def _adapter(kind: Any) -> TypeAdapter[Any]:
     return TypeAdapter(kind)
 
 
-def sealed(content: bytes) -> tuple[bytes, memoryview]:
-    """A safetensors file that holds its own SHA-256, as taken with `UNSEALED` in that place.
+def with_checksum(content: bytes) -> tuple[bytes, memoryview]:
+    """A safetensors file that holds its own SHA-256, as taken with `BLANK_CHECKSUM` in that place.
 
     It comes as the header and the rest, since copying a model costs as much as its checksum.
     """
     digest, end = hashlib.sha256(content).hexdigest(), _header_end(content)
-    return content[:end].replace(_field(UNSEALED), _field(digest), 1), memoryview(content)[end:]
+    return content[:end].replace(_field(BLANK_CHECKSUM), _field(digest), 1), memoryview(content)[
+        end:
+    ]
 
 
 def check_tensor_file(path: Path, metadata: dict[str, str], needs_checksum: bool = True) -> None:
@@ -56,7 +60,9 @@ def check_tensor_file(path: Path, metadata: dict[str, str], needs_checksum: bool
     if checksum := metadata.get("checksum"):
         with path.open("rb") as file:
             header = file.read(_header_end(file.peek(8)))
-            start = partial(hashlib.sha256, header.replace(_field(checksum), _field(UNSEALED), 1))
+            start = partial(
+                hashlib.sha256, header.replace(_field(checksum), _field(BLANK_CHECKSUM), 1)
+            )
             if hashlib.file_digest(file, start).hexdigest() != checksum:
                 raise damaged(path, RESTORE)
 

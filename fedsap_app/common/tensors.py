@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.files import format_stamp, write_secret
-from fedsap_app.common.stored import UNSEALED, check_tensor_file, sealed
+from fedsap_app.common.stored import BLANK_CHECKSUM, check_tensor_file, with_checksum
 
 Tensors = dict[str, Tensor]
 CPU = torch.device("cpu")
@@ -50,7 +50,8 @@ Summed = TypeVar("Summed", bound=Record)
 
 def total(records: Iterable[Summed]) -> Summed:
     """The sum of one or more records, tensor by tensor."""
-    first = next(records := iter(records))
+    records = iter(records)
+    first = next(records)
     sums = first.tensors()
     for record in records:
         sums = {name: sums[name] + tensor for name, tensor in record.tensors().items()}
@@ -84,8 +85,10 @@ def save_tensors(
         name: tensor.detach().clone(memory_format=torch.contiguous_format)
         for name, tensor in moved(tensors, CPU).items()
     }
-    content = save(packed, format_stamp() | metadata | ({"checksum": UNSEALED} if seal else {}))
-    write_secret(path, *(sealed(content) if seal else [content]), durable=durable)
+    content = save(
+        packed, format_stamp() | metadata | ({"checksum": BLANK_CHECKSUM} if seal else {})
+    )
+    write_secret(path, *(with_checksum(content) if seal else [content]), durable=durable)
 
 
 def load_tensors(path: Path, needs_checksum: bool = True) -> Tensors:

@@ -19,7 +19,7 @@ from fedsap_app.common.errors import suggest
 from fedsap_app.config.layout import check_layout
 from fedsap_app.config.plugins import is_import_path
 from fedsap_app.config.registry import DEFAULT
-from fedsap_app.config.section import Channels, Names, Section, Window, spelt
+from fedsap_app.config.section import Channels, Names, Section, Window, matches
 
 ARCHITECTURES = ("cnn-bn", "cnn", "cnn-wide", "lenet", "resnet18")
 PRETRAINED_PREFIXES = ("timm/", "hf/")
@@ -28,11 +28,11 @@ MAX_CLIENTS = 10_000
 
 Augmentation = Literal["none", "shift", "flip-shift"]
 Device = Literal["auto", "cpu", "cuda"]
-Address = Annotated[str, spelt("ray-address", r"[\w.\[\]:-]+:[0-9]+", "HOST:PORT")]
+Address = Annotated[str, matches("ray-address", r"[\w.\[\]:-]+:[0-9]+", "HOST:PORT")]
 Blocks = Annotated[
     str,
     BeforeValidator(str),
-    spelt("model.tuned-blocks", "all|[1-9][0-9]{0,2}", "a number, or all"),
+    matches("model.tuned-blocks", "all|[1-9][0-9]{0,2}", "a number, or all"),
 ]
 TaskName = Literal["single-label", "multi-label"]
 Layout = Annotated[str, AfterValidator(check_layout)]
@@ -44,7 +44,7 @@ class PrivacySettings(Section):
     """The server sees only the total of the uploads. Unless it is set, it is on for real sites
     wherever the method allows."""
     whole_matrix: bool = False
-    """`fedlda` and `fedsap-tuned` send their whole matrix in place of its outline."""
+    """`fedlda` and `fedsap-tuned` send their whole matrix in place of a low-rank one."""
     epsilon: float | None = Field(None, ge=0.001, le=10**6)
     """The ε of differential privacy, for each patient or image."""
     delta: float = Field(1e-5, ge=1e-15, le=0.01)
@@ -53,8 +53,12 @@ class PrivacySettings(Section):
     """Simulated clients share the noise inside a secure sum. Real sites go by their policies."""
 
     @property
+    def is_noisy(self) -> bool:
+        return self.epsilon is not None
+
+    @property
     def is_on(self) -> bool:
-        return bool(self.secure_sum) or self.epsilon is not None
+        return bool(self.secure_sum) or self.is_noisy
 
 
 class TargetSettings(Section):

@@ -126,7 +126,7 @@ class Settings(_WithOptions):
                 f"method={self.method} cannot do data.task=multi-label. These can: "
                 f"{methods_with('multi_label')}."
             )
-        if is_multi_label and self.privacy.epsilon is not None:
+        if is_multi_label and self.privacy.is_noisy:
             raise InputError(
                 "privacy.epsilon does not cover data.task=multi-label, where an image adds to "
                 "several sums. Remove it, or make a single-label run for each label."
@@ -224,6 +224,11 @@ class Settings(_WithOptions):
         return [name for name in self.plugins if only_in_this_process(name)]
 
     @property
+    def share_minimum(self) -> int:
+        """The fewest groups behind a shared statistic. Noise hides a rare class without one."""
+        return 1 if self.privacy.epsilon else self.data.share_minimum
+
+    @property
     def num_threads(self) -> int:
         return self.threads or 1
 
@@ -232,7 +237,7 @@ class Settings(_WithOptions):
         if self.rounds:
             return self.rounds
         if traits_of(self.method).closed_form:
-            return 1 + PART_ROUNDS * self.reads_patches
+            return 1 + PART_ROUNDS if self.reads_patches else 1
         return 1 if self.reads_patches else DEFAULT_ROUNDS
 
     @property

@@ -61,7 +61,7 @@ class MethodOptions(Section):
 GROUPS: dict[str, type[MethodOptions]] = {}
 
 
-def spelt(key: str, pattern: str, advice: str) -> AfterValidator:
+def matches(key: str, pattern: str, advice: str) -> AfterValidator:
     def check(value: str) -> str:
         if not re.fullmatch(pattern, value):
             raise ValueError(f"{key}={value} is not valid. Write {advice}.")

@@ -50,7 +50,7 @@ PREFIXES = [
 SINGLE_FIELDS = [*(NamePart(start, start + 1) for start in range(1, 5)), NamePart(-1, None)]
 
 
-class Finding(NamedTuple):
+class NameGroups(NamedTuple):
     names: list[str]  # Each file's group, or an empty string.
     is_certain: bool
 
@@ -84,10 +84,12 @@ def names_repeat(paths: Sequence[PurePath]) -> bool:
     return False
 
 
-def find_name_groups(paths: Sequence[str], cells: Sequence[Cell], looks: Looks) -> Finding | None:
+def find_name_groups(
+    paths: Sequence[str], cells: Sequence[Cell], looks: Looks
+) -> NameGroups | None:
     """The widest groups that the paths mark, if they mark any."""
     if names := _folders_of_people(paths, cells) or _names_shared_by_sites(paths, cells):
-        return Finding(names, True)
+        return NameGroups(names, True)
     names, rows = [""] * len(paths), list(range(len(paths)))
     for _ in range(MOST_SCHEMES):  # Files from several origins are named in several ways.
         sample = np.array(rows)[_sample([paths[row] for row in rows])]
@@ -98,16 +100,16 @@ def find_name_groups(paths: Sequence[str], cells: Sequence[Cell], looks: Looks) 
             break
         if not verdict.is_certain:
             return (
-                Finding(names, True)
+                NameGroups(names, True)
                 if any(names)
-                else Finding([*map(verdict.part.of, paths)], False)
+                else NameGroups([*map(verdict.part.of, paths)], False)
             )
         for row in rows:
             names[row] = verdict.name_of(paths[row])
         rows = [row for row in rows if not names[row]]
         if not rows:
             break
-    return Finding(names, True) if any(names) else None
+    return NameGroups(names, True) if any(names) else None
 
 
 def _folders_of_people(paths: Sequence[str], cells: Sequence[Cell]) -> list[str]:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from fedsap_app.data.cache import cache_root
 from fedsap_app.data.marks import NOT_KNOWN, Marks
-from fedsap_app.data.window import Rendering, spelt
+from fedsap_app.data.window import Rendering, as_text
 
 Indices = NDArray[np.intp]
 Flags = NDArray[np.bool_]
@@ -111,7 +111,7 @@ class ImageTable:
         """Some sentences on how the source was read."""
         sentences = [self.layout, self.grouping]
         if window := self.rendering.window:
-            sentences.append(f"Images of over 8 bits get data.window={spelt(window)}.")
+            sentences.append(f"Images of over 8 bits get data.window={as_text(window)}.")
         return " ".join(filter(None, sentences))
 
     def to_json(self) -> str:

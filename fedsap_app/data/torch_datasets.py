@@ -46,7 +46,8 @@ def save_datasets(
             for index, item in enumerate(_items(dataset)):
                 try:
                     image, label = _pixels(item[0]), _label(item[1], names)
-                    if image.shape != (shape := shape or image.shape):
+                    shape = shape or image.shape
+                    if image.shape != shape:
                         raise ValueError(f"it is {image.shape}, not {shape}; resize all alike")
                 except (ValueError, TypeError, LookupError) as error:
                     raise InputError(

@@ -65,7 +65,7 @@ def levels(values: Range, window: Range) -> float:
     return float(255 * (high - low) / (window[1] - window[0]))
 
 
-def spelt(window: Range) -> str:
+def as_text(window: Range) -> str:
     return "{:g},{:g}".format(*window)
 
 

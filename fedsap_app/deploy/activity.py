@@ -37,17 +37,14 @@ class Activity(BaseModel):
         return cls()
 
     def __str__(self) -> str:
-        step = (
-            self.step
-            if self.is_working or self.step in (FINISHED, FAILED)
-            else f"waiting for the server, after {self.step}"
-        )
-        left = self.rounds_left * (self.round_seconds or 0)
-        detail = (
-            self.detail
-            or f"the rounds will take about {timedelta(seconds=round(left))} more" * bool(left)
-        )
-        return f"{step}; {detail}" if detail else step
+        step = self.step
+        if not (self.is_working or step in (FINISHED, FAILED)):
+            step = f"waiting for the server, after {step}"
+        if self.detail:
+            return f"{step}; {self.detail}"
+        if left := self.rounds_left * (self.round_seconds or 0):
+            return f"{step}; the rounds will take about {timedelta(seconds=round(left))} more"
+        return step
 
 
 def log_line(text: str) -> None:
@@ -55,7 +52,7 @@ def log_line(text: str) -> None:
         print(f"{datetime.now().astimezone():%F %T}  {printable(line)}", flush=True)
 
 
-class Pulse:
+class Heartbeat:
     """In the worker: touches a file, for as long as what it is doing has time left."""
 
     def __init__(self, path: Path) -> None:
@@ -74,7 +71,7 @@ class Pulse:
 
 
 @dataclass
-class Watch:
+class Watchdog:
     """In the supervisor. It times the file's changes itself, since a clock can be set."""
 
     path: Path

@@ -73,7 +73,9 @@ def check_expiry(certificates: Iterable[x509.Certificate], renew: str) -> Findin
         return Finding(
             "certificate", f"It expired on {end:%F}, and today is {now:%F}.", renew, True
         )
-    return Finding("certificate", f"Valid until {end:%F}.", renew * (end - now < RENEW_WITHIN))
+    return Finding(
+        "certificate", f"Valid until {end:%F}.", renew if end - now < RENEW_WITHIN else ""
+    )
 
 
 def check_disk(path: Path) -> Finding:
@@ -82,5 +84,5 @@ def check_disk(path: Path) -> Finding:
     if not (existing.is_dir() and os.access(existing, os.W_OK)):
         return Finding("disk", f"Cannot write in {existing}.", "Give this user that folder.", True)
     free = shutil.disk_usage(existing).free
-    remedy = "Free some space: old runs and models can go." * (free < LOW_DISK_BYTES)
+    remedy = "Free some space: old runs and models can go." if free < LOW_DISK_BYTES else ""
     return Finding("disk", f"{free / 1e9:.1f} GB free for {path}.", remedy)

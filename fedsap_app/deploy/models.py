@@ -39,7 +39,7 @@ def _lines(history: ModelHistory) -> list[str]:
             facts = [str(card.round), str(len(nameable_classes(history.folder(model.number))))]
         except InputError:
             facts = ["-"] * 2
-        number = f"{model.number}{' (in use)' * (model == in_use)}"
+        number = f"{model.number} (in use)" if model == in_use else str(model.number)
         rows.append([number, f"{model.time:%F %H:%M}", model.experiment, *facts])
     notes = [f"Model {m.number}: {m.comparison}" for m in history.models if m.comparison]
     notes.append(

@@ -41,7 +41,7 @@ class Recorder:
         if self.now.run != task.experiment:
             self.now = Activity(run=task.experiment, method=task.settings.method)
         now, rounds = self.now, task.settings.num_rounds
-        now.step, self.is_noisy = ENROLLING, task.settings.privacy.epsilon is not None
+        now.step, self.is_noisy = ENROLLING, task.settings.privacy.is_noisy
         if isinstance(task, Task):
             now.step = "writing its model" if task.closing else "scoring"
             now.rounds_left = max(rounds - task.round + 1, 0)

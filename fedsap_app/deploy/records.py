@@ -14,7 +14,7 @@ from fedsap_app.config.loading import as_keys
 from fedsap_app.config.schema import Settings
 from fedsap_app.deploy import layout
 from fedsap_app.privacy.policy import Policy
-from fedsap_app.privacy.records import LOG, Entry, read_log
+from fedsap_app.privacy.records import LOG, AuditEntry, read_log
 from fedsap_app.results.migrations.sites import audit_folders
 
 SHOWN_ARRAYS = 8
@@ -32,7 +32,8 @@ def audit_lines(folder: Path, as_json: bool) -> Iterator[str]:
     for records in places:
         yield from _lines(records, as_json)
     if not as_json:
-        yield from () if any((at / LOG).exists() for at in places) else ["The log has no entries."]
+        if not any((place / LOG).exists() for place in places):
+            yield "The log has no entries."
         yield from _spending(folder / layout.RECORDS, site.policy)
 
 
@@ -47,18 +48,20 @@ def _lines(records: Path, as_json: bool) -> Iterator[str]:
                 entry.model_dump(mode="json") | {"settings": _settings(records, entry)}
             )
         else:
-            if heading != (heading := (entry.experiment, entry.code, entry.settings)):
+            run = entry.experiment, entry.code, entry.settings
+            if run != heading:
+                heading = run
                 yield from map(printable, _heading(records, entry))
             yield from map(printable, _reply(entry))
 
 
-def _settings(records: Path, entry: Entry) -> dict[str, object] | None:
+def _settings(records: Path, entry: AuditEntry) -> dict[str, object] | None:
     if entry.settings is None:
         return None
     return read_stored(records / entry.settings, dict[str, object], "Restore it from a copy.")
 
 
-def _heading(records: Path, entry: Entry) -> list[str]:
+def _heading(records: Path, entry: AuditEntry) -> list[str]:
     lines = ["", f"Run {entry.experiment}, code {entry.code}"]
     if entry.settings:
         try:
@@ -78,7 +81,7 @@ def _word(value: object) -> str:
     return ",".join(map(str, value)) if isinstance(value, list) else str(value)
 
 
-def _reply(entry: Entry) -> Iterator[str]:
+def _reply(entry: AuditEntry) -> Iterator[str]:
     when = f"round {entry.round}, " if entry.round else ""
     size = decimal(len(entry.text.encode()))
     yield f"  {entry.time:%F %T} UTC  {when}{KINDS.get(entry.kind, entry.kind)}, {size} of text"

@@ -9,7 +9,7 @@ from fedsap_app.common.errors import InputError, suggest
 from fedsap_app.common.names import KEY_FILES, REMOVED_KEYS, fold, tidy
 from fedsap_app.deploy import layout
 from fedsap_app.results.folder import RunFolder
-from fedsap_app.results.location import RunLocation
+from fedsap_app.results.location import RunStatus
 from fedsap_app.results.progress import Progress
 
 
@@ -23,7 +23,8 @@ def remove_site(server: Path, name: str) -> Iterator[str]:
     known = {tidy(path.stem) for path in files} | {n for _, p in runs for n in p.members}
     if not (found := [each for each in known if fold(each) == fold(name)]):
         raise InputError(f"{server} has no site named {name}. {suggest(name, sorted(known))}")
-    marker = server / REMOVED_KEYS / f"{(name := found[0])}.pub"
+    name = found[0]
+    marker = server / REMOVED_KEYS / f"{name}.pub"
     marker.parent.mkdir(exist_ok=True)
     marker.touch()  # Its key may have been deleted by hand.
     for path in server.glob(f"{layout.PUBLIC_KEYS}/{KEY_FILES}"):
@@ -51,7 +52,7 @@ def remove_site(server: Path, name: str) -> Iterator[str]:
 
 
 def _runs(server: Path) -> list[tuple[RunFolder, Progress]]:
-    folders = {Path(note.folder) for note in RunLocation.all(server)}
+    folders = {Path(note.folder) for note in RunStatus.all(server) if note.folder}
     for pattern in "*", "*/*":
         folders |= {path.parent for path in server.glob(f"{pattern}/checkpoint.safetensors")}
     runs = []

@@ -110,10 +110,10 @@ def _check_clock() -> Finding:
     state = ""
     if shutil.which(command[0]):
         state = subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()
-    text = f"It shows {datetime.now(UTC):%F %T} UTC" + (
-        ", and nothing keeps it right." if state == "no" else "."
-    )
-    return Finding("clock", text, SET_CLOCK * (state == "no"))
+    text = f"It shows {datetime.now(UTC):%F %T} UTC"
+    if state == "no":
+        return Finding("clock", f"{text}, and nothing keeps it right.", SET_CLOCK)
+    return Finding("clock", f"{text}.")
 
 
 def _check_keys(folder: Path) -> Finding:

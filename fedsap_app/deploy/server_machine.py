@@ -34,7 +34,7 @@ from fedsap_app.federation.flower.control import (
     Unanswered,
 )
 from fedsap_app.federation.flower.environments import flower_environment
-from fedsap_app.results.location import RunLocation
+from fedsap_app.results.location import RunStatus
 
 UNREGISTERED = "unregistered"
 MISSING_SECONDS = 60.0
@@ -99,7 +99,7 @@ class ServerApps:
         self.path, self.open = folder / layout.ATTEMPTS, set[int]()
         with suppress(InputError):
             self.open = read_stored(self.path, set[int], "")
-        self.restarts: dict[tuple[int, int], int] = {}  # By run and round.
+        self.restarts: dict[tuple[int, int | None], int] = {}  # By run and round.
         self.start_after = 0.0
 
     def tend(self) -> None:
@@ -142,8 +142,8 @@ class ServerApps:
     def _carry_on(self, attempt: Attempt) -> int:
         note = None
         with suppress(InputError):
-            note = RunLocation.read(self.folder, attempt.first)
-        place = attempt.first, note.round if note else 0
+            note = RunStatus.read(self.folder, attempt.first)
+        place = attempt.first, note.round if note else None
         self.restarts[place] = self.restarts.get(place, 0) + 1
         if (over := self.restarts[place] - PROMPT_RESTARTS) > 0:
             self.start_after = time.monotonic() + min(2 ** min(over, 10), LONGEST_PAUSE)

@@ -34,7 +34,7 @@ from fedsap_app.deploy.findings import (
 )
 from fedsap_app.deploy.layout import SiteSettings
 from fedsap_app.federation.flower.environments import applied, flower_environment
-from fedsap_app.federation.flower.key_check import BAD_TIME, KNOWN_KEY, UNKNOWN_KEY, knock
+from fedsap_app.federation.flower.key_check import BAD_TIME, KNOWN_KEY, UNKNOWN_KEY, try_key
 from fedsap_app.privacy.policy import ANY
 
 AHEAD_SECONDS, BEHIND_SECONDS = 5, 305  # What Flower allows a node's clock.
@@ -90,10 +90,10 @@ def check_link(folder: Path, site: SiteSettings, starting: bool) -> Iterator[Fin
         yield from faults
         return
     try:
-        response, certificate = _knock(folder, site, key)
+        response, certificate = _try_key_file(folder, site, key)
         if (
             renewed.exists()
-            and (other := _knock(folder, site, renewed)[0]).status_code == KNOWN_KEY
+            and (other := _try_key_file(folder, site, renewed)[0]).status_code == KNOWN_KEY
         ):
             response = other
             if starting:
@@ -128,7 +128,7 @@ def check_link(folder: Path, site: SiteSettings, starting: bool) -> Iterator[Fin
         yield Finding("key", "The server knows it.")
 
 
-def _knock(
+def _try_key_file(
     folder: Path, site: SiteSettings, key_file: Path
 ) -> tuple[httpx.Response, x509.Certificate | None]:
     try:
@@ -138,7 +138,9 @@ def _knock(
     except (ValueError, TypeError, UnsupportedAlgorithm):
         raise InputError(f"{key_file} is not a site's key.") from None
     with applied(site_environment(site)):
-        return knock(site.server, key, ssl.create_default_context(cafile=folder / layout.AUTHORITY))
+        return try_key(
+            site.server, key, ssl.create_default_context(cafile=folder / layout.AUTHORITY)
+        )
 
 
 def _explain(error: Exception, folder: Path, site: SiteSettings) -> Finding:

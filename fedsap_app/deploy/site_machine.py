@@ -12,7 +12,7 @@ from fedsap_app.common.files import private_folder, write_secret
 from fedsap_app.common.network import free_port
 from fedsap_app.config.keys import OwnData
 from fedsap_app.deploy import layout
-from fedsap_app.deploy.activity import Watch
+from fedsap_app.deploy.activity import Watchdog
 from fedsap_app.deploy.findings import report
 from fedsap_app.deploy.layout import SiteSettings
 from fedsap_app.deploy.site_checks import check_link, check_site, site_environment
@@ -29,7 +29,7 @@ def run_site(folder: Path, site: SiteSettings, stopping: threading.Event) -> Non
         private_folder(private)
     write_secret(folder / layout.WORKER_SECRET, secrets.token_hex(32).encode())
     write_secret(folder / layout.PLACES, json.dumps({"state": str(state)}).encode())
-    watch = Watch(folder / layout.PULSE)
+    watch = Watchdog(folder / layout.HEARTBEAT)
     print(f"Site {site.site} serves {data}. Its model will be in {state / 'latest'}", flush=True)
     node, worker = site_programs(folder, site, device)
 
@@ -38,9 +38,13 @@ def run_site(folder: Path, site: SiteSettings, stopping: threading.Event) -> Non
             print("The worker is frozen, or far past the server's deadline.", flush=True)
             worker.process.kill()
         # A worker ends with status 0 to give its memory back, and then owes no reply.
-        failed = [(p, status) for p in (node, worker) if (status := p.reap()) is not None]
-        if failed := [(program, status) for program, status in failed if status or program is node]:
-            tell_of_end(*failed[0])
+        node_status = node.reap()
+        worker_status = worker.reap()
+        if node_status is not None:
+            tell_of_end(node, node_status)
+        elif worker_status:
+            tell_of_end(worker, worker_status)
+        if node_status is not None or worker_status:
             node.stop(0)
             worker.stop(0)
             # The server's clock or certificate may be mended, and then no site should need a start.
@@ -57,7 +61,7 @@ def run_site(folder: Path, site: SiteSettings, stopping: threading.Event) -> Non
     finally:
         worker.stop(1)
         node.stop()
-        (folder / layout.PULSE).unlink(missing_ok=True)
+        (folder / layout.HEARTBEAT).unlink(missing_ok=True)
 
 
 def site_programs(folder: Path, site: SiteSettings, device: str) -> tuple[Program, Program]:

@@ -36,14 +36,8 @@ class SiteStatus(BaseModel):
     model: ModelInUse | None
 
     def lines(self) -> Iterator[str]:
-        rows = [
-            (
-                "Site",
-                f"{self.site} is running"
-                if self.is_running
-                else f"{self.site} is stopped. Run its start.sh.",
-            )
-        ]
+        state = "running" if self.is_running else "stopped. Run its start.sh."
+        rows = [("Site", f"{self.site} is {state}")]
         rows += [
             ("Server", fault)
             for fault in self.faults or [f"{self.server} answers, and knows this site"]
@@ -75,15 +69,17 @@ def _about(model: ModelInUse) -> Iterator[tuple[str, str]]:
             ("Specificity", "specificity"),
             ("AUROC", "auroc"),
         ):
-            yield from [(title, tested.text(measure))] * (getattr(tested, measure) is not None)
-        yield from [("Gain", f"{scores.gain} points over training alone")] * bool(scores.gain)
+            if getattr(tested, measure) is not None:
+                yield title, tested.text(measure)
+        if scores.gain:
+            yield "Gain", f"{scores.gain} points over training alone"
     yield from (("Warning", text) for text in model.warnings)
 
 
 def read_site_status(folder: Path, changes: dict[str, str]) -> SiteStatus:
     site = layout.read_site(folder, layout.started_with(folder) | changes)
-    pulse, activity = folder / layout.PULSE, Activity.read(folder)
-    is_running = pulse.exists() and time.time() - pulse.stat().st_mtime < SILENT_SECONDS
+    heartbeat, activity = folder / layout.HEARTBEAT, Activity.read(folder)
+    is_running = heartbeat.exists() and time.time() - heartbeat.stat().st_mtime < SILENT_SECONDS
     activity.is_working &= is_running
     return SiteStatus(
         site=site.site,

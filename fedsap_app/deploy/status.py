@@ -19,12 +19,12 @@ from fedsap_app.deploy.credentials import as_flower_has_it
 from fedsap_app.deploy.layout import ServerSettings, read_settings
 from fedsap_app.federation.flower.control import Attempt, Control, Declined, Unanswered
 from fedsap_app.results.folder import RunFolder
-from fedsap_app.results.location import RunLocation
+from fedsap_app.results.location import RunStatus
 
 HEARTBEAT_SECONDS = 40.0  # Flower's are about 30 apart.
 
 
-class SiteStatus(BaseModel):
+class NodeStatus(BaseModel):
     name: str
     online: bool
     device: str | None  # Both as of its last connection.
@@ -32,19 +32,9 @@ class SiteStatus(BaseModel):
     encoded: int | None = None  # In percent, while it prepares its images and may say so.
 
 
-class RunStatus(BaseModel):
-    id: str
-    status: str
-    folder: str | None = None
-    round: int | None = None  # The last one completed.
-    rounds: int | None = None
-    stage: str | None = None
-    waiting_for: list[str] = []
-
-
 class Status(BaseModel):
     version: str
-    sites: list[SiteStatus]
+    sites: list[NodeStatus]
     runs: list[RunStatus]  # Those under way, or else the last.
 
     def lines(self) -> Iterator[str]:
@@ -68,7 +58,8 @@ class Status(BaseModel):
             yield printable(f"Run {run.folder or run.id}: {run.status}{done}.")
             if run.waiting_for:
                 yield printable(f"In {run.stage}, it waits for {listing(run.waiting_for)}.")
-        yield from () if self.runs else ["There has been no run."]
+        if not self.runs:
+            yield "There has been no run."
 
 
 def read_status(folder: Path) -> Status:
@@ -85,7 +76,7 @@ def read_status(folder: Path) -> Status:
         when, percent = encoding.get(b64encode(key).decode(), ["0", "0"])
         encoded = int(percent) if time.time() - float(when) < HEARTBEAT_SECONDS else None
         sites.append(
-            SiteStatus(
+            NodeStatus(
                 name=tidy(path.stem),
                 online=key in online,
                 device=device,
@@ -130,7 +121,8 @@ def stop_runs(folder: Path) -> Iterator[str]:
             f"Stopped after round {progress.round if progress else 0}. Continue with: "
             f"fedsap resume {shlex.quote(run.folder)} --superlink {layout.CONNECTION}"
         )
-    yield from () if stopped else ["No run is under way."]
+    if not stopped:
+        yield "No run is under way."
 
 
 def _looked_after(folder: Path) -> set[int]:
@@ -139,12 +131,15 @@ def _looked_after(folder: Path) -> set[int]:
 
 
 def _describe(folder: Path, attempt: Attempt) -> RunStatus:
-    known: dict[str, object] = {"id": str(attempt.id), "status": attempt.status}
+    run = RunStatus()
     with suppress(InputError):
-        if note := RunLocation.read(folder, attempt.first):
-            is_running = attempt.status == "running"
-            known |= note.model_dump(exclude=None if is_running else {"stage", "waiting_for"})
-    return RunStatus.model_validate(known)
+        run = RunStatus.read(folder, attempt.first) or run
+    run.id = str(attempt.id)
+    run.status = attempt.status
+    if attempt.status != "running":
+        run.stage = None
+        run.waiting_for = []
+    return run
 
 
 def _control(folder: Path) -> Control:

@@ -103,9 +103,10 @@ def supervise(tend: Callable[[], None], watched: Sequence[Path], stopping: threa
     before = contents()
     tend()
     while not stopping.wait(TICK_SECONDS):
-        if (now := contents()) != before:
-            while not stopping.wait(1) and now != (now := contents()):  # Until all are written.
-                pass
+        if contents() != before:
+            while contents() != before and not stopping.is_set():  # Until all are written.
+                before = contents()
+                stopping.wait(1)
             print("This machine's settings or keys have changed. Starting anew.", flush=True)
             return
         tend()

@@ -19,7 +19,7 @@ from fedsap_app.common.code import CLIENT_APP, code_hash, load_app
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.network import is_listening
 from fedsap_app.deploy import layout
-from fedsap_app.deploy.activity import Pulse
+from fedsap_app.deploy.activity import Heartbeat
 from fedsap_app.deploy.bundles import Bundle
 from fedsap_app.deploy.recorder import Recorder
 from fedsap_app.federation.flower.node_tasks import App, NodeTasks, poll_sooner
@@ -66,13 +66,13 @@ class CodeGate:
         return Problem(text, bad_input=True).reply_to(message)
 
     def _log(self, bundle: Bundle, kind: str, text: str) -> None:
-        entry = records.Entry(experiment="unknown", code=bundle.digest, kind=kind, text=text)
+        entry = records.AuditEntry(experiment="unknown", code=bundle.digest, kind=kind, text=text)
         records.append(self.records, entry)
 
 
 def main(port: str, site: str, folder: str, approved: str) -> None:
     code_hash()  # That of the code in memory, whatever is installed later.
-    pulse = Pulse(Path(folder) / layout.PULSE)
+    heartbeat = Heartbeat(Path(folder) / layout.HEARTBEAT)
     gate = CodeGate(site, Path(folder) / layout.RECORDS, approved.split(","))
     recorder = Recorder(Path(folder), layout.read_site(Path(folder)).policy.progress)
     poll_sooner()
@@ -82,7 +82,7 @@ def main(port: str, site: str, folder: str, approved: str) -> None:
     def answer(
         message: Message, context: Context, bundle: bytes, install: Callable[[], App]
     ) -> Message:
-        pulse.allow(message.metadata.ttl + HANDOVER_SECONDS)
+        heartbeat.allow(message.metadata.ttl + HANDOVER_SECONDS)
         with recorder.answering(message) as replies:
             try:
                 replies.append(gate.choose(bundle, install)(message, context))
@@ -90,13 +90,13 @@ def main(port: str, site: str, folder: str, approved: str) -> None:
                 logging.getLogger("flwr").exception("The ClientApp failed")
                 reason = f"it raised {type(error).__name__}. Its own log says more."
                 replies.append(failed_reply(message, reason))
-        pulse.allow(HANDOVER_SECONDS)
+        heartbeat.allow(HANDOVER_SECONDS)
         return replies[0]
 
     tasks = NodeTasks(int(port), (Path(folder) / layout.WORKER_SECRET).read_bytes())
     worked_at = None
     while not (worked_at and time.monotonic() - worked_at > IDLE_SECONDS):
-        pulse.allow(HANDOVER_SECONDS)
+        heartbeat.allow(HANDOVER_SECONDS)
         if (reply := tasks.answer_next(answer)) is None:
             time.sleep(
                 min(max((time.monotonic() - worked_at) / 20, 0.08), 0.5) if worked_at else 0.5

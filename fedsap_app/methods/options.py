@@ -11,11 +11,11 @@ from pydantic import (
     model_validator,
 )
 
-from fedsap_app.config.section import MethodOptions, spelt
+from fedsap_app.config.section import MethodOptions, matches
 from fedsap_app.prototypes.curriculum import USUAL_SHARES
 
 Layer = Annotated[
-    str, spelt("fedcmd.layer", r"fc[1-9][0-9]*|classifier", "fc1, fc2 and so on, or classifier")
+    str, matches("fedcmd.layer", r"fc[1-9][0-9]*|classifier", "fc1, fc2 and so on, or classifier")
 ]
 
 

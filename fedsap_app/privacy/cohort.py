@@ -101,5 +101,6 @@ def _about_sums(privacy: Mapping[str, Any]) -> list[str]:
     # Under noise no site says which classes it holds, so a lone one would go unnoticed.
     is_sure = seen.sites and not notes and not privacy.get("epsilon")
     claim = ": of the uploads, the server saw only totals." if is_sure else " were used."
-    pair = ["With two sites, each can work out the other's upload."] * (len(seen.sites) == 2)
-    return [f"Secure sums{claim}", *notes, *pair]
+    if len(seen.sites) == 2:
+        notes.append("With two sites, each can work out the other's upload.")
+    return [f"Secure sums{claim}", *notes]

@@ -68,9 +68,8 @@ class Keys:
                     f"it cannot tell that a mask key is {name}'s. Its owner must get {name}.pub "
                     "from that site, and put it in peers/."
                 )
-        if (
-            present := checked | {name: key.public for name, key in cohort.keys.items()}
-        ) != checked:
+        present = checked | {name: key.public for name, key in cohort.keys.items()}
+        if present != checked:
             write_atomically(record, json.dumps(present))
 
 
@@ -116,7 +115,10 @@ def masked(
             X25519PublicKey.from_public_bytes(bytes.fromhex(keys[other].public))
         )
         mask = _stream(_derived(secret, context), len(result))
-        (np.add if site < other else np.subtract)(result, mask, out=result)
+        if site < other:
+            result += mask
+        else:
+            result -= mask
     return torch.from_numpy(result.view(np.int64))
 
 

@@ -1,7 +1,7 @@
-"""A site's moments as they may leave it: with only the outline of their matrix.
+"""A site's moments as they may leave it: with a low-rank matrix in place of the whole one.
 
 The scatter of fewer images than dimensions spans exactly their features, so whoever can isolate it
-tests with certainty whether an image took part. The outline keeps the leading directions, as many
+tests with certainty whether an image took part. This keeps the leading directions, as many
 as the site has groups to spare, and spreads the rest evenly. It bounds nothing: only noise does.
 """
 
@@ -21,7 +21,7 @@ GROUPS_PER_DIRECTION = 20
 GROUPS_PER_PATCH_DIRECTION = 2
 
 
-def outline(moments: Moments, groups: int, explained: Tensor | None = None) -> Moments:
+def low_rank(moments: Moments, groups: int, explained: Tensor | None = None) -> Moments:
     """The counts, the sums and the total variance stay as they are.
 
     So does the part of the scatter that the labels have `explained`: by default, the class means'.
@@ -40,12 +40,12 @@ def leading(scatter: Tensor, directions: int) -> Tensor:
     values, vectors = torch.linalg.eigh(scatter)
     rest = len(values) - directions
     kept = torch.cat([values[:rest].mean().expand(rest), values[rest:]])
-    outlined: Tensor = vectors * kept @ vectors.T
-    return outlined
+    approximation: Tensor = vectors * kept @ vectors.T
+    return approximation
 
 
-def outline_of_patches(exact: TokenSums, of_means: TokenSums, groups: int) -> TokenSums:
-    """The sums with only an outline of the patches' scatter.
+def low_rank_patches(exact: TokenSums, of_means: TokenSums, groups: int) -> TokenSums:
+    """Return the sums with a low-rank approximation of the patches' scatter.
 
     `of_means` are the sums of the same images, each with its mean patch as its only one.
     The spread between images gives them away as that of features does. The spread within images
@@ -61,7 +61,7 @@ def shared_token_sums(learner: Learner, exact: TokenSums, of_means: TokenSums) -
     """What this site adds to the sums from which the part prototypes start."""
     if learner.settings.privacy.whole_matrix:
         return exact
-    return outline_of_patches(exact, of_means, _shared_groups(learner))
+    return low_rank_patches(exact, of_means, _shared_groups(learner))
 
 
 def shared_moments(learner: Learner, network: Network) -> Moments:
@@ -74,7 +74,7 @@ def shared_moments(learner: Learner, network: Network) -> Moments:
     exact = kind.of(features, labels, learner.num_classes)
     if privacy.whole_matrix:
         return exact
-    return outline(exact, _shared_groups(learner), kind.explained(features, labels))
+    return low_rank(exact, _shared_groups(learner), kind.explained(features, labels))
 
 
 def _shared_groups(learner: Learner) -> int:

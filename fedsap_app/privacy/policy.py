@@ -12,14 +12,16 @@ from fedsap_app.config.keys import ARCHITECTURES
 from fedsap_app.config.plugins import is_import_path
 from fedsap_app.config.registry import METHODS
 from fedsap_app.config.schema import Settings
-from fedsap_app.config.section import Names, Section, spelt
+from fedsap_app.config.section import Names, Section, matches
 from fedsap_app.config.traits import Traits
 
 PRESET_ENCODERS = ("hf/facebook/dinov2-small", "timm/resnet18.a1_in1k", "timm/resnet18.tv_in1k")
 ANY = "*"
 WIDEST_FEATURES = 512  # A dense layer with many more outputs passes on the map that it reads.
 USUAL_BUDGET = 8.0
-Digest = Annotated[str, spelt("policy.bundles", "[0-9a-f]{64}", "what `fedsap deploy hash` prints")]
+Digest = Annotated[
+    str, matches("policy.bundles", "[0-9a-f]{64}", "what `fedsap deploy hash` prints")
+]
 NO_CLASS = (
     "it sends only those class names that the run lists or its owner approved, and has none. Add "
     "data.classes=A,B,C."
@@ -60,7 +62,7 @@ class Policy(Section):
     single_uploads: bool = False
     """The server may see this site's upload outside a secure sum."""
     whole_matrix: bool = False
-    """The whole matrix of second moments may leave, in place of its outline."""
+    """The whole matrix of second moments may leave, in place of a low-rank one."""
     progress: bool = True
     """The operator may see what share of the images is encoded, except under `privacy.epsilon`."""
     share_minimum: PositiveInt = 3

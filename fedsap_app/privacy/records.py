@@ -27,7 +27,7 @@ class SentArray(BaseModel):
     sha256: str
 
 
-class Entry(BaseModel):
+class AuditEntry(BaseModel):
     format: int = FORMAT
     time: datetime = Field(default_factory=lambda: datetime.now(UTC))
     experiment: str
@@ -48,7 +48,7 @@ def keep_settings(folder: Path, settings: dict[str, Any]) -> str:
     return name
 
 
-def append(folder: Path, entry: Entry) -> None:
+def append(folder: Path, entry: AuditEntry) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / LOG).open("ab+") as file:
         file.seek(max(file.tell() - 1, 0))
@@ -58,11 +58,11 @@ def append(folder: Path, entry: Entry) -> None:
         os.fsync(file.fileno())
 
 
-def read_log(folder: Path) -> Iterator[Entry | None]:
+def read_log(folder: Path) -> Iterator[AuditEntry | None]:
     """None for a damaged line."""
     for line in (folder / LOG).read_bytes().splitlines() if (folder / LOG).exists() else ():
         try:
-            yield Entry.model_validate_json(line)
+            yield AuditEntry.model_validate_json(line)
         except ValueError:
             yield None
 

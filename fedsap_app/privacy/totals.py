@@ -33,10 +33,6 @@ class Totals:
     feature_dim: int = 0
     releases_matrix: bool = False  # Under noise.
 
-    @property
-    def is_noisy(self) -> bool:
-        return self.privacy.epsilon is not None
-
     def template(self) -> Tensors:
         """What arrives from each site."""
         if not self.privacy.secure_sum:
@@ -60,14 +56,14 @@ class Totals:
             tensors = pooled_upload(total | kept, like, pooling)
         else:
             tensors = {k: torch.stack([u[k] for u in uploads.values()]).sum(0) for k in like}
-        if self.is_noisy:
+        if self.privacy.is_noisy:
             moments = denoised(NoisyMoments.read(tensors))
             available = moments.tensors() | {"prototypes": moments.means.float()}
             tensors = {name: available[name] for name in self.upload}
         return tensors, prefixed(TOTAL, kept)
 
     def _unmasked(self) -> tuple[Tensors, Pooling]:
-        if not self.is_noisy:
+        if not self.privacy.is_noisy:
             return self.upload, self.pooling
         zeros = NoisyMoments.zeros(len(self.classes), self.feature_dim, self.releases_matrix)
         return zeros.tensors(), lambda _: Pooled.SUM

@@ -47,7 +47,7 @@ class Sender:
 
 
 @dataclass(frozen=True)
-class Order:
+class UploadRequest:
     """What the server has asked for."""
 
     settings: Settings
@@ -69,24 +69,24 @@ class Protected(NamedTuple):
 @dataclass(frozen=True)
 class Uploads:
     sender: Sender
-    order: Order
+    request: UploadRequest
     learner: Learner
 
     def protect(self, upload: Tensors, running: Tensors) -> Protected:
         """A task that comes again gets the same bytes. Other values under the same masks would
         show their difference, and new noise would cost privacy again."""
-        order, privacy = self.order, self.order.settings.privacy
-        if not (upload or (privacy.epsilon and order.traits.noisable)):
+        request, privacy = self.request, self.request.settings.privacy
+        if not (upload or (privacy.epsilon and request.traits.noisable)):
             return Protected(upload, {})
         with FileLock(self._state / LOCK):
             if not privacy.secure_sum:
                 return Protected(self._noisy(1), {})
             cohort = self._checked_cohort()
             context = self._digest(
-                order.round,
+                request.round,
                 cohort.model_dump(),
-                dict(order.loss_weights),
-                order.settings.model_dump(mode="json"),
+                dict(request.loss_weights),
+                request.settings.model_dump(mode="json"),
             )
             path = self._state / "sent" / f"{context}.safetensors"
             if not path.exists():
@@ -110,13 +110,13 @@ class Uploads:
 
     def _digest(self, *further: object) -> str:
         """Sites that were told different things get different ones, and their masks then clash."""
-        settings = self.order.settings
-        facts = [self.sender.keys.experiment, settings.method, list(self.order.classes)]
+        settings = self.request.settings
+        facts = [self.sender.keys.experiment, settings.method, list(self.request.classes)]
         text = json.dumps([*facts, settings.privacy.model_dump(), *further], sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()
 
     def _checked_cohort(self) -> Cohort:
-        sender, cohort = self.sender, self.order.cohort
+        sender, cohort = self.sender, self.request.cohort
         least = (sender.policy or Policy()).smallest_cohort
         if cohort is None or len(cohort.keys) < least:
             raise Refusal("smallest-cohort", f"a secure sum needs {least} sites.")
@@ -126,16 +126,16 @@ class Uploads:
         return cohort
 
     def _join(self, cohort: Cohort, context: str) -> None:
-        order, attempts = self.order, Attempts(self._state)
+        request, attempts = self.request, Attempts(self._state)
         # The server numbers the rounds. What makes an upload the same is where it starts from.
-        is_noisy = order.settings.privacy.epsilon is not None
-        start = "" if order.traits.closed_form or is_noisy else order.snapshot or ""
-        if order.round <= self.learner.part_rounds:
-            start = f"parts {order.round}"
+        is_noisy = request.settings.privacy.is_noisy
+        start = "" if request.traits.closed_form or is_noisy else request.snapshot or ""
+        if request.round <= self.learner.part_rounds:
+            start = f"parts {request.round}"
         attempts.note(
             context,
-            order.counted_from or start,
-            {n: cohort.divisor(n) * is_noisy for n in cohort.keys},
+            request.counted_from or start,
+            {n: cohort.divisor(n) if is_noisy else 0 for n in cohort.keys},
         )
         if self.sender.policy and not cohort.is_sealed:
             attempts.open(context)
@@ -145,23 +145,23 @@ class Uploads:
 
         `Attempts` lets the server read the release with one divisor only, so it is charged once.
         """
-        settings, data = self.order.settings, self.learner.data
-        assert settings.privacy.epsilon is not None
+        settings, data = self.request.settings, self.learner.data
+        assert settings.privacy.epsilon
         folder = self._state / "noisy" / self._digest()
         if not (path := folder / f"{divisor}.safetensors").exists():
             sigma = noise_scale(settings.privacy.epsilon, settings.privacy.delta)
             if self.sender.ledger and not any(folder.glob("[0-9]*.safetensors")):
                 self.sender.ledger.charge(self.sender.keys.experiment, sigma)
             images = data.train.inputs[:], data.train.labels, data.train.units
-            shape = len(self.order.classes), settings.releases_matrix
+            shape = len(self.request.classes), settings.releases_matrix
             save_tensors(path, release(*images, *shape, sigma / divisor**0.5).tensors())
         return load_tensors(path)
 
     def _masked(
         self, upload: Tensors, before: Tensors, cohort: Cohort, context: str
     ) -> tuple[Tensors, Tensors]:
-        is_noisy = self.order.settings.privacy.epsilon is not None
-        is_plain_sum = is_noisy or self.order.counted_from
+        is_noisy = self.request.settings.privacy.is_noisy
+        is_plain_sum = is_noisy or self.request.counted_from
         pooling = (lambda _: Pooled.SUM) if is_plain_sum else self.learner.pooling
         terms = summands(upload, pooling, self.learner.size)
         try:

@@ -22,7 +22,7 @@ from fedsap_app.prototypes.rules import RULED_OUT, HeldOut, Rules, linear_scores
 
 COMMON_SHRINKAGE = 0.6
 SHRINKAGES = (0.75, 0.9, 0.6, 0.3, 0.1)  # The first serves where nothing can be held out.
-OUTLINE_WEIGHT = 0.3  # Of the others' covariance, of which a site has only the outline.
+LOW_RANK_WEIGHT = 0.3  # Of the others' covariance, of which a site has only a low-rank form.
 FEWEST_TO_JUDGE = 3  # Held-out groups with a label, and without it.
 BANK_SHRINKAGE = 0.75
 
@@ -197,7 +197,7 @@ def fit_labels(
         scatter, size = moments.within(), max(moments.size, 1)
         ways = [(moments.differences, moments.evidence, scatter / size)]
         if others:
-            weight = 1.0 if has_whole_matrix else OUTLINE_WEIGHT
+            weight = 1.0 if has_whole_matrix else LOW_RANK_WEIGHT
             evidence = moments.evidence + others.evidence
             share = (others.evidence / evidence.clamp(min=1e-9))[:, None]
             covariance = (scatter + weight * others.within()) / (size + weight * others.size)

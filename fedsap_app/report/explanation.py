@@ -24,8 +24,10 @@ def picture_paths(images: Sequence[Path], folder: Path) -> list[Path]:
     for image in images:
         if not image.is_file():
             raise InputError(f"{image} is not a file. Give one or more image files.")
-        seen[stem := image.stem.casefold()] += 1
-        paths.append(folder / f"{image.stem}-explained{f'-{seen[stem]}' * (seen[stem] > 1)}.png")
+        stem = image.stem.casefold()
+        seen[stem] += 1
+        number = f"-{seen[stem]}" if seen[stem] > 1 else ""
+        paths.append(folder / f"{image.stem}-explained{number}.png")
         if paths[-1].exists():
             check_picture_name(paths[-1])
     return paths

@@ -190,7 +190,9 @@ def _sentences(subject: Subject) -> list[str]:
 def _warnings(subject: Subject) -> list[str]:
     """In a comparison, those of each method's first seed."""
     found = [
-        warning | {"text": f"{group.label}: " * subject.is_comparison + warning["text"]}
+        warning | {"text": f"{group.label}: {warning['text']}"}
+        if subject.is_comparison
+        else warning
         for group in subject.distinct
         for warning in next(iter(group.summaries.values()))["warnings"]
     ]
@@ -243,7 +245,8 @@ def _setting(subject: Subject) -> str:
     """What was run, in a line. A comparison over presets gets a sentence for each."""
     firsts = {group.preset: group.first for group in reversed(subject.distinct)}
     presets = dict.fromkeys(group.preset for group in subject.distinct)
-    return " ".join(f"{name}: " * bool(name) + _setting_of(firsts[name]) for name in presets)
+    texts = {name: _setting_of(firsts[name]) for name in presets}
+    return " ".join(f"{name}: {text}" if name else text for name, text in texts.items())
 
 
 def _setting_of(run: RunFolder) -> str:

@@ -252,7 +252,8 @@ def _notes(subject: Subject, tuning: bool) -> list[str]:
         seeds = [short_findings(summary) for summary in group.summaries.values()]
         for what in dict.fromkeys(what for seed in seeds for what in seed):
             each = ", ".join(seed.get(what, "none yet") for seed in seeds)
-            notes.append(f"The {what} of {group.label}{', by seed' * (len(seeds) > 1)}: {each}.")
+            by_seed = ", by seed" if len(seeds) > 1 else ""
+            notes.append(f"The {what} of {group.label}{by_seed}: {each}.")
     if tuning:
         notes.append("Settings were chosen on the first seed's validation images.")
     notes += filter(None, dict.fromkeys(_caveat(group.entry.method) for group in subject.groups))

@@ -114,11 +114,11 @@ def round_detail(row: Mapping[str, Any], evaluated: Mapping[str, Any], by_rule: 
             f"; pseudo-labels {train['count/accepted']:.0f} of {train['count/unlabelled']:.0f}"
         )
         detail += f", {train['count/right']:.0f} right" if "count/right" in train else ""
-    accuracies = [
-        f"{rule} " * by_rule + percent(evaluated[f"validation/{rule}"])
-        for rule in ("head", "prototype")[: 1 + by_rule]
-        if f"validation/{rule}" in evaluated
-    ]
+    accuracies = []
+    for rule in ("head", "prototype") if by_rule else ("head",):
+        if f"validation/{rule}" in evaluated:
+            figure = percent(evaluated[f"validation/{rule}"])
+            accuracies.append(f"{rule} {figure}" if by_rule else figure)
     if accuracies:
         detail += f"; validation after round {row['round'] - 1}: {', '.join(accuracies)}"
     return detail

@@ -19,7 +19,7 @@ from fedsap_app.prototypes.calibration import fit_temperature
 from fedsap_app.prototypes.groups import group_sums
 from fedsap_app.prototypes.metrics import accuracy, balanced_accuracy
 from fedsap_app.prototypes.parts import Parts
-from fedsap_app.prototypes.rules import HeldOut, Rules, distance
+from fedsap_app.prototypes.rules import HeldOut, Rules
 from fedsap_app.results.measures import Measures
 from fedsap_app.results.measuring import measure
 from fedsap_app.results.predictions import Outputs, Predictions
@@ -89,7 +89,7 @@ def _is_as_far(firsts: Tensor, seconds: Tensor, direction: Tensor) -> bool:
 
 
 @dataclass(frozen=True)
-class Delivered:
+class FittedModel:
     """What the model folder stores and `predict` runs. Its rules are on the CPU."""
 
     network: Network
@@ -157,10 +157,8 @@ class Delivered:
     def outputs(self, inputs: Inputs, centres: Tensor | None, parts: Parts | None) -> Outputs:
         """What the stored model will give for these inputs."""
         features, logits = embed(self.network, inputs)
-        far = torch.zeros(len(inputs))
-        if centres is not None:
-            far = distance(features, centres.to(features.device), parts).cpu()
-        return Outputs(features.cpu(), self._classifier(features.cpu(), logits.cpu()), far)
+        scores = self._classifier(features.cpu(), logits.cpu())
+        return Outputs.of(features, scores, centres, parts)
 
     @property
     def _classifier(self) -> SiteClassifier:

@@ -157,7 +157,7 @@ class RunFolder:
                 "start a new run."
             )
         # A tuned run ends with two rounds of their own kind, which a shorter one must still have.
-        ending = 2 * bool(settings.model.rank and settings.num_rounds < stored.num_rounds)
+        ending = 2 if settings.model.rank and settings.num_rounds < stored.num_rounds else 0
         least = progress.round + ending if progress else 0
         if stored.reads_patches and not settings.reads_patches:
             least = max(least, PART_ROUNDS + 1)

@@ -29,12 +29,13 @@ def count_calls(predictions: Predictions, minimum: int = 0) -> Tensor:
     """As `no_calls`. A group counts as one, and fewer than `minimum` groups are not counted."""
     counts = no_calls(predictions.probabilities.shape[1])
     for label in range(len(counts)):
-        marks, calls = predictions.marks[:, label].clone(), predictions.calls[:, label]
+        marks, calls = predictions.marks[:, label], predictions.calls[:, label]
         for side in 0, 1:
             if len(groups := predictions.groups[marks == side]):
                 size = effective_groups(even_weights(groups), groups)
                 share = float(calls[marks == side].double().mean())
-                counts[label, side] = torch.tensor([share * size, size]) * (size > minimum - 0.5)
+                if size > minimum - 0.5:
+                    counts[label, side] = torch.tensor([share * size, size])
     return counts
 
 

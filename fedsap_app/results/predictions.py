@@ -4,8 +4,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, Self
 
+import torch
 from torch import Tensor
 
+from fedsap_app.prototypes.parts import Parts
+from fedsap_app.prototypes.rules import distance
 from fedsap_app.training.tasks.kinds import task_of
 from fedsap_app.training.tasks.readout import Readout
 from fedsap_app.training.tasks.task import Decisions, LearningTask, Thresholds, group_targets
@@ -87,3 +90,12 @@ class Outputs(NamedTuple):
     features: Tensor
     scores: Tensor  # Calibrated.
     distances: Tensor  # To the nearest known class. Zero if the model does not know them.
+
+    @classmethod
+    def of(
+        cls, features: Tensor, scores: Tensor, centres: Tensor | None, parts: Parts | None
+    ) -> "Outputs":
+        distances = torch.zeros(len(scores))
+        if centres is not None:
+            distances = distance(features, centres.to(features.device), parts)
+        return cls(features.cpu(), scores.cpu(), distances.cpu())

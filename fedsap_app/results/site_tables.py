@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fedsap_app.common.errors import listing
+from fedsap_app.common.errors import counted, listing
 from fedsap_app.common.names import MODEL, site_label
 from fedsap_app.common.tables import percent
 from fedsap_app.results.measures import ClassMeasures, Gain, Measures
@@ -27,8 +27,9 @@ def score_rows(summary: Mapping[str, Any], by_site: bool = True, in_full: bool =
         for name, site in summary["per_client"].items()
     ]
     tested = [site for site in sites if site[1] and site[1]["test_images"]]
-    mean = MEAN, summary["model"], summary.get("unseen")
-    shown = [*tested * by_site, *[mean] * (len(tested) > 1 or not by_site)]
+    shown = list(tested) if by_site else []
+    if len(tested) > 1 or not by_site:
+        shown.append((MEAN, summary["model"], summary.get("unseen")))
     measures = {"balanced": "balanced_accuracy"}
     if has_thresholds(summary):
         measures = {"sensitivity": "sensitivity", "specificity": "specificity"}
@@ -43,9 +44,7 @@ def score_rows(summary: Mapping[str, Any], by_site: bool = True, in_full: bool =
     for name, figures, elsewhere in shown:
         model, unseen = Measures(**figures), (elsewhere or {}).get(compared)
         images, groups = model.test_images, model.test_cases or model.test_groups
-        tests = (
-            f"{images} in {groups} group{'s' * (groups > 1)}" if groups < images else str(images)
-        )
+        tests = f"{images} in {counted(groups, 'group')}" if groups < images else str(images)
         last = _area(unseen) if has_thresholds(summary) else percent(unseen)
         rows.append(
             [name, tests, *map(model.text, measures.values()), percent(model.baseline), last]

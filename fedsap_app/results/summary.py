@@ -12,7 +12,12 @@ from fedsap_app.privacy.noise import noise_scale
 from fedsap_app.results.pooling import mean_model, per_class, pooled_histograms
 from fedsap_app.results.progress import Progress
 from fedsap_app.results.scores import MEASURES, RULES, Scores
-from fedsap_app.results.warnings import NOT_NAMED, Problem, classes_that_are_sites, site_warnings
+from fedsap_app.results.warnings import (
+    NOT_NAMED,
+    ResultWarning,
+    classes_that_are_sites,
+    site_warnings,
+)
 
 SUMMED_UP = {"representation", "confusion", "histograms", "untested", "exchanged"}  # Not by client.
 SUMMED_UP |= {"operating_points"}
@@ -126,7 +131,7 @@ def _warnings(
     settings: Settings, progress: Progress, scores: Mapping[str, Scores]
 ) -> list[dict[str, Any]]:
     classes = list(progress.classes.values())
-    found: list[Problem] = []
+    found: list[ResultWarning] = []
     if progress.has_named_sites(settings) and not settings.data.is_multi_label:
         holdings = {}
         for name, member in progress.members.items():
@@ -142,5 +147,5 @@ def _warnings(
                 f"Under privacy.epsilon no result leaves {name}, so its classifier is not shown "
                 "here to name any class. Its own log says which it names."
             )
-            found.append(Problem(NOT_NAMED, name, text))
+            found.append(ResultWarning(NOT_NAMED, name, text))
     return [problem._asdict() for problem in found]

@@ -16,34 +16,36 @@ NOT_NAMED = "class-not-named"
 NAMED = 12  # The warnings of one kind that are shown in full.
 
 
-class Problem(NamedTuple):
+class ResultWarning(NamedTuple):
     kind: str
     site: str | None
     text: str
 
 
-def site_warnings(site: str, scores: Scores, classes: Sequence[str]) -> Iterator[Problem]:
+def site_warnings(site: str, scores: Scores, classes: Sequence[str]) -> Iterator[ResultWarning]:
     """`site` is what the texts call it."""
     if scores.model and scores.model.named is not None and len(scores.model.named) < len(classes):
-        yield Problem(NOT_NAMED, site, f"{site}'s classifier {_not_named(scores.model, classes)}")
+        yield ResultWarning(
+            NOT_NAMED, site, f"{site}'s classifier {_not_named(scores.model, classes)}"
+        )
     if scores.model and (text := without_skill(scores.model)):
-        yield Problem("no-skill", site, f"{site}'s classifier {text}")
+        yield ResultWarning("no-skill", site, f"{site}'s classifier {text}")
     if scores.untested:
-        yield Problem(
+        yield ResultWarning(
             "untested-class",
             site,
             f"{site} has no test result for {listing(classes[n] for n in scores.untested)}, so "
             "its figures do not show how often that is missed. Add images of it from more cases.",
         )
     for first, second in ((classes[a], classes[b]) for a, b in scores.exchanged):
-        yield Problem(
+        yield ResultWarning(
             "labels-disagree",
             site,
             f"{site}'s images of {first} look like the other sites' {second}, and its {second} "
             f"like their {first}. Check whether the two names are exchanged.",
         )
     if scores.copies >= MANY_COPIES:
-        yield Problem(
+        yield ResultWarning(
             "copies",
             site,
             f"{scores.copies:.0%} of {site}'s images have a copy. Those that were found count as "
@@ -53,14 +55,14 @@ def site_warnings(site: str, scores: Scores, classes: Sequence[str]) -> Iterator
     points = scores.operating_points.items()
     if weak := {classes[n]: point for n, point in points if point.cases < point.needed}:
         each = listing(f"{name} ({point.cases:.0f})" for name, point in weak.items())
-        yield Problem(
+        yield ResultWarning(
             "few-positives",
             site,
             f"{site}'s threshold rests on too few held-out cases for {each}, so it may miss the "
             f"target by far. It needs {next(iter(weak.values())).needed}. Add cases or sites.",
         )
     if scores.gain and scores.gain.verdict == "loses":
-        yield Problem(
+        yield ResultWarning(
             "worse-than-alone",
             site,
             f"{site} does worse than alone on its own test images: {scores.gain} points. That is "
@@ -113,7 +115,7 @@ def without_skill(model: Measures) -> str | None:
     )
 
 
-def classes_that_are_sites(holdings: Mapping[str, Mapping[str, int]]) -> Iterator[Problem]:
+def classes_that_are_sites(holdings: Mapping[str, Mapping[str, int]]) -> Iterator[ResultWarning]:
     """From each site's images by class: the classes that the site alone would give away."""
     totals = sum(map(Counter, holdings.values()), Counter[str]())
     for name, images in totals.items():
@@ -122,7 +124,7 @@ def classes_that_are_sites(holdings: Mapping[str, Mapping[str, int]]) -> Iterato
         strays, rest = there.total() - there[name], totals.total() - images
         is_only_there = there[name] >= COINCIDENCE * max(images, there.total())
         if rest and is_only_there and strays <= (1 - COINCIDENCE) * rest:
-            yield Problem(
+            yield ResultWarning(
                 "site-is-class",
                 homes[0] if len(homes) == 1 else None,
                 f"Nearly all images of {name}, and hardly any others, come from {listing(homes)}. "
@@ -142,5 +144,6 @@ def in_short(warnings: Sequence[Mapping[str, str]], by_site: bool = True) -> lis
         if kind == NOT_NAMED and len(same) > 1 and not by_site:
             same = [f"{len(same)} classifiers are not shown to name every class. See summary.json."]
         texts += same[:NAMED]
-        texts += [f"summary.json has {len(same) - NAMED} more like that."] * (len(same) > NAMED)
+        if len(same) > NAMED:
+            texts.append(f"summary.json has {len(same) - NAMED} more like that.")
     return texts

@@ -37,7 +37,7 @@ def discriminant(
 ) -> Candidate:
     """Set `network`'s head from the site's own images, and from the others' where they help."""
     others, privacy = _usable(learner, others), learner.settings.privacy
-    is_noisy = privacy.epsilon is not None
+    is_noisy = privacy.is_noisy
     theirs = Others(others, is_trusted, privacy.whole_matrix, is_noisy) if others else None
     head, rules, facts = learner.task.fit_site(
         *learner.data.samples(network), network.head.out_features, theirs, shrinkage

@@ -137,8 +137,7 @@ class Learner(Configured):
 
     @property
     def share_minimum(self) -> int:
-        """Under `privacy.epsilon` the noise hides a rare class, and a minimum would show it."""
-        return 1 if self.settings.privacy.epsilon else self.settings.data.share_minimum
+        return self.settings.share_minimum
 
     @property
     def shareable(self) -> Tensor:

@@ -15,7 +15,7 @@ from fedsap_app.training.augment import DISTORTION_DRAWS, SHIFT_DRAWS, Distortio
 from fedsap_app.training.batches import Draw, at_least_two, forward, into_batches, start_training
 from fedsap_app.training.examples import Examples
 from fedsap_app.training.steps.executor import execute
-from fedsap_app.training.steps.step import Objective, Parts, Step
+from fedsap_app.training.steps.step import BatchTensors, Objective, Step
 from fedsap_app.training.tasks.kinds import task_of
 
 
@@ -94,7 +94,7 @@ def fit(
     objective = Objective(function, list(trained), [*others, *losses.inputs], kind)
     draws: list[Draw] = []
 
-    def epochs() -> Iterator[Iterator[Parts]]:
+    def epochs() -> Iterator[Iterator[BatchTensors]]:
         for _ in range(settings.epochs):
             columns = draw_epoch(len(examples), settings, guesses)
             draws[:] = into_batches(columns, settings, examples.labels.device)
@@ -107,7 +107,7 @@ def fit(
 
 def _gathered(
     draws: Sequence[Draw], order: Tensor, examples: Examples, guesses: PseudoLabels | None
-) -> Iterator[Parts]:
+) -> Iterator[BatchTensors]:
     """An epoch's batches. `order` has their rows on the CPU, so that a stream can read ahead."""
     if not isinstance(examples.inputs, Stream):
         yield from (gather(draw, examples, guesses) for draw in draws)
@@ -139,7 +139,9 @@ def draw_epoch(
     return columns
 
 
-def gather(draw: Draw, examples: Examples, guesses: PseudoLabels | None, dim: int = 0) -> Parts:
+def gather(
+    draw: Draw, examples: Examples, guesses: PseudoLabels | None, dim: int = 0
+) -> BatchTensors:
     """The batch that was drawn: inputs, labels and shifts, then the same for the guesses."""
     rows, shifts, *guessed = at_least_two(draw, dim)
     batch = [examples.inputs[rows], examples.labels[rows], shifts]
@@ -158,7 +160,7 @@ class Supervised:
     extra_losses: Callable[[Batch], Tensors]
     dim: int = 0
 
-    def __call__(self, batch: Parts) -> tuple[Tensors, Tensor]:
+    def __call__(self, batch: BatchTensors) -> tuple[Tensors, Tensor]:
         images, labels, dim = batch[0].flatten(0, self.dim), batch[1::3], self.dim
         images = augment(images, self.settings.augment, batch[2].flatten(0, dim))
         inputs = as_input(images).unflatten(0, labels[0].shape[: dim + 1])

@@ -26,7 +26,7 @@ class FirstSums(NamedTuple):
     """What the parts start from."""
 
     tokens: TokenSums
-    of_means: TokenSums  # These stay at the site, which needs them to outline the others.
+    of_means: TokenSums  # These stay at the site, which needs them for `low_rank_patches`.
     patches: PartSums
 
 

@@ -109,9 +109,9 @@ def test_no_site_stalls_the_others_and_its_port_needs_its_secret(tmp_path):
 def test_a_worker_that_is_past_its_time_has_no_pulse(tmp_path, monkeypatch):
     monkeypatch.setattr(activity, "BEAT_SECONDS", 0.01)
     monkeypatch.setattr(activity, "SILENT_SECONDS", 2)
-    watch = activity.Watch(tmp_path / "pulse")
+    watch = activity.Watchdog(tmp_path / "pulse")
     assert not watch.is_stuck(1)
-    beating = activity.Pulse(tmp_path / "pulse")
+    beating = activity.Heartbeat(tmp_path / "pulse")
     for _ in range(30):
         time.sleep(0.1)
         assert not watch.is_stuck(1)

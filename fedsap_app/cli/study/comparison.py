@@ -85,7 +85,8 @@ def _study(
     for name in filter(is_import_path, names):
         look_in_working_directory(name)
     rule = (rule or study.rule).replace("-", "_")
-    if rule not in (known := (MODEL, *RULES, PROBE)):
+    known = MODEL, *RULES, PROBE
+    if rule not in known:
         raise InputError(f"Unknown rule {rule!r}. {suggest(rule, known)}")
     given = {
         "methods": [name.lower() if name.lower() in METHODS else name for name in names],

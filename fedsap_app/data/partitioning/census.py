@@ -157,7 +157,7 @@ def _about_gaps(
 ) -> list[str]:
     """Warnings about classes and clients that have too few images. `sizes` is [client, split]."""
     images, totals = partition.images, partition.counts.sum(0)
-    minimum = 1 if settings.privacy.epsilon else settings.data.share_minimum
+    minimum = settings.share_minimum
     classes, clients = np.array(list(images.classes.values())), np.array(partition.names)
     groups, held = partition.group_counts[..., TRAIN], totals.sum(1) > 0
     withheld = np.argwhere((groups > 0) & (groups < minimum))

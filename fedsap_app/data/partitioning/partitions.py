@@ -112,7 +112,7 @@ def _check_possible(supply: Indices, clients: int, ways: int, data: DataSettings
         return
     shots = next((k for k in range(min(data.shots, supply.max()), 0, -1) if fits(clients, k)), 0)
     fewer = next((n for n in range(clients, 0, -1) if fits(n, data.shots)), 0)
-    remedies = [f"data.shots={shots}"] * bool(shots) + [f"clients={fewer}"] * bool(fewer)
+    remedies = [f"{key}={n}" for key, n in (("data.shots", shots), ("clients", fewer)) if n]
     raise InputError(
         f"clients={clients} with data.ways={data.ways} and data.shots={data.shots} need more "
         f"training images than the data has ({supply.min()} to {supply.max()} per class). The "
@@ -280,7 +280,7 @@ def _split(
 ) -> tuple[ImageTable, Indices]:
     test_share = settings.data.test_share
     # Arrays that are dealt out to simulated clients are nobody's, and keep their exact shares.
-    independent = settings.privacy.epsilon is not None and (is_one_site or not images.store)
+    independent = settings.privacy.is_noisy and (is_one_site or not images.store)
     if independent and images.groups_are_inferred:
         images = without_inferred_groups(images)
     if settings.data.unit == "group" and images.has_labels:

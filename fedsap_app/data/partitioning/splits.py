@@ -141,7 +141,8 @@ def _one_for_each_group(images: ImageTable, positions: np.ndarray, test_below: f
     groups, shared = images.groups, positions.copy()
     candidates = np.flatnonzero((np.bincount(groups)[groups] > 1) & (images.splits == TRAIN))
     for same in _rows_by(groups[candidates]) if len(candidates) else ():
-        own = positions[rows := candidates[same]]
+        rows = candidates[same]
+        own = positions[rows]
         is_few = images.store is None and len(set(own)) <= FEW_COPIES
         shared[rows] = own.min() if is_few and own.min() < test_below else own[0]
     return shared

@@ -20,7 +20,6 @@ from fedsap_app.data.table import UNLABELLED_WORDS
 
 HEADER = re.compile(r"((class|label|category|name|id|index|number)s?[\W_]*)+", re.IGNORECASE)
 ONE_HOT = {"1": True, "1.0": True, "1,0": True, "true": True, "yes": True, "x": True}
-FEWEST_VALUES = 6  # With fewer, a `sequence` is as likely to be T1 or T2.
 
 
 ONE_HOT |= {"0": False, "0.0": False, "0,0": False, "false": False, "no": False, "": False}
@@ -89,10 +88,10 @@ def read_labels(
         return _marks(table, columns) if is_marks else _lists(table, columns[0], data, names)
     if len(columns) > 1:
         return [_marked(table, line, cells, columns) for line, cells in table.rows]
-    labels = [x * (x != EMPTY_LIST) for x in read_names(table, columns[0], "label", data.classes)]
-    compound = _compounds({whole_number(fold(label)) for label in set(labels)} - {""}) - _listed(
-        data
-    )
+    written = read_names(table, columns[0], "label", data.classes)
+    labels = ["" if cell == EMPTY_LIST else cell for cell in written]
+    distinct = {whole_number(fold(label)) for label in set(labels)} - {""}
+    compound = _compounds(distinct) - _listed(data)
     return [
         Labels(label, (label,))
         if fold(label) in compound

@@ -222,8 +222,10 @@ def _doubt_about_sites(
             f"({listing(classes, 4)}), so they may be classes or sites. {either}"
         )
     if len(sites) == 1 and sites[0] and depths[3] > depths[2]:
-        remedy = f"If the classes are {listing(classes, 4)}, set data.layout=site-class."
-        return f"All images in {root} lie deep in {sites[0]}. {remedy * (len(classes) > 1)}".strip()
+        text = f"All images in {root} lie deep in {sites[0]}."
+        if len(classes) > 1:
+            text += f" If the classes are {listing(classes, 4)}, set data.layout=site-class."
+        return text
     if sites and sites[0] and 4 * depths[1] > depths[2] + depths[3]:
         return f"The images in {root} lie partly one folder deep, and partly more. {either}"
     return None
@@ -233,7 +235,7 @@ def _doubt_about_ids(
     root: Path, entries: list[Entry], below: Iterable[Folders], depth: int
 ) -> str | None:
     layout, labelled = (
-        f"data.layout={'site-' * (depth - 1)}class",
+        "data.layout=site-class" if depth == 2 else "data.layout=class",
         [e for e in entries if e.is_labelled],
     )
     classes, sites = sorted({e.label for e in labelled}), sorted({e.site for e in labelled})

@@ -124,7 +124,8 @@ def _table(path: Path, header: list[str] | None, rows: list[Row]) -> Table:
 
 def read_text(path: Path) -> str:
     with suppress(UnicodeError):
-        if "\0" not in (text := path.read_bytes().decode("utf-8-sig")):
+        text = path.read_bytes().decode("utf-8-sig")
+        if "\0" not in text:
             return text
     raise InputError(f'{path} is not UTF-8 text. In Excel, save it as "CSV UTF-8".')
 

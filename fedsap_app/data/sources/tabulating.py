@@ -25,7 +25,7 @@ from fedsap_app.data.names import class_key, idle_aliases, site_key, spelling, w
 from fedsap_app.data.sources.entries import Entry, Listing
 from fedsap_app.data.sources.opened_files import OpenedFiles
 from fedsap_app.data.table import NO_LABEL, TRAIN, UNLABELLED, ImageTable, file_and_frame
-from fedsap_app.data.window import FLAT, Rendering, levels, spelt
+from fedsap_app.data.window import FLAT, Rendering, as_text, levels
 
 
 class MayBeGroups(InputError):
@@ -240,7 +240,7 @@ def _about_pixels(files: OpenedFiles, rendering: Rendering) -> Iterator[str]:
     elif strays and rendering.window:
         yield (
             f"{len(strays)} images are on another scale than the window "
-            f"{spelt(rendering.window)}: {listing(strays, 3)}. Convert them, or set data.window."
+            f"{as_text(rendering.window)}: {listing(strays, 3)}. Convert them, or set data.window."
         )
     yield from _about_peaks(files, rendering)
 
@@ -251,6 +251,7 @@ def _about_peaks(files: OpenedFiles, rendering: Rendering) -> Iterator[str]:
         low, high = rendering.window
         if 4 * sum(peak > 2 * high - low for peak in peaks) > len(peaks):
             yield (
-                f"Many images have small spots far above the window {spelt(rendering.window)}, "
-                f"which become white. If they matter, set data.window={spelt((low, max(peaks)))}."
+                f"Many images have small spots far above the window {as_text(rendering.window)}, "
+                "which become white. If they matter, set "
+                f"data.window={as_text((low, max(peaks)))}."
             )

@@ -15,7 +15,7 @@ from fedsap_app.classifier.drift import keep_reference, one_of_each
 from fedsap_app.classifier.folder import ModelCard, save_encoder, write_model_folder
 from fedsap_app.classifier.training_images import write_image_list
 from fedsap_app.common.errors import InputError
-from fedsap_app.common.events import Pace
+from fedsap_app.common.events import ProgressMeter
 from fedsap_app.common.files import write_atomically
 from fedsap_app.common.names import site_label
 from fedsap_app.common.streams import joined, selected
@@ -32,7 +32,7 @@ from fedsap_app.prototypes.metrics import confusion
 from fedsap_app.prototypes.parts import Parts
 from fedsap_app.prototypes.rules import Rules
 from fedsap_app.results.counts import histograms, reliability
-from fedsap_app.results.delivery import Delivered
+from fedsap_app.results.delivery import FittedModel
 from fedsap_app.results.folder import ANSWERS, OTHERS_SCORES
 from fedsap_app.results.held_out import ThresholdFitter, count_calls, no_calls, with_naming
 from fedsap_app.results.measures import Measures
@@ -69,7 +69,7 @@ class FinalClassifiers:
         return self.learner.data
 
     @cached_property
-    def own(self) -> Delivered:
+    def own(self) -> FittedModel:
         """Without thresholds, like the next one."""
         client = self.client
         if self.learner is client.learner:
@@ -85,7 +85,7 @@ class FinalClassifiers:
             return self._as_given(network, rules).fitted_to(self.data, client.blueprint.frozen)
 
     @cached_property
-    def unseen(self) -> Delivered | None:
+    def unseen(self) -> FittedModel | None:
         common = common_classifier(self.learner)
         return self._as_given(common.network, common.rules) if common else None
 
@@ -97,10 +97,10 @@ class FinalClassifiers:
         data, parts = self.client.data(self.client.site.common)[0], self.learner.parts
         return with_features(data, parts) if parts else data
 
-    def _as_given(self, network: Network, rules: Rules) -> Delivered:
-        return Delivered.as_given(network, rules, self.settings, self.client.task.classes)
+    def _as_given(self, network: Network, rules: Rules) -> FittedModel:
+        return FittedModel.as_given(network, rules, self.settings, self.client.task.classes)
 
-    def _fitter_for(self, model: Delivered) -> ThresholdFitter:
+    def _fitter_for(self, model: FittedModel) -> ThresholdFitter:
         return replace(self.fitter, has_prior=not model.is_balanced)
 
     def counts(self) -> Tensors:
@@ -116,7 +116,7 @@ class FinalClassifiers:
         scores = self._fitter_for(self.own).counts(self.own.held_out(data), unseen)
         return {SCORE_COUNTS: scores, CALL_COUNTS: calls}
 
-    def calls_elsewhere(self, model: Delivered) -> Tensor | None:
+    def calls_elsewhere(self, model: FittedModel) -> Tensor | None:
         """The other sites' counts for the pooled classifier, or else those on `common_data`."""
         if (calls := self.pooled.get(CALL_COUNTS)) is not None and calls.any():
             return calls
@@ -124,7 +124,7 @@ class FinalClassifiers:
             return None
         return count_calls(model.predict(self.common_data.validation, self.common_data.test))
 
-    def aimed(self, model: Delivered) -> tuple[Delivered, Points]:
+    def aimed(self, model: FittedModel) -> tuple[FittedModel, Points]:
         """With its thresholds."""
         if not self.fitter.classes:
             return model, {}
@@ -168,10 +168,10 @@ def _deliver_common(finals: FinalClassifiers) -> Scores:
 def _deliver_own(finals: FinalClassifiers) -> Scores:
     client, learner = finals.client, finals.learner
     site, images, task = client.site, client.site.images(), learner.task
-    pace = Pace("Closing", "steps", site_label(site.name, site.settings.clients, lone=""))
-    pace(0, STEPS)
+    meter = ProgressMeter("Closing", "steps", site_label(site.name, site.settings.clients, lone=""))
+    meter(0, STEPS)
     with settled(finals.own.network):
-        pace(1, STEPS)
+        meter(1, STEPS)
         (model, points), data = finals.aimed(finals.own), finals.data
         tested, scores = _scored(finals, model)
         keep_features(site, learner, model.network, model.rules)
@@ -188,7 +188,7 @@ def _deliver_own(finals: FinalClassifiers) -> Scores:
             scores.confusion = confusion(tested.named, tested.truth, learner.num_classes)
         if task.is_exclusive and not site.settings.privacy.epsilon:  # Noise can reverse means.
             scores.exchanged = model.exchanged_classes(data.train)
-        pace(2, STEPS)
+        meter(2, STEPS)
         if finals.unseen:
             elsewhere = finals.aimed(finals.unseen)[0].predict(data.test)
             scores.unseen = measure(elsewhere, list(client.task.classes.values()))
@@ -196,9 +196,9 @@ def _deliver_own(finals: FinalClassifiers) -> Scores:
             save_tensors(site.state / OTHERS_SCORES, {"scores": theirs}, durable=False)
         if alone := _finished_alone(client):
             _compare_with_alone(FinalClassifiers(client, alone, {}), tested, scores)
-        pace(3, STEPS)
+        meter(3, STEPS)
         _save_model(finals, model, scores)
-    pace(STEPS, STEPS)
+    meter(STEPS, STEPS)
     return scores
 
 
@@ -213,7 +213,7 @@ def _compare_with_alone(alone: FinalClassifiers, ours: Predictions, scores: Scor
         scores.gain.names_more = 0 < loss <= 2 * int((is_new & theirs.right).sum())
 
 
-def _scored(finals: FinalClassifiers, model: Delivered) -> tuple[Predictions, Scores]:
+def _scored(finals: FinalClassifiers, model: FittedModel) -> tuple[Predictions, Scores]:
     """The client's own classifier, or the one that it would have alone."""
     client, data, common = finals.client, finals.data, finals.common_data
     tested = model.predict(data.test)
@@ -225,7 +225,7 @@ def _scored(finals: FinalClassifiers, model: Delivered) -> tuple[Predictions, Sc
 
 
 def _named(
-    finals: FinalClassifiers, model: Delivered, measures: Measures, here: Tensor
+    finals: FinalClassifiers, model: FittedModel, measures: Measures, here: Tensor
 ) -> Measures:
     """With what the classifier can name, and what it is shown to."""
     client, task = finals.client, finals.learner.task
@@ -260,7 +260,7 @@ def _with_how_groups_came(readout: Readout, images: ImageTable) -> Readout:
     return readout.model_copy(update=learned)
 
 
-def _keep_for_drift(finals: FinalClassifiers, model: Delivered, centres: Tensor | None) -> None:
+def _keep_for_drift(finals: FinalClassifiers, model: FittedModel, centres: Tensor | None) -> None:
     """What `drift` compares new images with, so that it need not find the old ones again."""
     images, data = finals.client.site.images(), finals.data
     if images.store:  # An array's pixels are in the cache.
@@ -279,11 +279,11 @@ def _keep_for_drift(finals: FinalClassifiers, model: Delivered, centres: Tensor 
         )
 
 
-def _parts_of(finals: FinalClassifiers, model: Delivered) -> Parts | None:
+def _parts_of(finals: FinalClassifiers, model: FittedModel) -> Parts | None:
     return finals.learner.parts or parts_inside(model.network)
 
 
-def _save_model(finals: FinalClassifiers, model: Delivered, scores: Scores) -> None:
+def _save_model(finals: FinalClassifiers, model: FittedModel, scores: Scores) -> None:
     site, task, parts = finals.client.site, finals.client.task, finals.learner.parts
     images, settings, network = site.images(), site.settings, model.network
     blueprint = getattr(network, "blueprint", site.blueprint())

@@ -5,7 +5,7 @@ from itertools import compress
 
 import torch
 
-from fedsap_app.common.events import Pace
+from fedsap_app.common.events import ProgressMeter
 from fedsap_app.common.names import site_label
 from fedsap_app.config.schema import check_sampler_is_installed
 from fedsap_app.data.cache import check_cache
@@ -50,10 +50,12 @@ def prepare(node: NodeConfig, request: Request) -> Enrolment:
     blueprint = site.blueprint().tuned_in(settings.model.tuned_blocks or blocks_for([device.type]))
     weights = site.weights(blueprint)
     if blueprint.is_precomputed or not images.store:  # Arrays are decoded already.
-        pace = Pace("Encoding", "images", site_label(site.name, enrolment.clients, lone=""))
+        meter = ProgressMeter(
+            "Encoding", "images", site_label(site.name, enrolment.clients, lone="")
+        )
         with reading_images():
             source = images, blueprint, weights, device, site.cores
-            enrolment.encoded = load_inputs(*source, pace, resident_gb=0)[1]
+            enrolment.encoded = load_inputs(*source, meter, resident_gb=0)[1]
     enrolment.profile = _profile(site, images, blueprint, device.type, request.experiment)
     if enrolment.profile.hides_counts:
         enrolment.encoded = 0

@@ -222,7 +222,7 @@ def log_reply(context: Context, message: Message, reply: Message) -> None:
     if header(message, "server-round").isdecimal():
         number = int(header(message, "server-round"))
     kind, text = _kind_and_text(reply)
-    entry = records.Entry(
+    entry = records.AuditEntry(
         experiment=str(asked.get("experiment", stock_experiment(context))),
         round=number if isinstance(number, int) else None,
         code=code_hash(),

@@ -123,7 +123,7 @@ class RealSite(Site):
     def pin_images(self, node: NodeConfig, request: Request) -> list[str]:
         """Returns warnings for the server."""
         settings, label_free = self.settings, self.traits.label_free
-        noisy = settings.privacy.epsilon is not None
+        noisy = settings.privacy.is_noisy
         pin_settings(self.state, request, bool(settings.privacy.secure_sum))
         notes = []
         if not (self.state / IMAGES).exists():
@@ -153,7 +153,7 @@ class RealSite(Site):
 
     def _listed_images(self, own: Partition) -> tuple[ImageTable, list[str]]:
         """Those under names that may leave, and the other names."""
-        data, is_noisy = self.settings.data, self.settings.privacy.epsilon is not None
+        data, is_noisy = self.settings.data, self.settings.privacy.is_noisy
         assert self.policy is not None
         if is_noisy:
             classes = class_names.spelt_by_key(data.classes, data)

@@ -27,12 +27,12 @@ from fedsap_app.federation.messages import (
     to_record,
     to_tensors,
 )
-from fedsap_app.privacy.uploads import Order, Protected, Uploads
+from fedsap_app.privacy.uploads import Protected, UploadRequest, Uploads
 from fedsap_app.prototypes.losses import REJECTED
 from fedsap_app.results.scores import Scores
 from fedsap_app.results.scoring import evaluate
 from fedsap_app.training.devices import seed_torch
-from fedsap_app.training.steps.checking import untold
+from fedsap_app.training.steps.checking import pending_warnings
 
 
 class ClientRound(RestoredClient):
@@ -91,14 +91,14 @@ class ClientRound(RestoredClient):
 
     def reply(self, metrics: Mapping[str, float]) -> RecordDict:
         """After training, this saves the snapshot and carries the upload."""
-        while untold:
-            warn(untold.pop(0))
+        while pending_warnings:
+            warn(pending_warnings.pop(0))
         if self.task.count_scores:
             return self._score_counts()
         if not self.task.train:
             return self._packed({})
         with self._timed("seconds"):
-            is_noisy = self.site.settings.privacy.epsilon is not None  # That release replaces it.
+            is_noisy = self.site.settings.privacy.is_noisy  # That release replaces the upload.
             upload = {} if is_noisy else self.learner.upload()
         upload, metrics = moved(upload, CPU), {**metrics, **self._count_pseudo_labels()}
         state: Tensors = {}
@@ -141,7 +141,7 @@ class ClientRound(RestoredClient):
 
     def _protected(self, upload: Tensors, counted_from: str | None = None) -> Protected:
         site, task = self.site, self.task
-        order = Order(
+        request = UploadRequest(
             site.settings.model_copy(update={"data": task.settings.data}),  # Without its own paths.
             task.traits,
             task.round,
@@ -151,7 +151,7 @@ class ClientRound(RestoredClient):
             task.cohort,
             counted_from,
         )
-        return Uploads(site.sender(task.experiment), order, self.learner).protect(
+        return Uploads(site.sender(task.experiment), request, self.learner).protect(
             upload, self.running
         )
 

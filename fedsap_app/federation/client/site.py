@@ -100,7 +100,8 @@ class Site:
 
         A simulation's is in the cache, so that runs on one machine agree.
         """
-        private_folder(folder := self.state.parent if self.policy else cache_root())
+        folder = self.state.parent if self.policy else cache_root()
+        private_folder(folder)
         with FileLock(folder / f".{SECRET}.lock"):
             if not (folder / SECRET).exists():
                 write_secret(folder / SECRET, secrets.token_bytes(32))

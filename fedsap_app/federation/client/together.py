@@ -17,7 +17,7 @@ from fedsap_app.training.together import can_train_together, train_together
 
 Deliver = Callable[[Message], Message]  # To the ClientApp.
 FRAMES_PER_MESSAGE = 50  # Those of the ClientApp and of many mods.
-open_stack: ContextVar["Stack | None"] = ContextVar("open_stack", default=None)
+open_stack: ContextVar["MessageStack | None"] = ContextVar("open_stack", default=None)
 
 
 def answer_all(messages: Sequence[Message], deliver: Deliver) -> list[Message]:
@@ -27,13 +27,13 @@ def answer_all(messages: Sequence[Message], deliver: Deliver) -> list[Message]:
     clients may fit, or else the faulty one reports itself.
     """
     if len(messages) > 1 and messages[0].metadata.message_type == MessageType.TRAIN:
-        if replies := Stack(messages, deliver).answer():
+        if replies := MessageStack(messages, deliver).answer():
             return replies
         restored.networks.clear()
     return [deliver(message) for message in messages]
 
 
-class Stack:
+class MessageStack:
     """Each message passes through the ClientApp and its mods up to `train`, which delivers the next
     one. The last to arrive trains them all, and then each call returns with its own reply."""
 
@@ -73,7 +73,9 @@ class Stack:
 
 
 class StackedRound(ClientRound):
-    def __init__(self, task: Task, arrays: ArrayRecord, node: NodeConfig, stack: Stack) -> None:
+    def __init__(
+        self, task: Task, arrays: ArrayRecord, node: NodeConfig, stack: MessageStack
+    ) -> None:
         super().__init__(task, arrays, node, copy=len(stack.clients))
         self.stack = stack
 

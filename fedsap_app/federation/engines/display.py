@@ -53,7 +53,7 @@ class Display:
         elif isinstance(event, Working) and self.live:
             total = event.total if event.done < event.total else None
             self.status(event.step if total else "Working")
-            detail = printable(event.detail) * bool(total)
+            detail = printable(event.detail) if total else ""
             self.bar.reset(self.task, completed=event.done, total=total or None, detail=detail)
         elif isinstance(event, RoundDone) and self.live:
             self.status(f"Round {event.round}/{event.rounds}")

@@ -52,6 +52,13 @@ class OwnGrid(GridWithoutRuntime):
         return replies
 
 
+def with_new_ids(messages: Iterable[Message]) -> dict[str, Message]:
+    by_id = {uuid4().hex: message for message in messages}
+    for message_id, message in by_id.items():
+        set_id(message, message_id)
+    return by_id
+
+
 def simulated_nodes(count: int) -> list[NodeConfig]:
     return [{"partition-id": number, "num-partitions": count} for number in range(count)]
 
@@ -85,9 +92,7 @@ class InlineGrid(OwnGrid):
         return list(self.nodes)
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
-        by_id = {uuid4().hex: message for message in messages}
-        for message_id, message in by_id.items():
-            set_id(message, message_id)
+        by_id = with_new_ids(messages)
         self.inbox |= by_id
         return list(by_id)
 

@@ -34,7 +34,7 @@ def check_run(settings: Settings, display: Display) -> Settings:
         display.show(printable(divided.images.description))
     aimed_classes(settings.target, settings.data, divided.images.classes)
     normal_class(settings.target, settings.data, divided.images.classes)
-    minimum = 1 if settings.privacy.epsilon else settings.data.share_minimum
+    minimum = settings.share_minimum
     if traits.shares_only_statistics and divided.group_counts[..., TRAIN].max() < minimum:
         raise InputError(nothing_shared(minimum))
     for name in settings.model.name:

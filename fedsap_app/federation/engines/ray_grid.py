@@ -10,7 +10,6 @@ from itertools import product
 from math import inf
 from pathlib import Path
 from typing import Any
-from uuid import uuid4
 
 import ray
 from flwr.app import Context, Message, RecordDict
@@ -21,8 +20,8 @@ from fedsap_app.common.events import print_event, sending_events_to
 from fedsap_app.common.hardware import Workers
 from fedsap_app.federation.client import snapshots
 from fedsap_app.federation.client.together import answer_all
-from fedsap_app.federation.engines.grids import FIRST_NODE_ID, OwnGrid
-from fedsap_app.federation.flower.runtime import RUN_ID, failed_reply, set_id
+from fedsap_app.federation.engines.grids import FIRST_NODE_ID, OwnGrid, with_new_ids
+from fedsap_app.federation.flower.runtime import RUN_ID, failed_reply
 
 Bundle = list[Message]
 MOST_AT_ONCE, CALLS_PER_WORKER = 50, 50
@@ -61,7 +60,7 @@ def _places(workers: Workers) -> int:
         by_gpus = resources.get("GPU", 0) * int(1 / workers.gpu_share) if workers.gpu_share else inf
         places += int(min(resources.get("CPU", 0) // workers.threads, by_gpus))
     if not places:
-        gpu = " and a GPU" * bool(workers.gpu_share)
+        gpu = " and a GPU" if workers.gpu_share else ""
         raise InputError(
             f"Ray has no machine with {workers.threads} cores{gpu}. Change threads or device."
         )
@@ -86,9 +85,7 @@ class RayGrid(OwnGrid):
         return range(FIRST_NODE_ID, FIRST_NODE_ID + self.clients)
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
-        by_id = {uuid4().hex: message for message in messages}
-        for message_id, message in by_id.items():
-            set_id(message, message_id)
+        by_id = with_new_ids(messages)
         # A call costs as much as a small client's enrolment, so thousands go some at a time.
         at_once = min(MOST_AT_ONCE, len(by_id) // (CALLS_PER_WORKER * len(self.workers)))
         for bundle in self.bundles(by_id.values(), max(1, at_once)):

@@ -28,7 +28,7 @@ from fedsap_app.federation.flower.downloads import Downloads
 from fedsap_app.federation.flower.runtime import RUN_ID
 from fedsap_app.federation.server.membership import server_folder
 from fedsap_app.results.folder import RunFolder
-from fedsap_app.results.location import RunLocation
+from fedsap_app.results.location import RunStatus
 from fedsap_app.results.run_config import ON_SERVER, RunConfig, run_config_for, settings_from
 
 
@@ -96,12 +96,14 @@ def _deployed(
     grid: Grid, config: RunConfig, server: Path, first_attempt: str, log: Listener
 ) -> Iterator[OpenRun]:
     """Keep the note from which the next attempt finds the run, and `deploy status` its round."""
-    if not config.get("resume") and (earlier := RunLocation.read(server, first_attempt)):
+    earlier = None if config.get("resume") else RunStatus.read(server, first_attempt)
+    if earlier and earlier.folder:
         has_begun = RunFolder.at(earlier.folder).config.exists()
         config = {"resume": earlier.folder} if has_begun else {**config, "out": earlier.folder}
     run = _run_of(config, grid)
     done = progress.round if (progress := RunFolder(run.folder).progress()) else 0
-    note = RunLocation(folder=str(run.folder), round=done, rounds=run.settings.num_rounds)
+    rounds = run.settings.num_rounds
+    note = RunStatus(folder=str(run.folder), round=done, rounds=rounds, stage="enrolment")
     note.write(server, first_attempt)
     downloads = Downloads.taking_over(grid)
 

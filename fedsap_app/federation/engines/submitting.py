@@ -131,7 +131,8 @@ def follow(run_id: int, connection: str, listener: Listener) -> Path:
 
 def _successor(control: Control, attempt: Attempt) -> Attempt | None:
     """A server of ours starts one before it stops an attempt, or soon after Flower has."""
-    give_up = time.monotonic() + SUCCESSOR_SECONDS * (attempt.status == "interrupted")
+    patience = SUCCESSOR_SECONDS if attempt.status == "interrupted" else 0
+    give_up = time.monotonic() + patience
     while not (found := control.successor(attempt)) and time.monotonic() < give_up:
         time.sleep(1)
     return found

@@ -14,7 +14,7 @@ from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 KNOWN_KEY, UNKNOWN_KEY, BAD_TIME = 400, 412, 401  # The status of its answer.
 
 
-def knock(
+def try_key(
     server: str, key: ec.EllipticCurvePrivateKey, trusted: ssl.SSLContext
 ) -> tuple[httpx.Response, x509.Certificate | None]:
     """Ask to connect with an impossible heartbeat, which Flower refuses after all else."""

@@ -52,7 +52,7 @@ def joined(profile: Profile, enrolment: Enrolment, request: Request, enrolled: i
         )
     elif profile.hides_counts:
         if few:
-            held = f" with {len(profile.sharing)} classes" * bool(profile.sharing)
+            held = f" with {len(profile.sharing)} classes" if profile.sharing else ""
             say(f"{name} joined{held}, on {profile.device}.")
     elif few or enrolment.encoded:
         encoded = f"; encoded {enrolment.encoded} new images" if profile.blueprint.frozen else ""

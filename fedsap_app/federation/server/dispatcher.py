@@ -134,7 +134,7 @@ class Dispatcher:
         everyone = updates[0].client.model_copy(update={"name": EVERYONE, "counts": counts})
         total = Update(everyone, tensors, tuple(uploads))
         try:
-            if not totals.is_noisy:
+            if not totals.privacy.is_noisy:
                 check_values(tensors)
                 self.form.check(total)
         except Rejected as rejection:

@@ -14,7 +14,7 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result
 
 from fedsap_app.common.errors import RunError, listing
-from fedsap_app.common.events import Pace, RoundScored, emit, say, warn
+from fedsap_app.common.events import ProgressMeter, RoundScored, emit, say, warn
 from fedsap_app.common.files import write_atomically
 from fedsap_app.common.tensors import load_tensors
 from fedsap_app.federation.messages import merged, to_record
@@ -246,7 +246,7 @@ class Driver:
         self.checkpoints.wait()
         messages = self._evaluation_messages(progress.round)
         grace = RESTART_SECONDS if server_folder() else 0  # A site that is left out gets no model.
-        pace, done = Pace("Writing the models", "sites"), count(1)
+        pace, done = ProgressMeter("Writing the models", "sites"), count(1)
 
         def read(node: int, reply: Message) -> Message:
             pace(min(next(done), len(messages)), len(messages))

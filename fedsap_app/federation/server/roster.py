@@ -13,7 +13,7 @@ from fedsap_app.common.names import fold, natural_order
 from fedsap_app.config.traits import Traits
 from fedsap_app.data.names import aimed_classes, class_key, normal_class, spelling
 from fedsap_app.data.partitioning.census import nothing_shared
-from fedsap_app.data.window import spelt
+from fedsap_app.data.window import as_text
 from fedsap_app.federation.checks import Rejected, read_body
 from fedsap_app.federation.messages import Enrolment, Request, pack
 from fedsap_app.federation.server import announce
@@ -55,9 +55,9 @@ def _about_windows(profile: Profile, other: Profile) -> str:
     assert profile.window and other.window
     both = min(profile.window + other.window), max(profile.window + other.window)
     return (
-        f"{profile.name} scales its deep images by the window {spelt(profile.window)}, and "
-        f"{other.name} by {spelt(other.window)}, so one value would look different at the two. "
-        f"Set data.window={spelt(both)}. If their scales really differ, have each owner set "
+        f"{profile.name} scales its deep images by the window {as_text(profile.window)}, and "
+        f"{other.name} by {as_text(other.window)}, so one value would look different at the two. "
+        f"Set data.window={as_text(both)}. If their scales really differ, have each owner set "
         "`window` in site.yaml."
     )
 

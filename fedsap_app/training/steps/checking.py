@@ -8,7 +8,7 @@ from torch import Tensor
 TOLERANCE = 0.02  # Of the norm. A GPU's sums come in no fixed order, and bf16 rounds coarsely.
 
 given_up: set[str] = set()  # For the rest of this process.
-untold: list[str] = []  # What the client has yet to put in the log.
+pending_warnings: list[str] = []  # What the client has yet to put in the log.
 
 
 def agree(ours: Sequence[Tensor], plain: Sequence[Tensor]) -> bool:
@@ -23,4 +23,6 @@ def agree(ours: Sequence[Tensor], plain: Sequence[Tensor]) -> bool:
 def give_up(path: str, error: Exception | None = None) -> None:
     reason = str(error).strip().partition("\n")[0] if error else "it gave other numbers"
     given_up.add(path)
-    untold.append(f"Training goes on in plain PyTorch, since {path} failed a check: {reason}.")
+    pending_warnings.append(
+        f"Training goes on in plain PyTorch, since {path} failed a check: {reason}."
+    )

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fedsap_app.common.tensors import CPU, Tensors, moved
 from fedsap_app.training.steps import graphs
-from fedsap_app.training.steps.step import Output, Parts, Step
+from fedsap_app.training.steps.step import BatchTensors, Output, Step
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Descent:
         return cls(numbers, features)
 
 
-def execute(step: Step, epochs: Iterable[Iterable[Parts]]) -> Descent:
+def execute(step: Step, epochs: Iterable[Iterable[BatchTensors]]) -> Descent:
     """With the last epoch's features. A GPU is waited for at the end, and to check a new graph."""
     terms: list[Tensor] = []
     for batches in epochs:
@@ -36,7 +36,7 @@ def execute(step: Step, epochs: Iterable[Iterable[Parts]]) -> Descent:
     return Descent.of(step.names, step.gradient_norms, terms, [each for _, each in outputs])
 
 
-def run(step: Step, batches: Iterable[Parts]) -> list[Output]:
+def run(step: Step, batches: Iterable[BatchTensors]) -> list[Output]:
     """A step without a kind gets no graph, since that could serve only one client and round."""
     trained, is_shared = step.objective.trained, step.objective.kind is not None
     can_record = bool(trained) and trained[0].device.type in graphs.RECORDERS

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from fedsap_app.training.steps.checking import agree, give_up, given_up
-from fedsap_app.training.steps.step import Output, Parts, Step
+from fedsap_app.training.steps.step import BatchTensors, Output, Step
 
 GRAPHS = "the CUDA graph"
 MOST_KEPT = 64  # Further kinds of step are taken plainly.
@@ -29,7 +29,7 @@ kept: dict[Hashable, "Graph"] = {}
 _newest: dict[torch.device, torch.cuda.CUDAGraph] = {}
 
 
-def replay(step: Step, batches: Iterable[Parts]) -> list[Output]:
+def replay(step: Step, batches: Iterable[BatchTensors]) -> list[Output]:
     """The first batch is plain, which warms the libraries up and makes the optimiser's moments."""
     outputs: list[Output] = []
     graph = None
@@ -60,14 +60,14 @@ def replay(step: Step, batches: Iterable[Parts]) -> list[Output]:
 class Graph:
     """A step may change tensors in place, but whatever else it does is not repeated."""
 
-    def __init__(self, step: Step, batch: Parts) -> None:
+    def __init__(self, step: Step, batch: BatchTensors) -> None:
         self.places, self.uses = step.tensors(), 0
         self.objective = step.objective  # Its constants must stay where they are.
         self.batch = [part.clone() for part in batch]
         device = self.places[0].device
         self.repeat = RECORDERS[device.type](lambda: step(self.batch), device)
 
-    def __call__(self, batch: Parts) -> Output:
+    def __call__(self, batch: BatchTensors) -> Output:
         _copy(self.batch, batch)
         terms, features = self.repeat()
         return terms.clone(), features.clone()
@@ -88,7 +88,7 @@ class Graph:
             _copy(theirs, results)
 
 
-def _checked(step: Step, batch: Parts, key: Hashable) -> Output:
+def _checked(step: Step, batch: BatchTensors, key: Hashable) -> Output:
     """Take the step by its graph, take that back, and take it plainly."""
     tensors, error = step.tensors(), None
     before, device = _clones(tensors), tensors[0].device
@@ -118,7 +118,7 @@ def _checked(step: Step, batch: Parts, key: Hashable) -> Output:
     return output
 
 
-def _shapes(batch: Parts) -> tuple[torch.Size, ...]:
+def _shapes(batch: BatchTensors) -> tuple[torch.Size, ...]:
     return tuple(part.shape for part in batch)
 
 
@@ -128,7 +128,8 @@ def _copy(places: Sequence[Tensor], values: Sequence[Tensor]) -> None:
 
 
 def _clones(tensors: Sequence[Tensor]) -> list[Tensor]:
-    _copy(clones := [torch.empty_like(tensor) for tensor in tensors], tensors)
+    clones = [torch.empty_like(tensor) for tensor in tensors]
+    _copy(clones, tensors)
     return clones
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fedsap_app.common.tensors import Tensors
 from fedsap_app.training.steps.checking import agree, give_up
 from fedsap_app.training.steps.executor import Descent, run
-from fedsap_app.training.steps.step import Parts, Step
+from fedsap_app.training.steps.step import BatchTensors, Step
 
 # `Stack` rewrites each layer as these architectures use it. Any other could differ unnoticed.
 STACKABLE = ("cnn-bn", "cnn", "cnn-wide", "lenet")
@@ -59,7 +59,8 @@ class Stack:
         x = x.contiguous(memory_format=torch.channels_last)
         outputs = []
         for (layer, *_), tensors in zip(self.columns, self.tensors, strict=True):
-            outputs.append(x := self._apply(layer, tensors, x))
+            x = self._apply(layer, tensors, x)
+            outputs.append(x)
         return outputs[-3], x
 
     @torch.no_grad()
@@ -143,7 +144,8 @@ def schedule(sizes: Sequence[Sequence[int]]) -> list[tuple[range, range]]:
     for step in range(max(map(len, sizes))):
         first = 0
         for size, members in groupby([each[step : step + 1] for each in sizes]):
-            clients = range(first, first := first + len(list(members)))
+            clients = range(first, first + len(list(members)))
+            first = clients.stop
             if size and clients in latest and (steps := runs[latest[clients]][1]).stop == step:
                 runs[latest[clients]] = clients, range(steps.start, step + 1)
             elif size:
@@ -155,8 +157,8 @@ def schedule(sizes: Sequence[Sequence[int]]) -> list[tuple[range, range]]:
 def execute_stacked(
     stack: Stack,
     step_of: Callable[[Stack], Step],
-    gather: Callable[[Parts], Parts],
-    draws: Sequence[Iterator[Parts]],
+    gather: Callable[[BatchTensors], BatchTensors],
+    draws: Sequence[Iterator[BatchTensors]],
     sizes: Sequence[Sequence[int]],
 ) -> list[Descent]:
     """`gather` makes a batch from the clients' stacked `draws`, whose `sizes` are known ahead."""
@@ -165,7 +167,7 @@ def execute_stacked(
     features: list[list[Tensor]] = [[] for _ in draws]
     whole = step_of(stack).optimizer
 
-    def batches(clients: range, steps: range) -> Iterator[Parts]:
+    def batches(clients: range, steps: range) -> Iterator[BatchTensors]:
         for _ in steps:
             columns = zip(*(next(draws[client]) for client in clients), strict=True)
             yield gather([torch.stack(column) for column in columns])

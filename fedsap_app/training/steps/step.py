@@ -15,7 +15,7 @@ from fedsap_app.common.tensors import Tensors
 from fedsap_app.config.keys import TrainSettings
 from fedsap_app.models.small_maps import LiveTaps
 
-Parts = Sequence[Tensor]  # Those of a batch, with all that is random about it.
+BatchTensors = Sequence[Tensor]  # Those of a batch, with all that is random about it.
 Output = tuple[Tensor, Tensor]  # The unweighted terms as one tensor, and the features.
 
 
@@ -78,14 +78,14 @@ class Objective:
     client and round. None promises nothing.
     """
 
-    function: Callable[[Parts], tuple[Tensors, Tensor]]
+    function: Callable[[BatchTensors], tuple[Tensors, Tensor]]
     trained: Sequence[Tensor]
     others: Sequence[Tensor]  # All else that it changes and, if it has a kind, that it reads.
     kind: Hashable | None = None
 
     @classmethod
     def over(
-        cls, function: Callable[[Parts], tuple[Tensors, Tensor]], *modules: nn.Module
+        cls, function: Callable[[BatchTensors], tuple[Tensors, Tensor]], *modules: nn.Module
     ) -> "Objective":
         """One that trains all of these modules."""
         every = nn.ModuleList(modules)
@@ -115,7 +115,7 @@ class Step:
         trims = is_linear and is_on_cpu and objective.kind is not None
         self.live = LiveTaps(objective.trained) if trims else None
 
-    def __call__(self, batch: Parts) -> Output:
+    def __call__(self, batch: BatchTensors) -> Output:
         with self.live.in_use() if self.live else nullcontext():
             terms, features = self.objective.function(batch)
         if not self.names:

@@ -7,7 +7,7 @@ from sklearn.linear_model import LinearRegression
 from sklearn.metrics import roc_auc_score
 
 from fedsap_app.config.keys import TargetSettings
-from fedsap_app.privacy.outline import outline
+from fedsap_app.privacy.outline import low_rank
 from fedsap_app.prototypes.bank import Bank
 from fedsap_app.prototypes.labels import LabelMoments, membership
 from fedsap_app.results.measuring import measure
@@ -56,10 +56,10 @@ def test_summed_moments_give_the_direction_of_least_squares():
     assert torch.cosine_similarity(ours, theirs).min() > 0.9999
 
 
-def test_an_outline_keeps_the_sums_and_the_variance_but_not_the_span():
+def test_a_low_rank_matrix_keeps_the_sums_and_the_variance_but_not_the_span():
     features, marks = marked(1, images=30, dim=50)
     exact = LabelMoments.of(features, marks, 6)
-    sent = outline(exact, 30, LabelMoments.explained(features, marks))
+    sent = low_rank(exact, 30, LabelMoments.explained(features, marks))
     assert torch.equal(sent.sums, exact.sums)
     assert sent.full_scatter().trace().item() == pytest.approx(exact.full_scatter().trace().item())
     assert [torch.linalg.matrix_rank(each.full_scatter()) for each in (exact, sent)] == [30, 50]

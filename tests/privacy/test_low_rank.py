@@ -8,7 +8,7 @@ from sklearn.metrics import roc_auc_score
 from fedsap_app.data.table import TRAIN
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.weights import locate_weights
-from fedsap_app.privacy.outline import outline, outline_of_patches
+from fedsap_app.privacy.outline import low_rank, low_rank_patches
 from fedsap_app.prototypes.discriminant import Moments
 from fedsap_app.prototypes.parts import SUMMARIES, TokenSums
 from fedsap_app.results.migrations.images import read_images
@@ -23,7 +23,7 @@ from tests.support import checkpoint
 def test_by_hand(groups, expected):
     means = torch.tensor([[1.0, 2, 3], [0, 0, 0]]).double()
     exact = Moments.around(torch.tensor([5, 0]), means, torch.tensor([9.0, 2, 1]).double().diag())
-    sent = outline(exact, groups)
+    sent = low_rank(exact, groups)
     torch.testing.assert_close(sent.within(), torch.tensor(expected).double().diag())
     assert torch.equal(sent.sums, exact.sums) and torch.equal(sent.counts, exact.counts)
 
@@ -66,6 +66,6 @@ def test_the_spread_between_images_keeps_fewer_directions_than_that_within_them(
     means = torch.tensor([[3.0, 0, 0], [-3, 0, 0]]).repeat(2, 1)
     patches = torch.stack([means + torch.tensor([0, side, 0]) for side in (2.0, -2.0)], 1)
     tokens = torch.cat([torch.zeros(4, SUMMARIES, 3), patches], 1)
-    sent = outline_of_patches(TokenSums.of(tokens), TokenSums.of_means(tokens), groups=4)
+    sent = low_rank_patches(TokenSums.of(tokens), TokenSums.of_means(tokens), groups=4)
     # Between images, 4 · 9 is spread over three axes. Within them, 4 · 4 stays on its own.
     torch.testing.assert_close(sent.scatter, torch.tensor([12.0, 28, 12]).diag().double())
