@@ -6,7 +6,7 @@ QUICK := tests/test_design.py tests/config tests/data tests/prototypes \
 	tests/results/test_measures.py tests/results/test_damage.py \
 	tests/methods/test_numbers.py tests/privacy/test_noise.py \
 	tests/federation/test_strategy.py tests/federation/test_private_names.py \
-	tests/training/tasks/test_arithmetic.py
+	tests/training/test_task_arithmetic.py
 
 .PHONY: run test quick lowest lint docs install
 

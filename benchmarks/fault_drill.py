@@ -16,7 +16,7 @@ from parts.testbed import NODE, SUPERLINK, Testbed, wait_for
 
 from fedsap_app import Classifier
 from fedsap_app.common.tensors import all_finite, load_tensors
-from fedsap_app.federation.client.snapshots import Snapshots
+from fedsap_app.federation.client.restored import Snapshots
 from fedsap_app.results.folder import RunFolder
 
 SITES = ("a", "b", "c")

@@ -23,13 +23,13 @@ from parts.testbed import Testbed
 
 import fedsap_app
 from fedsap_app.common.code import version
-from fedsap_app.common.hardware import count_cores
+from fedsap_app.common.machine import count_cores
 from fedsap_app.config.registry import METHODS, traits_of
 from fedsap_app.models.front import Front
 from fedsap_app.models.weights import locate_weights
 from fedsap_app.results.folder import RunFolder
 from fedsap_app.training.devices import choose_device
-from fedsap_app.training.steps.checking import given_up
+from fedsap_app.training.step import given_up
 
 PLAIN = {"train.graphs": False, "together": 1, "checkpoint-seconds": 0}
 BF16 = {"train.precision": "bf16"}

@@ -19,12 +19,12 @@ from PIL import Image
 from sklearn.metrics import roc_auc_score
 
 from fedsap_app.common.tensors import load_tensors, total
-from fedsap_app.privacy.outline import low_rank, low_rank_patches
+from fedsap_app.privacy.low_rank import low_rank, low_rank_patches
 from fedsap_app.prototypes.discriminant import Moments
-from fedsap_app.prototypes.groups import group_counts
+from fedsap_app.prototypes.metrics import group_counts
 from fedsap_app.prototypes.parts import BEST_PATCHES, SUMMARIES, Parts, PartSums, TokenSums
 from fedsap_app.training.patches import over_folds
-from fedsap_app.training.tasks.single_label import SingleLabel
+from fedsap_app.training.single_label import SingleLabel
 
 IMAGES, TESTED = 60, 180  # At each of two small sites.
 RIDGES = (1e-6, 0.1, 10)

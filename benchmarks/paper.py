@@ -2,11 +2,13 @@
 
 python benchmarks paper femnist cifar10 cifar100 variations --data FOLDER
 
-The folder holds NAME-subset.npz. For each data set, trials on the first seed's validation images
-choose the training settings that all methods share, and then each method's own settings. Every
-method gets every shared trial, and FedSAP and FedProto get three trials of their own each.
-`variations` changes FEMNIST's classes and images for each client, and turns FedSAP's two parts on
-and off, under the settings that `femnist` chose. The same command continues after an interruption.
+The folder holds NAME-subset.npz. A CIFAR run leaves about a gigabyte under --work.
+
+For each data set, trials on the first seed's validation images choose the training settings that
+all methods share, and then each method's own settings. Every method gets every shared trial, and
+FedSAP and FedProto get three trials of their own each.
+`variations` changes FEMNIST's classes and images for each client, chooses the settings for each,
+and turns FedSAP's two parts on and off. The same command continues after an interruption.
 It ends by printing the tables of all recorded results, and with no names it does only that.
 """
 
@@ -61,6 +63,7 @@ PROTOCOLS = {
     ),
 }
 VARIATION_SEEDS = 5
+VARIATION_SIZE = ["rounds=60", "eval-every=60", "train.drop-last=false"]
 HOLDINGS = [(3, 5), (3, 20), (6, 5)]  # Classes for each client, and images of each.
 MECHANISMS = {
     "separation and curriculum": [],
@@ -130,19 +133,21 @@ def data_set(name, options):
 def variations(options):
     """The mechanisms are tried at the first of the holdings, where images are fewest."""
     out = options.work / "paper-variations"
-    chosen = [f"data.source={options.data / 'femnist-subset.npz'}", *stored("femnist")["settings"]]
-    chosen += ["eval-every=60", "train.drop-last=false"]
-
-    def accuracy(ways, shots, changes=(), methods=METHODS):
-        settings = [*chosen, f"data.ways={ways}", f"data.shots={shots}", *changes]
-        return accuracies(compared("femnist", settings, VARIATION_SEEDS, out, methods))
-
-    result = {"holdings": {}, "mechanisms": {}}
+    common = [f"data.source={options.data / 'femnist-subset.npz'}", *VARIATION_SIZE]
+    result = {"holdings": {}, "settings": {}, "trials": {}, "mechanisms": {}}
+    fewest = None
     for ways, shots in HOLDINGS:
-        result["holdings"][f"{ways} classes of {shots}"] = accuracy(ways, shots)
+        title = f"{ways} classes of {shots}"
+        settings = [*common, f"data.ways={ways}", f"data.shots={shots}"]
+        chosen, result["trials"][title] = choose_settings("femnist", settings, out)
+        result["settings"][title] = chosen
+        settings += chosen
+        fewest = fewest or settings
+        result["holdings"][title] = accuracies(compared("femnist", settings, VARIATION_SEEDS, out))
         record("paper-variations", result, quiet=True)
     for title, changes in MECHANISMS.items():
-        result["mechanisms"][title] = accuracy(*HOLDINGS[0], changes, ["fedsap"])["fedsap"]
+        runs = compared("femnist", [*fewest, *changes], VARIATION_SEEDS, out, ["fedsap"])
+        result["mechanisms"][title] = accuracies(runs)["fedsap"]
         record("paper-variations", result, quiet=True)
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from parts.common import FEDSAP, record
 
-from fedsap_app.common.network import is_listening
+from fedsap_app.common.machine import is_listening
 from fedsap_app.federation.flower.environments import offline_environment
 
 NODES = ("head", "second")

@@ -23,7 +23,7 @@ from uuid import uuid4
 import psutil
 from parts.common import FEDSAP, arguments, record, with_code
 
-from fedsap_app.common.hardware import count_cores
+from fedsap_app.common.machine import count_cores
 
 ROUND = re.compile(r'Round \d+/|\{"round"')
 
@@ -75,7 +75,7 @@ class Watched:
 
 
 def baseline(options, *overrides):
-    script = Path(__file__).with_name("baseline.py")
+    script = Path(__file__).parent / "parts" / "plain_fedproto.py"
     watched = Watched([sys.executable, script, f"data.source={options.fashion}", *overrides])
     rows = [json.loads(line) for line in watched.lines]
     return watched.figures(rows) | {"accuracy": round(rows[-1]["accuracy"], 4)}

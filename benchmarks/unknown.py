@@ -15,7 +15,7 @@ from sklearn.metrics import roc_auc_score
 
 from fedsap_app import load_settings
 from fedsap_app.classifier.stored_model import StoredModel
-from fedsap_app.data.partitioning.partitions import whole
+from fedsap_app.data.partitions import whole
 from fedsap_app.data.sources.opening import open_source
 from fedsap_app.data.table import TEST
 from fedsap_app.results.migrations.images import read_images

@@ -15,8 +15,8 @@ from pydantic import BaseModel
 import fedsap_app
 from fedsap_app import cli
 from fedsap_app.config.loading import presets
+from fedsap_app.config.registry import Traits
 from fedsap_app.config.schema import Settings
-from fedsap_app.config.traits import Traits
 from fedsap_app.deploy.layout import SiteSettings
 
 NOTICE = "<!-- docs/generate.py writes this page from the code. -->"

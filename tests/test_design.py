@@ -5,8 +5,7 @@ import ast
 import pytest
 
 from fedsap_app.common.files import PACKAGE
-from fedsap_app.config.registry import METHODS, load_method, traits_of
-from fedsap_app.config.traits import Traits
+from fedsap_app.config.registry import METHODS, Traits, load_method, traits_of
 
 SOURCES = {
     path.relative_to(PACKAGE).as_posix(): ast.parse(path.read_bytes())

@@ -5,13 +5,13 @@ from typing import NamedTuple
 import torch
 
 from fedsap_app.common.tensors import CPU, load_tensors, under
-from fedsap_app.federation.client.snapshots import Snapshots
+from fedsap_app.federation.client.restored import Snapshots
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.weights import locate_weights
 from fedsap_app.prototypes.parts import Parts, PartSums
 from fedsap_app.results.folder import RunFolder
 from fedsap_app.results.migrations.images import read_images
-from fedsap_app.training.inputs import Patches, load_inputs
+from fedsap_app.training.examples import Patches, load_inputs
 
 
 class Part(NamedTuple):

@@ -13,7 +13,7 @@ from parts.common import FEDSAP
 from PIL import Image
 from sklearn.datasets import load_digits
 
-from fedsap_app.common.network import free_port
+from fedsap_app.common.machine import free_port
 from fedsap_app.federation.flower.environments import flower_environment
 
 CLASSES = "data.classes=0,1,2,3,4,5,6,7,8,9"

@@ -6,29 +6,23 @@ from pathlib import Path
 
 import numpy as np
 
-from fedsap_app.classifier.folder import ModelCard
-from fedsap_app.classifier.training_images import TrainingImages
+from fedsap_app.classifier.folder import ModelCard, TrainingImages
 from fedsap_app.common.errors import InputError, listing, suggest
-from fedsap_app.common.names import csv_text, natural_order
-from fedsap_app.common.tables import percent, table
+from fedsap_app.common.names import csv_text, natural_order, percent, table
 from fedsap_app.config.keys import DataSettings
 from fedsap_app.config.loading import Overrides, load_settings, override
 from fedsap_app.data.cache import cache_problem
-from fedsap_app.data.marks import NOT_KNOWN
 from fedsap_app.data.names import class_key
 from fedsap_app.data.sources.advice import list_files
-from fedsap_app.data.sources.corrections import corrected
 from fedsap_app.data.sources.entries import Entry, Listing
-from fedsap_app.data.sources.folders import read_tree
 from fedsap_app.data.sources.listings import Reading
-from fedsap_app.data.sources.opened_files import OpenedFiles
-from fedsap_app.data.sources.tabulating import tabulate
-from fedsap_app.data.table import SPLIT_WORDS, Flags, ImageTable
+from fedsap_app.data.sources.opening import corrected
+from fedsap_app.data.sources.paths import read_tree
+from fedsap_app.data.sources.tabulating import OpenedFiles, tabulate
+from fedsap_app.data.table import NOT_KNOWN, SPLIT_WORDS, Flags, ImageTable
 from fedsap_app.prototypes.metrics import confusion
-from fedsap_app.results.counts import calibration_error, reliability
 from fedsap_app.results.measures import Measures
-from fedsap_app.results.measuring import measure
-from fedsap_app.results.predictions import Predictions
+from fedsap_app.results.predictions import Predictions, calibration_error, measure, reliability
 
 WIDEST_MATRIX = 30
 ERRORS = {"missed": "Findings missed", "false_alarms": "False alarms"}
@@ -92,7 +86,8 @@ def _as_the_model_reads(card: ModelCard, source: Path, overrides: Overrides) -> 
 
 
 def _listing(reading: Reading, known: dict[str, str]) -> Listing:
-    found, data = list_files(reading), reading.data
+    found = list_files(reading)
+    data = reading.data
 
     def known_labels(each: Listing) -> int:
         return sum(class_key(entry.label, data) in known for entry in each.entries)
@@ -146,7 +141,8 @@ def _by_the_models_classes(
 
 
 def _check_groups(source: Path, images: ImageTable, targets: np.ndarray) -> None:
-    units, has_frames = np.unique(images.units), any(":" in ref for ref in images.refs)
+    units = np.unique(images.units)
+    has_frames = any(":" in ref for ref in images.refs)
     if len(images) == len(units) > 1 and not has_frames:
         raise InputError(
             f"This model answers groups, and {source} names none with two images. Give a table "

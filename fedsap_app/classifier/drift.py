@@ -11,18 +11,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fedsap_app.classifier.finding import find_entries
+from fedsap_app.classifier.classifier import find_entries
 from fedsap_app.classifier.site_images import SiteImages
 from fedsap_app.classifier.stored_model import StoredModel
 from fedsap_app.common.errors import InputError
-from fedsap_app.common.hardware import count_cores
+from fedsap_app.common.machine import count_cores
 from fedsap_app.common.tensors import load_tensors, save_tensors
 from fedsap_app.config.keys import DataSettings
-from fedsap_app.data.loading import decode_rows
-from fedsap_app.data.pixels import Shape
+from fedsap_app.data.pixels import Shape, decode_rows
 from fedsap_app.data.sources.entries import Entry
-from fedsap_app.data.sources.opened_files import OpenedFiles
-from fedsap_app.data.sources.tabulating import tabulate
+from fedsap_app.data.sources.tabulating import OpenedFiles, tabulate
 from fedsap_app.data.table import TEST, UNLABELLED, VALIDATION, ImageTable, Pixels, file_and_frame
 from fedsap_app.results.predictions import Outputs
 
@@ -58,15 +56,18 @@ class Change(NamedTuple):
 def looks_of(pixels: Pixels) -> list[float]:
     """All but the first are relative, so that dimming an image changes only that."""
     values = pixels.astype(np.float32) + 1
-    grey, light = values.mean(2), float(values.mean())
+    grey = values.mean(2)
+    light = float(values.mean())
     edges = np.abs(np.diff(grey, 2, axis=0)).mean() + np.abs(np.diff(grey, 2, axis=1)).mean()
-    colour, red = np.ptp(values, axis=2).mean(), values[..., 0].mean() / values[..., -1].mean()
+    colour = np.ptp(values, axis=2).mean()
+    red = values[..., 0].mean() / values[..., -1].mean()
     return [light, grey.std() / light, edges / (grey.std() + 1), colour / light, red / (1 + red)]
 
 
 def changes_between(earlier: Sample, new: Sample, classes: Sequence[str]) -> list[Change]:
     found = [*_changed_looks(earlier.looks, new.looks)]
-    before, now = earlier.calls.double().mean(0), new.calls.double().mean(0)
+    before = earlier.calls.double().mean(0)
+    now = new.calls.double().mean(0)
     for label in _moved(earlier.calls, new.calls):
         if abs(now[label] - before[label]) >= LEAST_SHARE:
             text = f"{now[label]:.0%} are named {classes[label]}, where it was {before[label]:.0%}."
@@ -162,7 +163,8 @@ def drift(
         print(drift("runs/first/clients/north", "this-week"))
     """
     model = StoredModel(folder, None, device, trust)
-    site, notes = SiteImages.of(model), list[str]()
+    site = SiteImages.of(model)
+    notes = list[str]()
     has_groups = bool(site and 2 * len(set(site.images.units)) < len(site.images.units))
     if reference:
         earlier = _from_files(model, Path(reference), set(), has_groups, notes)
@@ -217,7 +219,8 @@ def held_out(site: SiteImages) -> Sample:
         kept = load_tensors(site.state / REFERENCE)
         looks = kept.pop("looks")
         return sample_of(site.model, Outputs(**kept), looks)
-    images, shape = site.images, site.model.card.blueprint.shape
+    images = site.images
+    shape = site.model.card.blueprint.shape
     rows = images.rows_in(VALIDATION, TEST) if images.has_labels else images.rows_in(UNLABELLED)
     rows = rows[one_of_each(images.groups[rows], "The site's held-out images")]
     pixels = {row: each for row in rows if (each := site.pixels(row, shape)) is not None}

@@ -130,7 +130,9 @@ def _by_parts(model: StoredModel, matches: Tensor, number: int) -> Tensor:
 
 def _by_masks(model: StoredModel, image: Tensor, number: int) -> Tensor:
     """It only runs the model forwards, so it holds for any architecture."""
-    plain, odds, cells = image.mean((2, 3), keepdim=True), [], []
+    plain = image.mean((2, 3), keepdim=True)
+    odds = []
+    cells = []
     for masks in _masks(*image.shape[2:]):
         scores = model.classifier(*model.pipeline.embed(plain.lerp(image, masks.to(image))))
         odds.append(log_odds(model, scores, number).cpu())
@@ -143,7 +145,8 @@ def _by_masks(model: StoredModel, image: Tensor, number: int) -> Tensor:
 
 def _masks(height: int, width: int) -> Iterator[Tensor]:
     """Batches [masks, 1, height, width] of soft patches, the same at every call."""
-    random, steps = torch.Generator().manual_seed(0), [n // MASK_CELLS + 1 for n in (height, width)]
+    random = torch.Generator().manual_seed(0)
+    steps = [n // MASK_CELLS + 1 for n in (height, width)]
     for _ in range(MASKS // BATCH):
         coarse = (
             torch.rand(BATCH, 1, MASK_CELLS + 1, MASK_CELLS + 1, generator=random) < SHOWN_SHARE

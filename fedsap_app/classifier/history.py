@@ -12,9 +12,14 @@ from filelock import FileLock
 from pydantic import BaseModel
 
 from fedsap_app.common.errors import InputError, listing
-from fedsap_app.common.files import FORMAT, file_digest, scratch_folder, write_atomically
-from fedsap_app.common.stored import read_stored
-from fedsap_app.results.migrations.sites import unnumbered_models
+from fedsap_app.common.files import (
+    FORMAT,
+    file_digest,
+    read_stored,
+    scratch_folder,
+    write_atomically,
+)
+from fedsap_app.results.migrations.early_files import unnumbered_models
 
 MODELS, LATEST = "models", "latest"
 
@@ -44,7 +49,8 @@ class ModelHistory:
     """
 
     def __init__(self, state: Path) -> None:
-        self.state, self.path = state, state / MODELS / "index.json"
+        self.state = state
+        self.path = state / MODELS / "index.json"
         remedy = "Restore it from a copy, or move its folder away."
         self.index = read_stored(self.path, _Index, remedy) if self.path.exists() else _Index()
 
@@ -116,7 +122,8 @@ class ModelHistory:
 
     def roll_back(self) -> int:
         """To the model that was in use before this one."""
-        now, used = self.in_use, self.index.used
+        now = self.in_use
+        used = self.index.used
         while used and (not self.folder(used[-1]).is_dir() or (now and used[-1] == now.number)):
             used.pop()
         if not used:

@@ -14,8 +14,7 @@ from fedsap_app.classifier.folder import read_card
 from fedsap_app.classifier.history import ModelHistory
 from fedsap_app.classifier.stored_model import StoredModel
 from fedsap_app.common.errors import InputError
-from fedsap_app.data.loading import decode_rows
-from fedsap_app.data.pixels import Shape
+from fedsap_app.data.pixels import Shape, decode_rows
 from fedsap_app.data.sources.opening import restore_arrays
 from fedsap_app.data.table import ImageTable, Pixels, file_and_frame
 from fedsap_app.results.folder import IMAGES, RunFolder
@@ -32,7 +31,8 @@ class SiteImages:
     @classmethod
     def of(cls, model: StoredModel) -> "SiteImages | None":
         """None for a model that was copied away from its run."""
-        above, card = model.folder.resolve().parent.parent, model.card
+        above = model.folder.resolve().parent.parent
+        card = model.card
         run = RunFolder(above)
         if is_simulated := run.config.exists():
             progress = run.progress()
@@ -79,7 +79,8 @@ class SiteImages:
     @contextmanager
     def _own_cache(self) -> Iterator[None]:
         """`start.sh` keeps a site's cache in its state folder."""
-        cache, given = self.state.parent / "cache", os.environ.get("FEDSAP_CACHE")
+        cache = self.state.parent / "cache"
+        given = os.environ.get("FEDSAP_CACHE")
         if given or not cache.is_dir():
             yield
             return

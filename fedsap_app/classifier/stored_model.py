@@ -1,8 +1,12 @@
-"""A model folder, loaded: from files, arrays or a site's list of images to features and scores."""
+"""A model folder, loaded: from images to features and scores, here or as one ONNX file."""
 
 import csv
-from collections.abc import Iterable, Sequence
+import json
+import logging
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 
@@ -14,19 +18,21 @@ from fedsap_app.classifier.folder import (
     COPY_AGAIN,
     ENCODER,
     TENSORS,
+    ModelCard,
     nameable_in,
     read_card,
     read_tensors,
     rules_in,
 )
 from fedsap_app.common.errors import InputError, listing, suggest
+from fedsap_app.common.files import replacing
 from fedsap_app.common.tensors import moved, under
 from fedsap_app.config.plugins import is_import_path, look_in_working_directory
 from fedsap_app.data.formats.files import UnreadableImage
-from fedsap_app.data.pixels import conform, decode_frames
+from fedsap_app.data.pixels import NEARLY_WHITE, conform, decode_frames
 from fedsap_app.data.table import ImageTable, Pixels
-from fedsap_app.models.embedding import embed
-from fedsap_app.models.front import Front
+from fedsap_app.data.window import as_text
+from fedsap_app.models.front import Front, embed
 from fedsap_app.models.network import Network, as_input, build_network, parts_inside
 from fedsap_app.models.tuning import TunedThroughParts
 from fedsap_app.models.weights import locate_weights
@@ -34,8 +40,8 @@ from fedsap_app.prototypes.parts import Parts
 from fedsap_app.prototypes.rules import distance
 from fedsap_app.results.predictions import Outputs
 from fedsap_app.training.devices import choose_device
-from fedsap_app.training.inputs import Patches, load_inputs
-from fedsap_app.training.tasks.site_classifier import SiteClassifier
+from fedsap_app.training.examples import Patches, load_inputs
+from fedsap_app.training.site_classifier import SiteClassifier
 
 BATCH = 32
 
@@ -52,8 +58,11 @@ class Pipeline(nn.Module):
         centres: Tensor | None,
     ) -> None:
         super().__init__()
-        self.frozen, self.parts_in_front, self.network = frozen, parts, network
-        self.classifier, self.centres = classifier, centres
+        self.frozen = frozen
+        self.parts_in_front = parts
+        self.network = network
+        self.classifier = classifier
+        self.centres = centres
 
     @property
     def parts(self) -> Parts | None:
@@ -112,11 +121,9 @@ class StoredModel:
     ) -> None:
         self.folder = folder = Path(folder).expanduser().absolute()
         self.card = card = read_card(folder)
-        self.readout, self.task, blueprint = (
-            card.readout,
-            card.readout.learning_task,
-            card.blueprint,
-        )
+        self.readout = card.readout
+        self.task = card.readout.learning_task
+        blueprint = card.blueprint
         if (key := (rule or card.default_rule).replace("-", "_")) not in card.temperatures:
             known = [name.replace("_", "-") for name in card.temperatures]
             raise InputError(f"A {card.method} model has no rule {rule!r}. {suggest(key, known)}")
@@ -170,8 +177,11 @@ class StoredModel:
         return (self.task.by_option(is_wanted[None] / 2)[0] > 0).to(self.device)
 
     def of_files(self, files: Sequence[Path]) -> Scored:
-        shape, rendering = self.card.blueprint.shape, self.card.rendering
-        rows, outside, problems = [], [], {}
+        shape = self.card.blueprint.shape
+        rendering = self.card.rendering
+        rows = []
+        outside = []
+        problems = {}
         frames: list[int | None] = []
 
         def pixels() -> Iterable[Pixels]:
@@ -190,7 +200,8 @@ class StoredModel:
         return Scored(rows, frames, outside, self.of_pixels(pixels()), problems)
 
     def of_arrays(self, images: Iterable[np.ndarray]) -> Outputs:
-        shape, rendering = self.card.blueprint.shape, self.card.rendering
+        shape = self.card.blueprint.shape
+        rendering = self.card.rendering
         if isinstance(images, np.ndarray) and _is_one_image(images):
             raise InputError(
                 f"An array of shape {images.shape} is one image. Put it in a list: [image]."
@@ -200,7 +211,8 @@ class StoredModel:
     @torch.no_grad()
     def of_pixels(self, images: Iterable[Pixels]) -> Outputs:
         """They have the model's shape."""
-        network, remaining = self.pipeline.network, iter(images)
+        network = self.pipeline.network
+        remaining = iter(images)
         parts = [self._outputs(*embed(network, torch.zeros(0)))]
         while batch := list(islice(remaining, BATCH)):
             inputs = as_input(torch.from_numpy(np.stack(batch)).to(self.device))
@@ -219,3 +231,78 @@ class StoredModel:
     def _outputs(self, features: Tensor, logits: Tensor) -> Outputs:
         scores = self.classifier(features, logits)
         return Outputs.of(features, scores, self.pipeline.centres, self.pipeline.parts)
+
+
+def export_onnx(
+    pipeline: Pipeline, card: ModelCard, rule: str, path: Path, device: torch.device
+) -> None:
+    if find_spec("onnxscript") is None:
+        raise InputError("ONNX export needs the onnx extra: pip install '.[onnx]'.")
+    if path.exists():
+        raise InputError(f"{path.absolute()} already exists. Remove it, or choose another name.")
+    height, width, channels = card.blueprint.shape
+    example = torch.zeros(2, channels, height, width, device=device)
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"):  # The exporter's notes on its own internals.
+        program = torch.onnx.export(
+            pipeline,
+            (example,),
+            input_names=["images"],
+            output_names=list(pipeline.outputs(example)),
+            dynamic_shapes=({0: torch.export.Dim("batch")},),
+            dynamo=True,
+            verbose=False,
+        )
+    assert program is not None
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # Stack traces, with this machine's paths in them.
+    rendering = card.rendering
+    if rendering.window:
+        program.model.metadata_props["window"] = json.dumps(rendering.window)
+    program.model.metadata_props.update(
+        classes=json.dumps(card.classes),
+        rule=rule,
+        preprocessing="\n".join(f"{n}. {step}" for n, step in enumerate(_steps(card), 1)),
+    )
+    readout = pipeline.classifier.readout
+    program.model.metadata_props.update(
+        task=readout.task, unit="group" if readout.pooling else "image"
+    )
+    if readout.thresholds:
+        by_name = {card.classes[label]: least for label, least in readout.thresholds.items()}
+        program.model.metadata_props["class_thresholds"] = json.dumps(by_name)
+    if card.unknown_beyond is not None:
+        program.model.metadata_props["threshold"] = repr(card.unknown_beyond)
+    with replacing(path) as scratch:
+        program.save(scratch, external_data=False)
+
+
+def _steps(card: ModelCard) -> Iterator[str]:
+    """What `data/pixels.py` does to a file, for someone who has only the ONNX file."""
+    (height, width, channels) = card.blueprint.shape
+    rendering = card.rendering
+    side = 2 * max(height, width)
+    mode = "RGB" if channels == 3 else "L"
+    yield (
+        f"Decode at full depth. Open a JPEG with Pillow and call draft(None, ({side}, {side})), "
+        "which decodes a large one at a fraction of its size. Each frame of a file is an image."
+    )
+    if chosen := ", ".join(map(str, rendering.channels)):
+        yield f"Of a file with several channels, take {chosen}, counting from 1."
+    yield "Of two channels, make the third their mean."
+    yield "DICOM: apply the palette, or the rescale or modality lookup table, as pydicom does."
+    window = (
+        f"the window {as_text(rendering.window)}" if rendering.window else "the image's own range"
+    )
+    own = "" if rendering.is_set else " A DICOM file's own window or VOI lookup table comes first."
+    yield f"Grey DICOM, and anything over 8 bits: clip to {window}, scale to 0-255 and round.{own}"
+    yield "DICOM: take 255 minus the value if it is MONOCHROME1, or its presentation is INVERSE."
+    yield "Turn it upright by its EXIF orientation, as Pillow's ImageOps.exif_transpose does."
+    yield f"Lay a transparent image over white, or over black if all of it is above {NEARLY_WHITE}."
+    if rendering.crop:
+        yield "Crop the central square, rounding its offsets down."
+    yield (
+        f"Convert to Pillow's mode {mode}, and resize to {width}x{height} with Pillow's BICUBIC, "
+        "which antialiases and rounds to 8 bits. The aspect ratio is not kept."
+    )
+    yield "Divide by 255 as float32, and order as [batch, channel, row, column]. Do not normalise."

@@ -9,7 +9,7 @@ import typer
 from fedsap_app.cli import cache, deploy, model_commands, run_commands
 from fedsap_app.cli.arguments import PlainHelp
 from fedsap_app.common.errors import FedSAPError
-from fedsap_app.common.hardware import collect_garbage_rarely
+from fedsap_app.common.machine import collect_garbage_rarely
 from fedsap_app.common.names import printable
 
 app = typer.Typer(

@@ -17,7 +17,7 @@ def by_default(context: typer.Context) -> None:
 @app.command()
 def show() -> None:
     """List what the cache holds."""
-    from fedsap_app.common.tables import table
+    from fedsap_app.common.names import table
     from fedsap_app.data.cache import cache_entries, cache_limit_gb, cache_root
 
     entries = cache_entries()

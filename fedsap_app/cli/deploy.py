@@ -135,7 +135,8 @@ def service(
     from fedsap_app.deploy.folders import write_unit
     from fedsap_app.deploy.layout import read_machine
 
-    folder, changes = folder.expanduser().resolve(), _changes(data, state, device)
+    folder = folder.expanduser().resolve()
+    changes = _changes(data, state, device)
     print(write_unit(folder, getattr(read_machine(folder, changes), "site", None), changes))
 
 
@@ -174,13 +175,13 @@ def remove_site(
     words: Annotated[list[str], typer.Argument(metavar="[SERVER_FOLDER] NAME")],
 ) -> None:
     """On the server: withdraw a site's key, and take it out of the runs."""
-    from fedsap_app.deploy import removal
+    from fedsap_app.deploy import status
     from fedsap_app.deploy.layout import server_folder
 
     if len(words) > 2:
         raise InputError("Give the server's folder and one name, in quotes if it has spaces.")
     folder = server_folder(Path(words[0]) if len(words) == 2 else None)
-    print("\n".join(map(printable, removal.remove_site(folder, words[-1]))))
+    print("\n".join(map(printable, status.remove_site(folder, words[-1]))))
 
 
 @app.command()
@@ -192,15 +193,15 @@ def renew(
     ] = False,
 ) -> None:
     """A new certificate for the server, or a new key for a site. All state is kept."""
-    from fedsap_app.deploy import layout, renewal
+    from fedsap_app.deploy import folders, layout
 
     folder = folder.expanduser().resolve()
     if not (folder / layout.SITE_SETTINGS).is_file():
-        print(renewal.renew_server(layout.server_folder(folder), host, new_authority))
+        print(folders.renew_server(layout.server_folder(folder), host, new_authority))
     elif new_authority:
         raise InputError(f"{folder} is a site's. Give --new-authority the server's folder.")
     else:
-        print(renewal.move_site(folder, host) if host else renewal.renew_site_key(folder))
+        print(folders.move_site(folder, host) if host else folders.renew_site_key(folder))
 
 
 @app.command()
@@ -211,7 +212,7 @@ def models(
     state: State = None,
 ) -> None:
     """At a site: list its models, and choose which one state/latest is."""
-    from fedsap_app.deploy.models import choose_model
+    from fedsap_app.deploy.site_status import choose_model
 
     if roll_back and promote is not None:
         raise InputError("Give --promote or --roll-back, not both.")

@@ -35,7 +35,7 @@ def predict(
 ) -> None:
     """Name images, or their groups. Prints CSV: path,label,confidence,unknown."""
     from fedsap_app.classifier.classifier import Classifier, unknown_note
-    from fedsap_app.data.partitioning.census import skipped_note
+    from fedsap_app.data.census import skipped_note
 
     classifier = Classifier(model, rule, trust=trust, classes=classes)
     predictions = classifier.predict(*images, reject=reject, top=top)
@@ -96,7 +96,7 @@ def evaluate(
 ) -> None:
     """Score a client's model on labelled images."""
     from fedsap_app.classifier.classifier import Classifier
-    from fedsap_app.data.partitioning.census import skipped_note
+    from fedsap_app.data.census import skipped_note
     from fedsap_app.results.warnings import without_skill
 
     classifier = Classifier(model, rule, trust=trust, classes=classes)
@@ -118,16 +118,15 @@ def review(
     trust: Trust = None,
 ) -> None:
     """Rank a site's labels by how likely they are wrong. Writes CSV to standard output."""
-    from fedsap_app.classifier import review_page
-    from fedsap_app.classifier.review import site_of, suspects
+    from fedsap_app.classifier.review import check_target, site_of, suspects, write_page
     from fedsap_app.classifier.stored_model import StoredModel
 
     if html:
-        review_page.check_target(html)
+        check_target(html)
     site = site_of(StoredModel(model, trust=trust))
     found = suspects(site)
     if html:
-        for note in review_page.write_page(site, found, html):
+        for note in write_page(site, found, html):
             print(printable(f"Warning: {note}"), file=sys.stderr)
         print(printable(f"Wrote {html}. It holds the site's images, so keep it as private."))
     else:
@@ -154,9 +153,10 @@ def explain(
     """Draw which parts of each image spoke for the model's answer."""
     from fedsap_app.classifier.explain import explain_with
     from fedsap_app.classifier.stored_model import StoredModel
-    from fedsap_app.report.explanation import draw_explanation, picture_paths
+    from fedsap_app.report.images import draw_explanation, picture_paths
 
-    paths, stored = picture_paths(images, out), StoredModel(model, trust=trust)
+    paths = picture_paths(images, out)
+    stored = StoredModel(model, trust=trust)
     for image, path in zip(images, paths, strict=True):
         found = explain_with(stored, image, label)
         draw_explanation(found, path)

@@ -56,8 +56,8 @@ def compare(
     The study-* presets bring their own methods and axes.
     """
     settings_from(words)  # A mistake is reported before the slow imports.
-    from fedsap_app.cli.study import comparison
-    from fedsap_app.cli.study.plan import parse_axes
+    from fedsap_app.cli import comparison
+    from fedsap_app.cli.plan import parse_axes
 
     comparison.compare(
         *split_words(words),

@@ -147,7 +147,9 @@ class ProgressMeter:
     """Call it with 0 when the step begins."""
 
     def __init__(self, step: str, things: str, place: str = "") -> None:
-        self.step, self.things, self.place = step, things, place
+        self.step = step
+        self.things = things
+        self.place = place
         self.started = self.told = time.monotonic()
 
     def __call__(self, done: int, total: int) -> None:

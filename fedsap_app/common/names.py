@@ -1,9 +1,12 @@
-"""Class and site names: matching them, ordering them, and keeping them plain text."""
+"""Users' names as text: matching and ordering them, and showing them safely and in tables."""
 
 import hashlib
 import re
 import unicodedata
+from collections.abc import Sequence
 from functools import lru_cache
+
+from rich.cells import cell_len
 
 KEYS_VARIABLE = "FEDSAP_SITE_KEYS"  # A server's folder of NAME.pub files; its start.sh sets it.
 REMOVED_KEYS = "removed"  # Beside it.
@@ -65,3 +68,19 @@ def csv_text(text: str) -> str:
 def site_label(name: str, clients: int | None, lone: str = "This site") -> str:
     """What a text calls a site. Data that names no sites gives one whose id is 0."""
     return lone if name == "0" and clients == 1 else name
+
+
+def table(rows: Sequence[Sequence[object]]) -> list[str]:
+    """Lines with the first column aligned left and the others right."""
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    lines = []
+    for row in cells:
+        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
+        rest = [gap + cell for gap, cell in zip(gaps[1:], row[1:], strict=True)]
+        lines.append("  ".join([row[0] + gaps[0], *rest]).rstrip())
+    return lines
+
+
+def percent(fraction: float | None) -> str:
+    return "-" if fraction is None else f"{100 * fraction:.1f}%"

@@ -1,8 +1,10 @@
-"""Named tensors, and their files."""
+"""Named tensors and their files, and streams that stand in for tensors too large for memory."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass, field, fields
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -12,11 +14,18 @@ from safetensors.torch import save
 from torch import Tensor
 
 from fedsap_app.common.errors import InputError
-from fedsap_app.common.files import format_stamp, write_secret
-from fedsap_app.common.stored import BLANK_CHECKSUM, check_tensor_file, with_checksum
+from fedsap_app.common.files import (
+    BLANK_CHECKSUM,
+    check_tensor_file,
+    format_stamp,
+    with_checksum,
+    write_secret,
+)
+from fedsap_app.common.machine import count_cores
 
 Tensors = dict[str, Tensor]
 CPU = torch.device("cpu")
+MOST_READERS = 8
 
 
 def prefixed(prefix: str, tensors: Tensors) -> Tensors:
@@ -40,7 +49,8 @@ class Record:
     def tensors(self) -> Tensors:
         flat: Tensors = {}
         for each in fields(self):
-            name, value = each.metadata.get("name", each.name), getattr(self, each.name)
+            name = each.metadata.get("name", each.name)
+            value = getattr(self, each.name)
             flat |= prefixed(name, value) if name[-1] == "/" else {name: value}
         return flat
 
@@ -99,3 +109,58 @@ def load_tensors(path: Path, needs_checksum: bool = True) -> Tensors:
             return {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except (OSError, SafetensorError) as error:
         raise InputError(f"Cannot read {path}: {error}. Restore it from a copy.") from None
+
+
+@dataclass(frozen=True, eq=False)
+class Stream:
+    """It is indexed and split like the tensor that it stands for."""
+
+    read: Callable[[list[int]], Tensor]  # Some rows of the whole, on the CPU.
+    rows: Tensor  # Those that belong to this stream.
+    device: torch.device = CPU
+    nbytes = 0
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, chosen: Tensor | slice | int) -> Tensor:
+        rows = self.rows[chosen.cpu() if isinstance(chosen, Tensor) else chosen]
+        inputs = self.read(rows.flatten().tolist())
+        return inputs.view(*rows.shape, *inputs.shape[1:]).to(self.device)
+
+    def to(self, device: torch.device) -> "Stream":
+        return replace(self, device=device)
+
+    def split(self, size: int) -> Iterator[Tensor]:
+        return self.batches(torch.arange(len(self)).split(size))
+
+    def batches(self, batches: Iterable[Tensor]) -> Iterator[Tensor]:
+        """The inputs of each batch of rows. Other threads read the next ones meanwhile."""
+        readers = min(count_cores(), MOST_READERS)
+        coming: deque[Future[Tensor]] = deque()
+        with ThreadPoolExecutor(readers) as threads:
+            for rows in batches:
+                coming.append(threads.submit(self.read, self.rows[rows].tolist()))
+                if len(coming) > readers:
+                    yield coming.popleft().result().to(self.device)
+            for future in coming:
+                yield future.result().to(self.device)
+
+
+Inputs = Tensor | Stream
+
+
+def selected(inputs: Inputs, rows: Tensor) -> Inputs:
+    """Those rows, without reading them from a stream."""
+    if isinstance(inputs, Stream):
+        return replace(inputs, rows=inputs.rows[rows.cpu()])
+    return inputs[rows]
+
+
+def joined(first: Inputs, second: Inputs) -> Inputs:
+    """Two parts of one client's inputs, as one."""
+    if isinstance(first, Stream):
+        assert isinstance(second, Stream)
+        return replace(first, rows=torch.cat([first.rows, second.rows]))
+    assert isinstance(second, Tensor)
+    return torch.cat([first, second])

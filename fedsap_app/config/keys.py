@@ -16,10 +16,9 @@ from pydantic import (
 )
 
 from fedsap_app.common.errors import suggest
-from fedsap_app.config.layout import check_layout
 from fedsap_app.config.plugins import is_import_path
 from fedsap_app.config.registry import DEFAULT
-from fedsap_app.config.section import Channels, Names, Section, Window, matches
+from fedsap_app.config.section import Channels, Names, Section, Window, check_layout, matches
 
 ARCHITECTURES = ("cnn-bn", "cnn", "cnn-wide", "lenet", "resnet18")
 PRETRAINED_PREFIXES = ("timm/", "hf/")

@@ -1,9 +1,11 @@
 """`Settings`: all the keys together, the checks across them, and what follows from them."""
 
+import inspect
 import math
 from contextlib import suppress
+from functools import cached_property
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, cast
 
 from pydantic import (
     ValidationError,
@@ -14,11 +16,9 @@ from pydantic import (
 
 from fedsap_app.common.errors import InputError, PublicError, suggest
 from fedsap_app.config.keys import PATCH_ENCODERS, GeneralSettings
-from fedsap_app.config.mistakes import explain
 from fedsap_app.config.plugins import is_import_path, only_in_this_process
-from fedsap_app.config.registry import METHODS, methods_with, traits_of
-from fedsap_app.config.section import GROUPS, MethodOptions
-from fedsap_app.config.traits import Traits
+from fedsap_app.config.registry import METHODS, Traits, methods_with, traits_of
+from fedsap_app.config.section import GROUPS, MethodOptions, explain
 
 CLASSES_MUST_BE_PUBLIC = (
     "privacy.epsilon hides which classes a site holds, so the run must list them. Set "
@@ -120,7 +120,8 @@ class Settings(_WithOptions):
         return has_use and not (self.privacy.epsilon or traits.sends_nothing)
 
     def _check_task(self, traits: Traits) -> None:
-        target, is_multi_label = self.target, self.data.is_multi_label
+        target = self.target
+        is_multi_label = self.data.is_multi_label
         if is_multi_label and not traits.multi_label:
             raise InputError(
                 f"method={self.method} cannot do data.task=multi-label. These can: "
@@ -142,7 +143,9 @@ class Settings(_WithOptions):
             )
 
     def _check_privacy(self, traits: Traits) -> None:
-        privacy, model, method = self.privacy, self.model, f"method={self.method}"
+        privacy = self.privacy
+        model = self.model
+        method = f"method={self.method}"
         robust = self._robust_banks
         if privacy.secure_sum and not traits.summable:
             raise InputError(
@@ -308,3 +311,30 @@ class Settings(_WithOptions):
         if self.train.schedule != "constant" and not self.train.schedule_end:
             fixed["train"] = self.train.model_copy(update={"schedule_end": rounds})
         return self.model_copy(update={"rounds": rounds, **fixed})
+
+
+class Configured:
+    """A subclass sets `Options`, or annotates `options` with that class, which also types it."""
+
+    Options: ClassVar[type[MethodOptions]] = MethodOptions
+    settings: Settings
+    part_rounds = 0  # How many of the first rounds go to learning part prototypes.
+
+    def __init_subclass__(cls, **arguments: Any) -> None:
+        super().__init_subclass__(**arguments)
+        declared = inspect.get_annotations(cls).get("options")
+        if isinstance(declared, type) and issubclass(declared, MethodOptions):
+            cls.Options = declared
+
+    @cached_property
+    def options(self) -> Any:
+        return self.options_of(self.Options)
+
+    @property
+    def tuning_rounds(self) -> range:
+        """With `model.rank`: the rounds in which adapters are trained, alone or federated."""
+        return range(self.part_rounds + 2, self.settings.num_rounds - 1)
+
+    def options_of(self, kind: type[Kind]) -> Kind:
+        """For a group that several methods share."""
+        return self.settings.options(kind)

@@ -1,4 +1,4 @@
-"""The base of every group of settings."""
+"""The base of every group of settings, the forms of values, and what is said of a mistake."""
 
 import re
 from collections.abc import Sequence
@@ -12,12 +12,19 @@ from pydantic import (
     ConfigDict,
     Field,
     PositiveInt,
+    ValidationError,
     ValidationInfo,
     field_validator,
 )
-from pydantic_core import PydanticKnownError
+from pydantic_core import ErrorDetails, PydanticKnownError
+
+from fedsap_app.common.errors import suggest
 
 LARGEST_FLOAT, LARGEST_INTEGER = 3e38, 10**15  # Beyond these, the arithmetic overflows.
+NAMED = ("auto", "class", "site-class")
+FIELDS = ("site", "label", "group", "split")
+FIELD = re.compile(r"\{([^{}]*)\}")
+MOST_WILDCARDS = 6  # In one name. More could take very long to match.
 
 
 class Section(BaseModel):
@@ -99,3 +106,39 @@ def put_nested(values: dict[str, Any], path: Sequence[str], value: object) -> No
     for parent in parents:
         values = values.setdefault(parent, {})
     values[leaf] = value
+
+
+def check_layout(layout: str) -> str:
+    if layout in NAMED:
+        return layout
+    fields = FIELD.findall(layout)
+    for field in set(fields) - set(FIELDS):
+        raise ValueError(f"data.layout has no field {{{field}}}. {suggest(field, FIELDS)}")
+    names = layout.replace("\\", "/").strip("/").split("/")
+    is_crowded = any(len(re.findall(r"[{*]", name)) > MOST_WILDCARDS for name in names)
+    if not fields or is_crowded or names.count("**") > 2 or {"{", "}"} & set(FIELD.sub("", layout)):
+        raise ValueError(
+            f"data.layout={layout} is not valid. Write class, site-class, or a pattern such as "
+            "'{site}/{label}/{group}'."
+        )
+    return "/".join(names).removeprefix("./")
+
+
+def explain(error: ValidationError, prefix: str = "") -> str:
+    return "\n".join(_explain_one(each, prefix) for each in error.errors())
+
+
+def _explain_one(error: ErrorDetails, prefix: str) -> str:
+    if error["type"] == "value_error":
+        return str(error["ctx"]["error"])
+    key = prefix + ".".join(part for part in error["loc"] if isinstance(part, str))
+    if error["type"] == "missing":
+        return f"{key} is missing. Add it."
+    if error["input"] is None:
+        return f"{key} is empty. Give it a value, or remove it."
+    if error["type"] == "extra_forbidden":
+        return f"Unknown setting {key!r}. Remove it."
+    if error["type"] == "literal_error":
+        choices = error["ctx"]["expected"].split("'")[1::2]
+        return f"Unknown {key} {error['input']!r}. {suggest(str(error['input']), choices)}"
+    return f"{key}={error['input']} is not valid: {error['msg'].replace('Input', 'it', 1)}."

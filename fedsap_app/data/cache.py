@@ -156,14 +156,16 @@ class CacheEntry:
 
 def cache_entries() -> list[CacheEntry]:
     """The most recently used first."""
-    root, entries = cache_root(), []
+    root = cache_root()
+    entries = []
     groups = [[path] for pattern in PATTERNS for path in root.glob(pattern)]
     arrays = [*root.glob("arrays/digits.npy"), *root.glob(f"arrays/{'[0-9a-f]' * 64}.npy")]
     groups += [[path, *path.parent.glob(f"{path.stem}.npz")] for path in arrays]
     for files in groups:
         with suppress(FileNotFoundError):
             each = [path.stat() for path in files]
-            size, used = sum(s.st_size for s in each), max(s.st_mtime for s in each)
+            size = sum(s.st_size for s in each)
+            used = max(s.st_mtime for s in each)
             entries.append(CacheEntry(files, size, used))
     return sorted(entries, key=lambda entry: -entry.used)
 
@@ -179,7 +181,8 @@ def cache_limit_gb() -> float:
 def prune_cache(keep_gb: float, spare_seconds: float = 0) -> int:
     """Remove the least recently used entries until the rest fit. Returns the bytes freed."""
     entries = cache_entries()
-    total, freed = sum(entry.size for entry in entries), 0
+    total = sum(entry.size for entry in entries)
+    freed = 0
     for entry in reversed(entries):
         if total - freed > keep_gb * 1e9 and entry.used <= time.time() - spare_seconds:
             freed += entry.size

@@ -90,7 +90,8 @@ def find_name_groups(
     """The widest groups that the paths mark, if they mark any."""
     if names := _folders_of_people(paths, cells) or _names_shared_by_sites(paths, cells):
         return NameGroups(names, True)
-    names, rows = [""] * len(paths), list(range(len(paths)))
+    names = [""] * len(paths)
+    rows = list(range(len(paths)))
     for _ in range(MOST_SCHEMES):  # Files from several origins are named in several ways.
         sample = np.array(rows)[_sample([paths[row] for row in rows])]
         judged = _Sample(
@@ -170,7 +171,9 @@ class _Sample:
     def __init__(
         self, paths: list[str], cells: list[Cell], looks: Callable[[], Sequence[np.ndarray]]
     ) -> None:
-        self.paths, self.cells, self.looks = paths, cells, lru_cache(looks)
+        self.paths = paths
+        self.cells = cells
+        self.looks = lru_cache(looks)
         self.by_cell = defaultdict(list)
         for row, cell in enumerate(cells):
             self.by_cell[cell].append(row)
@@ -178,13 +181,15 @@ class _Sample:
     def widest(self, parts: list[NamePart]) -> _Verdict | None:
         """A wider part has to show likeness beyond what the narrower one explains."""
         distinct = {tuple(part.of(path) for path in self.paths): part for part in parts}
-        best, narrower = None, tuple(self.paths)
+        best = None
+        narrower = tuple(self.paths)
         for keys in sorted(distinct, key=lambda keys: -len(set(keys))):
             found = self._judge(distinct[keys], keys, narrower)
             if best and len(set(keys)) > NEARLY_AS_MANY * len(set(narrower)):
                 found = found or best._replace(part=distinct[keys])  # Too few to judge.
             if found and (found.is_certain or not (best and best.is_certain)):
-                best, narrower = found, keys
+                best = found
+                narrower = keys
         return best
 
     def _judge(
@@ -224,7 +229,8 @@ class _Sample:
         self, sets: list[list[int]], keys: Sequence[str], narrower: Sequence[str]
     ) -> bool:
         """Whether two images of a set are nearer than the first and others of the second's cell."""
-        random, trials = np.random.default_rng(0), []
+        random = np.random.default_rng(0)
+        trials = []
         for turn in range(min(MOST_PAIRS, 10 * len(sets))):
             rows = sets[turn * len(sets) // min(MOST_PAIRS, 10 * len(sets))]
             first, second = (rows[n] for n in random.choice(len(rows), 2, replace=False))

@@ -38,14 +38,17 @@ def save_datasets(
     splits = {word: _by_client(each) for word, each in given.items() if each is not None}
     _check_splits(splits, classes)
     arrays: dict[str, Any] = {}
-    shape, size = None, 0
+    shape = None
+    size = 0
     for word, datasets in splits.items():
         rows: list[tuple[np.ndarray, str, str]] = []
         for client, dataset in datasets.items():
-            before, names = len(rows), _names(dataset, classes)
+            before = len(rows)
+            names = _names(dataset, classes)
             for index, item in enumerate(_items(dataset)):
                 try:
-                    image, label = _pixels(item[0]), _label(item[1], names)
+                    image = _pixels(item[0])
+                    label = _label(item[1], names)
                     shape = shape or image.shape
                     if image.shape != shape:
                         raise ValueError(f"it is {image.shape}, not {shape}; resize all alike")

@@ -56,7 +56,8 @@ class Heartbeat:
     """In the worker: touches a file, for as long as what it is doing has time left."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.until = path, time.monotonic() + STARTING_SECONDS
+        self.path = path
+        self.until = time.monotonic() + STARTING_SECONDS
         threading.Thread(target=self._beat, daemon=True).start()
 
     def allow(self, seconds: float) -> None:
@@ -80,7 +81,8 @@ class Watchdog:
     stuck_at: float = 0.0
 
     def is_stuck(self, worker: int) -> bool:
-        now, touched = time.monotonic(), self.path.stat().st_mtime_ns if self.path.exists() else 0
+        now = time.monotonic()
+        touched = self.path.stat().st_mtime_ns if self.path.exists() else 0
         if worker != self.worker:
             self.stuck_at = now + STARTING_SECONDS
             with suppress(OSError):  # So that a disk that fills up later still has the file.
@@ -88,5 +90,6 @@ class Watchdog:
                 touched = self.path.stat().st_mtime_ns
         elif touched != self.touched:
             self.stuck_at = now + SILENT_SECONDS
-        self.worker, self.touched = worker, touched
+        self.worker = worker
+        self.touched = touched
         return now > self.stuck_at

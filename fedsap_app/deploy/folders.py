@@ -1,4 +1,4 @@
-"""Writing one folder per machine."""
+"""Writing one folder for each machine, and renewing the keys and certificates in it."""
 
 import getpass
 import hashlib
@@ -13,17 +13,20 @@ from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import unquote
 
+from cryptography import x509
+
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.files import private_folder, shipped, write_atomically, write_secret
 from fedsap_app.common.names import KEY_FILES, REMOVED_KEYS, fold, folder_name, tidy
 from fedsap_app.deploy import layout
-from fedsap_app.deploy.credentials import new_authority, new_server, site_keys
+from fedsap_app.deploy.credentials import Certified, hosts_of, new_authority, new_server, site_keys
 from fedsap_app.deploy.gateway import nginx_config
 from fedsap_app.deploy.layout import (
     PROXY_VARIABLES,
     ServerSettings,
     SiteSettings,
     read_settings,
+    read_site,
     to_yaml,
 )
 from fedsap_app.models.weights import Weights, locate_weights
@@ -161,7 +164,8 @@ def add_site(root: Path, name: str, own_key: bool = False) -> Path:
     if not (server_folder / layout.SERVER_SETTINGS).is_file():
         raise InputError(f"{root} has no server/ folder. Give the --out of `fedsap deploy init`.")
     server = read_settings(server_folder / layout.SERVER_SETTINGS, ServerSettings)
-    keys, others = server_folder / layout.PUBLIC_KEYS, list(root.glob("sites/*/"))
+    keys = server_folder / layout.PUBLIC_KEYS
+    others = list(root.glob("sites/*/"))
     taken = [key.stem for key in keys.glob(KEY_FILES)]
     (name,) = _checked_names([name], taken)
     folder = root / "sites" / name
@@ -191,7 +195,8 @@ def add_site(root: Path, name: str, own_key: bool = False) -> Path:
 def make_key(folder: Path, replace: bool) -> Path:
     """At the site, so that nobody else ever holds the private key. Returns the public one."""
     name = layout.read_site(folder).site
-    key, public_key = folder / layout.SITE_KEY, folder / f"{folder_name(name)}.pub"
+    key = folder / layout.SITE_KEY
+    public_key = folder / f"{folder_name(name)}.pub"
     if key.exists() and not replace:
         raise InputError(f"{key} exists. To put a new key in its place, add --replace.")
     private, public = site_keys()
@@ -236,3 +241,85 @@ def _bundle(model: str) -> tuple[str, Weights]:
             f"--weights {name} is not a pretrained model. Give timm/NAME, hf/NAME or NAME=RUN_DIR."
         )
     return name, weights
+
+
+def renew_site_key(folder: Path) -> str:
+    """The present key serves until the server has the new one. Returns what is left to do."""
+    name = folder_name(read_site(folder).site)
+    (private, public) = site_keys()
+    write_secret(folder / layout.NEXT_KEY, private)
+    write_atomically(folder / f"{name}.pub", public)
+    root = folder.parent.parent
+    if not (root / "server" / layout.PUBLIC_KEYS / f"{name}.pub").is_file():
+        return (
+            f"Have {folder / name}.pub copied into the server's keys/ folder, and for secure sums "
+            "into each other site's peers/. This site changes over once the server has it."
+        )
+    for place in root / "server" / layout.PUBLIC_KEYS, *root.glob(f"sites/*/{layout.PEERS}/"):
+        if place.parent != folder:
+            write_atomically(place / f"{name}.pub", public)
+    return (
+        f"The folders in {root} have the new key. If the machines run from copies, take "
+        f"{layout.NEXT_KEY} to the site, and then {name}.pub to the server's keys/ and to peers/."
+    )
+
+
+def move_site(folder: Path, host: str) -> str:
+    listen_address(host)
+    address = layout.address(host, int(read_site(folder).server.rpartition(":")[2]))
+    _set(folder / layout.SITE_SETTINGS, "server", address)
+    return f"This site now connects to {address}."
+
+
+def renew_server(folder: Path, host: str | None, replace_authority: bool) -> str:
+    """The certificate keeps the earlier host names, so that sites can change over one by one."""
+    server = read_settings(folder / layout.SERVER_SETTINGS, ServerSettings)
+    listen = listen_address(host or server.host)
+    hosts = [host or server.host, server.host]
+    authority_key = folder / layout.AUTHORITY_KEY
+    trusted = folder / layout.AUTHORITY
+    if not (replace_authority or authority_key.exists()):
+        raise InputError(
+            f"There is no {authority_key}, which signs certificates. Put it back, or add "
+            f"--new-authority, after which every site needs the new {layout.AUTHORITY}."
+        )
+    try:
+        if replace_authority:
+            authority = new_authority()
+        else:
+            authority = Certified(trusted.read_bytes(), authority_key.read_bytes())
+            present = (folder / layout.SERVER_CERTIFICATE).read_bytes()
+            hosts += hosts_of(x509.load_pem_x509_certificate(present))
+        renewed = new_server(hosts, authority)
+    except ValueError:
+        raise InputError(
+            f"{authority_key} or a certificate beside it is damaged. Restore it, or add "
+            "--new-authority."
+        ) from None
+    write_secret(folder / layout.SERVER_KEY, renewed.key)
+    write_atomically(folder / layout.SERVER_CERTIFICATE, renewed.certificate)
+    sites = [path.parent for path in folder.parent.glob(f"sites/*/{layout.SITE_SETTINGS}")]
+    lines = [f"{folder} has a new certificate."]
+    if replace_authority:
+        write_secret(authority_key, authority.key)
+        for place in folder, *sites:
+            write_atomically(place / layout.AUTHORITY, authority.certificate)
+        lines.append(f"Copy {trusted} into every site's folder, and start the site again.")
+    if host and host != server.host:
+        _set(folder / layout.SERVER_SETTINGS, "host", host)
+        if server.listen == listen_address(server.host):  # Not the operator's own choice.
+            _set(folder / layout.SERVER_SETTINGS, "listen", listen)
+        for site in sites:
+            move_site(site, host)
+        lines.append(f"At each site, run: fedsap deploy renew FOLDER --host {shlex.quote(host)}")
+    return "\n".join(lines if len(lines) > 1 else [*lines, "The sites need nothing."])
+
+
+def _set(path: Path, key: str, value: str) -> None:
+    """Change one line, and keep the owner's comments."""
+    line = rf"(?m)^(\ufeff?{key}[ \t]*:[ \t]*)[^#\s]+"
+    text = path.read_bytes().decode(errors="surrogateescape")
+    changed, count = re.subn(line, rf'\1"{value}"', text)
+    if count != 1:
+        raise InputError(f"Cannot find the line `{key}:` in {path}. Set it to {value} yourself.")
+    write_atomically(path, changed.encode(errors="surrogateescape"))

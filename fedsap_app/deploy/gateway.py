@@ -23,7 +23,7 @@ from fedsap_app.deploy.layout import (
     ServerSettings,
     address,
 )
-from fedsap_app.federation.flower.routes import ADMIT, LARGE_ROUTES, NODE_ROUTES
+from fedsap_app.federation.flower.environments import ADMIT, LARGE_ROUTES, NODE_ROUTES
 
 
 def find_nginx(search_path: str) -> str:

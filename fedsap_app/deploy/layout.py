@@ -9,13 +9,12 @@ import yaml
 from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, field_validator
 
 from fedsap_app.common.errors import InputError, suggest
-from fedsap_app.common.stored import read_stored
+from fedsap_app.common.files import read_stored
 from fedsap_app.config.keys import OwnData
-from fedsap_app.config.mistakes import explain
-from fedsap_app.config.section import Section
-from fedsap_app.config.yaml_text import read_yaml
+from fedsap_app.config.loading import read_yaml
+from fedsap_app.config.section import Section, explain
 from fedsap_app.privacy.policy import Policy
-from fedsap_app.results.migrations.runs import stored_policy
+from fedsap_app.results.migrations.early_files import stored_policy
 
 AUTHORITY = "ca.crt"
 SERVER_CERTIFICATE, SERVER_KEY, SERVER_SETTINGS = "server.crt", "server.key", "server.yaml"

@@ -8,14 +8,14 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from fedsap_app.common.errors import InputError
+from fedsap_app.common.files import read_stored
 from fedsap_app.common.names import printable
-from fedsap_app.common.stored import read_stored
 from fedsap_app.config.loading import as_keys
 from fedsap_app.config.schema import Settings
 from fedsap_app.deploy import layout
 from fedsap_app.privacy.policy import Policy
 from fedsap_app.privacy.records import LOG, AuditEntry, read_log
-from fedsap_app.results.migrations.sites import audit_folders
+from fedsap_app.results.migrations.early_files import audit_folders
 
 SHOWN_ARRAYS = 8
 KINDS = {
@@ -65,10 +65,8 @@ def _heading(records: Path, entry: AuditEntry) -> list[str]:
     lines = ["", f"Run {entry.experiment}, code {entry.code}"]
     if entry.settings:
         try:
-            given, usual = (
-                as_keys(Settings.model_validate(_settings(records, entry))),
-                as_keys(Settings()),
-            )
+            given = as_keys(Settings.model_validate(_settings(records, entry)))
+            usual = as_keys(Settings())
             shown = [key for key in given if key == "method" or given[key] != usual.get(key)]
             lines.append("  " + " ".join(f"{key}={_word(given[key])}" for key in shown))
         except (ValueError, InputError):
@@ -95,7 +93,7 @@ def _reply(entry: AuditEntry) -> Iterator[str]:
 
 
 def _spending(records: Path, policy: Policy) -> Iterator[str]:
-    from fedsap_app.privacy.ledger import Ledger
+    from fedsap_app.privacy.noise import Ledger
 
     ledger = Ledger(records, policy)
     if releases := ledger.releases():

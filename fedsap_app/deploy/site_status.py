@@ -1,4 +1,4 @@
-"""What a site is doing, and which model it uses, for its owner."""
+"""What a site's owner is shown: what the site is doing, and its models."""
 
 import time
 from collections.abc import Iterator
@@ -7,14 +7,15 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from fedsap_app.classifier.folder import CARD, read_card
+from fedsap_app.classifier.folder import CARD, check_files, nameable_classes, read_card
 from fedsap_app.classifier.history import LATEST, ModelHistory
-from fedsap_app.common.names import printable
-from fedsap_app.common.tables import percent
+from fedsap_app.common.errors import InputError
+from fedsap_app.common.names import percent, printable, table
 from fedsap_app.deploy import layout
 from fedsap_app.deploy.activity import SILENT_SECONDS, Activity
-from fedsap_app.deploy.site_checks import check_link
-from fedsap_app.results.scores import Scores
+from fedsap_app.deploy.checks import check_link
+from fedsap_app.deploy.layout import read_site, started_with
+from fedsap_app.results.measures import Scores
 from fedsap_app.results.warnings import site_warnings
 
 
@@ -78,7 +79,8 @@ def _about(model: ModelInUse) -> Iterator[tuple[str, str]]:
 
 def read_site_status(folder: Path, changes: dict[str, str]) -> SiteStatus:
     site = layout.read_site(folder, layout.started_with(folder) | changes)
-    heartbeat, activity = folder / layout.HEARTBEAT, Activity.read(folder)
+    heartbeat = folder / layout.HEARTBEAT
+    activity = Activity.read(folder)
     is_running = heartbeat.exists() and time.time() - heartbeat.stat().st_mtime < SILENT_SECONDS
     activity.is_working &= is_running
     return SiteStatus(
@@ -107,3 +109,39 @@ def _in_use(state: Path, site: str) -> ModelInUse | None:
             problem.text for problem in site_warnings(site, card.scores, card.classes)
         ]
     return model
+
+
+def choose_model(
+    folder: Path, changes: dict[str, str], promote: int | None, roll_back: bool
+) -> list[str]:
+    """Returns the list as it is afterwards."""
+    state = read_site(folder, started_with(folder) | changes).paths(folder)[1]
+    if not state.is_dir():
+        raise InputError(f"There is no {state}, so no model yet. If it is elsewhere, add --state.")
+    with ModelHistory.opened(state) as history:
+        if promote is not None:
+            if (history.folder(promote) / CARD).exists():
+                check_files(history.folder(promote), read_card(history.folder(promote)))
+            history.promote(promote)
+        elif roll_back:
+            history.roll_back()
+        return _model_lines(history) if history.models else ["This site has no model yet."]
+
+
+def _model_lines(history: ModelHistory) -> list[str]:
+    """Each model has its own test images, so only the comparisons set two side by side."""
+    rows = [["Model", "finished (UTC)", "run", "rounds", "classes"]]
+    in_use = history.in_use
+    for model in history.models:
+        try:
+            card = read_card(history.folder(model.number))
+            facts = [str(card.round), str(len(nameable_classes(history.folder(model.number))))]
+        except InputError:
+            facts = ["-"] * 2
+        number = f"{model.number} (in use)" if model == in_use else str(model.number)
+        rows.append([number, f"{model.time:%F %H:%M}", model.experiment, *facts])
+    notes = [f"Model {m.number}: {m.comparison}" for m in history.models if m.comparison]
+    notes.append(
+        f"The one in use is {history.state / LATEST}. `fedsap deploy status` has its scores."
+    )
+    return [*table(rows), "", *map(printable, notes)]

@@ -1,4 +1,4 @@
-"""What a running server is doing, and stopping its runs."""
+"""What the operator does with a running server: see its state, stop its runs, remove a site."""
 
 import shlex
 import time
@@ -10,16 +10,23 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from fedsap_app.common.code import version
-from fedsap_app.common.errors import InputError, RunError, listing
-from fedsap_app.common.names import KEY_FILES, natural_order, printable, tidy
-from fedsap_app.common.stored import read_stored
-from fedsap_app.common.tables import table
+from fedsap_app.common.errors import InputError, RunError, listing, suggest
+from fedsap_app.common.files import read_stored
+from fedsap_app.common.names import (
+    KEY_FILES,
+    REMOVED_KEYS,
+    fold,
+    natural_order,
+    printable,
+    table,
+    tidy,
+)
 from fedsap_app.deploy import layout
 from fedsap_app.deploy.credentials import as_flower_has_it
 from fedsap_app.deploy.layout import ServerSettings, read_settings
 from fedsap_app.federation.flower.control import Attempt, Control, Declined, Unanswered
-from fedsap_app.results.folder import RunFolder
-from fedsap_app.results.location import RunStatus
+from fedsap_app.results.folder import RunFolder, RunStatus
+from fedsap_app.results.progress import Progress
 
 HEARTBEAT_SECONDS = 40.0  # Flower's are about 30 apart.
 
@@ -97,7 +104,8 @@ def _last_words(log: Path) -> dict[str, list[str]]:
 
 def stop_runs(folder: Path) -> Iterator[str]:
     """Yields, once each has let go of its folder, how to resume it."""
-    control, stopped = _control(folder), {}
+    control = _control(folder)
+    stopped = {}
     give_up = time.monotonic() + 30
     while True:
         # Read first: a run that was just interrupted is only here, until it has a successor.
@@ -150,3 +158,53 @@ def _control(folder: Path) -> Control:
     except Unanswered as error:
         raise RunError(f"{error} Run this on the server, while {folder}/start.sh runs.") from None
     return control
+
+
+def remove_site(server: Path, name: str) -> Iterator[str]:
+    """Yields what the operator should know."""
+    runs = _runs(server)
+    files = [
+        *server.glob(f"{layout.PUBLIC_KEYS}/{KEY_FILES}"),
+        *server.glob(f"{REMOVED_KEYS}/*.pub"),
+    ]
+    known = {tidy(path.stem) for path in files} | {n for _, p in runs for n in p.members}
+    if not (found := [each for each in known if fold(each) == fold(name)]):
+        raise InputError(f"{server} has no site named {name}. {suggest(name, sorted(known))}")
+    name = found[0]
+    marker = server / REMOVED_KEYS / f"{name}.pub"
+    marker.parent.mkdir(exist_ok=True)
+    marker.touch()  # Its key may have been deleted by hand.
+    for path in server.glob(f"{layout.PUBLIC_KEYS}/{KEY_FILES}"):
+        if tidy(path.stem) == name:
+            path.replace(marker)
+    for path in server.parent.glob(f"sites/*/{layout.PEERS}/{KEY_FILES}"):
+        if tidy(path.stem) == name:
+            path.unlink()
+    yield f"Removed {name}. It is disconnected, and a run under way goes on without it."
+    for run, progress in runs:
+        if name not in progress.members:
+            continue
+        if progress.can_start_over(progress.settings or run.settings()):
+            yield (
+                f"{run.path} holds its statistics. To start over without them: fedsap resume "
+                f"{shlex.quote(str(run.path))} --superlink {layout.CONNECTION}"
+            )
+        else:
+            yield f"The models of {run.path} have learned from it, so a fresh run is needed."
+    if any(name in progress.members for _, progress in runs):
+        yield (
+            "The other sites' present models stay in use until they have a new one, and on their "
+            "disks until their owners delete them."
+        )
+
+
+def _runs(server: Path) -> list[tuple[RunFolder, Progress]]:
+    folders = {Path(note.folder) for note in RunStatus.all(server) if note.folder}
+    for pattern in "*", "*/*":
+        folders |= {path.parent for path in server.glob(f"{pattern}/checkpoint.safetensors")}
+    runs = []
+    for run in map(RunFolder.at, sorted(folders)):
+        with suppress(InputError):  # A damaged run cannot be resumed either.
+            if progress := run.progress():
+                runs.append((run, progress))
+    return runs

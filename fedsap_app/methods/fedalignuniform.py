@@ -12,23 +12,29 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fedsap_app.classifier.folder import save_encoder
-from fedsap_app.common.streams import joined
-from fedsap_app.common.tensors import Tensors, prefixed, under
+from fedsap_app.common.tensors import Tensors, joined, prefixed, under
 from fedsap_app.methods.fedavg import FedAvg, FedAvgLearner
 from fedsap_app.methods.options import LabelFreeOptions
 from fedsap_app.models.network import Network, as_input, set_head
 from fedsap_app.prototypes.discriminant import Moments
+from fedsap_app.prototypes.losses import uniformity_loss, view_alignment_loss
 from fedsap_app.prototypes.rules import Rules
-from fedsap_app.prototypes.views import uniformity_loss, view_alignment_loss
+from fedsap_app.results.fitted_model import on_cpu
+from fedsap_app.results.measures import Representation
 from fedsap_app.results.probes import ProbeOptions, assess
 from fedsap_app.results.progress import Profile
-from fedsap_app.results.scores import Representation
-from fedsap_app.results.scoring import on_cpu
-from fedsap_app.training.augment import DISTORTION_DRAWS, Distortion
-from fedsap_app.training.batches import Draw, at_least_two, forward, into_batches, start_training
+from fedsap_app.training.batches import (
+    DISTORTION_DRAWS,
+    Distortion,
+    Draw,
+    at_least_two,
+    forward,
+    into_batches,
+    start_training,
+)
 from fedsap_app.training.examples import ClientData
-from fedsap_app.training.steps.executor import execute
-from fedsap_app.training.steps.step import Objective, Step
+from fedsap_app.training.graphs import execute
+from fedsap_app.training.step import Objective, Step
 
 
 @dataclass(frozen=True)
@@ -64,9 +70,12 @@ class TwoViewLearner(FedAvgLearner):
 
     def train(self, weights: Mapping[str, float]) -> dict[str, float]:
         images = joined(self.data.train.inputs, self.data.unlabelled)
-        settings, options, count = self.training(), self.label_free, len(images)
+        settings = self.training()
+        options = self.label_free
+        count = len(images)
         distort = Distortion(options.crop, options.flip, colour=options.colour)
-        encoder, projector = self.network.encoder, self.projector.train()
+        encoder = self.network.encoder
+        projector = self.projector.train()
         start_training(encoder, settings)
 
         def project(inputs: Tensor) -> tuple[Tensor, Tensor]:
@@ -129,7 +138,8 @@ class FedAlignUniform(FedAvg):
     summable = True
 
     def initial_state(self) -> Tensors:
-        network, options = self.fresh_network(), self.options_of(LabelFreeOptions)
+        network = self.fresh_network()
+        options = self.options_of(LabelFreeOptions)
         return _model_state(network, build_projector(self.feature_dim, options))
 
     def broadcast(self, state: Tensors) -> Tensors:

@@ -6,9 +6,9 @@ from typing import ClassVar
 import torch
 
 from fedsap_app.common.tensors import Tensors
-from fedsap_app.federation.checks import Update
+from fedsap_app.federation.messages import Update
 from fedsap_app.methods.method import Method
-from fedsap_app.prototypes.pooled import Pooled
+from fedsap_app.prototypes.bank import Pooled
 from fedsap_app.training.learner import Learner
 
 

@@ -14,7 +14,8 @@ class FineTuningLearner(FedAvgLearner):
 
     def classifier(self) -> tuple[Network, Rules]:
         network, rules = super().classifier()
-        tuned, epochs = deepcopy(network), self.options.epochs
+        tuned = deepcopy(network)
+        epochs = self.options.epochs
         fit(tuned, self.data.train, self.training(epochs=epochs, schedule="constant"))
         return tuned, rules
 

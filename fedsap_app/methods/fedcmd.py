@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fedsap_app.common.errors import InputError, listing
 from fedsap_app.common.events import say
 from fedsap_app.common.tensors import Record, Tensors, prefixed, stored_as
-from fedsap_app.federation.checks import Rejected, Update
+from fedsap_app.federation.messages import Rejected, Update
 from fedsap_app.methods.fedavg import FedAvg, FedAvgLearner, weighted_average
 from fedsap_app.methods.options import FedCMDOptions
 from fedsap_app.models.network import Network
@@ -32,7 +32,8 @@ def layer_scores(
     tensor, scaled to 0–1. Without `with_spread` only the means count, as in the authors' code.
     """
     fits = torch.stack([_gaussian(tensor) for tensor in (inputs, labels, *outputs)])
-    ends, layers = fits[:2, None], fits[None, 2:]
+    ends = fits[:2, None]
+    layers = fits[None, 2:]
     distances = (ends - layers)[..., : 1 + with_spread].norm(dim=2)
     distances = distances * (ends[..., 1] > 0) * (layers[..., 1] > 0)  # Zero for a constant tensor.
     to_inputs, to_labels = distances.diff(dim=1).abs()
@@ -86,7 +87,8 @@ class FedCMDLearner(FedAvgLearner):
 
     def receive(self, shared: Tensors) -> None:
         """The personal layer comes only until this client has its own."""
-        self.layers, self.chosen = candidates(self.network), int(shared["layer"])
+        self.layers = candidates(self.network)
+        self.chosen = int(shared["layer"])
         self.network.load_state_dict(shared, strict=False)
         self.votes = torch.zeros(len(self.layers), dtype=torch.int64, device=self.device)
         self.voting = self.chosen == UNDECIDED and not self.options.layer
@@ -179,7 +181,8 @@ class FedCMD(FedAvg):
             raise Rejected("it cast more than one vote")
 
     def aggregate(self, state: Tensors, updates: Sequence[Update]) -> Tensors:
-        own, uploads = FedCMDState.read(state), [update.tensors for update in updates]
+        own = FedCMDState.read(state)
+        uploads = [update.tensors for update in updates]
         personal, after = self._split(own)
         common = [{k: upload[k] for k in own.model if k not in personal} for upload in uploads]
         own.model.update(weighted_average(common, [self.size_of(u.client) for u in updates]))
@@ -190,13 +193,15 @@ class FedCMD(FedAvg):
         likenesses = likeness(torch.stack([upload[personal[0]] for upload in uploads])).tolist()
         later = [{name: upload[name] for name in after} for upload in uploads]
         for update, shares in zip(updates, likenesses, strict=True):
-            client, blend = update.client.name, weighted_average(later, shares)
+            client = update.client.name
+            blend = weighted_average(later, shares)
             own.blends.update({f"{name}/{client}": tensor for name, tensor in blend.items()})
             own.blended_for[client] = torch.tensor(True)
         return state | own.tensors()
 
     def conclude(self, state: Tensors) -> dict[str, object]:
-        own, names = FedCMDState.read(state), list(self.layers)
+        own = FedCMDState.read(state)
+        names = list(self.layers)
         wins = dict(zip(names, own.wins.tolist(), strict=True))
         return {
             "personal_layer": None if own.layer == UNDECIDED else names[int(own.layer)],
@@ -204,7 +209,8 @@ class FedCMD(FedAvg):
         }
 
     def _decide(self, wins: Tensor, rounds_done: int) -> Tensor:
-        options, names = self.options, list(self.layers)
+        options = self.options
+        names = list(self.layers)
         if rounds_done < (options.selection_rounds or 0):
             return torch.tensor(UNDECIDED)
         name = options.layer or names[int(plurality(wins).argmax())]
@@ -215,7 +221,8 @@ class FedCMD(FedAvg):
         """The names of the personal layer's tensors, its weight first, and of those after it."""
         if (chosen := int(state.layer)) == UNDECIDED:
             return [], []
-        path, names = list(self.layers.values())[chosen], self._parameter_names
+        path = list(self.layers.values())[chosen]
+        names = self._parameter_names
         personal = [name for name in names if name.rpartition(".")[0] == path]
         return personal, names[names.index(personal[-1]) + 1 :]
 

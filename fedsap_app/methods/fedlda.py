@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from fedsap_app.common.tensors import Tensors, prefixed, under
-from fedsap_app.federation.checks import Rejected, Update, check_counts
+from fedsap_app.federation.messages import Rejected, Update, check_counts
 from fedsap_app.methods import part_rounds
 from fedsap_app.methods.method import Method
 from fedsap_app.methods.options import FedLDAOptions
 from fedsap_app.models.network import Network, set_head, under_linear_head
-from fedsap_app.privacy.outline import shared_moments
+from fedsap_app.privacy.low_rank import shared_moments
 from fedsap_app.prototypes.discriminant import Moments
 from fedsap_app.prototypes.parts import PartSums
 from fedsap_app.prototypes.rules import Rules, is_possible
@@ -127,7 +127,8 @@ class FedLDA(Method):
 
     def broadcast(self, state: Tensors) -> Tensors:
         """The parts, and the pooled moments for each site to adapt; or one classifier as well."""
-        parts, pooled = part_rounds.only_parts(state), self.task.moments.read(state)
+        parts = part_rounds.only_parts(state)
+        pooled = self.task.moments.read(state)
         if not pooled.counts.any():
             return parts
         common = under("head/", state) if self.options.trust == "pooled" else {}

@@ -8,12 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fedsap_app.common.tensors import Record, Tensors, prefixed, stored_as, under
-from fedsap_app.federation.checks import Update
+from fedsap_app.federation.messages import Update
 from fedsap_app.methods.options import FedMPSOptions
 from fedsap_app.methods.prototypes import PrototypeLearner, PrototypeMethod, Reports, reported
 from fedsap_app.models.network import Network
-from fedsap_app.prototypes.bank import Bank, class_sums, shareable_means
-from fedsap_app.prototypes.precision import in_float32
+from fedsap_app.prototypes.bank import Bank, class_sums, in_float32, shareable_means
 from fedsap_app.training.loop import Batch
 
 TEMPERATURE, BASE_TEMPERATURE, SOFTENING = 0.5, 0.07, 5.0
@@ -74,7 +73,8 @@ class FedMPSLearner(PrototypeLearner):
             return super().train(weights)
 
     def losses(self, batch: Batch) -> Tensors:
-        shallow, labels = F.normalize(self.outputs[0].float().flatten(1), dim=1), batch.labels
+        shallow = F.normalize(self.outputs[0].float().flatten(1), dim=1)
+        labels = batch.labels
         self.outputs.clear()
         self.shallow_seen.append(class_sums(shallow.detach(), labels, self.num_classes))
         return {
@@ -111,11 +111,13 @@ class FedMPS(PrototypeMethod):
         }
 
     def initial_state(self) -> Tensors:
-        network, widths = self.fresh_network().eval(), []
+        network = self.fresh_network().eval()
+        widths = []
         first_block(network).register_forward_hook(lambda _, __, out: widths.append(out.numel()))
         shape = self.blueprint.input_shape
         network(torch.zeros(1, *shape[-1:], *shape[:-1]))
-        classes, head = self.num_classes, prefixed("server-head/", network.head.state_dict())
+        classes = self.num_classes
+        head = prefixed("server-head/", network.head.state_dict())
         guidance = Guidance(torch.zeros(classes, classes), torch.zeros(classes, widths[0]))
         return super().initial_state() | guidance.tensors() | head
 

@@ -7,12 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fedsap_app.common.tensors import Tensors
-from fedsap_app.federation.checks import Update, check_counts
+from fedsap_app.federation.messages import Update, check_counts
 from fedsap_app.methods.fedavg import FedAvg, FedAvgLearner, weighted_average
 from fedsap_app.methods.options import FedNHOptions
-from fedsap_app.models.embedding import embed
-from fedsap_app.prototypes.bank import class_sums, shareable_means
-from fedsap_app.prototypes.pooled import Pooled
+from fedsap_app.models.front import embed
+from fedsap_app.prototypes.bank import Pooled, class_sums, shareable_means
 from fedsap_app.training.loop import fit
 
 HEAD, SCALE = "head.weight", "head.scale"
@@ -30,7 +29,8 @@ def move_head(head: Tensor, means: Tensor, counts: Tensor, inertia: float) -> Te
 class FedNHLearner(FedAvgLearner):
     def train(self, weights: Mapping[str, float]) -> dict[str, float]:
         trained = [p for name, p in self.network.named_parameters() if name != HEAD]
-        examples, settings = self.data.train, self.training()
+        examples = self.data.train
+        settings = self.training()
         return fit(
             self.network,
             examples,

@@ -7,14 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedsap_app.common.streams import selected
-from fedsap_app.common.tensors import Record, Tensors, stored_as
-from fedsap_app.federation.checks import Rejected, Update
+from fedsap_app.common.tensors import Record, Tensors, selected, stored_as
+from fedsap_app.federation.messages import Rejected, Update
 from fedsap_app.methods.fedavg import weighted_average
 from fedsap_app.methods.fedrep import fit_head_then_encoder
 from fedsap_app.methods.options import FedPACOptions
 from fedsap_app.methods.prototypes import PrototypeLearner, PrototypeMethod, Reports
-from fedsap_app.models.embedding import embed
+from fedsap_app.models.front import embed
 from fedsap_app.prototypes.bank import Bank, class_sums
 from fedsap_app.prototypes.losses import alignment_loss
 from fedsap_app.training.loop import Batch
@@ -126,23 +125,23 @@ class FedPAC(PrototypeMethod):
             raise Rejected("it sent a negative variance")
 
     def aggregate(self, state: Tensors, updates: Sequence[Update]) -> Tensors:
-        models, heads = [Model.read(update.tensors) for update in updates], BlendedHeads({}, {})
+        models = [Model.read(update.tensors) for update in updates]
+        heads = BlendedHeads({}, {})
         sizes = [self.size_of(update.client) for update in updates]
         averaged = Model(weighted_average([model.encoder for model in models], sizes), {})
         statistics = [torch.stack([u.tensors[k] for u in updates]) for k in ("profile", "variance")]
         for index, name in enumerate(update.client.name for update in updates):
             blend = weighted_average([m.head for m in models], head_shares(index, *statistics))
-            heads.weights[name], heads.biases[name] = blend["weight"], blend["bias"]
+            heads.weights[name] = blend["weight"]
+            heads.biases[name] = blend["bias"]
         reports = Reports.read(state).updated(updates)
         for part in averaged, heads, reports, self.pooled(reports):
             state = state | part.tensors()
         return state
 
     def pooled(self, reports: Reports) -> Bank:
-        sums, counts = (
-            torch.zeros(self.num_classes, self.feature_dim),
-            torch.zeros(self.num_classes),
-        )
+        sums = torch.zeros(self.num_classes, self.feature_dim)
+        counts = torch.zeros(self.num_classes)
         for name, (classes, means) in zip(reports.clients, reports.each(), strict=True):
             own = torch.tensor(self.progress.members[name].counts_of(self.progress.classes))[
                 classes

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from fedsap_app.common.tensors import Tensors
-from fedsap_app.federation.checks import Update
+from fedsap_app.federation.messages import Update
 from fedsap_app.methods.options import FedProtoOptions
 from fedsap_app.methods.prototypes import PrototypeLearner, PrototypeMethod, Reports
 from fedsap_app.prototypes.bank import Bank, pool

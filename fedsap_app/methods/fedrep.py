@@ -10,7 +10,9 @@ from fedsap_app.training.loop import Fit, fit
 
 def fit_head_then_encoder(learner: Learner, weights: Mapping[str, float], **for_head: float) -> Fit:
     """`for_head` are the `train` settings that differ in the first phase."""
-    network, examples, settings = learner.network, learner.data.train, learner.training()
+    network = learner.network
+    examples = learner.data.train
+    settings = learner.training()
     fit(network, examples, learner.training(**for_head), parameters=network.head.parameters())
     losses = learner.declared_losses()
     return fit(network, examples, settings, losses, weights, network.encoder.parameters())

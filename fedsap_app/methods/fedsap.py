@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from fedsap_app.common.tensors import Tensors
-from fedsap_app.federation.checks import Update
+from fedsap_app.federation.messages import Update
 from fedsap_app.methods.options import FedSAPOptions
 from fedsap_app.methods.prototypes import PrototypeLearner, PrototypeMethod, Reports
 from fedsap_app.prototypes.bank import Bank, pool
@@ -34,7 +34,9 @@ class FedSAPLearner(PrototypeLearner):
 
     def losses(self, batch: Batch) -> Tensors:
         """The two terms of `prototypes/losses.py`. The loop weighs them, and adds cross-entropy."""
-        features, labels, options = batch.features, batch.labels, self.options
+        features = batch.features
+        labels = batch.labels
+        options = self.options
         separation = self.task.separation(features, labels, self.bank, options.scale)
         alignment = self.task.alignment(features, labels, self.bank, options.sphere)
         return {"alignment": alignment, "separation": separation}

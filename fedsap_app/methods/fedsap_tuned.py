@@ -20,7 +20,7 @@ from torch import Tensor
 
 from fedsap_app.common.events import say
 from fedsap_app.common.tensors import Record, Tensors, prefixed, stored_as, under
-from fedsap_app.federation.checks import Rejected, Update
+from fedsap_app.federation.messages import Rejected, Update
 from fedsap_app.methods import part_rounds
 from fedsap_app.methods.fedavg import weighted_average
 from fedsap_app.methods.fedlda import COUNTED, check_moments, others_in
@@ -28,17 +28,12 @@ from fedsap_app.methods.options import TunedOptions
 from fedsap_app.methods.prototypes import PrototypeLearner, PrototypeMethod, Reports
 from fedsap_app.models.network import CosineHead, Network, set_head, under_linear_head
 from fedsap_app.models.tuning import TunedThroughParts
-from fedsap_app.privacy.outline import shared_moments
-from fedsap_app.prototypes.bank import Bank, pool
+from fedsap_app.privacy.low_rank import shared_moments
+from fedsap_app.prototypes.bank import Bank, Pooled, pool
 from fedsap_app.prototypes.curriculum import Curriculum
 from fedsap_app.prototypes.discriminant import Moments
-from fedsap_app.prototypes.pooled import Pooled
 from fedsap_app.prototypes.rules import Rules, only
-from fedsap_app.training.closed_form import (
-    Candidate,
-    discriminant,
-    first_unless_beaten,
-)
+from fedsap_app.training.closed_form import Candidate, discriminant, first_unless_beaten
 from fedsap_app.training.learner import OtherSites
 from fedsap_app.training.loop import Batch
 from fedsap_app.training.patches import over_folds, sums_by_fold, through
@@ -79,7 +74,8 @@ class TunedLearner(PrototypeLearner):
         self.network.head.load_state_dict(self.own_head or start)
 
     def losses(self, batch: Batch) -> Tensors:
-        features, labels = batch.features, batch.labels
+        features = batch.features
+        labels = batch.labels
         return {
             "alignment": self.task.alignment(features, labels, self.bank, sphere=True),
             "separation": self.task.separation(features, labels, self.bank, self.options.scale),
@@ -204,14 +200,16 @@ class FedSAPTuned(PrototypeMethod):
     def loss_weights(self, server_round: int) -> dict[str, float]:
         if server_round not in self.tuning_rounds:
             return {}
-        options, (start, end) = self.options, self.options.span
+        options = self.options
+        (start, end) = self.options.span
         if self.part_rounds:
             start = max(start, self.tuning_rounds.start)
         curriculum = Curriculum(options.alignment, options.separation, options.ramp)
         return curriculum.weights(server_round, start, end)
 
     def upload_template(self) -> Tensors:
-        own, server_round = TunedState.read(self.state), self.progress.round + 1
+        own = TunedState.read(self.state)
+        server_round = self.progress.round + 1
         if server_round <= self.part_rounds:
             dim = self.blueprint.token_dim
             return part_rounds.upload_template(self.state, dim, self.num_classes)
@@ -232,14 +230,16 @@ class FedSAPTuned(PrototypeMethod):
             check_moments(self.task.moments.read(update.tensors))
 
     def aggregate(self, state: Tensors, updates: Sequence[Update]) -> Tensors:
-        own, server_round = TunedState.read(state), self.progress.round + 1
+        own = TunedState.read(state)
+        server_round = self.progress.round + 1
         if server_round <= self.part_rounds:
             return part_rounds.aggregate(state, updates)
         if server_round in self.tuning_rounds:
             sizes = [self.size_of(update.client) for update in updates]
             adapters = weighted_average([under("encoder/", u.tensors) for u in updates], sizes)
             reports = Reports.read(state).updated(updates)
-            bank, old = pool(reports.each(), self.num_classes), Bank.read(state)
+            bank = pool(reports.each(), self.num_classes)
+            old = Bank.read(state)
             # Under secure sums, a class whose holders have yet to tune is in no report.
             bank = Bank(
                 bank.prototypes.where(bank.present[:, None], old.prototypes),
@@ -269,6 +269,7 @@ class FedSAPTuned(PrototypeMethod):
             reports = Reports({}, {})
             for name, moments in zip((u.client.name for u in updates), each, strict=True):
                 held = moments.counts.nonzero().flatten()
-                reports.classes[name], reports.means[name] = held, moments.means[held].float()
+                reports.classes[name] = held
+                reports.means[name] = moments.means[held].float()
             state |= reports.tensors() | Bank(total.means.float(), total.counts > 0).tensors()
         return state

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fedsap_app.common.tensors import Tensors, stored_as
-from fedsap_app.federation.checks import Update
+from fedsap_app.federation.messages import Update
 from fedsap_app.methods.options import FedTGPOptions
 from fedsap_app.methods.prototypes import PrototypeLearner, PrototypeMethod, reported
 from fedsap_app.prototypes.bank import Bank, pool
@@ -64,13 +64,16 @@ class FedTGP(PrototypeMethod):
         ).tensors()
 
     def aggregate(self, state: Tensors, updates: Sequence[Update]) -> Tensors:
-        options, reports = self.options, [reported(update) for update in updates]
+        options = self.options
+        reports = [reported(update) for update in updates]
         labels, uploaded = (torch.cat(column) for column in zip(*reports, strict=True))
         if not len(labels):
             return state
-        old, averaged = FedTGPState.read(state), pool(reports, self.num_classes)
+        old = FedTGPState.read(state)
+        averaged = pool(reports, self.num_classes)
         margin = adaptive_margin(averaged.prototypes[averaged.present], options.margin_limit)
-        generator, every_class = self._generator(), torch.arange(self.num_classes)
+        generator = self._generator()
+        every_class = torch.arange(self.num_classes)
         generator.load_state_dict(old.generator)
         optimiser = torch.optim.SGD(generator.parameters(), SERVER_LR)
         for _ in range(options.server_epochs):

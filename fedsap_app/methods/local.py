@@ -1,7 +1,7 @@
 """Training alone: the baseline that every federation has to beat."""
 
 from fedsap_app.methods.method import Method
-from fedsap_app.training.alone import AloneLearner
+from fedsap_app.training.closed_form import AloneLearner
 
 
 class Local(Method):

@@ -10,9 +10,8 @@ from fedsap_app.common.errors import InputError
 from fedsap_app.common.events import warn
 from fedsap_app.config import plugins
 from fedsap_app.config.loading import override
-from fedsap_app.config.registry import METHODS
+from fedsap_app.config.registry import METHODS, Traits
 from fedsap_app.config.schema import Settings
-from fedsap_app.config.traits import Traits
 from fedsap_app.federation.messages import to_record
 from fedsap_app.federation.server.driver import Driver, EvaluateFn
 from fedsap_app.federation.server.roster import Roster
@@ -41,7 +40,8 @@ class Method(BaseStrategy):
             warn(f"{settings.method} declares no Options, so custom.* is unchecked text.")
         folder = RunFolder.at(out or "") if resume else RunFolder.fresh(out, settings.method)
         super().__init__(resolve(settings), folder)
-        self.resume, self.has_begun = resume, False
+        self.resume = resume
+        self.has_begun = False
 
     def start(
         self,

@@ -34,7 +34,8 @@ class MoonLearner(FedAvgLearner):
 
     def losses(self, batch: Batch) -> Tensors:
         with torch.no_grad():
-            towards, away = self.received.encoder(batch.inputs), self.previous.encoder(batch.inputs)
+            towards = self.received.encoder(batch.inputs)
+            away = self.previous.encoder(batch.inputs)
         temperature = self.options.temperature
         return {"contrast": model_contrast(batch.features, towards, away, temperature)}
 

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import torch
 
 from fedsap_app.common.tensors import Tensors, prefixed, total, under
-from fedsap_app.federation.checks import Rejected, Update
-from fedsap_app.privacy.outline import shared_token_sums
+from fedsap_app.federation.messages import Rejected, Update
+from fedsap_app.privacy.low_rank import shared_token_sums
 from fedsap_app.prototypes.parts import SUMMARIES, Parts, PartSums, TokenSums, part_count
 from fedsap_app.training.examples import ClientData
 from fedsap_app.training.learner import Learner
@@ -46,7 +46,8 @@ def upload_template(state: Tensors, dim: int, outputs: int) -> Tensors:
 
 def check_upload(update: Update) -> None:
     most = max([update.client.train_images, *update.client.counts.values()])
-    tokens, patches = under(TOKENS, update.tensors), PartSums.read(update.tensors)
+    tokens = under(TOKENS, update.tensors)
+    patches = PartSums.read(update.tensors)
     if not patches.are_of_at_most(most) or (
         tokens and not TokenSums.read(tokens).are_of_at_most(most)
     ):

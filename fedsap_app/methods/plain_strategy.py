@@ -9,8 +9,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Result
 
-from fedsap_app.federation.checks import Rejected, check_values
-from fedsap_app.federation.messages import arrays_of, to_record, to_tensors
+from fedsap_app.federation.messages import Rejected, arrays_of, check_values, to_record, to_tensors
 from fedsap_app.prototypes.bank import Bank, Report, pool, report_of
 from fedsap_app.prototypes.curriculum import Curriculum, usual_span
 
@@ -59,7 +58,8 @@ class FedSAPStrategy(FedAvg):
     def start(
         self, grid: Grid, initial_arrays: ArrayRecord, num_rounds: int = 3, *more: Any, **named: Any
     ) -> Result:
-        self.span, self.reports = self._given_span or usual_span(num_rounds), {}
+        self.span = self._given_span or usual_span(num_rounds)
+        self.reports = {}
         return super().start(grid, initial_arrays, num_rounds, *more, **named)
 
     def configure_train(
@@ -105,7 +105,8 @@ class FedSAPStrategy(FedAvg):
     def _report_in(self, reply: Message) -> Report:
         if reply.has_error():
             raise Rejected(reply.error.reason or "it failed")
-        sent, wanted = to_tensors(arrays_of(reply)), self.bank.prototypes.shape
+        sent = to_tensors(arrays_of(reply))
+        wanted = self.bank.prototypes.shape
         shapes = {name: tensor.shape for name, tensor in sent.items()}
         if shapes != {"prototypes": wanted, "counts": wanted[:1]}:
             raise Rejected(f"its arrays are not prototypes {[*wanted]} and counts [{wanted[0]}]")

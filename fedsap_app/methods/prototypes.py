@@ -10,15 +10,14 @@ from torch import Tensor
 from fedsap_app.common.events import say
 from fedsap_app.common.names import natural_order
 from fedsap_app.common.tensors import Record, Tensors, prefixed, stored_as, under
-from fedsap_app.federation.checks import Update, check_counts
+from fedsap_app.federation.messages import Update, check_counts
 from fedsap_app.methods.method import Method
 from fedsap_app.methods.options import SemiOptions
-from fedsap_app.models.embedding import embed
+from fedsap_app.models.front import embed
 from fedsap_app.models.network import Network
-from fedsap_app.prototypes.bank import Bank, Report, pool, report_of, shareable_means
+from fedsap_app.prototypes.bank import Bank, Pooled, Report, pool, report_of, shareable_means
 from fedsap_app.prototypes.curriculum import ramp
 from fedsap_app.prototypes.losses import pseudo_labels
-from fedsap_app.prototypes.pooled import Pooled
 from fedsap_app.prototypes.rules import Rules
 from fedsap_app.training.examples import Examples
 from fedsap_app.training.learner import Learner
@@ -37,7 +36,8 @@ class Reports(Record):
     means: Tensors = stored_as("means/")
 
     def updated(self, updates: Sequence[Update], name: str = "prototypes") -> "Reports":
-        classes, means = dict(self.classes), dict(self.means)
+        classes = dict(self.classes)
+        means = dict(self.means)
         for update in updates:
             classes[update.client.name], means[update.client.name] = reported(update, name)
         return Reports(classes, means)
@@ -64,7 +64,8 @@ class PrototypeLearner(Learner):
 
     def guess(self, weights: Mapping[str, float]) -> PseudoLabels | None:
         """Label the undistorted images once a round, from the bank that has just arrived."""
-        images, semi = self.data.unlabelled, self.options_of(SemiOptions)
+        images = self.data.unlabelled
+        semi = self.options_of(SemiOptions)
         if not (weights.get("unlabelled") and len(images)):
             return None
         candidates = self.bank.present & ((self.class_counts > 0) | (semi.classes == "all"))
@@ -99,7 +100,8 @@ class PrototypeLearner(Learner):
 
     def classifier(self) -> tuple[Network, Rules]:
         network, rules = super().classifier()
-        bank, train = self.bank, self.data.train
+        bank = self.bank
+        train = self.data.train
         # An own class that was withheld, and that nobody else shared, gets a prototype here only.
         if (unshared := rules.own & ~self.shareable & ~bank.present).any():
             features = self.data.storable_features(network)
@@ -137,7 +139,8 @@ class PrototypeMethod(Method):
         names = {f"{prefix}{name}" for prefix in self.banks for name in theirs}
         state = {name: tensor for name, tensor in state.items() if name not in names}
         for prefix in self.banks:
-            reports, old = Reports.read(under(prefix, state)), state[f"{prefix}prototypes"]
+            reports = Reports.read(under(prefix, state))
+            old = state[f"{prefix}prototypes"]
             bank = self.pooled(reports) if reports.clients else Bank.empty(*old.shape)
             state |= prefixed(prefix, bank.tensors())
         return state
@@ -147,7 +150,8 @@ class PrototypeMethod(Method):
 
     def summary(self) -> None:
         super().summary()
-        images, semi = self._images_to_label(), self.options_of(SemiOptions)
+        images = self._images_to_label()
+        semi = self.options_of(SemiOptions)
         if images and semi.weight:
             say(f"{images} unlabelled images get pseudo-labels after round {semi.start}.")
         elif images:

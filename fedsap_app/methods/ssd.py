@@ -10,7 +10,7 @@ from fedsap_app.common.seeds import derive
 from fedsap_app.common.tensors import Record, Tensors, stored_as
 from fedsap_app.methods.fedalignuniform import FedAlignUniform, TwoViewLearner, Views
 from fedsap_app.methods.options import SSDOptions
-from fedsap_app.prototypes.views import distillation_loss, scaling_loss, squared_scaling_loss
+from fedsap_app.prototypes.losses import distillation_loss, scaling_loss, squared_scaling_loss
 
 
 def owned_directions(slot: int, clients: int, dim: int) -> slice:
@@ -35,9 +35,11 @@ class SSDLearner(TwoViewLearner):
 
     def view_losses(self, views: Views) -> Tensors:
         options = self.options
-        scale, sides = scaling_loss, (views.projected, views.features)
+        scale = scaling_loss
+        sides = (views.projected, views.features)
         if options.form == "paper":
-            scale, sides = squared_scaling_loss, (views.features, views.projected)
+            scale = squared_scaling_loss
+            sides = (views.features, views.projected)
         first, second = (scale(z, self.directions, options.factor) for z in views.unit.chunk(2))
         own = {"scaling": (first + second) / 2, "distillation": distillation_loss(*sides)}
         return super().view_losses(views) | own
@@ -54,7 +56,9 @@ class SSD(FedAlignUniform):
     summable = True
 
     def initial_state(self) -> Tensors:
-        state, dim, names = super().initial_state(), self.feature_dim, self.progress.members
+        state = super().initial_state()
+        dim = self.feature_dim
+        names = self.progress.members
         if len(names) > dim:
             warn(
                 f"{len(names)} clients have {dim} dimensions between them, so some scale the same "

@@ -29,7 +29,8 @@ class PooledEncoder(nn.Module):
         self, model: Any, processor: dict[str, Any], size: int, means_tokens: bool | None
     ) -> None:
         super().__init__()
-        self.model, family = model, model.config.model_type
+        self.model = model
+        family = model.config.model_type
         self.takes_bgr = processor.get(
             "do_flip_channel_order", family in ("mobilevit", "mobilevitv2")
         )
@@ -103,7 +104,8 @@ def follow_processor(
         f"model.name=hf/{name} prepares images in a way that FedSAP cannot follow: it only resizes "
         "and standardises them. Choose another encoder, or check its preprocessor_config.json."
     )
-    folder, levels = weights.files["config.json"].parent, (0, 255, 51)
+    folder = weights.files["config.json"].parent
+    levels = (0, 255, 51)
     try:
         processor = transformers.AutoImageProcessor.from_pretrained(
             folder, local_files_only=True, trust_remote_code=False
@@ -123,7 +125,8 @@ def follow_processor(
         )
     ):
         raise refusal
-    spread, size = 1 / (white - black), pixels.shape[-1]
+    spread = 1 / (white - black)
+    size = pixels.shape[-1]
     mean, std = (
         tuple(float(f"{v:.6g}") + 0.0 for v in each.tolist()) for each in (-black * spread, spread)
     )
@@ -184,12 +187,15 @@ def _from_timm(name: str, weights: Weights, size: int | None) -> Backbone:
 
 
 def _from_hf(name: str, weights: Weights, size: int | None, planned: Blueprint | None) -> Backbone:
-    config, processor = weights.read("config.json"), weights.read("preprocessor_config.json")
+    config = weights.read("config.json")
+    processor = weights.read("preprocessor_config.json")
     stored = load_file(weights.tensors)
     if weights.needs_transformers:
         model = load_model(name, config, stored)
         if planned:
-            native, mean, std = planned.shape[0], planned.mean, planned.std
+            native = planned.shape[0]
+            mean = planned.mean
+            std = planned.std
         else:
             native, mean, std = follow_processor(name, weights)
         pooled = PooledEncoder(
@@ -207,7 +213,8 @@ def _from_hf(name: str, weights: Weights, size: int | None, planned: Blueprint |
 @torch.no_grad()
 def feature_width(name: str, backbone: Backbone) -> int:
     """Also checks that an image gives one vector, the same each time, and another image another."""
-    size, module = backbone.size, backbone.module.eval()
+    size = backbone.size
+    module = backbone.module.eval()
     images = torch.randn(2, 3, size, size, generator=torch.Generator().manual_seed(0))
     try:
         with torch.random.fork_rng(devices=[]):

@@ -46,17 +46,21 @@ def _group(**parts: nn.Module | nn.Parameter) -> Any:
 class _Block(nn.Module):
     def __init__(self, dim: int, heads: int, hidden: int) -> None:
         super().__init__()
-        self.heads, self.norm1 = heads, nn.LayerNorm(dim, 1e-6)
+        self.heads = heads
+        self.norm1 = nn.LayerNorm(dim, 1e-6)
         self.attn = _group(qkv=Unset(dim, 3 * dim), proj=Unset(dim, dim))
-        self.ls1, self.norm2 = _group(gamma=nn.Parameter(torch.empty(dim))), nn.LayerNorm(dim, 1e-6)
+        self.ls1 = _group(gamma=nn.Parameter(torch.empty(dim)))
+        self.norm2 = nn.LayerNorm(dim, 1e-6)
         layers = OrderedDict(fc1=Unset(dim, hidden), act=nn.GELU(), fc2=Unset(hidden, dim))
-        self.mlp, self.ls2 = nn.Sequential(layers), _group(gamma=nn.Parameter(torch.empty(dim)))
+        self.mlp = nn.Sequential(layers)
+        self.ls2 = _group(gamma=nn.Parameter(torch.empty(dim)))
 
     def forward(self, x: Tensor, class_token_only: bool = False) -> Tensor:
         parts = self.attn.qkv(self.norm1(x)).unflatten(2, (3, self.heads, -1))
         query, key, value = parts.permute(2, 0, 3, 1, 4).unbind(0)
         if class_token_only:
-            x, query = x[:, :1], query[:, :, :1]
+            x = x[:, :1]
+            query = query[:, :, :1]
         attended = F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
         x = x + self.attn.proj(attended) * self.ls1.gamma
         result: Tensor = x + self.mlp(self.norm2(x)) * self.ls2.gamma
@@ -66,7 +70,8 @@ class _Block(nn.Module):
 class _Patches(nn.Module):
     def __init__(self, dim: int, patch: int, size: int) -> None:
         super().__init__()
-        self.proj, self.num_patches = nn.Conv2d(3, dim, patch, patch), (size // patch) ** 2
+        self.proj = nn.Conv2d(3, dim, patch, patch)
+        self.num_patches = (size // patch) ** 2
 
     def forward(self, images: Tensor) -> Tensor:
         patches: Tensor = self.proj(images)
@@ -81,7 +86,8 @@ class Dinov2(nn.Module):
     def __init__(self, config: Mapping[str, Any], size: int) -> None:
         super().__init__()
         self.embed_dim = dim = config["hidden_size"]
-        self.patch_embed, self.norm_pre = _Patches(dim, config["patch_size"], size), nn.Identity()
+        self.patch_embed = _Patches(dim, config["patch_size"], size)
+        self.norm_pre = nn.Identity()
         self.cls_token = nn.Parameter(torch.empty(1, 1, dim))
         self.pos_embed = nn.Parameter(torch.empty(1, 1 + self.patch_embed.num_patches, dim))
         shape = dim, config["num_attention_heads"], int(dim * config["mlp_ratio"])
@@ -114,7 +120,9 @@ class Dinov2(nn.Module):
 
     def advance(self, state: Tensor, blocks: range) -> Tensor:
         """Run these blocks on what `begin` gave, and add their share of the summaries."""
-        class_tokens, spreads, x = state[:, :1], state[:, 1:2], state[:, RUNNING_SUMS:]
+        class_tokens = state[:, :1]
+        spreads = state[:, 1:2]
+        x = state[:, RUNNING_SUMS:]
         depths = [math.ceil(len(self.blocks) * third / 3) for third in (1, 2, 3)]
         for number in blocks:
             x = self.blocks[number](x)
@@ -148,7 +156,8 @@ def dinov2(config: Mapping[str, Any], stored: Tensors, size: int) -> nn.Module:
             prefix = f"blocks.{layer}.attention.attention"
             parts = [state.pop(f"{prefix}.{part}.{kind}") for part in ("query", "key", "value")]
             state[f"blocks.{layer}.attn.qkv.{kind}"] = torch.cat(parts)
-    class_position, positions = state["pos_embed"][:, :1], state["pos_embed"][:, 1:]
+    class_position = state["pos_embed"][:, :1]
+    positions = state["pos_embed"][:, 1:]
     side = math.isqrt(positions.shape[1])
     grid = positions.unflatten(1, (side, side)).permute(0, 3, 1, 2)
     grid = F.interpolate(grid, size // config["patch_size"], mode="bicubic")

@@ -1,18 +1,80 @@
-"""Running the part of an encoder that never changes, at the precision that the machine suits."""
+"""Running networks over many inputs, and the frozen part of an encoder at a suitable precision."""
 
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
 
+from fedsap_app.common.tensors import CPU, Inputs
 from fedsap_app.config.keys import PATCH_ENCODERS
 from fedsap_app.models.blueprint import Blueprint
-from fedsap_app.models.network import build_front
+from fedsap_app.models.network import Network, as_input, build_front
+from fedsap_app.models.tuning import TunedBlocks
 from fedsap_app.models.weights import Weights
 
+VALUES_ON_CPU, VALUES_ON_GPU = 400_000, 4_000_000  # In one batch.
+# For each tensor of inputs, its last two sets of features, with the adapters that made them.
+_remembered = WeakTensorKeyDictionary()
+_settled: ContextVar[tuple[Network, dict[Inputs, tuple[Tensor, Tensor]]] | None] = ContextVar(
+    "settled", default=None
+)
 # With seven bits, the sum of two products fits the 16 bits that processors without VNNI keep.
 LARGEST_WEIGHT, LARGEST_INPUT, ZERO = 63, 127, 128
+
+
+@contextmanager
+def settled(network: Network) -> Iterator[None]:
+    """A promise that `network` will not change, so that `embed` runs it once for each input."""
+    outer = _settled.get()
+    token = _settled.set(outer if outer and outer[0] is network else (network, {}))
+    try:
+        yield
+    finally:
+        _settled.reset(token)
+
+
+def embed(network: Network, inputs: Inputs) -> tuple[Tensor, Tensor]:
+    """Features and logits."""
+    unchanging, known = _settled.get() or (None, {})
+    if network is not unchanging:
+        return _embed(network, inputs)
+    if inputs not in known:
+        known[inputs] = _embed(network, inputs)
+    return known[inputs]
+
+
+@torch.no_grad()
+def _embed(network: Network, inputs: Inputs) -> tuple[Tensor, Tensor]:
+    head = network.eval().head
+    if not len(inputs):
+        return head.weight.detach()[:0], head.weight.detach().T[:0]
+    if isinstance(network.encoder, TunedBlocks):
+        features = _tuned_features(network.encoder, inputs)
+        return features, head(features)
+    parts = [network(batch) for batch in _batches(inputs)]
+    return torch.cat([part[0] for part in parts]), torch.cat([part[1] for part in parts])
+
+
+def _tuned_features(encoder: TunedBlocks, inputs: Inputs) -> Tensor:
+    """They are slow to compute, and all clients ask for the same ones of the common test images."""
+    adapters = torch.cat([tensor.flatten() for tensor in encoder.state_dict().values()])
+    known: list[tuple[Tensor, Tensor]] = _remembered.setdefault(inputs, [])
+    for theirs, features in known:
+        if torch.equal(theirs, adapters):
+            return features
+    features = torch.cat([encoder(batch) for batch in _batches(inputs)])
+    known[:] = [(adapters, features), *known[:1]]
+    return features
+
+
+def _batches(inputs: Inputs) -> Iterator[Tensor]:
+    size = max(8, (VALUES_ON_CPU if inputs.device == CPU else VALUES_ON_GPU) // inputs[0].numel())
+    return map(as_input, inputs.split(size))
 
 
 def has_int8(device: torch.device) -> bool:
@@ -38,10 +100,8 @@ class Int8Linear(nn.Module):
             self.register_buffer(name, tensor, persistent=False)
         if has_int8(weight.device):
             self._packed = torch.ops.onednn.qlinear_prepack(weight, None)
-            self._offset, self._no_zero = (
-                torch.tensor(ZERO + 0.5),
-                torch.zeros(1, dtype=torch.int64),
-            )
+            self._offset = torch.tensor(ZERO + 0.5)
+            self._no_zero = torch.zeros(1, dtype=torch.int64)
 
     def forward(self, inputs: Tensor) -> Tensor:
         if torch.compiler.is_exporting() or not has_int8(inputs.device):
@@ -93,7 +153,8 @@ class Front(nn.Module):
 
     def __init__(self, blueprint: Blueprint, weights: Weights | None, device: torch.device) -> None:
         super().__init__()
-        self.precision, part = precision_on(blueprint, device), build_front(blueprint, weights)
+        self.precision = precision_on(blueprint, device)
+        part = build_front(blueprint, weights)
         if self.precision == "int8":
             quantise(part)
         self.part = part.to(device)

@@ -1,23 +1,137 @@
-"""Assembling a client's network, and the frozen encoder in front of it, from a blueprint."""
+"""Planning a client's blueprint from the settings, and assembling its network from that."""
 
 import math
+from collections.abc import Sequence
 from copy import deepcopy
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fedsap_app.common.errors import InputError
+from fedsap_app.common.files import file_digest
 from fedsap_app.common.tensors import Tensors, load_tensors
 from fedsap_app.config import plugins
-from fedsap_app.config.keys import PRETRAINED_PREFIXES
-from fedsap_app.models.backbones import load_backbone
+from fedsap_app.config.keys import PRETRAINED_PREFIXES, DataSettings, ModelSettings
+from fedsap_app.config.registry import Traits
+from fedsap_app.data.cache import BlobCache
+from fedsap_app.models.backbones import feature_width, load_backbone
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.dinov2 import Dinov2
-from fedsap_app.models.scratch import ENCODERS, HEAD_DROPOUT, output_width, projection
+from fedsap_app.models.scratch import (
+    ENCODERS,
+    HEAD_DROPOUT,
+    SMALLEST_SIDE,
+    output_width,
+    projection,
+)
 from fedsap_app.models.small_maps import skip_padding
-from fedsap_app.models.tuning import FixedBlocks, TunedBlocks, TunedThroughParts
-from fedsap_app.models.weights import Weights
+from fedsap_app.models.tuning import FixedBlocks, TunedBlocks, TunedThroughParts, plan_tuning
+from fedsap_app.models.weights import Weights, check_fit, describe_trained
 from fedsap_app.prototypes.parts import Parts, feature_count
+
+FILE_SIDE = 32  # For image files under a model from scratch.
+ENLARGED_SIDE = 28  # For arrays that are too small for the model.
+MIXED_FEATURES = 128
+
+
+def plan_model(
+    model: ModelSettings,
+    data: DataSettings,
+    traits: Traits,
+    name: str,
+    weights: Weights | None,
+    native_shape: Sequence[int] | None,
+    reads_patches: bool = False,
+) -> Blueprint:
+    features = model.features or (MIXED_FEATURES if len(set(model.name)) > 1 else None)
+    if weights is not None:
+        trainable = not traits.closed_form
+        if name.startswith(PRETRAINED_PREFIXES):
+            source = _describe_pretrained(name, weights, data.image_size)
+            if model.is_frozen:
+                source = source.model_copy(update={"precision": model.precision})
+            features = features if trainable else None
+            reads_patches = reads_patches and not weights.needs_transformers
+            if model.rank:
+                tuning = plan_tuning(source, weights, model.rank, reads_patches)
+                return source.model_copy(
+                    update={"frozen": True, "cosine_head": True, "tuning": tuning}
+                )
+            if reads_patches:
+                side = source.shape[0] // weights.read("config.json")["patch_size"]
+                return source.model_copy(update={"frozen": True, "patches": side**2})
+        else:
+            source = _describe_trained(name, weights, model, data.image_size)
+            features = source.features
+        return source.model_copy(
+            update={
+                "cosine_head": traits.cosine_head,
+                "frozen": model.is_frozen,
+                "features": features,
+                "adapter": model.adapter if trainable and model.is_frozen else 0,
+            }
+        )
+    height, width, channels = native_shape or (FILE_SIDE, FILE_SIDE, 3)
+    if data.image_size:
+        height = width = data.image_size
+    if min(height, width) < SMALLEST_SIDE.get(name, 1):
+        if data.image_size:
+            raise InputError(
+                f"model.name={name} needs larger images. Set data.image-size={SMALLEST_SIDE[name]} "
+                "or more."
+            )
+        height = width = ENLARGED_SIDE
+    shape = (height, width, channels)
+    return Blueprint(
+        name=name,
+        shape=shape,
+        mean=(data.mean,),
+        std=(data.std,),
+        features=features,
+        cosine_head=traits.cosine_head,
+    )
+
+
+def plan_alone(blueprint: Blueprint, model: ModelSettings) -> Blueprint:
+    """The model that `local` would have where another method has `blueprint`."""
+    if blueprint.tuning or blueprint.patches:
+        return blueprint
+    trainable = {"adapter": model.adapter, "features": blueprint.features or model.features}
+    return blueprint.model_copy(
+        update={"cosine_head": False} | (trainable if blueprint.frozen else {})
+    )
+
+
+def _describe_trained(
+    name: str, weights: Weights, model: ModelSettings, size: int | None
+) -> Blueprint:
+    """The encoder keeps the size, width and scaling of pixels that it was trained with."""
+    source = describe_trained(weights.tensors, name)
+    check_fit(source, size, model.features)
+    frozen_dim = source.features if model.is_frozen else None
+    return source.model_copy(update={"backbone_dim": frozen_dim, "weights_digest": weights.digest})
+
+
+def _describe_pretrained(name: str, weights: Weights, size: int | None) -> Blueprint:
+    """Cached, so that a run whose features are cached too never loads the encoder."""
+    cache = BlobCache("encoders")
+    key = repr(("blueprint", name, size, [file_digest(path) for path in weights.files.values()]))
+    if found := dict(cache.find([key])):
+        return Blueprint.model_validate_json(found[key])
+    backbone = load_backbone(name, weights, size)
+    shape = (backbone.size, backbone.size, 3)
+    blueprint = Blueprint(
+        name=name,
+        shape=shape,
+        mean=backbone.mean,
+        std=backbone.std,
+        means_tokens=backbone.means_tokens,
+        backbone_dim=feature_width(name, backbone),
+        weights_digest=weights.digest,
+    )
+    cache.store({key: blueprint.model_dump_json().encode()})
+    return blueprint
 
 
 def as_input(examples: Tensor) -> Tensor:
@@ -50,7 +164,8 @@ class Adapter(nn.Module):
     def __init__(self, dim: int, hidden: int) -> None:
         super().__init__()
         self.scale = math.sqrt(dim)  # From unit length to unit size per coordinate.
-        self.down, self.up = nn.Linear(dim, hidden), nn.Linear(hidden, dim, bias=False)
+        self.down = nn.Linear(dim, hidden)
+        self.up = nn.Linear(hidden, dim, bias=False)
         nn.init.zeros_(self.up.weight)
 
     def forward(self, features: Tensor) -> Tensor:
@@ -127,7 +242,8 @@ def build_network(blueprint: Blueprint, num_classes: int, weights: Weights | Non
         )
         dim = feature_count(blueprint.token_dim, num_classes)
     elif blueprint.tuning:
-        encoder, dim = TunedBlocks(blueprint, weights), blueprint.token_dim
+        encoder = TunedBlocks(blueprint, weights)
+        dim = blueprint.token_dim
     elif blueprint.backbone_dim is None:
         encoder = build_encoder(blueprint, weights)
         dim = output_width(encoder, blueprint.shape)
@@ -162,7 +278,8 @@ def build_front(blueprint: Blueprint, weights: Weights | None) -> nn.Module:
 
 def under_linear_head(like: Network, tuned: bool = False) -> Network:
     """The frozen encoder behind `like`, or a copy of its tuned one, with a head still to be set."""
-    blueprint, plain = like.blueprint, {"adapter": 0, "cosine_head": False}
+    blueprint = like.blueprint
+    plain = {"adapter": 0, "cosine_head": False}
     encoder = deepcopy(like.encoder) if blueprint.tuning else nn.Identity()
     if isinstance(encoder, TunedBlocks) and not tuned:
         encoder.switch_off()

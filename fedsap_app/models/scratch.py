@@ -32,14 +32,16 @@ def _block(convolution: nn.Conv2d, *between: nn.Module) -> list[nn.Module]:
 
 def cnn_bn(shape: Shape, features: int | None) -> nn.Module:
     """Two batch-norm blocks; more for images over 44 pixels, and smaller kernels under 16."""
-    side, channels = min(shape[:2]), shape[2]
+    side = min(shape[:2])
+    channels = shape[2]
     kernel, padding = (5, 0) if side >= 16 else (3, 1)
     layers: list[nn.Module] = []
     width = 16
     while width <= 32 or side > 8:
         convolution = nn.Conv2d(channels, width, kernel, padding=padding, bias=False)
         layers += _block(convolution, nn.BatchNorm2d(width))
-        side, channels = (side - kernel + 1 + 2 * padding) // 2, width
+        side = (side - kernel + 1 + 2 * padding) // 2
+        channels = width
         width = min(2 * width, 128)
     return _then_dense(layers, shape, features or 50)
 

@@ -95,7 +95,8 @@ class _Products(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, slope: Tensor) -> tuple[Tensor, Tensor, None]:
         maps, kernel = ctx.saved_tensors
-        of_maps, of_kernel = slope.new_zeros(maps.shape), slope.new_zeros(kernel.shape)
+        of_maps = slope.new_zeros(maps.shape)
+        of_kernel = slope.new_zeros(kernel.shape)
         for output, pixels, taps in ctx.plan.products:
             of_maps[pixels].addmm_(slope[output], kernel[taps])
             of_kernel[taps].addmm_(slope[output].T, maps[pixels])

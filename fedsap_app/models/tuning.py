@@ -42,7 +42,8 @@ def plan_tuning(blueprint: Blueprint, weights: Weights, rank: int, reads_patches
         for name, layer in model.blocks[-1].named_modules()
         if isinstance(layer, nn.Linear)
     )
-    tokens, depth = model.patch_embed.num_patches + model.num_prefix_tokens, len(model.blocks)
+    tokens = model.patch_embed.num_patches + model.num_prefix_tokens
+    depth = len(model.blocks)
     return Tuning(
         rank=rank,
         depth=depth,
@@ -69,7 +70,8 @@ class LowRank(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, rank: int) -> None:
         super().__init__()
-        self.down, self.up = _Pointwise(inputs, rank, False), _Pointwise(rank, outputs, False)
+        self.down = _Pointwise(inputs, rank, False)
+        self.up = _Pointwise(rank, outputs, False)
         nn.init.zeros_(self.up.weight)
 
     def add(self, layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
@@ -83,12 +85,15 @@ class _Part(nn.Module):
     def __init__(self, blueprint: Blueprint, weights: Weights | None) -> None:
         super().__init__()
         assert blueprint.tuning is not None
-        self.blueprint, self.weights, self.tuning = blueprint, weights, blueprint.tuning
+        self.blueprint = blueprint
+        self.weights = weights
+        self.tuning = blueprint.tuning
         self.first_tuned = self.tuning.depth - self.tuning.blocks
 
     def pretrained(self, device: torch.device) -> Any:
         assert self.weights is not None
-        name, size = self.blueprint.name, self.blueprint.shape[0]
+        name = self.blueprint.name
+        size = self.blueprint.shape[0]
         return _pretrained(name, self.weights, size, device, self.tuning.reads_patches)
 
     def activations(self, images: Tensor) -> Tensor:

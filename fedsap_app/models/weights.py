@@ -1,4 +1,4 @@
-"""Finding pretrained weights, on the Hub or on disk. Only safetensors files are read."""
+"""Finding an encoder's weights: on the Hub, on disk, or from one of our runs."""
 
 import contextlib
 import json
@@ -12,13 +12,44 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from fedsap_app.common.errors import InputError, suggest
-from fedsap_app.common.files import file_digest
-from fedsap_app.common.network import hub_remedy
+from fedsap_app.common.files import check_tensor_file, file_digest
+from fedsap_app.common.machine import hub_remedy
 from fedsap_app.config.keys import PRETRAINED_PREFIXES
-from fedsap_app.models import trained
+from fedsap_app.models.blueprint import Blueprint
+from fedsap_app.results.migrations.early_files import encoder_predates_checksums
 
+FILE = "encoder.safetensors"
 TENSORS = "model.safetensors"
 HF_FILES = (TENSORS, "config.json", "preprocessor_config.json")
+
+
+def describe_trained(path: Path, name: str) -> Blueprint:
+    """How the encoder in a file was built, which must be as the architecture `name`."""
+    try:
+        with safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+        blueprint = Blueprint.model_validate_json(metadata["blueprint"])
+    except (OSError, SafetensorError, KeyError, ValueError):
+        raise InputError(
+            f"model.weights: {path} is missing, or is not an encoder that FedSAP saved. Give the "
+            "folder of a finished run of a method without labels, such as ssd, or set "
+            "model.name=timm/NAME or hf/NAME."
+        ) from None
+    check_tensor_file(path, metadata, not encoder_predates_checksums(metadata["blueprint"]))
+    if blueprint.name != name:
+        raise InputError(f"{path} is not a {name} encoder. Set model.name={blueprint.name}.")
+    return blueprint
+
+
+def check_fit(source: Blueprint, image_size: int | None, features: int | None) -> None:
+    for key, wanted, fixed in (
+        ("data.image-size", image_size, source.shape[0]),
+        ("model.features", features, source.features),
+    ):
+        if wanted not in (None, fixed):
+            raise InputError(
+                f"{key}={wanted}, but the encoder in model.weights has {fixed}. Set {key}=null."
+            )
 
 
 @dataclass(frozen=True)
@@ -79,9 +110,9 @@ def _locate_trained(name: str, path: Path) -> Weights:
     """A run's or a client's folder, a copy made by `copy_to`, or the file itself."""
     path = path.expanduser().absolute()
     if path.is_dir():
-        is_copy = (path / TENSORS).exists() and not (path / trained.FILE).exists()
-        path /= TENSORS if is_copy else trained.FILE
-    trained.describe(path, name)
+        is_copy = (path / TENSORS).exists() and not (path / FILE).exists()
+        path /= TENSORS if is_copy else FILE
+    describe_trained(path, name)
     return Weights({TENSORS: path})
 
 

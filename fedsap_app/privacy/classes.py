@@ -11,10 +11,9 @@ import numpy as np
 from fedsap_app.common.errors import InputError, PublicError, listing
 from fedsap_app.config.keys import DataSettings
 from fedsap_app.config.schema import CLASSES_MUST_BE_PUBLIC
-from fedsap_app.data.marks import NOT_KNOWN, rarest_labels
 from fedsap_app.data.names import class_key, spelling
-from fedsap_app.data.partitioning.partitions import Partition
-from fedsap_app.data.table import NO_LABEL, UNLABELLED, ImageTable
+from fedsap_app.data.partitions import Partition
+from fedsap_app.data.table import NO_LABEL, NOT_KNOWN, UNLABELLED, ImageTable, rarest_labels
 from fedsap_app.data.window import Rendering
 from fedsap_app.privacy.policy import ANY, Policy
 
@@ -41,7 +40,8 @@ def under_classes(
     images = own.table_of(own.rows(0))
     keys = [class_key(name, data) for name in images.classes.values()]
     others = [n for key, n in zip(keys, images.classes.values(), strict=True) if key not in classes]
-    is_bare, images = images.labels == NO_LABEL, replace(images, classes=dict.fromkeys(keys, ""))
+    is_bare = images.labels == NO_LABEL
+    images = replace(images, classes=dict.fromkeys(keys, ""))
     if images.marks is None:
         position = {key: number for number, key in enumerate(classes)}
         labels = np.array([*(position.get(key, NO_LABEL) for key in keys), NO_LABEL])[images.labels]

@@ -10,10 +10,9 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 from fedsap_app.common.errors import PublicError, listing, suggest
 from fedsap_app.config.keys import ARCHITECTURES
 from fedsap_app.config.plugins import is_import_path
-from fedsap_app.config.registry import METHODS
+from fedsap_app.config.registry import METHODS, Traits
 from fedsap_app.config.schema import Settings
 from fedsap_app.config.section import Names, Section, matches
-from fedsap_app.config.traits import Traits
 
 PRESET_ENCODERS = ("hf/facebook/dinov2-small", "timm/resnet18.a1_in1k", "timm/resnet18.tv_in1k")
 ANY = "*"
@@ -32,7 +31,9 @@ class Refusal(PublicError):
     """`allowing` is the rule's value under which the run would be let through, if there is one."""
 
     def __init__(self, rule: str, why: str, allowing: str = "") -> None:
-        self.rule, self.why, self.allowing = rule, why, allowing
+        self.rule = rule
+        self.why = why
+        self.allowing = allowing
         remedy = f" Change that, or have its owner set `{rule}: {allowing}` under policy."
         text = f"its policy refuses the run, by the rule {rule} in its site.yaml: {why}"
         super().__init__(text + remedy if allowing else text)
@@ -115,7 +116,8 @@ class Policy(Section):
             raise Refusal("classes", NO_CLASS)
 
     def _check_what_is_sent(self, settings: Settings, traits: Traits) -> None:
-        method, width = f"method={settings.method}", settings.model.features or 0
+        method = f"method={settings.method}"
+        width = settings.model.features or 0
         if traits.shares_weights and not self.weights:
             raise Refusal("weights", f"{method} would send weights.", "true")
         is_wide = width > WIDEST_FEATURES and not settings.model.pretrained
@@ -127,7 +129,8 @@ class Policy(Section):
             raise Refusal("share-minimum", f"set data.share-minimum={self.share_minimum} or more.")
 
     def _check_who_sees_it(self, settings: Settings, traits: Traits) -> None:
-        privacy, method = settings.privacy, f"method={settings.method}"
+        privacy = settings.privacy
+        method = f"method={settings.method}"
         if not (privacy.secure_sum or self.single_uploads or traits.sends_nothing):
             can = settings.can_sum_securely(traits)
             cause = "privacy.secure-sum=false" if can else f"{method} with these settings"

@@ -12,8 +12,7 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from fedsap_app.common.errors import PublicError, RunError, listing
-from fedsap_app.common.files import FORMAT, write_atomically
-from fedsap_app.common.stored import RESTORE, read_stored
+from fedsap_app.common.files import FORMAT, RESTORE, read_stored, write_atomically
 
 LOG = "audit.jsonl"
 Sites = dict[str, int]  # With each one's divisor of the noise, which is 0 without noise.
@@ -82,7 +81,8 @@ class Attempts:
 
     def open(self, context: str) -> None:
         """Call it before anything leaves that lets the server read this attempt's total."""
-        joined, opened = self._read("joined.json"), self._read("opened.json")
+        joined = self._read("joined.json")
+        opened = self._read("opened.json")
         if context not in joined:
             raise PublicError("it was asked to open a sum that it did not join.")
         upload, sites = joined[context]

@@ -12,16 +12,24 @@ from filelock import FileLock
 from fedsap_app.common.errors import RunError
 from fedsap_app.common.tensors import Tensors, load_tensors, prefixed, save_tensors, under
 from fedsap_app.config.keys import MAX_CLIENTS
+from fedsap_app.config.registry import Traits
 from fedsap_app.config.schema import Settings
-from fedsap_app.config.traits import Traits
 from fedsap_app.privacy.cohort import Cohort, Reliance
-from fedsap_app.privacy.fixed_point import RUNNING, flatten, summands, to_fixed_point
-from fedsap_app.privacy.ledger import Ledger
-from fedsap_app.privacy.masks import MASKED, Keys, masked, seal_key, sealed
-from fedsap_app.privacy.noise import noise_scale, release
+from fedsap_app.privacy.noise import Ledger, noise_scale, release
 from fedsap_app.privacy.policy import Policy, Refusal
 from fedsap_app.privacy.records import Attempts
-from fedsap_app.prototypes.pooled import Pooled
+from fedsap_app.privacy.secure_sum import (
+    MASKED,
+    RUNNING,
+    Keys,
+    flatten,
+    masked,
+    seal_key,
+    sealed,
+    summands,
+    to_fixed_point,
+)
+from fedsap_app.prototypes.bank import Pooled
 from fedsap_app.training.learner import Learner
 
 LOCK = ".sending"
@@ -75,7 +83,8 @@ class Uploads:
     def protect(self, upload: Tensors, running: Tensors) -> Protected:
         """A task that comes again gets the same bytes. Other values under the same masks would
         show their difference, and new noise would cost privacy again."""
-        request, privacy = self.request, self.request.settings.privacy
+        request = self.request
+        privacy = self.request.settings.privacy
         if not (upload or (privacy.epsilon and request.traits.noisable)):
             return Protected(upload, {})
         with FileLock(self._state / LOCK):
@@ -116,7 +125,8 @@ class Uploads:
         return hashlib.sha256(text.encode()).hexdigest()
 
     def _checked_cohort(self) -> Cohort:
-        sender, cohort = self.sender, self.request.cohort
+        sender = self.sender
+        cohort = self.request.cohort
         least = (sender.policy or Policy()).smallest_cohort
         if cohort is None or len(cohort.keys) < least:
             raise Refusal("smallest-cohort", f"a secure sum needs {least} sites.")
@@ -126,7 +136,8 @@ class Uploads:
         return cohort
 
     def _join(self, cohort: Cohort, context: str) -> None:
-        request, attempts = self.request, Attempts(self._state)
+        request = self.request
+        attempts = Attempts(self._state)
         # The server numbers the rounds. What makes an upload the same is where it starts from.
         is_noisy = request.settings.privacy.is_noisy
         start = "" if request.traits.closed_form or is_noisy else request.snapshot or ""
@@ -145,7 +156,8 @@ class Uploads:
 
         `Attempts` lets the server read the release with one divisor only, so it is charged once.
         """
-        settings, data = self.request.settings, self.learner.data
+        settings = self.request.settings
+        data = self.learner.data
         assert settings.privacy.epsilon
         folder = self._state / "noisy" / self._digest()
         if not (path := folder / f"{divisor}.safetensors").exists():

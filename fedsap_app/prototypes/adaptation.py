@@ -13,16 +13,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fedsap_app.prototypes.calibration import softened_temperature
 from fedsap_app.prototypes.discriminant import Moments, fit_discriminants
-from fedsap_app.prototypes.groups import (
+from fedsap_app.prototypes.metrics import (
     CLEAR_LEAD,
     assign_folds,
     balanced_weights,
     group_counts,
     standard_error,
 )
-from fedsap_app.prototypes.rules import linear_scores, only
+from fedsap_app.prototypes.rules import linear_scores, only, softened_temperature
 
 FOLDS = 5
 BORROWED_GROUPS = (100, 10, 0)  # What the others' mean of a class may count for.
@@ -59,7 +58,8 @@ class CrossValidation:
     def __init__(
         self, train: Samples, validation: Samples, num_classes: int, most: int | None = None
     ) -> None:
-        self.train, self.validation = train, validation
+        self.train = train
+        self.validation = validation
         self.own = Moments.of(train.features, train.labels, num_classes)
         self.folds = assign_folds(train.labels, train.groups, FOLDS)
         step = 1 + (len(train.labels) + len(validation.labels)) // most if most else 1
@@ -73,7 +73,8 @@ class CrossValidation:
 
     def run(self, fit: Callable[[Moments], Sequence[Tensor]]) -> list[Fitted]:
         """`fit` gives some classifiers from the site's moments."""
-        matrices, scores = fit(self.own), []
+        matrices = fit(self.own)
+        scores = []
         for fold, part in enumerate(self.parts):
             fitted = matrices
             if fold < FOLDS and len(part.labels):
@@ -89,7 +90,8 @@ class CrossValidation:
 
     def _has_rest(self, fold: int) -> Tensor:
         rest = self.folds != fold
-        labels, groups = self.train.labels[rest], self.train.groups[rest]
+        labels = self.train.labels[rest]
+        groups = self.train.groups[rest]
         return group_counts(labels, groups, len(self.own.counts)) > 0
 
 
@@ -131,7 +133,8 @@ def better_ways(
     sample = CrossValidation(folds.train, folds.validation, len(among_own), MOST_JUDGED)
     group_size = len(folds.train.labels) / len(folds.train.groups.unique())
     amounts = [groups * group_size for groups in BORROWED_GROUPS] if others else [0.0]
-    shrinkages, weights = (shrinkage,) if shrinkage else SHRINKAGES, balanced_weights(sample.labels)
+    shrinkages = (shrinkage,) if shrinkage else SHRINKAGES
+    weights = balanced_weights(sample.labels)
 
     def fit(own: Moments) -> list[Tensor]:
         each = (fit_discriminants(borrowing(own, others, n), shrinkages) for n in amounts)

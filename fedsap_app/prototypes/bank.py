@@ -1,18 +1,49 @@
 """Class prototypes: computing a client's, and pooling several clients' into the bank."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from enum import Enum
+from functools import wraps
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from fedsap_app.common.errors import suggest
 from fedsap_app.common.tensors import Record
-from fedsap_app.prototypes.precision import in_float32
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 POOLINGS = ("mean", "median", "trimmed-mean")
 NORM_LIMIT = 3.0
 Report = tuple[Tensor, Tensor]  # One client's classes [held], and their prototypes [held, dim].
+
+
+def widened(value: Any) -> Any:
+    is_half = isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)
+    return value.float() if is_half else value
+
+
+def in_float32(function: Function) -> Function:
+    """Squares, sums and masks overflow float16, so autocast is off inside `function`."""
+
+    @wraps(function)
+    def wrapper(*args: Any, **named: Any) -> Any:
+        device = next(value.device for value in (*args, *named.values()) if torch.is_tensor(value))
+        with torch.autocast(device.type, enabled=False):
+            return function(*map(widened, args), **{k: widened(v) for k, v in named.items()})
+
+    return cast(Function, wrapper)
+
+
+class Pooled(Enum):
+    SUM = "sum"
+    MEAN = "mean"
+    MEAN_BY_SIZE = "by-size"  # Sites count by their training images.
+    MEAN_BY_COUNT = "by-count"  # A row for each class; sites count by their images of it.
+    LATEST_MEAN = "latest"  # A row for each class; each holder's latest counts, whenever it came.
+
+
+Pooling = Callable[[str], Pooled]  # By the tensor's name.
 
 
 @dataclass(frozen=True)

@@ -107,7 +107,8 @@ def _places(dim: int, device: torch.device) -> tuple[Tensor, Tensor]:
 def oracle_shrinkage(covariance: Tensor, images: float) -> float:
     """The oracle-approximating shrinkage of Chen et al. 2010, without its 2/dim terms."""
     dim = len(covariance)
-    mean_square, mean_variance = covariance.square().mean(), covariance.trace() / dim
+    mean_square = covariance.square().mean()
+    mean_variance = covariance.trace() / dim
     spread = (images + 1) * (mean_square - mean_variance**2 / dim)
     return min(float((mean_square + mean_variance**2) / spread), 1.0) if spread > 0 else 1.0
 
@@ -126,12 +127,16 @@ def fit_discriminants(moments: Moments, shrinkages: Sequence[float | None]) -> l
     noise in a mean of n images adds tr(S⁻¹Σ) / n to μᵀS⁻¹μ, which would count against rare classes,
     so that is taken off.
     """
-    counts, means, matrices = moments.counts, moments.means, []
+    counts = moments.counts
+    means = moments.means
+    matrices = []
     images = float(counts.sum())
-    covariance, dim = moments.within() / max(images, 1), means.shape[1]
+    covariance = moments.within() / max(images, 1)
+    dim = means.shape[1]
     variance = float(covariance.trace()) / dim
     if variance < 1e-10:  # One image per class: all that is left is the nearest mean.
-        shrinkages, variance = [1.0] * len(shrinkages), 1 / dim
+        shrinkages = [1.0] * len(shrinkages)
+        variance = 1 / dim
     signs = torch.randint(2, (dim, PROBES), generator=torch.Generator().manual_seed(0))
     probes = (2 * signs - 1).to(covariance)  # Hutchinson's, which estimate a trace.
     for shrinkage in shrinkages:
@@ -140,7 +145,8 @@ def fit_discriminants(moments: Moments, shrinkages: Sequence[float | None]) -> l
         shrunk.diagonal().add_(gamma * variance)
         columns = torch.cat([means.T, probes], 1)
         solved = columns / variance if gamma == 1 else solve(shrunk, columns)
-        weights, probed = solved[:, :-PROBES].T, solved[:, -PROBES:]
+        weights = solved[:, :-PROBES].T
+        probed = solved[:, -PROBES:]
         noise = (probed * (covariance @ probes)).sum() / PROBES / counts.clamp(min=1)
         biases = (noise - (weights * means).sum(1)) / 2
         matrices.append(torch.column_stack([weights, biases.where(counts > 0, RULED_OUT)]).float())

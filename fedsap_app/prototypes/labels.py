@@ -9,16 +9,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fedsap_app.prototypes.adaptation import FOLDS, SHARPNESS, Samples
-from fedsap_app.prototypes.calibration import softened_temperature
 from fedsap_app.prototypes.discriminant import Moments, solve, upper_triangle
-from fedsap_app.prototypes.groups import (
+from fedsap_app.prototypes.metrics import (
     CLEAR_LEAD,
     assign_folds,
     balanced_weights,
     group_counts,
     standard_error,
 )
-from fedsap_app.prototypes.rules import RULED_OUT, HeldOut, Rules, linear_scores
+from fedsap_app.prototypes.rules import (
+    RULED_OUT,
+    HeldOut,
+    Rules,
+    linear_scores,
+    softened_temperature,
+)
 
 COMMON_SHRINKAGE = 0.6
 SHRINKAGES = (0.75, 0.9, 0.6, 0.3, 0.1)  # The first serves where nothing can be held out.
@@ -36,8 +41,10 @@ class LabelMoments(Moments):
 
     @classmethod
     def of(cls, features: Tensor, labels: Tensor, num_classes: int) -> Self:
-        features, members = features.double(), membership(labels)
-        counts, scatter = members.sum(0).long(), upper_triangle(features.T @ features)
+        features = features.double()
+        members = membership(labels)
+        counts = members.sum(0).long()
+        scatter = upper_triangle(features.T @ features)
         images = counts.new_tensor([len(features)])
         return cls(counts, members.T @ features, scatter, images, features.sum(0))
 
@@ -78,7 +85,8 @@ class LabelMoments(Moments):
 
     def classifier(self, shrinkage: float | None) -> Tensor:
         """The log odds of each label, as rows [labels, dim + 1]: weights, then the bias."""
-        covariance, shrinkages = self.within() / max(self.size, 1), [shrinkage or COMMON_SHRINKAGE]
+        covariance = self.within() / max(self.size, 1)
+        shrinkages = [shrinkage or COMMON_SHRINKAGE]
         (ratios,) = likelihood_ratios(self, self.differences, self.evidence, covariance, shrinkages)
         return with_prior(ratios, self.counts)
 
@@ -100,7 +108,9 @@ def likelihood_ratios(
     They are scaled as if a score were normal with and without the label, less the part of the
     gap between the two that the noise in `differences` would give by itself.
     """
-    dim, pairs, found = len(covariance), at.counts.double().view(-1, 2), []
+    dim = len(covariance)
+    pairs = at.counts.double().view(-1, 2)
+    found = []
     share = pairs[:, 1] / pairs.sum(1).clamp(min=1)
     marked = at.sums.view(-1, 2, dim).sum(1) / pairs.sum(1, keepdim=True).clamp(min=1)
     middle = marked + (0.5 - share)[:, None] * differences
@@ -110,7 +120,8 @@ def likelihood_ratios(
         shrunk = (1 - gamma) * covariance
         shrunk.diagonal().add_(gamma * sphere)
         weights = solve(shrunk, differences.T).T
-        gap, spread = (weights * differences).sum(1), (weights @ covariance * weights).sum(1)
+        gap = (weights * differences).sum(1)
+        spread = (weights @ covariance * weights).sum(1)
         chance = (variances / ((1 - gamma) * variances + gamma * sphere)).sum()
         real = (gap - chance / evidence.clamp(min=1e-9)).maximum(gap / 10)
         noise = (spread - share * (1 - share) * real**2).maximum(spread / 10).clamp(min=1e-12)
@@ -189,12 +200,14 @@ def fit_labels(
     Sites differ mostly by an offset, so what is borrowed is the way from absence to presence. A
     label that the site has not marked both ways gets the others' classifier.
     """
-    outputs, shrinkages = 2 * train.labels.shape[1], [shrinkage] if shrinkage else SHRINKAGES
+    outputs = 2 * train.labels.shape[1]
+    shrinkages = [shrinkage] if shrinkage else SHRINKAGES
     own = LabelMoments.of(train.features, train.labels, outputs)
 
     def fit(moments: LabelMoments) -> Tensor:
         """[alone, and then borrowing; shrinkages; labels; dim + 1]"""
-        scatter, size = moments.within(), max(moments.size, 1)
+        scatter = moments.within()
+        size = max(moments.size, 1)
         ways = [(moments.differences, moments.evidence, scatter / size)]
         if others:
             weight = 1.0 if has_whole_matrix else LOW_RANK_WEIGHT
@@ -207,19 +220,22 @@ def fit_labels(
     def scores(matrices: Tensor, features: Tensor) -> Tensor:
         return features @ matrices[..., :-1].mT + matrices[..., None, :, -1]
 
-    matrices, folds = fit(own), label_folds(train.labels, train.groups)
+    matrices = fit(own)
+    folds = label_folds(train.labels, train.groups)
     whole = Samples(*map(torch.cat, zip(train, validation, strict=True)))
     held_out = scores(matrices, whole.features)
     for rows in ((folds == fold).nonzero().flatten() for fold in folds.unique()):
         rest = own + LabelMoments.of(train.features[rows], train.labels[rows], outputs) * -1
         held_out[:, :, rows] = scores(fit(rest), train.features[rows])
 
-    judge, best = _Judge(whole.labels, whole.groups), []
+    judge = _Judge(whole.labels, whole.groups)
+    best = []
     for fitted, tested in zip(matrices, held_out, strict=True):
         heats = [judge.temperatures(each) for each in tested]
         n = min(range(len(heats)), key=lambda n: judge.mean_error(tested[n] / heats[n]))
         best.append((fitted[n] / heats[n][:, None], tested[n] / heats[n], shrinkages[n]))
-    (alone, alone_tested, _), (ratios, tested, gamma) = best[0], best[-1]
+    (alone, alone_tested, _) = best[0]
+    (ratios, tested, gamma) = best[-1]
     keeps_own = judge.leads(alone_tested, tested, CLEAR_LEAD) & (not is_trusted)
     matrix = with_prior(torch.where(keeps_own[:, None], alone, ratios), own.counts)
     odds = torch.where(keeps_own, alone_tested, tested) + prior_odds(own.counts)
@@ -238,16 +254,16 @@ def head_or_bank(
 ) -> Tensor:
     """`Rules.blend`: for each label the trained head, or the bank's two prototypes if the site has
     not marked the label both ways, or if they do better on its validation images."""
-    outputs, dim = len(rules.own), train.features.shape[1]
+    outputs = len(rules.own)
+    dim = train.features.shape[1]
     features, tested = (
         F.normalize(part.features, dim=1) if rules.unit_features else part.features
         for part in (train, validation)
     )
-    own, inputs = (
-        LabelMoments.of(features, train.labels, outputs),
-        torch.cat([tested, head(validation.features)], 1),
-    )
-    judge, prior = _Judge(validation.labels, validation.groups), prior_odds(own.counts)
+    own = LabelMoments.of(features, train.labels, outputs)
+    inputs = torch.cat([tested, head(validation.features)], 1)
+    judge = _Judge(validation.labels, validation.groups)
+    prior = prior_odds(own.counts)
 
     def calibrated(ratios: Tensor) -> tuple[Tensor, Tensor]:
         ratios = ratios / judge.temperatures(linear_scores(ratios, inputs))[:, None]
@@ -260,7 +276,8 @@ def head_or_bank(
     if rules.bank is None:
         return as_pairs(blend)
     # The bank does not say how common a label is, or from how many images it comes.
-    counts, prototypes = rules.bank.present.long(), rules.bank.prototypes.double()
+    counts = rules.bank.present.long()
+    prototypes = rules.bank.prototypes.double()
     bank = LabelMoments(counts, prototypes, own.scatter, own.images, own.total)
     evidence = torch.where(bank.evidence > 0, torch.inf, 0.0)
     covariance = own.within() / own.size

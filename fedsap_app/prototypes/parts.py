@@ -46,7 +46,8 @@ class TokenSums(Record):
 
     @classmethod
     def of(cls, tokens: Tensor) -> Self:
-        summaries, patches = tokens[:, :SUMMARIES].flatten(1).double(), tokens[:, SUMMARIES:]
+        summaries = tokens[:, :SUMMARIES].flatten(1).double()
+        patches = tokens[:, SUMMARIES:]
         flat = patches.flatten(0, 1)
         return cls(
             images=summaries.new_tensor([len(tokens)]),
@@ -68,7 +69,8 @@ class TokenSums(Record):
 
     def are_of_at_most(self, images: int) -> bool:
         squares = torch.cat([self.squares, self.scatter.diagonal()])
-        sums, count = torch.cat([self.summaries, self.patches]), self.images
+        sums = torch.cat([self.summaries, self.patches])
+        count = self.images
         return bool(
             0 <= count <= images
             and (sums.square() <= 1.01 * count * squares + 1).all()
@@ -107,7 +109,8 @@ class Parts(Record):
     @classmethod
     def blank(cls, dim: int, outputs: int) -> Self:
         """Zeros of the right shapes."""
-        summaries, parts = (SUMMARIES * dim,), (2, part_count(outputs))
+        summaries = (SUMMARIES * dim,)
+        parts = (2, part_count(outputs))
         shapes = summaries, summaries, (dim,), (dim, dim), parts, (*parts, dim)
         return cls(*(torch.zeros(shape) for shape in shapes))
 
@@ -119,7 +122,8 @@ class Parts(Record):
         variances = _floored(tokens.squares / images - mean.square(), 0.01)
         values, vectors = torch.linalg.eigh(tokens.around_mean() / images)
         whitening = vectors * _floored(values, RIDGE).rsqrt() @ vectors.T
-        scale, centre = (variances * len(variances)).rsqrt(), tokens.patches / images
+        scale = (variances * len(variances)).rsqrt()
+        centre = tokens.patches / images
         fields = mean, scale, centre, whitening, patches.counts, patches.sums
         return cls(*(each.float() for each in fields))
 
@@ -132,7 +136,8 @@ class Parts(Record):
 
     def without(self, own: PartSums) -> Self:
         """With prototypes that these sums have no share in. Each image can have its own."""
-        counts, sums = self.counts - own.counts.float(), self.sums - own.sums.float()
+        counts = self.counts - own.counts.float()
+        sums = self.sums - own.sums.float()
         return replace(self, counts=counts, sums=sums)
 
     def matches(self, tokens: Tensor) -> Tensor:
@@ -169,7 +174,8 @@ class Parts(Record):
 
     def class_token_and_furthest(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Those that `features` were made from. A sum of features gives those of a typical one."""
-        dim, unscaled = len(self.centre), features / features[:, :1].clamp(min=0.01)
+        dim = len(self.centre)
+        unscaled = features / features[:, :1].clamp(min=0.01)
         tokens = unscaled[:, 2 : 2 + dim] / self.summary_scale[:dim] + self.summary_mean[:dim]
         return tokens, unscaled[:, 1].exp()
 

@@ -1,4 +1,4 @@
-"""Inference rules: how features become class scores, and when they fit no known class."""
+"""Inference rules: how features become calibrated class scores, and when they fit no class."""
 
 import math
 from dataclasses import dataclass, replace
@@ -11,11 +11,14 @@ from torch import Tensor
 from fedsap_app.common.names import MODEL
 from fedsap_app.common.tensors import Tensors, moved
 from fedsap_app.prototypes.bank import Bank, class_sums
+from fedsap_app.prototypes.metrics import balanced_weights, effective_groups
 from fedsap_app.prototypes.parts import Parts
 
 RULED_OUT = -1e30  # Finite, so that a softmax over nothing but excluded classes is not NaN.
 OPTIONAL = ("log_prior", "pooled", "adapted", "blend")
 KEPT = 0.95  # The share of known images that a threshold is meant to keep.
+FLOOR = 1e-3  # On a label's probability, so that one wrong label cannot decide.
+VALUES_AT_ONCE = 10**6
 
 
 class HeldOut(NamedTuple):
@@ -141,7 +144,8 @@ def closeness(features: Tensor, means: Tensor) -> Tensor:
 
 def distance(features: Tensor, centres: Tensor, parts: Parts | None = None) -> Tensor:
     """From each of `features` [images, dim] to the nearest of `centres`."""
-    (ours, furthest), (theirs, usual) = _compared(features, parts), _compared(centres, parts)
+    (ours, furthest) = _compared(features, parts)
+    (theirs, usual) = _compared(centres, parts)
     return ((1 - ours @ theirs.T) * furthest[:, None] / usual).amin(1)
 
 
@@ -149,7 +153,8 @@ def left_out_distance(features: Tensor, labels: Tensor, parts: Parts | None = No
     """Each image's distance to the mean of the rest of its class, where there is a rest."""
     sums, counts = class_sums(features, labels, int(labels.max()) + 1)
     rest = sums[labels] - features
-    (ours, furthest), (theirs, usual) = _compared(features, parts), _compared(rest, parts)
+    (ours, furthest) = _compared(features, parts)
+    (theirs, usual) = _compared(rest, parts)
     return ((1 - (ours * theirs).sum(1)) * furthest / usual)[counts[labels] > 1]
 
 
@@ -170,3 +175,53 @@ def _compared(features: Tensor, parts: Parts | None) -> tuple[Tensor, Tensor]:
         return F.normalize(features, dim=1), torch.ones_like(features[:, 0])
     tokens, furthest = parts.class_token_and_furthest(features)
     return F.normalize(tokens, dim=1), furthest
+
+
+def fit_temperature(scores: Tensor, labels: Tensor, groups: Tensor) -> float | None:
+    """The temperature at which top-class confidence best predicts being right.
+
+    A correct prediction has Platt's target (n + 1) / (n + 2) instead of 1, so that ten groups
+    right out of ten do not become certainty. Returns None without images.
+    """
+    if not len(labels):
+        return None
+    scores = scores.double().cpu()
+    right = scores.argmax(1) == labels.cpu()
+    evidence = len(groups[right].unique())
+    targets = right.double() * (evidence + 1) / (evidence + 2)
+    candidates = torch.logspace(-3, 4, 211).double()
+    gaps = scores - scores.amax(1, keepdim=True)
+
+    def losses(temperatures: Tensor) -> Tensor:
+        totals = (gaps / temperatures[:, None, None]).clamp(min=-100).exp().sum(2)
+        confidence = (1 / totals).nan_to_num().clamp(1e-12, 1 - 1e-12)
+        wanted = targets.expand_as(confidence)
+        return F.binary_cross_entropy(confidence, wanted, reduction="none").mean(1)
+
+    parts = candidates.split(max(1, VALUES_AT_ONCE // scores.numel()))
+    # Small tensors that outlive the large ones would keep the allocator from using those again.
+    found = [loss for part in parts for loss in losses(part).tolist()]
+    return float(candidates[found.index(min(found))])
+
+
+def softened_temperature(scores: Tensor, labels: Tensor, groups: Tensor) -> float:
+    """For a discriminant: the temperature of least log loss, with every class weighing the same.
+
+    Platt's share of doubt, 1 / (n + 2), is spread over the classes that are not ruled out.
+    """
+    candidates = torch.logspace(-0.5, 2.5, 13)
+    if not len(labels):
+        return float(candidates.median())
+    rows = slice(None, None, 1 + scores.numel() // VALUES_AT_ONCE)
+    scores = scores[rows]
+    labels = labels[rows]
+    groups = groups[rows]
+    weights = balanced_weights(labels)
+    possible = is_possible(scores).double()
+    doubt = 1 / (effective_groups(weights, groups) + 2)
+    targets = (1 - doubt) * F.one_hot(labels, scores.shape[1])
+    targets = targets + doubt * possible / possible.sum(1, keepdim=True)
+    fits = [
+        weights @ (targets * ((scores / t).softmax(1) + FLOOR).log()).sum(1) for t in candidates
+    ]
+    return float(candidates[torch.stack(fits).argmax()])

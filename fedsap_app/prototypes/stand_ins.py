@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fedsap_app.prototypes.discriminant import Moments, oracle_shrinkage
-from fedsap_app.prototypes.groups import group_counts
+from fedsap_app.prototypes.metrics import group_counts
 
 LEAST_SPREAD = 0.05  # Of the features' squared length, where a site's classes show none.
 
@@ -30,7 +30,8 @@ class StandIns:
         if not (is_rare := counts[classes] < self.minimum).any():
             return features
         # PyTorch's generator would use only 32 bits of the seed.
-        on_cpu, random = features.cpu(), np.random.default_rng(self.seed)
+        on_cpu = features.cpu()
+        random = np.random.default_rng(self.seed)
         covariance = _spread(on_cpu, classes, len(counts))
         # A class's draw follows from its place among the rare ones, which other sites leave alone.
         rare, places = classes[is_rare].unique(return_inverse=True)
@@ -44,7 +45,8 @@ class StandIns:
 
 def _spread(features: Tensor, labels: Tensor, num_classes: int) -> Tensor:
     """The covariance within classes, with some variance in every direction."""
-    freedom, dim = max(len(labels) - len(labels.unique()), 1), features.shape[1]
+    freedom = max(len(labels) - len(labels.unique()), 1)
+    dim = features.shape[1]
     covariance = Moments.of(features, labels, num_classes).within() / freedom
     least = LEAST_SPREAD * float(features.norm(dim=1).double().square().mean()) + 1e-12
     shown = float(covariance.trace())

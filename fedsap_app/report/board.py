@@ -9,7 +9,6 @@ from typing import Any
 
 from fedsap_app.common.errors import InputError
 from fedsap_app.config.schema import Settings
-from fedsap_app.report.subject import Subject
 from fedsap_app.results.folder import RunFolder
 
 BOARD = "tensorboard"
@@ -55,6 +54,8 @@ def board_of(run: RunFolder, settings: Settings) -> Iterator[Callable[[Mapping[s
 
 def write_tensorboard(folder: Path) -> Path:
     check_installed()
+    from fedsap_app.report.subject import Subject  # It loads matplotlib.
+
     subject = Subject.open(folder.expanduser().resolve())
     shutil.rmtree(root := subject.folder / BOARD, ignore_errors=True)
     for run in (run for group in subject.distinct for run in group.runs.values()):

@@ -64,7 +64,8 @@ def _letters_of(family: str) -> set[int]:
 @cache
 def _fallback_fonts() -> list[str]:
     """For each script that the first font lacks, an installed font that has it."""
-    wanted, families = set("猫鸟ね한कকதกሀ"), []
+    wanted = set("猫鸟ね한कকதกሀ")
+    families = []
     for path in sorted(
         font_manager.findSystemFonts(), key=lambda path: ("Regular" not in path, path)
     ):

@@ -9,7 +9,7 @@ from fedsap_app.common.errors import InputError, listing
 from fedsap_app.common.tensors import load_tensors
 from fedsap_app.report.chart import Chart, colour, shown
 from fedsap_app.report.subject import Group, Subject
-from fedsap_app.results.migrations.checksums import state_predates_checksums
+from fedsap_app.results.migrations.early_files import state_predates_checksums
 
 MOST_METHODS, MOST_ROUNDS, FEWEST_POINTS = 4, 3, 10
 DOT: Any = {"s": 9, "linewidths": 0}
@@ -47,7 +47,8 @@ def embedding_chart(subject: Subject, wanted: Sequence[int] = ()) -> Chart:
             tsne = TSNE(perplexity=min(30, len(points) // 3), max_iter=500, random_state=0)
             places = tsne.fit_transform(points)
             for label in np.unique(labels):
-                own, tint = labels == label, colour(label)
+                own = labels == label
+                tint = colour(label)
                 name = shown(classes[label]) if len(classes) <= 20 else None
                 axes.scatter(*places[own & ~is_star].T, color=tint, label=name, **DOT)
                 axes.scatter(*places[own & is_star].T, color=tint, **STAR)

@@ -15,20 +15,21 @@ from fedsap_app.common.names import printable
 from fedsap_app.config.loading import to_yaml
 from fedsap_app.privacy.cohort import privacy_notes
 from fedsap_app.report.chart import Chart, drawing
-from fedsap_app.report.clients import client_charts, confusion_chart, gains_chart
-from fedsap_app.report.curves import curves, tally_charts
-from fedsap_app.report.decision import (
+from fedsap_app.report.clients import (
     calibration_chart,
     classes_table,
+    client_charts,
+    confusion_chart,
     found_table,
+    gains_chart,
     gains_table,
     roc_chart,
     scores_table,
     thresholds_table,
 )
+from fedsap_app.report.curves import curves, paper_charts, tally_charts
 from fedsap_app.report.embedding import check_rounds, embedding_chart
-from fedsap_app.report.paper import paper_charts
-from fedsap_app.report.preview import mistakes_chart
+from fedsap_app.report.images import mistakes_chart
 from fedsap_app.report.results import (
     Results,
     all_scores,
@@ -38,8 +39,8 @@ from fedsap_app.report.results import (
     to_csv,
 )
 from fedsap_app.report.subject import Subject
-from fedsap_app.results.closing import is_scored, opening_sentences
 from fedsap_app.results.folder import RunFolder
+from fedsap_app.results.tables import is_scored, opening_sentences
 from fedsap_app.results.warnings import in_short
 
 SIMULATION_ONLY = ("engine", "device", "workers", "together", "ray-address", "checkpoint-seconds")
@@ -111,7 +112,8 @@ def write_report(
     if mistakes and subject.is_comparison:
         raise InputError(f"--mistakes takes one run. Give a folder in {subject.folder / 'runs'}.")
     check_rounds(subject, rounds)
-    root, tables = subject.folder, _write_tables(subject, columns, names or {})
+    root = subject.folder
+    tables = _write_tables(subject, columns, names or {})
     first = subject.distinct[0].first if subject.distinct else None
     with drawing():
         parts = _parts(subject, tables, mistakes, rounds)
@@ -149,12 +151,15 @@ def _parts(
     subject: Subject, tables: list[Results], mistakes: bool, rounds: Sequence[int]
 ) -> list[Results | Chart]:
     """A run on named sites opens with what their owners decide from."""
-    gained, rest = gains_chart(subject), [*curves(subject), *tally_charts(subject)]
+    gained = gains_chart(subject)
+    rest = [*curves(subject), *tally_charts(subject)]
     rest += [*client_charts(subject), embedding_chart(subject, rounds)]
     if subject.is_comparison:
         return [*tables, *paper_charts(subject), gained, *rest]
     run = subject.distinct[0].first
-    summary, settings, progress = run.read_summary(), run.settings(), run.progress()
+    summary = run.read_summary()
+    settings = run.settings()
+    progress = run.progress()
     model = [confusion_chart(summary), roc_chart(summary), calibration_chart(summary)]
     model += [mistakes_chart(run)] if mistakes else []
     if not is_scored(summary):
@@ -213,7 +218,8 @@ def _settings_shown(run: RunFolder) -> str:
 def _write_tables(
     subject: Subject, columns: Sequence[str], names: Mapping[str, str]
 ) -> list[Results]:
-    root, tables = subject.folder, [tabulate(subject)]
+    root = subject.folder
+    tables = [tabulate(subject)]
     write_atomically(root / "table.tex", booktabs(tables[0], columns, names))
     write_atomically(root / "results.csv", to_csv(tables[0].numbers))
     shown = {f"Minus {method}": f"Minus {name}" for method, name in names.items()}
@@ -234,7 +240,8 @@ def _data_names(subject: Subject) -> str:
 
 def _data_name(run: RunFolder) -> str:
     """A table is often called `labels.csv`, so its folder is named too."""
-    progress, source = run.progress(), Path(run.settings().data.source)
+    progress = run.progress()
+    source = Path(run.settings().data.source)
     if not (progress and progress.is_simulated):
         return "Real sites"
     is_table = source.suffix.lower() in (".csv", ".tsv")
@@ -250,7 +257,9 @@ def _setting(subject: Subject) -> str:
 
 
 def _setting_of(run: RunFolder) -> str:
-    settings, summary, progress = run.settings(), run.read_summary(), run.progress()
+    settings = run.settings()
+    summary = run.read_summary()
+    progress = run.progress()
     clients = "One site" if summary["clients"] == 1 else f"{summary['clients']} clients"
     if progress and progress.shows_rules(settings):
         clients += f", {settings.data.partition} partition"

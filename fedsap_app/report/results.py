@@ -15,9 +15,9 @@ from fedsap_app.common.errors import InputError, suggest
 from fedsap_app.common.names import MODEL, csv_text, printable
 from fedsap_app.config.registry import BASELINE, METHODS, traits_of
 from fedsap_app.report.subject import PRESET, PROBE, Group, Subject, figure
-from fedsap_app.results.closing import short_findings
 from fedsap_app.results.folder import SCORES_HEADER
-from fedsap_app.results.scores import REPRESENTATION
+from fedsap_app.results.measures import REPRESENTATION
+from fedsap_app.results.tables import short_findings
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,8 @@ def tabulate(subject: Subject) -> Results:
     titles = ["Accuracy", *_references(subject, subject.groups[0]), "All classes"]
     header = ["Method", "Rule", *titles, "Sent per round", "Seconds per round"]
     header += ["Tuned", "Seeds"] if tuning else ["Seeds"]
-    rows, numbers = [], []
+    rows = []
+    numbers = []
     for group in subject.groups:
         if group.summaries:
             cells, figures = _row(subject, group)
@@ -143,7 +144,8 @@ def _references(subject: Subject, group: Group) -> dict[str, Group | None]:
 
 def _row(subject: Subject, group: Group) -> tuple[dict[str, str], dict[str, object]]:
     """A group's cells by their titles, and its figures for results.csv."""
-    entry, summaries = group.entry, list(group.summaries.values())
+    entry = group.entry
+    summaries = list(group.summaries.values())
     own = Estimate.of([figure(summary, group.rule) for summary in summaries])
     on_all = Estimate.of([_on_all_classes(summary, group.rule) for summary in summaries])
     gains = {title: _paired(group, other) for title, other in _references(subject, group).items()}
@@ -184,7 +186,8 @@ def _without_repeats(subject: Subject, rows: list[list[str]]) -> list[list[str]]
     by_method: dict[str, set[tuple[object, ...]]] = defaultdict(set)
     for group, (_, *cells) in zip(subject.groups, rows, strict=True):
         by_method[group.entry.method].add((*group.entry.runs, *cells))
-    varying, constant = [], {}
+    varying = []
+    constant = {}
     for group, row in zip(subject.groups, rows, strict=True):
         method = group.entry.method
         if len(by_method[method]) == 1 and len(subject.groups) > len(by_method):
@@ -196,7 +199,8 @@ def _without_repeats(subject: Subject, rows: list[list[str]]) -> list[list[str]]
 
 def tabulate_encoders(subject: Subject) -> Results | None:
     """The measures of the encoders that were trained without labels, if there are any."""
-    rows, numbers = [], []
+    rows = []
+    numbers = []
     for group in subject.distinct:
         seeds = [s["representation"] for s in group.summaries.values() if s.get("representation")]
         if not seeds:
@@ -235,7 +239,8 @@ def with_deviation(estimate: Estimate | None, digits: int = 1) -> str:
 def with_interval(difference: Estimate | None) -> str:
     if difference is None:
         return "-"
-    mean, margin = difference.mean, difference.margin
+    mean = difference.mean
+    margin = difference.margin
     if margin is None:
         return f"{mean:+.1f}"
     return f"{mean:+.1f} ({mean - margin:+.1f} to {mean + margin:+.1f})"

@@ -9,9 +9,8 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from fedsap_app.common.errors import InputError, suggest
-from fedsap_app.common.files import FORMAT
+from fedsap_app.common.files import FORMAT, read_stored
 from fedsap_app.common.names import MODEL
-from fedsap_app.common.stored import read_stored
 from fedsap_app.report.chart import shown
 from fedsap_app.results.folder import RunFolder
 

@@ -16,16 +16,20 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel, Field, PositiveInt
 
 from fedsap_app.common.errors import InputError, listing
-from fedsap_app.common.files import private_folder, write_atomically
+from fedsap_app.common.files import damaged, private_folder, read_stored, write_atomically
 from fedsap_app.common.names import csv_text, printable
-from fedsap_app.common.stored import damaged, read_stored
-from fedsap_app.config.loading import Overrides, as_keys, load_settings, override, to_yaml
+from fedsap_app.config.loading import (
+    Overrides,
+    as_keys,
+    load_settings,
+    override,
+    read_yaml,
+    to_yaml,
+)
 from fedsap_app.config.schema import FEWEST_ROUNDS_THROUGH_PARTS, PART_ROUNDS, Settings
-from fedsap_app.config.yaml_text import read_yaml
-from fedsap_app.results.migrations.runs import stored_settings
-from fedsap_app.results.migrations.scores import summary_with_model
+from fedsap_app.results.measures import MEASURES, Scores
+from fedsap_app.results.migrations.runs import stored_settings, summary_with_model
 from fedsap_app.results.progress import Progress, read_progress
-from fedsap_app.results.scores import MEASURES, Scores
 
 ADJUSTABLE = (
     *("rounds", "eval_every", "eval_sampled", "deadline", "quorum", "wait"),
@@ -36,6 +40,35 @@ LOCK_SECONDS = 10
 # In a client's folder: its images, which test images it named rightly, and the others' view of all.
 IMAGES, ANSWERS, OTHERS_SCORES = "share.json", "answers.json", "others.safetensors"
 SCORES_HEADER = "round,client,measure,rule,value\n"
+
+
+class RunStatus(BaseModel):
+    """The ServerApp keeps this in a file, and `deploy status` adds what Flower says of the run."""
+
+    id: str = ""
+    status: str = ""
+    folder: str | None = None
+    round: int | None = None  # The last one completed.
+    rounds: int | None = None
+    stage: str | None = None
+    waiting_for: list[str] = []
+
+    @classmethod
+    def read(cls, server: Path, first_attempt: int | str) -> "RunStatus | None":
+        path = _path(server, first_attempt)
+        return read_stored(path, cls, "Delete it.") if path.exists() else None
+
+    @classmethod
+    def all(cls, server: Path) -> list["RunStatus"]:
+        found = (cls.read(server, path.stem) for path in server.glob("work/runs/[0-9]*.json"))
+        return [each for each in found if each]
+
+    def write(self, server: Path, first_attempt: int | str) -> None:
+        write_atomically(_path(server, first_attempt), self.model_dump_json())
+
+
+def _path(server: Path, first_attempt: int | str) -> Path:
+    return server / "work" / "runs" / f"{int(first_attempt)}.json"
 
 
 def new_run_name(method: str) -> str:

@@ -1,23 +1,91 @@
 """What held-out results show: the classes that a site's classifier names, and its thresholds."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fedsap_app.config.keys import DataSettings, TargetSettings
 from fedsap_app.data.names import aimed_classes
-from fedsap_app.prototypes.groups import effective_groups, even_weights
-from fedsap_app.results.measures import Estimate, Found, Measures
+from fedsap_app.prototypes.metrics import effective_groups, even_weights
+from fedsap_app.results.measures import Estimate, Found, Measures, OperatingPoint
 from fedsap_app.results.predictions import Predictions
 from fedsap_app.training.examples import Examples
-from fedsap_app.training.tasks.operating_point import OperatingPoint
-from fedsap_app.training.tasks.task import group_targets
-from fedsap_app.training.tasks.thresholds import BINS, operating_point, score_counts
+from fedsap_app.training.task import group_targets
 
+BINS = 256
+# Log odds from −18 to 18, in steps that are finest where the classes meet.
+CENTRES = 0.25 * torch.linspace(-5, 5, BINS, dtype=torch.float64).sinh()
+FURTHEST = 15.0  # Past these log odds, a probability in single precision is 1.
+MISSES_NEEDED = 3  # A threshold is supported once this many cases should lie on its far side.
+SIGNIFICANCE = 0.01
 ENOUGH_HERE = 5  # Groups. With fewer of a class, a site goes by the other sites' results.
 OWN, UNSEEN = range(2)
+
+
+def score_counts(odds: Tensor, marks: Tensor, groups: Tensor) -> Tensor:
+    """[absent and present, `BINS`], from log odds [images]. A group counts as one."""
+    counts = torch.zeros(2, BINS, dtype=torch.float64)
+    bins = _bins(odds)
+    for side in 0, 1:
+        if (rows := marks == side).any():
+            size = effective_groups(even_weights(groups[rows]), groups[rows])
+            counts[side] = bins[rows].bincount(minlength=BINS) * size / int(rows.sum())
+    return counts
+
+
+def operating_point(
+    own: Tensor, pooled: Tensor | None, offset: float, target: TargetSettings
+) -> OperatingPoint:
+    """A site keeps its own threshold if it has enough cases, or if they refute the pooled one.
+
+    Both counts are of log odds less an offset, which at this site is `offset`.
+    """
+    from scipy.stats import binom
+
+    level = target.level or 0
+    sign = 1 if target.sensitivity else -1
+    needed = math.ceil(round(MISSES_NEEDED / (1 - level), 6))
+    pooled = own if pooled is None else pooled
+    # For a specificity, the absent cases take the place of the present ones, mirrored.
+    own, pooled = (each if sign > 0 else each.flip(0, 1) for each in (own, pooled))
+    ours = float(own[1].sum())
+    everyone = float(pooled[1].sum())
+    if not max(ours, everyone):
+        return OperatingPoint(threshold=None, source="own", cases=0, needed=needed)
+    is_own = round(ours, 6) >= min(needed, round(everyone, 6))
+    if ours and not is_own:
+        missed = round(float(own[1, _cut(pooled, level) > CENTRES].sum()))
+        is_own = binom.sf(missed - 1, max(round(ours), missed), 1 - level) < SIGNIFICANCE
+    odds = sign * _cut(own if is_own else pooled, level) + offset
+    return OperatingPoint(
+        threshold=1 / (1 + math.exp(-min(max(odds, -2 * FURTHEST), FURTHEST))),
+        source="own" if is_own else "pooled",
+        cases=round(ours if is_own else everyone, 1),
+        needed=needed,
+    )
+
+
+def _bins(odds: Tensor) -> Tensor:
+    return torch.bucketize(odds.double().contiguous(), (CENTRES[1:] + CENTRES[:-1]) / 2)
+
+
+def _cut(counts: Tensor, level: float) -> float:
+    """The score that a new present case reaches with probability `level`.
+
+    Of n cases, that is the one at place (n + 1)(1 − level). If no absent case lies right below,
+    the cut moves halfway down to the next, which finds more and costs nothing.
+    """
+    absent, present = counts
+    filled = present > 0
+    ranks = present.cumsum(0) - present / 2 + 0.5
+    place = (float(present.sum()) + 1) * (1 - level)
+    cut = float(np.interp(place, ranks[filled], CENTRES[filled]))
+    below = CENTRES[(absent > 0) & (cut >= CENTRES)]
+    return (cut + float(below[-1])) / 2 if len(below) else cut
 
 
 def no_calls(classes: int) -> Tensor:
@@ -29,7 +97,8 @@ def count_calls(predictions: Predictions, minimum: int = 0) -> Tensor:
     """As `no_calls`. A group counts as one, and fewer than `minimum` groups are not counted."""
     counts = no_calls(predictions.probabilities.shape[1])
     for label in range(len(counts)):
-        marks, calls = predictions.marks[:, label], predictions.calls[:, label]
+        marks = predictions.marks[:, label]
+        calls = predictions.calls[:, label]
         for side in 0, 1:
             if len(groups := predictions.groups[marks == side]):
                 size = effective_groups(even_weights(groups), groups)
@@ -52,7 +121,8 @@ def with_naming(
     A class is named if it is found more often than its name is given to other images, and than a
     guess among the `nameable` [classes] would find it, with 95% confidence.
     """
-    found, named = {}, []
+    found = {}
+    named = []
     guess = 1 / max(int(nameable.sum()), 1) if takes_likeliest else 0
     elsewhere = no_calls(len(classes)) if elsewhere is None else elsewhere
     for name, ours, theirs in zip(classes, here.tolist(), elsewhere.tolist(), strict=True):

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from fedsap_app.common.names import MODEL
-from fedsap_app.results.measures import ClassMeasures, Estimate, Figures, Measures
-from fedsap_app.results.scores import RULES, Scores
+from fedsap_app.results.measures import RULES, ClassMeasures, Estimate, Figures, Measures, Scores
 
 WITH_INTERVALS: tuple[str, ...] = ("accuracy", "balanced_accuracy", "auroc", "average_precision")
 WITH_INTERVALS += ("sensitivity", "specificity", "missed", "false_alarms", "overall")
@@ -69,7 +68,8 @@ def _rows_by_rule(classes: Sequence[str], scores: Sequence[Scores]) -> dict[str,
 
 def _specificity(name: str, label: int, scores: Sequence[Scores]) -> Estimate | None:
     """A class's specificity over all sites. A site without the class can still name it wrongly."""
-    holders, others = [], []
+    holders = []
+    others = []
     for each in scores:
         if each.model is None:
             continue

@@ -7,19 +7,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fedsap_app.common.streams import Inputs
-from fedsap_app.common.tensors import Tensors
+from fedsap_app.common.tensors import Inputs, Tensors
 from fedsap_app.config.keys import TrainSettings
 from fedsap_app.models.network import Network, as_input
+from fedsap_app.prototypes.losses import effective_rank, uniformity_loss
 from fedsap_app.prototypes.metrics import accuracy
-from fedsap_app.prototypes.views import effective_rank, uniformity_loss
-from fedsap_app.results.scores import Representation
-from fedsap_app.results.scoring import evenly_spaced, on_cpu
-from fedsap_app.training.augment import DISTORTION_DRAWS, Distortion
-from fedsap_app.training.batches import Draw, at_least_two, into_batches
+from fedsap_app.results.fitted_model import evenly_spaced, on_cpu
+from fedsap_app.results.measures import Representation
+from fedsap_app.training.batches import (
+    DISTORTION_DRAWS,
+    Distortion,
+    Draw,
+    at_least_two,
+    into_batches,
+)
 from fedsap_app.training.examples import ClientData, Examples
-from fedsap_app.training.steps.executor import execute
-from fedsap_app.training.steps.step import Objective, Step
+from fedsap_app.training.graphs import execute
+from fedsap_app.training.step import Objective, Step
 
 PROBE_LR, PROBE_BATCH = 0.003, 512
 NEIGHBOURS, VOTE_TEMPERATURE = 200, 0.1
@@ -88,7 +92,8 @@ def linear_probe(features: Examples, classes: int, epochs: int) -> nn.Linear:
 
 def nearest_neighbours(known: Examples, features: Tensor, classes: int) -> Tensor:
     """Predictions from the 200 nearest by cosine, each voting with weight exp(cosine / 0.1)."""
-    gallery, predictions = F.normalize(known.inputs[:], dim=1), []
+    gallery = F.normalize(known.inputs[:], dim=1)
+    predictions = []
     for part in F.normalize(features, dim=1).split(256):
         cosines, rows = (part @ gallery.T).topk(min(NEIGHBOURS, len(known)), dim=1)
         votes = part.new_zeros(len(part), classes)
@@ -108,7 +113,8 @@ def fine_tuned_accuracy(
     network: Network, data: ClientData, share: float, options: ProbeOptions, settings: TrainSettings
 ) -> float | None:
     """Test accuracy after the last epoch of fine-tuning on `share` of the labels."""
-    network, examples = deepcopy(network).train(), data.train
+    network = deepcopy(network).train()
+    examples = data.train
     device = examples.labels.device
     for parameter in network.head.parameters():
         nn.init.zeros_(parameter)

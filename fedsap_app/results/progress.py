@@ -9,13 +9,12 @@ from pydantic import BaseModel, Field, FiniteFloat, NonNegativeInt, PositiveInt
 from safetensors import SafetensorError, safe_open
 
 from fedsap_app.common.errors import InputError
-from fedsap_app.common.files import FORMAT
-from fedsap_app.common.stored import check_tensor_file
+from fedsap_app.common.files import FORMAT, check_tensor_file
+from fedsap_app.config.registry import Traits
 from fedsap_app.config.schema import Settings
-from fedsap_app.config.traits import Traits
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.privacy.cohort import Exposure, MaskKey, Reliance
-from fedsap_app.results.migrations.checksums import checkpoint_predates_checksums
+from fedsap_app.results.migrations.early_files import checkpoint_predates_checksums
 from fedsap_app.results.migrations.runs import stored_progress
 
 Name = Annotated[str, Field(min_length=1, max_length=2000)]

@@ -9,9 +9,9 @@ from fedsap_app.common.names import MODEL, site_label
 from fedsap_app.config.schema import Settings
 from fedsap_app.data.names import normal_class
 from fedsap_app.privacy.noise import noise_scale
+from fedsap_app.results.measures import MEASURES, RULES, Scores
 from fedsap_app.results.pooling import mean_model, per_class, pooled_histograms
 from fedsap_app.results.progress import Progress
-from fedsap_app.results.scores import MEASURES, RULES, Scores
 from fedsap_app.results.warnings import (
     NOT_NAMED,
     ResultWarning,

@@ -5,9 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from fedsap_app.common.errors import listing
-from fedsap_app.common.tables import percent
-from fedsap_app.results.measures import Measures
-from fedsap_app.results.scores import Scores
+from fedsap_app.common.names import percent
+from fedsap_app.results.measures import Measures, Scores
 
 MANY_COPIES = 0.1  # Of a site's images. Public sets of photographs have a few percent.
 LEAST_SKILL = 1 / 3  # Of the way from chance to perfect, for a lead that may still be chance.
@@ -97,11 +96,9 @@ def without_skill(model: Measures) -> str | None:
             f"is not shown to be better than chance: an AUROC of {model.text('auroc')}, where "
             "chance gives 0.5. Check the labels, or add images."
         )
-    balanced, accuracy, baseline = (
-        model.estimate("balanced_accuracy"),
-        model.accuracy,
-        model.baseline,
-    )
+    balanced = model.estimate("balanced_accuracy")
+    accuracy = model.accuracy
+    baseline = model.baseline
     if balanced is None or accuracy is None or baseline is None:
         return None
     chance = 1 / max(2, model.classes_tested)
@@ -121,7 +118,8 @@ def classes_that_are_sites(holdings: Mapping[str, Mapping[str, int]]) -> Iterato
     for name, images in totals.items():
         homes = [s for s, held in holdings.items() if 2 * held.get(name, 0) > sum(held.values())]
         there = sum((Counter(holdings[site]) for site in homes), Counter[str]())
-        strays, rest = there.total() - there[name], totals.total() - images
+        strays = there.total() - there[name]
+        rest = totals.total() - images
         is_only_there = there[name] >= COINCIDENCE * max(images, there.total())
         if rest and is_only_there and strays <= (1 - COINCIDENCE) * rest:
             yield ResultWarning(

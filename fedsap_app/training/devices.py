@@ -6,7 +6,7 @@ from functools import cache
 import torch
 
 from fedsap_app.common.errors import InputError, suggest
-from fedsap_app.common.hardware import cuda_remedy, describe_gpu
+from fedsap_app.common.machine import cuda_remedy, describe_gpu
 
 
 def choose_device(wanted: str) -> torch.device:

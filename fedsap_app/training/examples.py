@@ -1,20 +1,184 @@
-"""A client's images as what its network takes: pixels, or a frozen encoder's features."""
+"""A client's images as what its network takes: pixels, or what a frozen encoder makes of them."""
 
-from collections.abc import Sequence
+import hashlib
+import math
+import os
+import socket
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
+import numpy as np
 import torch
+from filelock import FileLock
 from torch import Tensor
 
-from fedsap_app.common.streams import Inputs, selected
-from fedsap_app.data.table import UNLABELLED, ImageTable
-from fedsap_app.models.embedding import embed
-from fedsap_app.models.network import Network
+from fedsap_app.common.machine import count_cores, total_memory
+from fedsap_app.common.tensors import Inputs, Stream, selected
+from fedsap_app.config.keys import DataSettings
+from fedsap_app.data.cache import cache_root
+from fedsap_app.data.pixels import cached, decode_rows, load_pixels
+from fedsap_app.data.table import TRAIN, UNLABELLED, ImageTable
+from fedsap_app.models.blueprint import Blueprint
+from fedsap_app.models.front import Front, embed, precision_on
+from fedsap_app.models.network import Network, as_input
+from fedsap_app.models.tuning import TunedThroughParts
+from fedsap_app.models.weights import Weights
 from fedsap_app.prototypes.adaptation import Samples
+from fedsap_app.prototypes.parts import BEST_PATCHES, SUMMARIES
 from fedsap_app.prototypes.stand_ins import StandIns
-from fedsap_app.training.inputs import Patches, TunedPatches
-from fedsap_app.training.tasks.kinds import task_of
-from fedsap_app.training.tasks.task import LearningTask
+from fedsap_app.training.site_classifier import task_of
+from fedsap_app.training.task import LearningTask
+
+BYTES_PER_BATCH = 10**9  # At most, for the activations of a large encoder.
+IMAGES_AT_ONCE = 32
+RESIDENT_GB = DataSettings().resident_gb
+Progress = Callable[[int, int], None]
+
+
+@dataclass(frozen=True)
+class Patches:
+    """The tokens of a client's images. They are large, so they are read a batch at a time."""
+
+    images: ImageTable
+    blueprint: Blueprint
+    weights: Weights | None
+    device: torch.device
+    cores: int | None = None
+
+    def rows(self, split: int) -> Tensor:
+        return torch.from_numpy(self.images.rows_in(split))
+
+    def batches(self, rows: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """Each batch's place among `rows`, and its tokens. No rows give one empty batch."""
+        for start in range(0, max(len(rows), 1), IMAGES_AT_ONCE):
+            places = slice(start, start + IMAGES_AT_ONCE)
+            some = self.images.subset(rows[places].tolist())
+            tokens, _ = _encoded(some, self.blueprint, self.weights, self.device, self.cores)
+            yield places, tokens.to(self.device).float()
+
+
+@dataclass(frozen=True)
+class TunedPatches:
+    """The tokens of a client's training images, as an encoder with adapters gives them."""
+
+    encoder: TunedThroughParts
+    inputs: Inputs
+
+    def rows(self, split: int) -> Tensor:
+        assert split == TRAIN
+        return torch.arange(len(self.inputs))
+
+    @torch.no_grad()
+    def batches(self, rows: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        if not len(rows):
+            shape = 0, SUMMARIES + BEST_PATCHES, self.encoder.blueprint.token_dim
+            yield slice(0), torch.zeros(shape, device=self.inputs.device)
+        for start in range(0, len(rows), IMAGES_AT_ONCE):
+            places = slice(start, start + IMAGES_AT_ONCE)
+            yield places, self.encoder.tokens(as_input(self.inputs[rows[places]]))
+
+
+def load_inputs(
+    images: ImageTable,
+    blueprint: Blueprint,
+    weights: Weights | None,
+    device: torch.device,
+    cores: int | None = None,
+    progress: Progress | None = None,
+    resident_gb: float = RESIDENT_GB,
+) -> tuple[Inputs, int]:
+    """A client's inputs on the CPU, and how many images the encoder had to compute.
+
+    Pixels or activations of over `resident_gb` only go into the cache, and come as a `Stream`.
+    So do patches, where `Patches` finds them.
+    """
+
+    def load(some: ImageTable, keep: bool, progress: Progress | None = None) -> tuple[Tensor, int]:
+        if blueprint.is_precomputed:
+            return _encoded(some, blueprint, weights, device, cores, progress, keep)
+        pixels = load_pixels(some, blueprint.shape, cores or _usable_cores(), keep)
+        return torch.from_numpy(pixels), 0
+
+    shape = blueprint.input_shape
+    size = len(images) * math.prod(shape) * (4 if blueprint.is_precomputed else 1)
+    streams = len(shape) > 1 and size > resident_gb * 1e9
+    inputs, count = load(images, not (streams or blueprint.patches), progress)
+    if streams:
+        return Stream(
+            lambda rows: load(images.subset(rows), True)[0], torch.arange(len(images))
+        ), count
+    return torch.zeros(len(images), 0) if blueprint.patches else inputs, count
+
+
+def _usable_cores() -> int:
+    return max(1, min(count_cores(), total_memory() // BYTES_PER_BATCH // 2))
+
+
+def _encoded(
+    images: ImageTable,
+    blueprint: Blueprint,
+    weights: Weights | None,
+    device: torch.device,
+    cores: int | None,
+    progress: Progress | None = None,
+    keep: bool = True,
+) -> tuple[Tensor, int]:
+    """Each core decodes and encodes batches of its own, so their number changes no result."""
+    assert weights is not None
+    encoded: list[int] = []
+    loading = threading.Lock()
+
+    def encode(positions: Sequence[int]) -> np.ndarray:
+        pixels = torch.from_numpy(decode_rows(images, positions, blueprint.shape))
+        with loading:
+            front = _front(blueprint, weights, device)
+        # On a GPU the batches take turns, while the other cores decode.
+        with torch.inference_mode(), loading if device.type == "cuda" else nullcontext():
+            features: Tensor = front(as_input(pixels.to(device)))
+        encoded.append(len(positions))
+        return (features.half() if blueprint.patches else features).cpu().numpy()
+
+    parts = {"name", "shape", "mean", "std", "weights_digest", "means_tokens"}
+    recipe = blueprint.model_dump_json(include=parts)
+    recipe += f"{blueprint.tuning.blocks} blocks early" if blueprint.tuning else ""
+    recipe += " with summaries" if blueprint.tuning and blueprint.has_parts else ""
+    recipe += precision_on(blueprint, device)
+    shape = blueprint.input_shape
+    dtype = np.float16 if blueprint.patches else np.float32
+    if blueprint.patches:
+        recipe += " with patches"
+        shape = SUMMARIES + blueprint.patches, blueprint.backbone_dim or 0
+    cache = f"features-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}"
+    cores = cores or _usable_cores()
+    turn = _whole_machine(device)
+    progress = progress or (lambda done, total: None)
+    features = cached(images, cache, shape, dtype, encode, cores, turn, progress, keep)
+    return torch.from_numpy(features), sum(encoded)
+
+
+@contextmanager
+def _whole_machine(device: torch.device) -> Iterator[None]:
+    """A simulation's workers take turns, so that a large site is not left with a single core."""
+    place = f"{socket.gethostname()} {device} {os.environ.get('CUDA_VISIBLE_DEVICES')}"
+    threads = torch.get_num_threads()
+    with FileLock(cache_root() / f".encoding-{hashlib.sha256(place.encode()).hexdigest()[:8]}"):
+        torch.set_num_threads(1)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(threads)
+
+
+@lru_cache(maxsize=1)
+def _front(blueprint: Blueprint, weights: Weights, device: torch.device) -> Front:
+    front = Front(blueprint, weights, device)
+    if blueprint.tuning:  # Its blocks load on first use, which must be in one thread.
+        with torch.inference_mode():
+            front(as_input(torch.zeros(1, *blueprint.shape, dtype=torch.uint8, device=device)))
+    return front
 
 
 @dataclass(frozen=True)
@@ -69,7 +233,8 @@ class ClientData:
         patches: Patches | None = None,
     ) -> "ClientData":
         """Label the inputs by the federation's order of class keys."""
-        labels, splits = torch.from_numpy(images.targets(classes)), torch.tensor(images.splits)
+        labels = torch.from_numpy(images.targets(classes))
+        splits = torch.tensor(images.splits)
         groups, units = (torch.tensor(n, dtype=torch.int64) for n in (images.groups, images.units))
         train, validation, test = (
             Examples(selected(inputs, rows), labels[rows], groups[rows], units[rows])
@@ -82,7 +247,8 @@ class ClientData:
 
     def storable_features(self, network: Network) -> Tensor:
         """The training images' features, as far as a model that is passed on may hold them."""
-        train, minimum = self.train, self.stand_ins.minimum
+        train = self.train
+        minimum = self.stand_ins.minimum
         crowds = train.task.crowds(train.labels.cpu(), train.groups, minimum)
         return self.stand_ins.of(embed(network, train.inputs)[0], crowds, train.groups)
 

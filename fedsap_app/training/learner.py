@@ -8,16 +8,14 @@ import torch
 from torch import Tensor
 
 from fedsap_app.common.tensors import Tensors
-from fedsap_app.config.configured import Configured
 from fedsap_app.config.keys import TrainSettings
-from fedsap_app.config.schema import PART_ROUNDS, Settings
+from fedsap_app.config.schema import PART_ROUNDS, Configured, Settings
 from fedsap_app.models.network import Network, as_input, parts_inside
+from fedsap_app.prototypes.bank import Pooled
 from fedsap_app.prototypes.discriminant import Moments
 from fedsap_app.prototypes.parts import Parts
-from fedsap_app.prototypes.pooled import Pooled
 from fedsap_app.prototypes.rules import Rules
-from fedsap_app.training.augment import augment
-from fedsap_app.training.batches import at_least_two, into_batches
+from fedsap_app.training.batches import at_least_two, augment, into_batches
 from fedsap_app.training.examples import ClientData
 from fedsap_app.training.loop import Batch, Fit, Losses, PseudoLabels, draw_epoch, fit
 
@@ -73,7 +71,9 @@ class Learner(Configured):
 
     def train(self, weights: Mapping[str, float]) -> dict[str, float]:
         """Do one round's training and return its metrics."""
-        examples, settings, guesses = self.data.train, self.training(), self.guess(weights)
+        examples = self.data.train
+        settings = self.training()
+        guesses = self.guess(weights)
         losses = self.declared_losses()
         self.last_fit = fit(self.network, examples, settings, losses, weights, guesses=guesses)
         return self.last_fit.metrics
@@ -120,7 +120,8 @@ class Learner(Configured):
 
     def batches(self) -> Iterator[tuple[Tensor, Tensor]]:
         """One shuffled and augmented epoch of inputs and labels, for a `train` of one's own."""
-        examples, settings = self.data.train, self.training()
+        examples = self.data.train
+        settings = self.training()
         for draw in into_batches(draw_epoch(len(examples), settings, None), settings, self.device):
             rows, shifts = at_least_two(draw)
             images = augment(examples.inputs[rows], settings.augment, shifts)

@@ -6,17 +6,25 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from fedsap_app.common.streams import Stream
-from fedsap_app.common.tensors import Tensors
+from fedsap_app.common.tensors import Stream, Tensors
 from fedsap_app.config.keys import TrainSettings
 from fedsap_app.models.network import Network, as_input
 from fedsap_app.prototypes.losses import pseudo_label_loss
-from fedsap_app.training.augment import DISTORTION_DRAWS, SHIFT_DRAWS, Distortion, augment
-from fedsap_app.training.batches import Draw, at_least_two, forward, into_batches, start_training
+from fedsap_app.training.batches import (
+    DISTORTION_DRAWS,
+    SHIFT_DRAWS,
+    Distortion,
+    Draw,
+    at_least_two,
+    augment,
+    forward,
+    into_batches,
+    start_training,
+)
 from fedsap_app.training.examples import Examples
-from fedsap_app.training.steps.executor import execute
-from fedsap_app.training.steps.step import BatchTensors, Objective, Step
-from fedsap_app.training.tasks.kinds import task_of
+from fedsap_app.training.graphs import execute
+from fedsap_app.training.site_classifier import task_of
+from fedsap_app.training.step import BatchTensors, Objective, Step
 
 
 @dataclass(frozen=True)
@@ -87,7 +95,8 @@ def fit(
     others = [each for each in (*network.parameters(), *network.buffers()) if each not in trained]
     network.zero_grad()
     start_training(network, settings)
-    blueprint, kind = getattr(network, "blueprint", None), None
+    blueprint = getattr(network, "blueprint", None)
+    kind = None
     if blueprint and losses.kind:
         kind = losses.kind, blueprint, tuple(each in trained for each in network.parameters())
     function = Supervised(network, settings, losses.of)
@@ -132,7 +141,8 @@ def draw_epoch(
         torch.rand(count, shifts, generator=generator),
     ]
     if guesses:
-        pool, shape = len(guesses.examples), (count, guesses.ratio)
+        pool = len(guesses.examples)
+        shape = (count, guesses.ratio)
         order = torch.randperm(pool, generator=generator)
         columns.append(order[torch.arange(count * guesses.ratio).view(shape) % pool])
         columns.append(torch.rand(*shape, DISTORTION_DRAWS, generator=generator))
@@ -146,7 +156,8 @@ def gather(
     rows, shifts, *guessed = at_least_two(draw, dim)
     batch = [examples.inputs[rows], examples.labels[rows], shifts]
     if guesses:
-        pool, picks = guesses.examples, guessed[0].flatten(dim)
+        pool = guesses.examples
+        picks = guessed[0].flatten(dim)
         batch += [pool.inputs[picks], pool.labels[picks], guessed[1]]
     return batch
 
@@ -161,7 +172,9 @@ class Supervised:
     dim: int = 0
 
     def __call__(self, batch: BatchTensors) -> tuple[Tensors, Tensor]:
-        images, labels, dim = batch[0].flatten(0, self.dim), batch[1::3], self.dim
+        images = batch[0].flatten(0, self.dim)
+        labels = batch[1::3]
+        dim = self.dim
         images = augment(images, self.settings.augment, batch[2].flatten(0, dim))
         inputs = as_input(images).unflatten(0, labels[0].shape[: dim + 1])
         if guessed := batch[3:]:
@@ -180,6 +193,8 @@ class Supervised:
         if guessed:
             size = len(labels)
             terms["unlabelled"] = pseudo_label_loss(logits[size:], guessed[0])
-            inputs, features, logits = inputs[:size], features[:size], logits[:size]
+            inputs = inputs[:size]
+            features = features[:size]
+            logits = logits[:size]
         terms["cross_entropy"] = task_of(labels).loss(logits, labels)
         return terms | self.extra_losses(Batch(inputs, labels, features, logits))

@@ -13,8 +13,7 @@ from fedsap_app.data.table import TRAIN, UNLABELLED
 from fedsap_app.models.tuning import TunedThroughParts
 from fedsap_app.prototypes.adaptation import FOLDS
 from fedsap_app.prototypes.parts import SUMMARIES, Parts, PartSums, TokenSums, part_count
-from fedsap_app.training.examples import ClientData
-from fedsap_app.training.inputs import TunedPatches
+from fedsap_app.training.examples import ClientData, TunedPatches
 
 
 def through(encoder: TunedThroughParts, data: ClientData) -> ClientData:

@@ -11,7 +11,7 @@ from sklearn.datasets import load_sample_image
 
 import fedsap_app
 from fedsap_app import Classifier, InputError
-from fedsap_app.results.counts import calibration_error
+from fedsap_app.results.predictions import calibration_error
 from tests.commands import cli
 from tests.support import FROZEN, TUNED, digits, small_run, write_class, write_sites
 

@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
-from fedsap_app.common import hardware
+from fedsap_app.common import machine
 from fedsap_app.common.events import RoundDone
-from fedsap_app.common.hardware import Workers
+from fedsap_app.common.machine import Workers
 from fedsap_app.federation.engines.display import Display
 from fedsap_app.federation.engines.grids import simulated_nodes
 from tests.commands import cli
@@ -72,7 +72,7 @@ def test_a_terminal_gets_a_bar_and_anything_else_a_line(capsys, monkeypatch, ter
     [(2, 0, 20, (2, 0.0)), (16, 1, 20, (4, 0.25)), (16, 2, 5, (5, 0.333)), (16, 4, 2, (2, 1.0))],
 )
 def test_gpus_are_shared_among_workers(monkeypatch, cores, gpus, clients, expected):
-    monkeypatch.setattr(hardware, "count_cores", lambda: cores)
+    monkeypatch.setattr(machine, "count_cores", lambda: cores)
     workers = Workers.plan(clients, 1, gpus)
     assert (workers.count, workers.gpu_share) == expected
 

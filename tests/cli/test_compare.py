@@ -7,7 +7,7 @@ import pytest
 
 import fedsap_app
 from fedsap_app import InputError, RunError, load_settings
-from fedsap_app.cli.study.plan import plan, run_name
+from fedsap_app.cli.plan import plan, run_name
 from fedsap_app.config.loading import as_text, load_study, override, presets, to_yaml
 from fedsap_app.report.results import Estimate, with_deviation, with_interval
 from fedsap_app.results.folder import RunFolder

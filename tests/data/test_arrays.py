@@ -10,7 +10,7 @@ from PIL import Image
 
 from fedsap_app import InputError
 from fedsap_app.config.keys import DataSettings
-from fedsap_app.data.sources.hub import hub_id
+from fedsap_app.data.sources.arrays import hub_id
 from fedsap_app.data.sources.opening import open_source
 from fedsap_app.data.table import TEST, TRAIN, UNLABELLED, VALIDATION
 from tests.support import NAMES, digits

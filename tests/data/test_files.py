@@ -13,9 +13,8 @@ import fedsap_app
 from fedsap_app import InputError, load_settings
 from fedsap_app.config.keys import DataSettings
 from fedsap_app.config.schema import Settings
-from fedsap_app.data.loading import load_pixels
-from fedsap_app.data.partitioning.partitions import partition, whole
-from fedsap_app.data.pixels import decode
+from fedsap_app.data.partitions import partition, whole
+from fedsap_app.data.pixels import decode, load_pixels
 from fedsap_app.data.sources.opening import open_source
 from fedsap_app.data.table import TEST, TRAIN
 from tests.support import small_run, write_class

@@ -9,8 +9,8 @@ from PIL import Image, ImageDraw
 
 import fedsap_app
 from fedsap_app import InputError, load_settings
-from fedsap_app.data import copies
-from fedsap_app.data.partitioning.partitions import partition
+from fedsap_app.data import groups
+from fedsap_app.data.partitions import partition
 from fedsap_app.data.sources.opening import open_source
 from fedsap_app.data.table import TEST, TRAIN
 from tests.pictures import picture, put, put_thrice, view
@@ -35,7 +35,7 @@ def files_in(parts, split):
 
 
 def sets_among(images):
-    return copies.find_copies(np.stack([copies.thumbnail(image) for image in images]))
+    return groups.find_copies(np.stack([groups.thumbnail(image) for image in images]))
 
 
 def test_copies_of_every_kind_are_one_group_in_one_split(tmp_path):
@@ -76,7 +76,7 @@ def test_handwritten_digits_are_not_copies_of_one_another():
 
 
 def test_the_approximate_search_finds_the_copies_too(monkeypatch):
-    monkeypatch.setattr(copies, "LEAF", 100)
+    monkeypatch.setattr(groups, "LEAF", 100)
     random = np.random.default_rng(0)
     sets = sets_among([view(picture(n // 2), random) for n in range(600)]).reshape(-1, 2)
     assert (sets[:, 0] == sets[:, 1]).mean() > 0.98

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from fedsap_app import InputError, load_settings
-from fedsap_app.data.partitioning.partitions import partition
+from fedsap_app.data.partitions import partition
 from fedsap_app.data.sources.opening import open_source
 from fedsap_app.data.table import TEST, TRAIN, ImageTable
-from fedsap_app.training.augment import augment
+from fedsap_app.training.batches import augment
 from tests.support import digits
 
 

@@ -16,9 +16,8 @@ from sklearn.datasets import load_sample_image
 import fedsap_app
 from fedsap_app import Classifier, InputError, load_settings
 from fedsap_app.config.keys import DataSettings
-from fedsap_app.data.loading import load_pixels
-from fedsap_app.data.partitioning.partitions import whole
-from fedsap_app.data.pixels import decode
+from fedsap_app.data.partitions import whole
+from fedsap_app.data.pixels import decode, load_pixels
 from fedsap_app.data.sources.opening import open_source
 from fedsap_app.data.window import Rendering, common_range, value_range, window_for
 from fedsap_app.results.migrations.images import with_rendering

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from fedsap_app.common.network import free_port
+from fedsap_app.common.machine import free_port
 from fedsap_app.deploy import folders
 from fedsap_app.federation.flower.environments import flower_environment
 from tests.commands import cli

@@ -8,7 +8,7 @@ from fedsap_app import InputError
 from fedsap_app.deploy import folders, machines
 from fedsap_app.deploy.bundles import Bundle
 from fedsap_app.deploy.layout import read_site
-from fedsap_app.deploy.site_machine import site_programs
+from fedsap_app.deploy.machines import site_programs
 from fedsap_app.federation.engines.submitting import stage_app
 from fedsap_app.models.weights import locate_weights
 from fedsap_app.privacy.policy import Policy

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 import psutil
 
 from fedsap_app import Classifier
-from fedsap_app.common.network import free_port
+from fedsap_app.common.machine import free_port
 from fedsap_app.deploy.credentials import site_keys
 from fedsap_app.federation.engines.submitting import stage_app
 from fedsap_app.federation.flower.environments import flower_environment

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from contextlib import ExitStack
 
-from fedsap_app.common.network import free_port, is_listening
+from fedsap_app.common.machine import free_port, is_listening
 from fedsap_app.federation.engines import guard
 from fedsap_app.federation.flower.environments import offline_environment
 from tests.support import ROOT, wait_for, write_class, write_sites

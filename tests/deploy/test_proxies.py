@@ -3,7 +3,7 @@ import os
 import httpx
 import pytest
 
-from fedsap_app.common.network import proxy_variables
+from fedsap_app.common.machine import proxy_variables
 from fedsap_app.federation.flower.environments import applied
 
 

@@ -1,11 +1,10 @@
 import pytest
 
 from fedsap_app import InputError
+from fedsap_app.deploy.checks import check_server, read_certificate
 from fedsap_app.deploy.credentials import hosts_of
-from fedsap_app.deploy.findings import read_certificate
+from fedsap_app.deploy.folders import move_site, renew_server
 from fedsap_app.deploy.layout import read_machine, read_site
-from fedsap_app.deploy.renewal import move_site, renew_server
-from fedsap_app.deploy.server_checks import check_server
 from tests.deploy.machines import init
 
 

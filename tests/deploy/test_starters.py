@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from fedsap_app.common.network import free_port
+from fedsap_app.common.machine import free_port
 from fedsap_app.deploy import folders
 from fedsap_app.deploy.folders import UNIT, plain_name, write_unit
 from tests.commands import FEDSAP

@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from fedsap_app.common.network import free_port
+from fedsap_app.common.machine import free_port
 from fedsap_app.federation.flower.environments import offline_environment
 from fedsap_app.results.folder import RunFolder
 from tests.commands import FEDSAP, cli

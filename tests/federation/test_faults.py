@@ -13,8 +13,8 @@ from PIL import Image
 
 from fedsap_app import Classifier, FedSAP, InputError, RunError, load_settings
 from fedsap_app.federation.client import restored as memory_cache
+from fedsap_app.federation.client.restored import Snapshots
 from fedsap_app.federation.client.site import describe
-from fedsap_app.federation.client.snapshots import Snapshots
 from fedsap_app.federation.engines.grids import FIRST_NODE_ID, simulated_nodes
 from fedsap_app.federation.messages import arrays_of
 from fedsap_app.federation.server import quorum

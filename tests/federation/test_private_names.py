@@ -13,9 +13,7 @@ from flwr.app import Error, Message, RecordDict
 
 from fedsap_app import RunError
 from fedsap_app.federation import flower
-from fedsap_app.federation.flower.environments import offline_environment
-from fedsap_app.federation.flower.patching import patch
-from fedsap_app.federation.flower.routes import NODE_ROUTES
+from fedsap_app.federation.flower.environments import NODE_ROUTES, offline_environment, patch
 from fedsap_app.federation.flower.runtime import as_server, failed_reply, set_id, why_lost
 from tests.support import ROOT
 

@@ -6,7 +6,7 @@ import pytest
 
 from fedsap_app import Classifier, InputError
 from fedsap_app.classifier.history import ModelHistory
-from fedsap_app.deploy.models import choose_model
+from fedsap_app.deploy.site_status import choose_model
 from fedsap_app.results.folder import RunFolder
 from tests.support import FROZEN, FaultyGrid, site_node, write_sites
 

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from fedsap_app import Classifier, InputError
 from fedsap_app.common.names import KEYS_VARIABLE
 from fedsap_app.deploy.credentials import as_flower_has_it
-from fedsap_app.deploy.removal import remove_site
+from fedsap_app.deploy.status import remove_site
 from fedsap_app.federation.server import quorum
 from fedsap_app.results.folder import RunFolder
 from tests.deploy.machines import init

@@ -1,7 +1,6 @@
 import pytest
 
-from fedsap_app.common import hardware
-from fedsap_app.common.hardware import Workers, choose_threads
+from fedsap_app.common.machine import Workers, choose_threads
 from fedsap_app.federation.engines.grids import simulated_nodes
 from fedsap_app.results.folder import RunFolder
 from tests.support import FaultyGrid
@@ -10,7 +9,7 @@ from tests.support import FaultyGrid
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
     """A large machine, of which a container gets the cores and gigabytes that the test names."""
-    monkeypatch.setattr(hardware, "CGROUP", tmp_path)
+    monkeypatch.setattr("fedsap_app.common.machine.CGROUP", tmp_path)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64))
     monkeypatch.setattr("psutil.virtual_memory", lambda: type("Memory", (), {"total": 256e9}))
 

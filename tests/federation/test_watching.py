@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import fedsap_app
 from fedsap_app import InputError
 from fedsap_app.common import events
-from fedsap_app.common.network import free_port
+from fedsap_app.common.machine import free_port
 from fedsap_app.deploy.gateway import find_nginx
 from tests.commands import cli
 from tests.support import SMALL, small_run

@@ -18,7 +18,7 @@ from fedsap_app.methods.fedprox import proximal_term
 from fedsap_app.methods.fedrep import fit_head_then_encoder
 from fedsap_app.methods.fedtgp import adaptive_margin, margin_loss
 from fedsap_app.methods.moon import model_contrast
-from fedsap_app.models.embedding import embed
+from fedsap_app.models.front import embed
 from fedsap_app.models.network import CosineHead, Network
 from fedsap_app.prototypes.bank import Bank
 from fedsap_app.prototypes.metrics import silhouette

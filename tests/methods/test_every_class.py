@@ -18,7 +18,7 @@ from fedsap_app.classifier.folder import read_card
 from fedsap_app.common.errors import InputError
 from fedsap_app.federation.client import restored
 from fedsap_app.federation.messages import arrays_of, to_record, to_tensors
-from fedsap_app.training.inputs import Patches
+from fedsap_app.training.examples import Patches
 from tests.commands import cli
 from tests.marks import marks_found, write_marked
 from tests.support import NAMES, FaultyGrid, digits, site_node, write_class, write_sites

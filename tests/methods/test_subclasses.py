@@ -11,8 +11,7 @@ import torch.nn.functional as F
 
 import fedsap_app
 from fedsap_app import FedAvg, FedProto, FedSAP, InputError, Method, Rejected, load_settings
-from fedsap_app.config.registry import METHODS, load_method
-from fedsap_app.config.traits import Traits
+from fedsap_app.config.registry import METHODS, Traits, load_method
 from fedsap_app.federation.engines.grids import simulated_nodes
 from fedsap_app.results.folder import RunFolder
 from tests.commands import cli

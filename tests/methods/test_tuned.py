@@ -8,8 +8,7 @@ import fedsap_app
 from fedsap_app import InputError, RunError, load_settings
 from fedsap_app.config.registry import traits_of
 from fedsap_app.federation.engines.grids import simulated_nodes
-from fedsap_app.models.network import FrozenEncoder, build_front, build_network
-from fedsap_app.models.planning import plan_model
+from fedsap_app.models.network import FrozenEncoder, build_front, build_network, plan_model
 from fedsap_app.models.tuning import blocks_for
 from fedsap_app.models.weights import locate_weights
 from fedsap_app.results.folder import RunFolder

@@ -5,12 +5,11 @@ from safetensors.torch import load_file, save_file
 from fedsap_app import InputError, load_settings
 from fedsap_app.config.keys import ARCHITECTURES
 from fedsap_app.config.registry import traits_of
-from fedsap_app.federation.client.snapshots import Snapshots
+from fedsap_app.federation.client.restored import Snapshots
 from fedsap_app.federation.messages import to_record, to_tensors
 from fedsap_app.models import backbones
 from fedsap_app.models.backbones import PooledEncoder, load_model
-from fedsap_app.models.network import build_network
-from fedsap_app.models.planning import plan_model
+from fedsap_app.models.network import build_network, plan_model
 from fedsap_app.models.weights import locate_weights
 from tests.support import RESNET, same
 

@@ -8,11 +8,11 @@ from sklearn.metrics import roc_auc_score
 from fedsap_app.data.table import TRAIN
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.weights import locate_weights
-from fedsap_app.privacy.outline import low_rank, low_rank_patches
+from fedsap_app.privacy.low_rank import low_rank, low_rank_patches
 from fedsap_app.prototypes.discriminant import Moments
 from fedsap_app.prototypes.parts import SUMMARIES, TokenSums
 from fedsap_app.results.migrations.images import read_images
-from fedsap_app.training.inputs import load_inputs
+from fedsap_app.training.examples import load_inputs
 from tests.privacy.sites import LDA, allowing, serve
 from tests.support import checkpoint
 

@@ -14,8 +14,7 @@ from fedsap_app.deploy.layout import read_site
 from fedsap_app.deploy.records import audit_lines
 from fedsap_app.federation.messages import arrays_of, header, to_record, to_tensors
 from fedsap_app.privacy.cohort import privacy_notes
-from fedsap_app.privacy.ledger import Ledger
-from fedsap_app.privacy.noise import scales
+from fedsap_app.privacy.noise import Ledger, scales
 from fedsap_app.privacy.policy import Policy
 from fedsap_app.results.folder import RunFolder
 from fedsap_app.results.migrations.images import read_images

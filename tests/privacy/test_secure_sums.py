@@ -19,9 +19,15 @@ from fedsap_app import InputError, RunError, load_settings
 from fedsap_app.config.registry import METHODS, traits_of
 from fedsap_app.federation.messages import arrays_of, header, to_record, to_tensors
 from fedsap_app.privacy.cohort import MaskKey
-from fedsap_app.privacy.fixed_point import summands, to_fixed_point
-from fedsap_app.privacy.masks import add_masked, announce_key, masked, seal_key
-from fedsap_app.prototypes.pooled import Pooled
+from fedsap_app.privacy.secure_sum import (
+    add_masked,
+    announce_key,
+    masked,
+    seal_key,
+    summands,
+    to_fixed_point,
+)
+from fedsap_app.prototypes.bank import Pooled
 from tests.privacy.sites import allowing
 from tests.support import (
     LENIENT,

@@ -7,10 +7,14 @@ import torch.nn.functional as F
 
 from fedsap_app.prototypes.adaptation import CrossValidation, Samples, borrowing, pooled_moments
 from fedsap_app.prototypes.discriminant import Moments, fit_discriminants
-from fedsap_app.prototypes.groups import assign_folds, clearly_better, group_counts
-from fedsap_app.prototypes.metrics import balanced_accuracy
-from fedsap_app.training.tasks.single_label import SingleLabel
-from fedsap_app.training.tasks.task import Others
+from fedsap_app.prototypes.metrics import (
+    assign_folds,
+    balanced_accuracy,
+    clearly_better,
+    group_counts,
+)
+from fedsap_app.training.single_label import SingleLabel
+from fedsap_app.training.task import Others
 from tests.support import digits
 
 T = torch.tensor

@@ -9,12 +9,11 @@ from sklearn.covariance import oas
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 from fedsap_app.prototypes.bank import Bank, class_prototypes, class_sums, pool, shareable_means
-from fedsap_app.prototypes.calibration import fit_temperature
 from fedsap_app.prototypes.curriculum import ramp
 from fedsap_app.prototypes.discriminant import Moments, fit_discriminants, oracle_shrinkage
 from fedsap_app.prototypes.losses import alignment_loss, separation_loss
 from fedsap_app.prototypes.metrics import accuracy, balanced_accuracy, confusion
-from fedsap_app.prototypes.rules import Rules
+from fedsap_app.prototypes.rules import Rules, fit_temperature
 from tests.support import digits
 
 T = torch.tensor

@@ -10,7 +10,7 @@ from fedsap_app.report.board import write_tensorboard
 from fedsap_app.report.results import tabulate
 from fedsap_app.report.subject import Entry, Group, Subject
 from fedsap_app.results.folder import RunFolder
-from fedsap_app.results.site_tables import gains
+from fedsap_app.results.tables import gains
 from tests.commands import cli
 from tests.support import RESNET, TUNED, small_run
 

@@ -13,7 +13,7 @@ from fedsap_app import RunError
 from fedsap_app.common import files
 from fedsap_app.common.tensors import load_tensors
 from fedsap_app.federation.engines.grids import simulated_nodes
-from fedsap_app.results import checkpoints
+from fedsap_app.federation.server import driver
 from fedsap_app.results.folder import RunFolder
 from fedsap_app.results.progress import Progress
 from tests.support import FaultyGrid, models, same
@@ -22,7 +22,7 @@ RUN = {"rounds": 4, "engine": "inline"}
 
 
 def test_a_crash_while_the_checkpoint_lags_a_round_loses_nothing_else(tmp_path, monkeypatch):
-    third_round_done, save = threading.Event(), checkpoints.save_tensors
+    third_round_done, save = threading.Event(), driver.save_tensors
 
     def slow_disk(path, state, progress):
         if Progress.model_validate_json(progress).round == 2:
@@ -37,7 +37,7 @@ def test_a_crash_while_the_checkpoint_lags_a_round_loses_nothing_else(tmp_path, 
             return [reply]
 
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoints, "save_tensors", slow_disk)
+        patch.setattr(driver, "save_tensors", slow_disk)
         out = FaultyGrid(simulated_nodes(2), copy_at_the_end_of_round_3).serve(
             tmp_path / "run", RUN
         )
@@ -48,7 +48,7 @@ def test_a_crash_while_the_checkpoint_lags_a_round_loses_nothing_else(tmp_path, 
 
 
 def test_snapshots_reach_the_disk_before_the_checkpoint_that_names_them(tmp_path, monkeypatch):
-    flushed, flush, save, checked = set(), checkpoints.flush, checkpoints.save_tensors, []
+    flushed, flush, save, checked = set(), driver.flush, driver.save_tensors, []
 
     def saving(path, state, progress):
         save(path, state, progress=progress)
@@ -56,8 +56,8 @@ def test_snapshots_reach_the_disk_before_the_checkpoint_that_names_them(tmp_path
             name in flushed for name in RunFolder(path.parent).progress().snapshots.values()
         )
 
-    monkeypatch.setattr(checkpoints, "flush", lambda path: (flush(path), flushed.add(path.stem)))
-    monkeypatch.setattr(checkpoints, "save_tensors", saving)
+    monkeypatch.setattr(driver, "flush", lambda path: (flush(path), flushed.add(path.stem)))
+    monkeypatch.setattr(driver, "save_tensors", saving)
     FaultyGrid(simulated_nodes(12)).serve(tmp_path / "run", RUN | {"participation": 0.5})
     assert len(checked) > 24
     assert all(checked)
@@ -68,7 +68,7 @@ def test_a_failed_checkpoint_stops_the_run(tmp_path, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoints, "flush", full)
+        patch.setattr(driver, "flush", full)
         with pytest.raises(RunError, match="No space left"):
             FaultyGrid(simulated_nodes(2)).serve(tmp_path / "run", RUN)
     assert fedsap_app.resume(tmp_path / "run", quiet=True).summary["rounds"] == 4
@@ -77,7 +77,7 @@ def test_a_failed_checkpoint_stops_the_run(tmp_path, monkeypatch):
 def test_a_checkpoint_is_written_and_checked_with_one_format_number(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "FORMAT", 2)
     folder = RunFolder(tmp_path)
-    with closing(checkpoints.Checkpoints(folder)) as writer:
+    with closing(driver.Checkpoints(folder)) as writer:
         writer.save(Progress(experiment="a", method="local"), {"x": torch.ones(1)})
     assert (folder.progress().experiment, list(load_tensors(folder.checkpoint))) == ("a", ["x"])
     monkeypatch.undo()

@@ -14,8 +14,8 @@ from PIL import Image
 import fedsap_app
 from fedsap_app import Classifier
 from fedsap_app.deploy.layout import read_machine, read_site
-from fedsap_app.deploy.models import choose_model
 from fedsap_app.deploy.records import audit_lines
+from fedsap_app.deploy.site_status import choose_model
 from fedsap_app.federation.engines.serving import serve
 from fedsap_app.privacy.policy import Policy
 from fedsap_app.results.folder import RunFolder

@@ -7,13 +7,17 @@ from scipy.stats import binomtest, norm
 from sklearn import metrics
 
 from fedsap_app.prototypes.metrics import confusion
-from fedsap_app.results.counts import calibration_error, histograms, reliability
 from fedsap_app.results.held_out import with_naming
-from fedsap_app.results.measures import Estimate, Measures
-from fedsap_app.results.measuring import measure, measure_gain
+from fedsap_app.results.measures import Estimate, Measures, Scores
 from fedsap_app.results.pooling import mean_model, per_class
-from fedsap_app.results.predictions import Predictions
-from fedsap_app.results.scores import Scores
+from fedsap_app.results.predictions import (
+    Predictions,
+    calibration_error,
+    histograms,
+    measure,
+    measure_gain,
+    reliability,
+)
 from fedsap_app.results.warnings import classes_that_are_sites, without_skill
 
 T = torch.tensor

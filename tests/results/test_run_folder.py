@@ -7,7 +7,7 @@ import pytest
 
 import fedsap_app
 from fedsap_app import InputError, RunError
-from fedsap_app.data import loading
+from fedsap_app.data import pixels
 from fedsap_app.federation.client import restored
 from fedsap_app.federation.engines.grids import simulated_nodes
 from fedsap_app.results import folder
@@ -100,9 +100,9 @@ def test_a_stored_run_of_format_1_resumes_and_predicts(tmp_path):
 def test_images_are_decoded_once_even_across_fresh_processes(
     sites, tmp_path, cold_cache, monkeypatch
 ):
-    decoded, decode = [], loading.decode_frames
+    decoded, decode = [], pixels.decode_frames
     monkeypatch.setattr(
-        loading,
+        pixels,
         "decode_frames",
         lambda path, *rest: decoded.append(path) or decode(path, *rest),
     )

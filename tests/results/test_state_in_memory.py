@@ -4,7 +4,7 @@ import pytest
 
 import fedsap_app
 from fedsap_app import RunError
-from fedsap_app.federation.client import snapshots
+from fedsap_app.federation.client import restored
 from fedsap_app.results.folder import RunFolder
 from tests.support import SMALL, checkpoint, models, same, small_run
 
@@ -22,7 +22,7 @@ def test_a_run_that_dies_between_checkpoints_resumes_exactly(tmp_path, method):
 
     with pytest.raises(RunError, match="on_round"):
         fedsap_app.run(None, SMALL | settings, out=run.path, quiet=True, on_round=die)
-    assert (on_disk, run.progress().round, snapshots.held) == ([0] * 4, 0, {})
+    assert (on_disk, run.progress().round, restored.held) == ([0] * 4, 0, {})
     fedsap_app.resume(run.path, {"rounds": 3}, quiet=True)
     with pytest.raises(RunError, match="on_round"):
         fedsap_app.resume(run.path, {"rounds": 6}, quiet=True, on_round=die)
@@ -34,9 +34,9 @@ def test_a_run_that_dies_between_checkpoints_resumes_exactly(tmp_path, method):
 
 
 def test_what_does_not_fit_in_memory_is_written(tmp_path, monkeypatch):
-    monkeypatch.setattr(snapshots, "total_memory", lambda: 1000)
+    monkeypatch.setattr(restored, "total_memory", lambda: 1000)
     seen = []
-    count = lambda *_: seen.append(len(snapshots.held))  # noqa: E731
+    count = lambda *_: seen.append(len(restored.held))  # noqa: E731
     fedsap_app.run(
         None, SMALL | {"checkpoint-seconds": 1000}, out=tmp_path / "run", quiet=True, on_round=count
     )

@@ -169,8 +169,7 @@ def record(work, device):
 
 
 def install():
-    from fedsap_app.training import devices
-    from fedsap_app.training.steps import graphs
+    from fedsap_app.training import devices, graphs
 
     real = devices.choose_device
     for name, module in sys.modules.items():

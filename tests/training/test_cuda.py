@@ -5,10 +5,10 @@ import pytest
 import torch
 
 import fedsap_app
+from fedsap_app.common.tensors import moved
 from fedsap_app.results.folder import RunFolder
 from fedsap_app.training.devices import choose_device
-from fedsap_app.training.steps import checking, executor
-from fedsap_app.training.steps.step import SGD
+from fedsap_app.training.step import SGD, given_up
 from tests.support import FROM_SCRATCH, close, digits, models, small_run
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -18,9 +18,9 @@ SEMI = {"data.labelled": 0.5, "data.shots": 24, "semi.start": 0, "semi.threshold
 
 @pytest.fixture(autouse=True)
 def no_fast_path_fails_its_check():
-    checking.given_up.clear()
+    given_up.clear()
     yield
-    assert not checking.given_up
+    assert not given_up
 
 
 def test_float32_is_not_rounded_to_tensor_float():
@@ -65,7 +65,7 @@ def test_clients_trained_together_agree_with_the_cpu(tmp_path, extra):
 @pytest.mark.parametrize("method", FROM_SCRATCH)
 def test_no_step_waits_for_the_gpu(tmp_path, monkeypatch, method):
     """From a client's first weight update to its last, anything that waits is an error."""
-    update, moved, updates = SGD.step, executor.moved, []
+    update, updates = SGD.step, []
 
     def forbid(*arguments):
         updates.append(update(*arguments))
@@ -76,7 +76,7 @@ def test_no_step_waits_for_the_gpu(tmp_path, monkeypatch, method):
         return moved(*arguments)
 
     monkeypatch.setattr(SGD, "step", forbid)
-    monkeypatch.setattr(executor, "moved", allow)
+    monkeypatch.setattr("fedsap_app.training.graphs.moved", allow)
     try:
         small_run(
             tmp_path / "run",

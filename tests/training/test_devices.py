@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from fedsap_app import InputError
-from fedsap_app.common.hardware import Gpu, cuda_remedy
-from fedsap_app.deploy.site_checks import check_device
+from fedsap_app.common.machine import Gpu, cuda_remedy
+from fedsap_app.deploy.checks import check_device
 from fedsap_app.training import devices
 from tests.support import FaultyGrid, site_node
 

@@ -8,15 +8,15 @@ from PIL import Image
 
 import fedsap_app
 from fedsap_app.common import events
-from fedsap_app.common.streams import Stream
-from fedsap_app.data import loading
+from fedsap_app.common.tensors import Stream
+from fedsap_app.data import pixels
 from fedsap_app.federation.client import restored
 from fedsap_app.models import front
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.weights import locate_weights
 from fedsap_app.results.folder import RunFolder
 from fedsap_app.results.migrations.images import read_images
-from fedsap_app.training.inputs import load_inputs
+from fedsap_app.training.examples import load_inputs
 from tests.support import FROZEN, FaultyGrid, models, needs, same, site_node, small_run
 
 DINO = FROZEN | {
@@ -51,7 +51,7 @@ def test_the_number_of_cores_changes_nothing_and_progress_is_told(
         features[cores], count = load_inputs(*what, cores, lambda done, _: told.append(done))
         assert count == 90
     assert torch.equal(features[1], features[3])
-    assert (loading.CHUNK, told) == (32, [0, 32, 64, 90] * 2)
+    assert (pixels.CHUNK, told) == (32, [0, 32, 64, 90] * 2)
 
 
 def test_auto_takes_int8_without_bf16_and_each_precision_has_its_own_cache(

@@ -14,7 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import fedsap_app
 from fedsap_app import FedProto
-from fedsap_app.training.steps import checking, graphs
+from fedsap_app.training import graphs, step
 from tests.support import (
     FROM_SCRATCH,
     SMALL,
@@ -54,7 +54,7 @@ def traces(monkeypatch):
     monkeypatch.setitem(graphs.RECORDERS, "cpu", record)
     yield made
     graphs.kept.clear()
-    checking.given_up.clear()
+    step.given_up.clear()
 
 
 def state(run):
@@ -66,7 +66,7 @@ def test_a_step_reads_no_value_and_a_replay_of_it_trains_alike(tmp_path, traces,
     plain = small_run(tmp_path / "plain", RUN | PLAIN | {"method": method})
     assert not traces
     replayed = small_run(tmp_path / "replayed", RUN | {"method": method})
-    assert bool(traces) == (method not in WITHOUT_GRAPHS) and not checking.given_up
+    assert bool(traces) == (method not in WITHOUT_GRAPHS) and not step.given_up
     for node in (node for trace in traces for node in trace.graph.nodes):
         assert not any(name in str(node.target) for name in SIZED_BY_VALUES)
         if node.target is torch.ops.aten.index.Tensor:
@@ -120,7 +120,7 @@ def test_a_graph_serves_parts_of_a_stack_that_overlap(tmp_path, traces):
     plain = small_run(tmp_path / "plain", overrides | PLAIN)
     assert [c["train_images"] for c in plain.summary["per_client"].values()] == [35, 28, 12]
     replayed = small_run(tmp_path / "replayed", overrides)
-    assert traces and not checking.given_up
+    assert traces and not step.given_up
     assert close(state(replayed), state(plain), 1e-5)
 
 

@@ -29,13 +29,13 @@ def install():
 
 def run_there(out, overrides):
     """The models, the paths that were given up, and for each replay whether it was safe."""
-    from fedsap_app.training.steps import checking
+    from fedsap_app.training import step
     from tests.training import second_device
 
     second_device.replays.clear()
     run = small_run(out, overrides | {"device": "auto"})
     assert {each.device for each in RunFolder(out).progress().members.values()} == {"second"}
-    return models(run.folder), set(checking.given_up), list(second_device.replays)
+    return models(run.folder), set(step.given_up), list(second_device.replays)
 
 
 @pytest.fixture(scope="module")

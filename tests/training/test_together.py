@@ -7,12 +7,12 @@ from torch import nn
 import fedsap_app
 from fedsap_app import RunError
 from fedsap_app.config.registry import METHODS, traits_of
-from fedsap_app.federation.client import together
+from fedsap_app.federation.client import handling
 from fedsap_app.federation.engines.grids import InlineGrid
 from fedsap_app.results.folder import RunFolder
+from fedsap_app.training import step
 from fedsap_app.training import together as training
-from fedsap_app.training.steps import checking
-from fedsap_app.training.steps.stack import Stack, schedule
+from fedsap_app.training.together import Stack, schedule
 from tests.support import SMALL, close, models, same, small_run
 
 SEMI = {"data.labelled": 0.5, "semi.start": 0, "semi.threshold": 0.6}
@@ -22,13 +22,13 @@ UNEQUAL = {"data.partition": "dirichlet", "data.alpha": 1, "data.classes": "0,1,
 @pytest.fixture
 def groups(monkeypatch):
     """The size of each group that was trained as one network."""
-    sizes, real = [], together.train_together
+    sizes, real = [], handling.train_together
 
     def counting(learners, *rest):
         sizes.append(len(learners))
         return real(learners, *rest)
 
-    monkeypatch.setattr(together, "train_together", counting)
+    monkeypatch.setattr(handling, "train_together", counting)
     return sizes
 
 
@@ -93,7 +93,7 @@ def test_a_stack_that_gives_other_numbers_is_given_up(tmp_path, groups, monkeypa
     try:
         run = fedsap_app.run(None, SMALL | {"together": 4}, out=tmp_path / "run")
     finally:
-        checking.given_up.clear()
+        step.given_up.clear()
     assert capsys.readouterr().out.count("training clients together failed a check") == 1
     assert not groups and same(models(run.folder), models(small_run(tmp_path / "apart").folder))
 
@@ -136,7 +136,7 @@ def test_a_stack_that_does_not_fit_is_freed_before_its_clients_train_alone(tmp_p
         alive.extend(reference() is not None for reference in held)
         return deliver(grid, message)
 
-    monkeypatch.setattr(together, "train_together", too_large)
+    monkeypatch.setattr(handling, "train_together", too_large)
     monkeypatch.setattr(InlineGrid, "deliver", watching)
     run = small_run(tmp_path / "run", {"together": 4})
     assert alive and not any(alive)

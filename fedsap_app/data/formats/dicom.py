@@ -108,9 +108,11 @@ def _in_own_window(picture: Picture, view: Any, file: Any) -> Picture:
     from pydicom import Dataset
     from pydicom.pixels import apply_voi, apply_windowing
 
-    values, tags = np.asarray(picture.content), Dataset()
+    values = np.asarray(picture.content)
+    tags = Dataset()
     if (tables := view.get("VOILUTSequence")) and tables[0].get("LUTData"):
-        tags.VOILUTSequence, tags.file_meta = tables, file.file_meta
+        tags.VOILUTSequence = tables
+        tags.file_meta = file.file_meta
         top = 2.0 ** tables[0].LUTDescriptor[2] - 1
         return replace(
             picture, own_values=apply_voi(values.round().astype(int), tags), own_window=(0, top)
@@ -120,12 +122,12 @@ def _in_own_window(picture: Picture, view: Any, file: Any) -> Picture:
     centre, width = (float(np.ravel(view[f"Window{k}"].value)[0]) for k in ("Center", "Width"))
     function = view.get("VOILUTFunction")
     if function in ("SIGMOID", "LINEAR_EXACT") and width > 0:
-        tags.WindowCenter, tags.WindowWidth, tags.VOILUTFunction = centre, width, function
-        tags.PhotometricInterpretation, tags.BitsStored, tags.PixelRepresentation = (
-            "MONOCHROME2",
-            8,
-            0,
-        )
+        tags.WindowCenter = centre
+        tags.WindowWidth = width
+        tags.VOILUTFunction = function
+        tags.PhotometricInterpretation = "MONOCHROME2"
+        tags.BitsStored = 8
+        tags.PixelRepresentation = 0
         return replace(picture, own_values=apply_windowing(values, tags), own_window=(0, 255))
     # The linear function of the standard, part 3, C.11.2.1.2.
     linear = centre - width / 2, centre + width / 2 - 1

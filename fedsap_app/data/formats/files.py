@@ -1,15 +1,19 @@
 """Recognising an image file, and handing it to the reader of its format."""
 
+import logging
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+from numpy.lib.recfunctions import structured_to_unstructured
 from PIL import Image, UnidentifiedImageError
 
 from fedsap_app.common.errors import InputError
 from fedsap_app.data.formats import photos
-from fedsap_app.data.formats.nifti import read_nifti
 from fedsap_app.data.formats.picture import MAX_FRAMES, MAX_PIXELS, Frames, PictureMaker
 from fedsap_app.data.formats.tiff import read_tiff
 
@@ -44,6 +48,26 @@ REMEDIES = {  # For files that hold images in a form that is not read.
 }
 REMEDY_FOR = {suffix: text for text, suffixes in REMEDIES.items() for suffix in suffixes.split()}
 NO_IMAGE = "not an image format that FedSAP reads"
+
+
+def read_nifti(path: Path, maker: PictureMaker) -> Frames:
+    """The slices are axial, unless the volume is thin along another axis.
+
+    A fourth axis is one of channels, such as the sequences of an MRI study.
+    """
+    import nibabel
+
+    logging.getLogger("nibabel.global").setLevel(logging.CRITICAL)
+    volume: Any = nibabel.load(path)
+    maker.admit(math.prod(sorted(volume.shape)[-2:]), math.prod(volume.shape))
+    values = np.atleast_3d(np.asanyarray(volume.dataobj))
+    values = structured_to_unstructured(values) if values.dtype.names else values
+    values = nibabel.apply_orientation(values, nibabel.io_orientation(volume.affine))
+    values, sizes = values.reshape(*values.shape[:3], -1), sorted(values.shape[:3])
+    axis = values.shape.index(sizes[0]) if 2 * sizes[0] <= sizes[1] else 2
+    # Rows run from the front or the top, and columns from the patient's right, as in DICOM.
+    slices = np.moveaxis(values, axis, 0)[:, ::-1, ::-1].swapaxes(1, 2)
+    return Frames(len(slices), lambda n: maker.from_array(np.ascontiguousarray(slices[n])))
 
 
 class UnreadableImage(InputError):

@@ -55,7 +55,8 @@ def _deep_colour(
     if image.format == "PNG" and start[24] == 16 and start[25]:
         from imagecodecs import png_decode
 
-        exif, values = Image.Exif(), png_decode(path.read_bytes())
+        exif = Image.Exif()
+        values = png_decode(path.read_bytes())
         with suppress(Exception):
             exif.load(image.info["exif"])
         has_alpha = values.shape[-1] in (2, 4)

@@ -43,7 +43,8 @@ def _pictures(series: list[Any]) -> list[Any]:
 
 def frames_of(stacks: list[Any], maker: PictureMaker) -> Frames:
     """`stacks` are tifffile's series or pages."""
-    places, orders = [], []
+    places = []
+    orders = []
     for number, stack in enumerate(stacks):
         order, sizes = _arrangement(stack)
         maker.admit(sizes[1] * sizes[2], stack.size)
@@ -65,7 +66,8 @@ def frames_of(stacks: list[Any], maker: PictureMaker) -> Frames:
 
 def _arrangement(stack: Any) -> tuple[np.ndarray, list[int]]:
     """The order of axes that gives [frames, height, width, channels], and those four sizes."""
-    axes, shape = stack.axes, stack.shape
+    axes = stack.axes
+    shape = stack.shape
     if axes == "QYX" and shape[2] <= min(MOST_BANDS, min(shape[:2]) / 2):
         axes = "YXS"
     roles = ["YXC".find(axis.replace("S", "C")) for axis in axes]  # Frames first, as −1.
@@ -79,14 +81,18 @@ def _arrangement(stack: Any) -> tuple[np.ndarray, list[int]]:
 def _picture(values: np.ndarray, page: Any, maker: PictureMaker) -> Picture:
     from tifffile import PHOTOMETRIC
 
-    bits, inverted = int(np.max(page.bitspersample)), page.photometric == PHOTOMETRIC.MINISWHITE
+    bits = int(np.max(page.bitspersample))
+    inverted = page.photometric == PHOTOMETRIC.MINISWHITE
     has_alpha = page.extrasamples in ((1,), (2,)) and values.shape[2] in (2, 4)
     if page.photometric > PHOTOMETRIC.RGB:
-        values, has_alpha = _as_rgb(values, page), False
+        values = _as_rgb(values, page)
+        has_alpha = False
     elif bits < 8:
-        values, bits = values.astype(np.uint8) * np.uint8(255 // (2**bits - 1)), 8
+        values = values.astype(np.uint8) * np.uint8(255 // (2**bits - 1))
+        bits = 8
     if inverted and values.dtype.kind == "u":
-        values, inverted = values.copy(), False
+        values = values.copy()
+        inverted = False
         values[..., 0] = 2**bits - 1 - values[..., 0]
     orientation = page.tags.valueof(ORIENTATION)
     return maker.from_array(values, has_alpha, orientation=orientation, inverted=inverted)

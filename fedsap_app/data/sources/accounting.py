@@ -6,24 +6,122 @@ folders, or else the command stops and asks.
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.names import fold
-from fedsap_app.data.formats.files import RAW_SUFFIXES
-from fedsap_app.data.sources.columns import guess_template
+from fedsap_app.config.keys import Columns
+from fedsap_app.data.formats.files import RAW_SUFFIXES, split_name
+from fedsap_app.data.sources.columns import (
+    Locator,
+    guess_columns,
+    guess_template,
+    image_column,
+    split_of,
+)
 from fedsap_app.data.sources.entries import Listing
-from fedsap_app.data.sources.manifest import Unclear
-from fedsap_app.data.sources.masks import look_like_masks, names_masks, stem_of, words_of
-from fedsap_app.data.sources.mentions import Mention, OtherFiles
-from fedsap_app.data.sources.tables import MAX_BYTES, Table, read_sidecars
+from fedsap_app.data.sources.manifest import Unclear, open_table
+from fedsap_app.data.sources.masks import (
+    look_like_masks,
+    names_masks,
+    original_of,
+    stem_of,
+    words_of,
+)
+from fedsap_app.data.sources.tables import MAX_BYTES, TABLE_SUFFIXES, Table, read_sidecars
 from fedsap_app.data.table import SPLIT_WORDS
 
+MOST_FILES = 60  # That are looked into, apart from those that pair with an image.
+TEXTS = (*TABLE_SUFFIXES, ".xml", ".yaml", ".yml", ".dat", ".data", ".tab", ".labels", ".ann")
+CHECKSUMS = re.compile("md5|sha\\d|checksum", re.IGNORECASE)
 WRITE_A_TABLE = "Write a table with the columns path and label, and name it in data.labels."
 # Cameras, editors and maps keep these beside an image. They say nothing of its class.
 COMPANIONS = {*RAW_SUFFIXES, ".xmp", ".aae", ".thm", ".mov", ".pp3", ".dop", ".md5", ".sha256"}
+
+
+@dataclass(frozen=True)
+class Mention:
+    """A table, and the images that it names."""
+
+    table: Table
+    locator: Locator
+
+    @cached_property
+    def image(self) -> int | None:
+        return image_column(self.table, self.locator)
+
+    @cached_property
+    def roles(self) -> dict[str, list[int]]:
+        return guess_columns(self.table, self.image)
+
+    @cached_property
+    def rows(self) -> dict[Path, list[str]]:
+        if self.image is None:
+            return {}
+        folder = self.table.path.parent
+        split = split_of([self.table.path.stem])
+        found = ((self.locator.find(r[self.image], folder, split), r) for _, r in self.table.rows)
+        return {images[0]: row for images, row in found if len(images) == 1}
+
+
+class OtherFiles:
+    """The files of a source that are no images."""
+
+    def __init__(self, locator: Locator) -> None:
+        self.locator = locator
+        self.faults: dict[Path, str] = {}  # Why a file that was tried is no table.
+        self._mentions: dict[Path, Mention | None] = {}
+
+    @cached_property
+    def paired(self) -> dict[str, dict[Path, Path]]:
+        """By their ending: for each image, the file of its name, beside it or in another folder."""
+        others = self.locator.tree.others
+        by_stem = defaultdict(list)
+        for image in self.locator.images if others else ():
+            by_stem[stem_of(image)].append(image)
+        found: dict[str, dict[Path, Path]] = defaultdict(dict)
+        for path in others:
+            stem = split_name(path.stem)[0]
+            if images := by_stem.get(stem) or by_stem.get(original_of(stem)):
+                nearest = max(images, key=lambda image: _nearness(image, path))
+                found[path.suffix.lower()][nearest] = path
+        return found
+
+    @cached_property
+    def files(self) -> list[Path]:
+        """Those that may be tables, the likelier first."""
+        paired = {path for each in self.paired.values() if len(each) > 1 for path in each.values()}
+        texts = (path for path in self.locator.tree.others if path.suffix.lower() in TEXTS)
+        paths = [path for path in texts if not (path in paired or CHECKSUMS.search(path.name))]
+        paths.sort(key=lambda p: (p.stem != "metadata", len(p.parts), "train" not in p.name))
+        return paths[:MOST_FILES]
+
+    def mentions(self, among: Sequence[Path] | None = None) -> list[Mention]:
+        """One for each of the files that can be read as a table."""
+        for path in (paths := self.files if among is None else among):
+            if path not in self._mentions:
+                self._mentions[path] = self._mention(path)
+        return [mention for path in paths if (mention := self._mentions[path])]
+
+    def _mention(self, path: Path) -> Mention | None:
+        try:
+            table = open_table(path, Columns())
+        except (InputError, OSError) as error:
+            self.faults[path] = str(error)
+            return None
+        is_corrections = table.header == ["path", "sha256", "label"]
+        return None if is_corrections else Mention(table, self.locator)
+
+
+def _nearness(image: Path, other: Path) -> tuple[int, int]:
+    shared = set(image.parts[:-1]) & set(other.parts[:-1])
+    return len(shared), -len(image.parts)
+
+
 COMPANIONS |= {".tfw", ".jgw", ".pgw", ".wld", ".prj", ".ovr"}
 ARRAYS = (".mat", ".npy", ".npz", ".h5", ".hdf5", ".pkl", ".pickle", ".pt", ".pth", ".rds", ".bin")
 ABOUT_LABELS = re.compile(r"label|anno|target|truth|class|\bgt\b|\by\b")
@@ -89,7 +187,8 @@ def _words_name_folders(
     words: Mapping[Path, set[bytes]], telling: set[bytes], labels: Labels
 ) -> bool:
     """Whether most classes have a word that is in their own files and in few others."""
-    sizes, totals = Counter(labels[image] for image in words), Counter[bytes]()
+    sizes = Counter(labels[image] for image in words)
+    totals = Counter[bytes]()
     counts: dict[str, Counter[bytes]] = defaultdict(Counter)
     for image, own in words.items():
         counts[labels[image]].update(own & telling)
@@ -103,7 +202,8 @@ def _words_name_folders(
 
 
 def _about_paired(others: OtherFiles, ending: str, remedy: str) -> InputError:
-    paired, root = others.paired[ending], others.locator.root
+    paired = others.paired[ending]
+    root = others.locator.root
     image, example = next(iter(paired.items()))
     text = (
         f"In {root}, {len(paired)} *{ending} files pair with the images, as "
@@ -125,9 +225,11 @@ def _about_paired(others: OtherFiles, ending: str, remedy: str) -> InputError:
 
 def _check_tables(found: Listing, others: OtherFiles, labels: Labels, remedy: str) -> Listing:
     """Stop if a table may label the images otherwise than their folders do."""
-    images, rivals = others.locator.images, []
+    images = others.locator.images
+    rivals = []
     for mention in others.mentions():
-        table, choices = mention.table, _label_columns(mention)
+        table = mention.table
+        choices = _label_columns(mention)
         if not choices:
             continue
         if _is_rival(mention, choices, labels, found.has_classes):
@@ -164,7 +266,8 @@ def _is_few(table: Table, columns: list[int]) -> bool:
 def _is_rival(
     mention: Mention, choices: list[list[int]], labels: Labels, has_classes: bool
 ) -> bool:
-    table, locator = mention.table, mention.locator
+    table = mention.table
+    locator = mention.locator
     if mention.image is not None:
         return not (has_classes and any(_agree(mention, each, labels) for each in choices))
     has_a_row_each = len(table.rows) == len(locator.images) > 9 and table.has_titles
@@ -209,7 +312,8 @@ def _check_paired_folders(labels: Labels, remedy: str) -> None:
     first_with: dict[frozenset[str], dict[str, Path]] = {}
     for own in list(folders.values())[:MOST_FOLDERS]:
         first = first_with.setdefault(frozenset(own), own)
-        one, other = min(own.values()), min(first.values())
+        one = min(own.values())
+        other = min(first.values())
         if len(own) < FEWEST_MIRRORED or labels[one] == labels[other]:
             continue
         pairs = [(own[stem], first[stem]) for stem in own]

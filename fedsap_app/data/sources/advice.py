@@ -12,13 +12,13 @@ from fedsap_app.common.names import natural_order
 from fedsap_app.config.keys import DataSettings, Description
 from fedsap_app.config.loading import load_settings
 from fedsap_app.data.names import class_key, group_key, site_key
+from fedsap_app.data.sources.accounting import Mention
 from fedsap_app.data.sources.classes import SeveralLabels
 from fedsap_app.data.sources.columns import guess_template
 from fedsap_app.data.sources.entries import Listing
 from fedsap_app.data.sources.listings import Reading, RivalLists
 from fedsap_app.data.sources.manifest import Unclear
-from fedsap_app.data.sources.mentions import Mention
-from fedsap_app.data.sources.patterns import pattern_for_groups, proposed_patterns
+from fedsap_app.data.sources.paths import pattern_for_groups, proposed_patterns
 from fedsap_app.data.sources.tables import Table
 
 TRIED_ROWS, MOST_PATTERNS, MOST_CANDIDATES = 5000, 4, 20
@@ -61,8 +61,10 @@ def about_groups(reading: Reading, names: Mapping[Path, str]) -> str:
 
 
 def _about_tables(reading: Reading, tables: Sequence[Table]) -> str:
-    table, locator = tables[0], reading.locator
-    roles, header = Mention(table, locator).roles, table.header
+    table = tables[0]
+    locator = reading.locator
+    roles = Mention(table, locator).roles
+    header = table.header
     text = f"Its columns are {listing(filter(None, header), 40)}."
     if not (path := header[roles["path"][0]] if roles["path"] else guess_template(table, locator)):
         return (
@@ -117,7 +119,8 @@ def _offer(reading: Reading, changes: Changes, lead: str = "Try") -> str:
     data = reading.data.model_copy(
         update={"match_case": reading.data.match_case or "match-case" in changes}
     )
-    classes, entries = _classes(found, data), found.entries
+    classes = _classes(found, data)
+    entries = found.entries
     written = {name for entry in entries for name in entry.class_names}
     if len(written) > len(classes) and not data.match_case and {len(n) for n in written} == {1}:
         return _offer(reading, {**changes, "match-case": "true"}, lead)  # They are letters.

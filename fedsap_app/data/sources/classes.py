@@ -13,10 +13,9 @@ from typing import Any, NamedTuple
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.names import fold
 from fedsap_app.config.keys import DataSettings
-from fedsap_app.data.marks import label_of_column
 from fedsap_app.data.names import group_key, whole_number
 from fedsap_app.data.sources.tables import EMPTY_LIST, SEVERAL, Table, read_text
-from fedsap_app.data.table import UNLABELLED_WORDS
+from fedsap_app.data.table import UNLABELLED_WORDS, label_of_column
 
 HEADER = re.compile(r"((class|label|category|name|id|index|number)s?[\W_]*)+", re.IGNORECASE)
 ONE_HOT = {"1": True, "1.0": True, "1,0": True, "true": True, "yes": True, "x": True}
@@ -108,7 +107,8 @@ def _listed(data: DataSettings) -> set[str]:
 def _marked(table: Table, line: int, cells: list[str], columns: Sequence[int]) -> Labels:
     marked = [table.header[n] for n in columns if _mark(table, line, n, cells[n])]
     unsure = [f"{table.header[n]}: not known" for n in columns if _word(cells[n]) in UNCERTAIN]
-    is_one, names = len(marked) < 2 and not unsure, (*marked, *unsure)
+    is_one = len(marked) < 2 and not unsure
+    names = (*marked, *unsure)
     return Labels(label_of_column(", ".join(names)), None if is_one else names)
 
 
@@ -131,7 +131,8 @@ def _mark(table: Table, line: int, column: int, cell: str) -> bool | None:
 
 
 def _marks(table: Table, columns: Sequence[int]) -> list[Labels]:
-    rows, names = [], {n: label_of_column(table.header[n]) for n in columns}
+    rows = []
+    names = {n: label_of_column(table.header[n]) for n in columns}
     for line, cells in table.rows:
         marks = {name: _mark(table, line, n, cells[n]) for n, name in names.items()}
         present, absent = ([n for n in marks if marks[n] is side] for side in (True, False))
@@ -146,8 +147,10 @@ def _marks(table: Table, columns: Sequence[int]) -> list[Labels]:
 
 def _lists(table: Table, column: int, data: DataSettings, names: dict[str, str]) -> list[Labels]:
     """From a column whose cells list the labels that are present."""
-    cells, whole = read_names(table, column, "label", data.classes), _listed(data)
-    items, rows = _items(set(cells), whole), []
+    cells = read_names(table, column, "label", data.classes)
+    whole = _listed(data)
+    items = _items(set(cells), whole)
+    rows = []
     for (line, _), cell in zip(table.rows, cells, strict=True):
         present = [name for name in items[cell] if fold(name) not in NONE_OF_THEM - whole]
         if names:
@@ -163,7 +166,8 @@ def _lists(table: Table, column: int, data: DataSettings, names: dict[str, str])
 
 def _items(cells: set[str], whole: set[str]) -> dict[str, list[str]]:
     """The labels that each cell lists. Those in `whole` are never taken apart."""
-    has_bars, items = any(SEVERAL in cell for cell in cells), {}
+    has_bars = any(SEVERAL in cell for cell in cells)
+    items = {}
     for cell in cells:
         parts = [part.strip(" '\"[]") for part in re.split(r"\|" if has_bars else "[,;]", cell)]
         items[cell] = [cell] if fold(cell) in whole else list(filter(None, parts))

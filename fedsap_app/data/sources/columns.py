@@ -46,7 +46,9 @@ NEED_AN_IDENTIFIER = {"pat", "pt", "eye", "volume", "scan", "lesion", "biopsy", 
 
 class Locator:
     def __init__(self, root: Path, exclude: Sequence[str] = (), tree: Tree | None = None) -> None:
-        self.root, self.exclude, self._tree = root, exclude, tree
+        self.root = root
+        self.exclude = exclude
+        self._tree = tree
         self._indexes: dict[bool, dict[Key, list[Path]]] = {}
 
     @cached_property
@@ -144,7 +146,8 @@ def _same_format(first: str, second: str) -> bool:
 
 def image_column(table: Table, locator: Locator) -> int | None:
     """The column of which most cells name images. Row numbers can too, so a name counts more."""
-    rows, folder = table.rows[:: len(table.rows) // SAMPLED_ROWS + 1], table.path.parent
+    rows = table.rows[:: len(table.rows) // SAMPLED_ROWS + 1]
+    folder = table.path.parent
 
     def merit(column: int) -> tuple[bool, bool, int]:
         cells = {row[column] for _, row in rows} - {""}

@@ -117,7 +117,9 @@ def walk(root: Path, exclude: Sequence[str] = ()) -> Tree:
         except OSError as error:
             tree.others[folder] = str(error.strerror)
             return
-        images, empty, is_cut = len(tree.images), len(tree.empty), False
+        images = len(tree.images)
+        empty = len(tree.empty)
+        is_cut = False
         for child in children:
             path = folder / child.name
             if child.name.startswith(".") or child.name.lower() in CLUTTER:

@@ -12,17 +12,15 @@ from pathlib import Path
 from fedsap_app.common.errors import InputError, listing
 from fedsap_app.common.names import fold
 from fedsap_app.config.keys import Columns, DataSettings
-from fedsap_app.config.layout import NAMED
+from fedsap_app.config.section import NAMED
 from fedsap_app.data.names import spelling
-from fedsap_app.data.sources.accounting import account_for_files
+from fedsap_app.data.sources.accounting import Mention, OtherFiles, account_for_files
 from fedsap_app.data.sources.classes import beside
 from fedsap_app.data.sources.columns import Locator, with_groups
 from fedsap_app.data.sources.entries import Entry, Listing
-from fedsap_app.data.sources.folders import read_tree
 from fedsap_app.data.sources.manifest import ONE_HOT_TABLE, USUAL, Manifest, open_table
 from fedsap_app.data.sources.masks import without_structure, words_of
-from fedsap_app.data.sources.mentions import Mention, OtherFiles
-from fedsap_app.data.sources.patterns import read_by_pattern
+from fedsap_app.data.sources.paths import read_by_pattern, read_tree
 from fedsap_app.data.sources.tables import Table, read_sidecars
 from fedsap_app.data.table import SPLIT_WORDS, TEST, TRAIN, UNLABELLED_WORDS, VALIDATION
 
@@ -78,7 +76,8 @@ def _combined(given: dict[Path, Splits]) -> Splits:
 
 def _splits_in(mention: Mention, others: OtherFiles) -> Splits:
     """By a column of splits, by the file's name, or by 1 for training in `train_test_split`."""
-    table, named = mention.table, splits_named(mention.table.path)
+    table = mention.table
+    named = splits_named(mention.table.path)
     if columns := mention.roles["split"]:
         cells = {image: fold(row[columns[0]]) for image, row in mention.rows.items()}
         if mention.image is None and len(table.header) == 2:
@@ -133,7 +132,8 @@ class Reading:
         return _with_unlabelled(found, self.data)
 
     def _from_source_table(self) -> Listing:
-        source, data = self.source, self.data
+        source = self.source
+        data = self.data
         if data.labels:
             raise InputError(f"With data.labels, data.source is the images' folder, not {source}.")
         from_folders = source.suffix.lower() not in (".csv", ".tsv")
@@ -141,7 +141,8 @@ class Reading:
         return self._by_pattern(manifest.read())
 
     def _from_folder(self) -> Listing:
-        data, tables = self.data, [table for table in self._named if not _is_split_list(table)]
+        data = self.data
+        tables = [table for table in self._named if not _is_split_list(table)]
         if not tables and data.layout == "auto":
             tables = self._conventional()
         if tables:
@@ -213,7 +214,9 @@ class Reading:
 
     def _conventional(self) -> list[Table]:
         """The tables that need no setting, unless they turn out to hold captions or the like."""
-        tree, columns, tables = self.locator.tree, self.data.columns, list[Table]()
+        tree = self.locator.tree
+        columns = self.data.columns
+        tables = list[Table]()
         for path in (path for path in tree.others if path.name.lower() in CONVENTIONS):
             try:
                 tables.append(self._open(path))
@@ -229,11 +232,13 @@ class Reading:
         ]
 
     def _from_tables(self, tables: list[Table]) -> Listing:
-        data, locator = self.data, self.locator
+        data = self.data
+        locator = self.locator
         each = [Manifest(table, data, locator).read(is_alone=len(tables) == 1) for table in tables]
         if not any(found.entries for found in each):
             Manifest(tables[0], data, locator).read()  # Says why.
-        entries, how = [entry for found in each for entry in found.entries], each[0].layout
+        entries = [entry for found in each for entry in found.entries]
+        how = each[0].layout
         if len(each) > 1:
             how += f" So too {len(each) - 1} more of its kind."
         if sites := _sites_of(tables, each, locator):

@@ -8,7 +8,6 @@ from pathlib import Path
 from fedsap_app.common.errors import InputError, listing, suggest
 from fedsap_app.common.names import fold
 from fedsap_app.config.keys import Columns, DataSettings
-from fedsap_app.data.marks import label_of_column
 from fedsap_app.data.names import whole_number
 from fedsap_app.data.sources.classes import (
     Labels,
@@ -25,7 +24,7 @@ from fedsap_app.data.sources.columns import (
 )
 from fedsap_app.data.sources.entries import Entry, Listing, matching
 from fedsap_app.data.sources.tables import IMAGE_NAME, Table, read_table
-from fedsap_app.data.table import SPLIT_WORDS, TEST, TRAIN, UNLABELLED_WORDS
+from fedsap_app.data.table import SPLIT_WORDS, TEST, TRAIN, UNLABELLED_WORDS, label_of_column
 
 USUAL = {"path": ("path", "file_name", "filename"), "label": ("label", "labels")}
 USUAL |= {role: (role,) for role in ("site", "group", "split")}
@@ -79,8 +78,10 @@ class Manifest:
     def read(self, is_alone: bool = True) -> Listing:
         """One of several tables may label nothing, and its name may give its split."""
         table = self.table
-        path_of, label_columns = self._path_reader(), self._label_columns()
-        self.roles, self.is_alone = self._roles(label_columns), is_alone
+        path_of = self._path_reader()
+        label_columns = self._label_columns()
+        self.roles = self._roles(label_columns)
+        self.is_alone = is_alone
         self.skipped: list[str] = []
         rows = self._rows(path_of, label_columns)
         bare = {row.site for row in rows} - {row.site for row in rows if row.labels.text}

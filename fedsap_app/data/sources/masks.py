@@ -173,13 +173,15 @@ def _mask_folders(
         own = set(map(original_of, stems.get(folder, ())))
         return 2 * len(own & stems.get(other, {}).keys()) > len(own)
 
-    sure, doubtful = set(), []
+    sure = set()
+    doubtful = []
     for parent, names in children_of(stems).items():
         suspects = set(filter(names_masks, names))
         others = names - suspects
         is_arranged = bool(others) and all(map(_holds_originals, others))
         for name in sorted(suspects):
-            folder, words = (*parent, name), words_of(name)
+            folder = (*parent, name)
+            words = words_of(name)
             is_odd = len(words) == sum(words[0] in words_of(sibling) for sibling in names) == 1
             if is_arranged or SURELY_MASKS.fullmatch("".join(words)) or mirrors(folder, parent):
                 sure.add(folder)
@@ -209,7 +211,8 @@ def _namesakes(stems: dict[str, list[Path]]) -> list[tuple[tuple[str, str], Pair
 
 def look_like_masks(pairs: Sequence[Pair]) -> bool:
     """Whether the first images have few values, and the second ones have their size and many."""
-    sample, misses = pairs[:: len(pairs) // SAMPLED_PAIRS + 1], 0
+    sample = pairs[:: len(pairs) // SAMPLED_PAIRS + 1]
+    misses = 0
     for mask, image in sample:
         size, is_plain = _size_and_plainness(mask)
         misses += not is_plain or _size_and_plainness(image) != (size, False)

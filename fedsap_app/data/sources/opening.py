@@ -10,41 +10,89 @@ import numpy as np
 
 from fedsap_app.common.errors import InputError, listing
 from fedsap_app.common.files import file_digest
+from fedsap_app.common.names import csv_text, fold
 from fedsap_app.config.keys import DataSettings, Description
 from fedsap_app.data.cache import IN_USE_SECONDS, cache_limit_gb, prune_cache
 from fedsap_app.data.formats.files import REMEDY_FOR
 from fedsap_app.data.names import idle_aliases, spelling
-from fedsap_app.data.sources import arrays, hub
+from fedsap_app.data.sources import arrays
 from fedsap_app.data.sources.advice import about_groups, about_paths, list_files
-from fedsap_app.data.sources.classes import SeveralLabels
-from fedsap_app.data.sources.corrections import corrected
-from fedsap_app.data.sources.entries import holds_images
+from fedsap_app.data.sources.classes import SeveralLabels, beside
+from fedsap_app.data.sources.entries import Entry, Listing, holds_images
 from fedsap_app.data.sources.listings import Reading
 from fedsap_app.data.sources.store import is_whole, read_index, stored
-from fedsap_app.data.sources.tables import TABLE_SUFFIXES
-from fedsap_app.data.sources.tabulating import MayBeGroups, table_of_source
-from fedsap_app.data.table import NO_LABEL, ImageTable
+from fedsap_app.data.sources.tables import SEVERAL, TABLE_SUFFIXES, read_table
+from fedsap_app.data.sources.tabulating import MayBeGroups, OpenedFiles, table_of_source
+from fedsap_app.data.table import NO_LABEL, ImageTable, file_and_frame
 
+COLUMNS = ("sha256", "label")
 BUILT_IN = "digits"
 IN_SITE_YAML = "\nA site gives such settings in its site.yaml, as in `layout: '{label}/{group}'`."
 
 
+def corrected(found: Listing, data: DataSettings, root: Path) -> Listing:
+    """A file is known by its content, so it may have moved. A later correction wins."""
+    if not (paths := [beside(name, root, "data.corrections") for name in data.corrections]):
+        return found
+    labels = {digest: label for path in paths for digest, label in _read(path).items()}
+    images = OpenedFiles.of(found.entries, data.channels)
+    digests = {
+        e: file_and_frame(ref)[0] for e, ref in zip(images.entries, images.refs, strict=True)
+    }
+    changes = {entry: labels[digest] for entry, digest in digests.items() if digest in labels}
+    entries = [
+        _relabelled(entry, changes[entry], data) if entry in changes else entry
+        for entry in found.entries
+        if changes.get(entry) != ""
+    ]
+    dropped = len(found.entries) - len(entries)
+    how = f"Corrections change {len(changes) - dropped} labels, and leave out {dropped} images."
+    found = replace(found, entries=entries).using(how, *paths)
+    if unused := len(labels.keys() - set(digests.values())):
+        return found.noting(
+            f"{unused} corrections in {listing(map(str, paths))} fit no image here."
+        )
+    return found
+
+
+def _read(path: Path) -> dict[str, str]:
+    table = read_table(path, COLUMNS)
+    digest, label = map(table.column, COLUMNS)
+    if digest is None or label is None:
+        raise InputError(
+            f"data.corrections: {path} needs the columns sha256 and label. Save it from the page "
+            "that `fedsap review --html` writes."
+        )
+    cells = {row[digest].lower(): row[label] for _, row in table.rows}
+    return {key: text[1:] if csv_text(text[1:]) == text else text for key, text in cells.items()}
+
+
+def _relabelled(entry: Entry, label: str, data: DataSettings) -> Entry:
+    if not data.is_multi_label:
+        return replace(entry, label=label)
+    present = () if label == "none" else tuple(label.split(SEVERAL))
+    rest = tuple(name for name in entry.class_names if fold(name) not in map(fold, present))
+    return replace(
+        entry, label=label, present=present, absent=None if entry.absent is None else rest
+    )
+
+
 def absolute_source(source: str) -> str:
     """`source` in a form that means the same from any working directory."""
-    if source == BUILT_IN or hub.hub_id(source):
+    if source == BUILT_IN or arrays.hub_id(source):
         return source
     return str(Path(source).expanduser().resolve())
 
 
 def namesake_warning(source: str) -> list[str]:
     """A name means the built-in or Hub set even where a folder is called the same."""
-    if (source == BUILT_IN or hub.hub_id(source)) and Path(source).exists():
+    if (source == BUILT_IN or arrays.hub_id(source)) and Path(source).exists():
         return [f"data.source={source} is the standard data set. For your folder, write ./{source}"]
     return []
 
 
 def check_exists(source: str) -> None:
-    if source != BUILT_IN and not hub.hub_id(source):
+    if source != BUILT_IN and not arrays.hub_id(source):
         path = Path(absolute_source(source))
         if not path.exists():
             raise InputError(f"data.source: there is no {path}. {_nearest(path)}")
@@ -55,8 +103,10 @@ def open_source(data: DataSettings, one_site: bool = False) -> ImageTable:
     prune_cache(cache_limit_gb(), IN_USE_SECONDS)
     if data.source == BUILT_IN:
         return _from_arrays(BUILT_IN, BUILT_IN, arrays.read_digits, data)
-    if repository := hub.hub_id(data.source):
-        return _from_arrays(_digest(repository), repository, lambda: hub.read_hub(repository), data)
+    if repository := arrays.hub_id(data.source):
+        return _from_arrays(
+            _digest(repository), repository, lambda: arrays.read_hub(repository), data
+        )
     path = Path(absolute_source(data.source))
     check_exists(data.source)
     if not data.labels and (found := _array_files(path)):
@@ -77,7 +127,9 @@ def open_source(data: DataSettings, one_site: bool = False) -> ImageTable:
 
 
 def _from_files(reading: Reading, one_site: bool) -> ImageTable:
-    path, data, listed = reading.source, reading.data, list_files(reading)
+    path = reading.source
+    data = reading.data
+    listed = list_files(reading)
     where = IN_SITE_YAML if one_site else ""
     if listed.doubt:
         raise InputError(listed.doubt + about_paths(reading) + where)
@@ -128,7 +180,7 @@ def _array_folder(path: Path) -> tuple[Sequence[Path], Callable[[], arrays.Conte
     if holds_images(path):
         return None
     if parquet := sorted([*path.glob("*.parquet"), *path.glob("data/*.parquet")]):
-        return parquet, lambda: hub.read_hub(str(path))
+        return parquet, lambda: arrays.read_hub(str(path))
     beside = [f for folder in (path, path / "train", path / "test") for f in folder.glob("*")]
     if leaf := sorted(f for f in beside if f.suffix == ".json" and _is_leaf(f)):
         return leaf, lambda: arrays.read_leaf(leaf)
@@ -177,7 +229,7 @@ def _nearest(path: Path) -> str:
     siblings = [child.name for child in path.parent.glob("*")]
     if near := get_close_matches(path.name, siblings, n=1):
         return f"Did you mean {path.with_name(near[0])}?"
-    names = [BUILT_IN, *hub.NAMES]
+    names = [BUILT_IN, *arrays.NAMES]
     if near := get_close_matches(path.name.lower(), names, n=1):
         return f"Did you mean {near[0]}?"
-    return f"Give a path, {hub.PREFIX}OWNER/NAME for the Hub, or one of {', '.join(names)}."
+    return f"Give a path, {arrays.PREFIX}OWNER/NAME for the Hub, or one of {', '.join(names)}."

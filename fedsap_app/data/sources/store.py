@@ -17,11 +17,21 @@ from pydantic import TypeAdapter
 from fedsap_app.common.errors import InputError, listing
 from fedsap_app.common.files import file_digest, private_folder, replacing
 from fedsap_app.data.cache import cache_root, mark_used
-from fedsap_app.data.copies import thumbnail
-from fedsap_app.data.groups import copy_sets
-from fedsap_app.data.marks import ABSENT, NOT_KNOWN, PRESENT, rarest_labels
+from fedsap_app.data.groups import copy_sets, thumbnail
 from fedsap_app.data.sources.arrays import Contents, Part, as_pixels, channels_last
-from fedsap_app.data.table import NO_LABEL, SPLITS, TEST, UNLABELLED, ImageTable, Indices, Pixels
+from fedsap_app.data.table import (
+    ABSENT,
+    NO_LABEL,
+    NOT_KNOWN,
+    PRESENT,
+    SPLITS,
+    TEST,
+    UNLABELLED,
+    ImageTable,
+    Indices,
+    Pixels,
+    rarest_labels,
+)
 from fedsap_app.data.window import FLAT, Range, Rendering, to_8_bits, value_range
 
 SAMPLED_IMAGES = 2000
@@ -33,7 +43,8 @@ def stored(key: str, origin: str, read: Callable[[], Contents], window: Range | 
     store = cache_root() / "arrays" / f"{key}.npy"
     if (index := read_index(store)) is None:
         index = _decode_into(store, origin, read, window)
-    facts, rows = json.loads(str(index["facts"])), np.arange(len(index["labels"]))
+    facts = json.loads(str(index["facts"]))
+    rows = np.arange(len(index["labels"]))
     # A published set has its official test images, and no turned copies among them.
     copies = _copies(store, turned=TEST not in index["splits"])
     return ImageTable(
@@ -191,7 +202,8 @@ def _columns(parts: list[Part], names: Sequence[str] | None) -> dict[str, np.nda
             )
     given = _named([part.labels.ravel() for part in parts if part.split != UNLABELLED], names)
     splits = np.concatenate([np.full(len(part.images), part.split) for part in parts])
-    labels, places = np.full(len(splits), NO_LABEL), np.zeros(len(splits), np.intp)
+    labels = np.full(len(splits), NO_LABEL)
+    places = np.zeros(len(splits), np.intp)
     classes, labels[splits != UNLABELLED] = np.unique(given.astype(str), return_inverse=True)
     for split in np.unique(splits):
         places[splits == split] = np.arange((splits == split).sum())

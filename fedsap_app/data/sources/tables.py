@@ -61,7 +61,8 @@ def _of_mapping(content: Record, is_image: Callable[[str], bool]) -> list[Record
 
 
 def _coco(content: Record) -> list[Record]:
-    names, labels = {kind["id"]: kind["name"] for kind in content["categories"]}, defaultdict(set)
+    names = {kind["id"]: kind["name"] for kind in content["categories"]}
+    labels = defaultdict(set)
     for note in content["annotations"]:
         labels[note["image_id"]].add(names[note["category_id"]])
     return [image | {"label": sorted(labels[image["id"]])} for image in content["images"]]
@@ -159,7 +160,8 @@ def _parquet(path: Path) -> tuple[list[str] | None, list[Row]]:
         raise InputError(f"Cannot read {path}: {error} Copy it again.") from None
     for name, feature in described.get("info", {}).get("features", {}).items():
         if name in header and isinstance(feature, dict) and "names" in feature:
-            names, at = dict(enumerate(feature["names"])) | {-1: "unlabelled"}, header.index(name)
+            names = dict(enumerate(feature["names"])) | {-1: "unlabelled"}
+            at = header.index(name)
             columns[at] = [names.get(number) for number in columns[at]]
     return header, [(n, list(map(_text, row))) for n, row in enumerate(zip(*columns), 1)]  # noqa: B905
 

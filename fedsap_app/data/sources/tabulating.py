@@ -1,31 +1,171 @@
-"""From a source's listed files to its `ImageTable`. Every name is normalised here, once."""
+"""Opening a source's listed files, and making its `ImageTable`. Names are normalised here, once."""
 
+import json
+import os
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from fedsap_app.common.errors import InputError, listing
+from fedsap_app.common.files import file_digest
+from fedsap_app.common.machine import count_cores
 from fedsap_app.common.names import fold, tidy
 from fedsap_app.config.keys import DataSettings
-from fedsap_app.data.formats.files import NO_IMAGE
-from fedsap_app.data.groups import copy_sets, join_groups, sites_count_for_themselves, units_of
-from fedsap_app.data.marks import (
+from fedsap_app.data.cache import BlobCache
+from fedsap_app.data.formats.files import NO_IMAGE, UnreadableImage
+from fedsap_app.data.groups import (
+    SIDE,
+    copy_sets,
+    join_groups,
+    sites_count_for_themselves,
+    units_of,
+)
+from fedsap_app.data.name_groups import find_name_groups
+from fedsap_app.data.names import (
+    class_key,
+    group_key,
+    idle_aliases,
+    site_key,
+    spelling,
+    whole_number,
+)
+from fedsap_app.data.pixels import Probe, probe
+from fedsap_app.data.sources.entries import Entry, Listing
+from fedsap_app.data.table import (
     ABSENT,
+    NO_LABEL,
     NOT_KNOWN,
     PRESENT,
+    TRAIN,
+    UNLABELLED,
+    ImageTable,
+    Indices,
     Marks,
+    Pixels,
+    file_and_frame,
+    frame_ref,
     rarest_labels,
     with_the_rest_absent,
 )
-from fedsap_app.data.name_groups import find_name_groups
-from fedsap_app.data.names import class_key, idle_aliases, site_key, spelling, whole_number
-from fedsap_app.data.sources.entries import Entry, Listing
-from fedsap_app.data.sources.opened_files import OpenedFiles
-from fedsap_app.data.table import NO_LABEL, TRAIN, UNLABELLED, ImageTable, file_and_frame
 from fedsap_app.data.window import FLAT, Rendering, as_text, levels
+
+SMALL_FILE = 8000  # Bytes. Over smaller files, threads only get in one another's way.
+Checked = tuple[str, list[Probe]] | str  # The file's digest and its frames, or else its fault.
+
+
+@dataclass(frozen=True)
+class OpenedFiles:
+    """The lists have an item for each frame of each readable file."""
+
+    entries: list[Entry]
+    refs: list[str]
+    probes: list[Probe]
+    unreadable: dict[Entry, str]
+
+    @classmethod
+    def of(cls, entries: Sequence[Entry], channels: tuple[int, ...]) -> "OpenedFiles":
+        """Ordered by content, so that names and locations have no effect on training."""
+        checked = list(zip(entries, _check_files([e.path for e in entries], channels), strict=True))
+        files = [(*result, entry) for entry, result in checked if not isinstance(result, str)]
+        found = cls([], [], [], {e: fault for e, fault in checked if isinstance(fault, str)})
+        for digest, probes, entry in sorted(files, key=lambda file: (file[0], file[2].path)):
+            frames = range(len(probes)) if len(probes) > 1 else [None]
+            found.refs.extend(frame_ref(digest, frame) for frame in frames)
+            found.entries.extend([entry] * len(probes))
+            found.probes.extend(probes)
+        return found
+
+    def thumbnails(self, rows: Indices) -> Pixels:
+        joined = b"".join(self.probes[row].thumbnail for row in rows)
+        return np.frombuffer(joined, np.uint8).reshape(-1, SIDE, SIDE)
+
+    def looks(self, rows: Indices) -> list[np.ndarray]:
+        """Three descriptions of each of those rows: its tint, its light and its coarse shape."""
+        grey = self.thumbnails(rows).astype(np.float32)
+        colours = np.array([self.probes[row].colour for row in rows]) + 1
+        tint = colours / colours.sum(1, keepdims=True)
+        light = np.quantile(grey, (0.25, 0.5, 0.75, 0.95), axis=(1, 2)).T
+        both = np.hstack([tint, light])
+        shape = grey.reshape(-1, 8, SIDE // 8, 8, SIDE // 8).mean((2, 4)).reshape(-1, 64)
+        return [tint, both / both.std(0).clip(1e-6), shape]
+
+    def group_names(self) -> tuple[list[str], list[str]]:
+        """Each row's group, if its source or its file names one, and any notes.
+
+        A DICOM file's patient is its group, unless anonymising gave a whole site one id. Failing
+        that, the frames of one file are a group.
+        """
+        patients = defaultdict(set)
+        for entry, each in zip(self.entries, self.probes, strict=True):
+            if each.patient and not entry.group:
+                patients[entry.site].add(each.patient)
+        same = {site for site, ids in patients.items() if len(ids) == 1}
+        names = []
+        for entry, each, ref in zip(self.entries, self.probes, self.refs, strict=True):
+            digest, frame = file_and_frame(ref)
+            patient = "" if entry.site in same else each.patient
+            names.append(
+                group_key(entry.group) or patient or ("" if frame is None else digest[:16])
+            )
+        where = f" at {listing(sorted(same))}" if any(same) else ""
+        note = f"All DICOM files{where} have one patient id, so no patient is kept to one split."
+        return names, [note] if same else []
+
+
+def _check_files(paths: Sequence[Path], channels: tuple[int, ...]) -> list[Checked]:
+    """A file that passed and is unchanged is not opened again."""
+
+    def check(path: Path) -> Checked:
+        try:
+            found = probe(path, channels)
+        except UnreadableImage as error:
+            return error.reason
+        return file_digest(path), found
+
+    cache = BlobCache("checked-pictures", is_optional=True)
+    stamps = [f"{_stamp(path)} {channels}" for path in paths]
+    known: dict[str, Checked] = {stamp: _read(value) for stamp, value in cache.find(stamps)}
+    new = [(stamp, path) for stamp, path in zip(stamps, paths, strict=True) if stamp not in known]
+    with ThreadPoolExecutor(min(count_cores(), 8)) as threads:
+        for start in range(0, len(new), 512):
+            chunk = dict(new[start : start + 512])
+            each = threads.map if _mean_size(chunk.values()) > SMALL_FILE else map
+            checked = dict(zip(chunk, each(check, chunk.values()), strict=True))
+            cache.store({k: _written(*v) for k, v in checked.items() if isinstance(v, tuple)})
+            known |= checked
+    return [known[stamp] for stamp in stamps]
+
+
+def _mean_size(paths: Collection[Path]) -> float:
+    sample = [path.stat().st_size for path in list(paths)[::16] if path.is_file()]
+    return sum(sample) / max(len(sample), 1)
+
+
+def _written(digest: str, frames: list[Probe]) -> bytes:
+    facts = json.dumps([digest, *(frame[:-1] for frame in frames)]).encode()
+    return facts + b"\n" + b"".join(frame.thumbnail for frame in frames)
+
+
+def _read(value: bytes) -> Checked:
+    text, _, thumbnails = value.partition(b"\n")
+    digest, *frames = json.loads(text)
+    starts = range(0, len(thumbnails), SIDE**2)
+    return digest, [
+        Probe._make([*facts, thumbnails[at : at + SIDE**2]])
+        for facts, at in zip(frames, starts, strict=True)
+    ]
+
+
+def _stamp(path: Path) -> str:
+    try:
+        status = path.stat()
+    except OSError:
+        return repr(os.fsencode(path))
+    return f"{os.fsencode(path)!r} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 class MayBeGroups(InputError):
@@ -43,11 +183,13 @@ class MayBeGroups(InputError):
 
 def tabulate(files: OpenedFiles, data: DataSettings, asks: bool = False) -> ImageTable:
     """The table of the readable files. If it `asks`, doubtful groups raise `MayBeGroups`."""
-    entries, refs = files.entries, np.array(files.refs, str)
+    entries = files.entries
+    refs = np.array(files.refs, str)
     classes, position, notes = _classes(entries, data)
     sites = _sites(entries)
     is_labelled = np.array([entry.is_labelled for entry in entries], bool)
-    labels, marks = np.array([position.get(e.label, NO_LABEL) for e in entries], np.intp), None
+    labels = np.array([position.get(e.label, NO_LABEL) for e in entries], np.intp)
+    marks = None
     if data.is_multi_label:
         marks = _marks(entries, sites, position, len(classes))
         is_labelled &= (marks != NOT_KNOWN).any(1)
@@ -84,7 +226,8 @@ def _classes(
     written = defaultdict(set)
     for name, key in keys.items():
         written[key].add(tidy(name))
-    classes, notes = {}, idle_aliases(keys, data)
+    classes = {}
+    notes = idle_aliases(keys, data)
     for key, names in sorted(written.items()):
         spellings = {spelling(name, data) for name in names}
         classes[key] = key if key.isdecimal() and key in spellings else max(spellings)
@@ -147,7 +290,8 @@ def _with_groups_from_names(table: ImageTable, files: OpenedFiles, asks: bool) -
 
 def _with_groups_joined(table: ImageTable) -> ImageTable:
     """One name is one group at every site, unless the sites plainly number their own."""
-    names, sentences = table.group_names, [table.grouping]
+    names = table.group_names
+    sentences = [table.grouping]
     units = units_of(names, table.sites, table.refs)
     if sites_count_for_themselves(names, table.sites, table.labels):
         names = np.where(names == "", "", names + "\n" + table.sites)
@@ -225,7 +369,8 @@ def _lost(listed: Sequence[Entry], files: OpenedFiles) -> Iterator[str]:
 
 
 def _about_pixels(files: OpenedFiles, rendering: Rendering) -> Iterator[str]:
-    spans, strays = defaultdict(list), []
+    spans = defaultdict(list)
+    strays = []
     for entry, each in zip(files.entries, files.probes, strict=True):
         own = None if rendering.is_set else each.own_window
         window = (own or rendering.window) if each.is_deep else None

@@ -12,41 +12,44 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fedsap_app.classifier.drift import keep_reference, one_of_each
-from fedsap_app.classifier.folder import ModelCard, save_encoder, write_model_folder
-from fedsap_app.classifier.training_images import write_image_list
+from fedsap_app.classifier.folder import (
+    ModelCard,
+    save_encoder,
+    write_image_list,
+    write_model_folder,
+)
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.events import ProgressMeter
 from fedsap_app.common.files import write_atomically
 from fedsap_app.common.names import site_label
-from fedsap_app.common.streams import joined, selected
-from fedsap_app.common.tensors import Tensors, prefixed, save_tensors
+from fedsap_app.common.tensors import Tensors, joined, prefixed, save_tensors, selected
 from fedsap_app.data.name_groups import part_that_gives
 from fedsap_app.data.table import TEST, UNLABELLED, VALIDATION, ImageTable
 from fedsap_app.federation.client.real_site import RealSite
 from fedsap_app.federation.client.restored import RestoredClient
 from fedsap_app.federation.client.site import Site
 from fedsap_app.federation.messages import CALL_COUNTS, SCORE_COUNTS
-from fedsap_app.models.embedding import embed, settled
+from fedsap_app.models.front import embed, settled
 from fedsap_app.models.network import Network, parts_inside
 from fedsap_app.prototypes.metrics import confusion
 from fedsap_app.prototypes.parts import Parts
 from fedsap_app.prototypes.rules import Rules
-from fedsap_app.results.counts import histograms, reliability
-from fedsap_app.results.delivery import FittedModel
+from fedsap_app.results.fitted_model import FittedModel, evaluate, evenly_spaced, known_region
 from fedsap_app.results.folder import ANSWERS, OTHERS_SCORES
 from fedsap_app.results.held_out import ThresholdFitter, count_calls, no_calls, with_naming
-from fedsap_app.results.measures import Measures
-from fedsap_app.results.measuring import measure, measure_gain
-from fedsap_app.results.predictions import Predictions
-from fedsap_app.results.scores import Scores
-from fedsap_app.results.scoring import evaluate, evenly_spaced, known_region
-from fedsap_app.training.alone import AloneLearner
-from fedsap_app.training.closed_form import common_classifier
+from fedsap_app.results.measures import Measures, OperatingPoint, Scores
+from fedsap_app.results.predictions import (
+    Predictions,
+    histograms,
+    measure,
+    measure_gain,
+    reliability,
+)
+from fedsap_app.training.closed_form import AloneLearner, common_classifier
 from fedsap_app.training.examples import ClientData
 from fedsap_app.training.learner import Learner
 from fedsap_app.training.patches import with_features
-from fedsap_app.training.tasks.operating_point import OperatingPoint
-from fedsap_app.training.tasks.readout import Readout
+from fedsap_app.training.site_classifier import Readout
 
 Points = dict[int, OperatingPoint]
 STEPS = 4  # Fitting, scoring, comparing and saving.
@@ -58,7 +61,9 @@ class FinalClassifiers:
     """Those of one of the client's learners. `pooled` are all sites' `counts`, if there are any."""
 
     def __init__(self, client: RestoredClient, learner: Learner, pooled: Tensors) -> None:
-        self.client, self.learner, self.pooled = client, learner, pooled
+        self.client = client
+        self.learner = learner
+        self.pooled = pooled
         self.settings = settings = client.site.settings
         self.fitter = ThresholdFitter.of(
             settings.target, settings.data, client.task.classes, learner.data.train
@@ -94,7 +99,8 @@ class FinalClassifiers:
         """In a simulation, a sample of all clients' held-out images."""
         if self.client.site.common is None:
             return None
-        data, parts = self.client.data(self.client.site.common)[0], self.learner.parts
+        data = self.client.data(self.client.site.common)[0]
+        parts = self.learner.parts
         return with_features(data, parts) if parts else data
 
     def _as_given(self, network: Network, rules: Rules) -> FittedModel:
@@ -105,7 +111,9 @@ class FinalClassifiers:
 
     def counts(self) -> Tensors:
         """To be sent: of held-out scores for a target, and of the pooled classifier's answers."""
-        data, unseen, calls = self.data, None, no_calls(len(self.client.task.classes))
+        data = self.data
+        unseen = None
+        calls = no_calls(len(self.client.task.classes))
         if self.fitter.classes and self.unseen:
             is_shaped = parts_inside(self.unseen.network) is not None  # By the training labels.
             held_out = [data.validation] if is_shaped else [data.train, data.validation]
@@ -128,20 +136,24 @@ class FinalClassifiers:
         """With its thresholds."""
         if not self.fitter.classes:
             return model, {}
-        pooled, is_unseen = self.pooled.get(SCORE_COUNTS), model is self.unseen
+        pooled = self.pooled.get(SCORE_COUNTS)
+        is_unseen = model is self.unseen
         points = self._fitter_for(model).points(model.held_out(self.data), pooled, is_unseen)
         found = {n: point.threshold for n, point in points.items() if point.threshold is not None}
         return model.with_thresholds(found), points
 
 
 def close(client: RestoredClient, pooled_counts: Tensors) -> Scores:
-    site, traits, learner = client.site, client.task.traits, client.learner
+    site = client.site
+    traits = client.task.traits
+    learner = client.learner
     if isinstance(site, RealSite):
         site.before_closing()
     finals = FinalClassifiers(client, learner, pooled_counts)
     scores = _deliver_own(finals) if len(learner.data.train) else _deliver_common(finals)
     if traits.label_free:
-        dim, tensors = learner.network.head.in_features, learner.network.encoder.state_dict()
+        dim = learner.network.head.in_features
+        tensors = learner.network.encoder.state_dict()
         save_encoder(site.model_folder, client.blueprint, dim, tensors)
     # An encoder that saw no labels is judged on all the simulation's images, if they have any.
     if site.pooled and len(site.images(site.pooled)):
@@ -166,18 +178,23 @@ def _deliver_common(finals: FinalClassifiers) -> Scores:
 
 
 def _deliver_own(finals: FinalClassifiers) -> Scores:
-    client, learner = finals.client, finals.learner
-    site, images, task = client.site, client.site.images(), learner.task
+    client = finals.client
+    learner = finals.learner
+    site = client.site
+    images = client.site.images()
+    task = learner.task
     meter = ProgressMeter("Closing", "steps", site_label(site.name, site.settings.clients, lone=""))
     meter(0, STEPS)
     with settled(finals.own.network):
         meter(1, STEPS)
-        (model, points), data = finals.aimed(finals.own), finals.data
+        (model, points) = finals.aimed(finals.own)
+        data = finals.data
         tested, scores = _scored(finals, model)
         keep_features(site, learner, model.network, model.rules)
         if site.is_simulated:  # With these, a comparison can pair two runs image by image.
             write_atomically(site.state / ANSWERS, json.dumps(tested.right.tolist()), durable=False)
-        scores.choices, scores.operating_points = learner.choices, points
+        scores.choices = learner.choices
+        scores.operating_points = points
         scores.histograms = histograms(tested)
         scores.calibration = reliability(tested, is_coarse=True)
         held = task.of_classes(learner.class_counts).nonzero().flatten().tolist()
@@ -215,7 +232,9 @@ def _compare_with_alone(alone: FinalClassifiers, ours: Predictions, scores: Scor
 
 def _scored(finals: FinalClassifiers, model: FittedModel) -> tuple[Predictions, Scores]:
     """The client's own classifier, or the one that it would have alone."""
-    client, data, common = finals.client, finals.data, finals.common_data
+    client = finals.client
+    data = finals.data
+    common = finals.common_data
     tested = model.predict(data.test)
     scores = evaluate(model.network, model.rules, data, common, finals.learner is client.learner)
     measures = model.measures(tested, list(client.task.classes.values()), data, common)
@@ -228,13 +247,15 @@ def _named(
     finals: FinalClassifiers, model: FittedModel, measures: Measures, here: Tensor
 ) -> Measures:
     """With what the classifier can name, and what it is shown to."""
-    client, task = finals.client, finals.learner.task
+    client = finals.client
+    task = finals.learner.task
     is_shared = finals.learner is client.learner and client.task.traits.shares_classifier
     bias = None if model.network.head.bias is None else model.network.head.bias.cpu()
     nameable = task.of_classes(model.rules.nameable(model.default, bias, is_shared))
     measures.classes_named = int(nameable.sum())
     takes_likeliest = task.is_exclusive and not model.readout.thresholds
-    classes, elsewhere = list(client.task.classes.values()), finals.calls_elsewhere(model)
+    classes = list(client.task.classes.values())
+    elsewhere = finals.calls_elsewhere(model)
     return with_naming(measures, classes, nameable, here, elsewhere, takes_likeliest)
 
 
@@ -262,13 +283,15 @@ def _with_how_groups_came(readout: Readout, images: ImageTable) -> Readout:
 
 def _keep_for_drift(finals: FinalClassifiers, model: FittedModel, centres: Tensor | None) -> None:
     """What `drift` compares new images with, so that it need not find the old ones again."""
-    images, data = finals.client.site.images(), finals.data
+    images = finals.client.site.images()
+    data = finals.data
     if images.store:  # An array's pixels are in the cache.
         return
     rows = np.concatenate([images.rows_in(split) for split in (VALIDATION, TEST)])
     inputs = joined(data.validation.inputs, data.test.inputs)
     if not images.has_labels:
-        rows, inputs = images.rows_in(UNLABELLED), data.unlabelled
+        rows = images.rows_in(UNLABELLED)
+        inputs = data.unlabelled
     with suppress(InputError):  # There are too few, or they have gone already.
         chosen = one_of_each(images.groups[rows], "")
         outputs = model.outputs(
@@ -284,8 +307,12 @@ def _parts_of(finals: FinalClassifiers, model: FittedModel) -> Parts | None:
 
 
 def _save_model(finals: FinalClassifiers, model: FittedModel, scores: Scores) -> None:
-    site, task, parts = finals.client.site, finals.client.task, finals.learner.parts
-    images, settings, network = site.images(), site.settings, model.network
+    site = finals.client.site
+    task = finals.client.task
+    parts = finals.learner.parts
+    images = site.images()
+    settings = site.settings
+    network = model.network
     blueprint = getattr(network, "blueprint", site.blueprint())
     centres, limit = known_region(network, model.rules, finals.data, _parts_of(finals, model))
     card = ModelCard(
@@ -314,8 +341,12 @@ def _save_model(finals: FinalClassifiers, model: FittedModel, scores: Scores) ->
 def keep_features(site: Site, learner: Learner, network: Network, rules: Rules) -> None:
     if not site.is_simulated:
         return
-    state, settings, done, data = site.state, site.settings, learner.round - 1, learner.data
-    rounds, every = settings.num_rounds, settings.eval_every
+    state = site.state
+    settings = site.settings
+    done = learner.round - 1
+    data = learner.data
+    rounds = settings.num_rounds
+    every = settings.eval_every
     stages = {min(rounds, every * math.ceil(round(stage * rounds / every, 6))) for stage in STAGES}
     if done not in stages or int(state.name) >= CLIENTS or not data.test.task.is_exclusive:
         return

@@ -17,13 +17,13 @@ from fedsap_app.federation.client.sites import AnySite, kind_of
 from fedsap_app.federation.messages import Enrolment, Request
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.front import with_int8_where_faster
-from fedsap_app.models.planning import plan_model
+from fedsap_app.models.network import plan_model
 from fedsap_app.models.tuning import blocks_for
 from fedsap_app.privacy.noise import noise_scale
 from fedsap_app.results.progress import Profile
 from fedsap_app.training.devices import choose_device, gpu_problem
-from fedsap_app.training.inputs import load_inputs
-from fedsap_app.training.tasks.kinds import task_of
+from fedsap_app.training.examples import load_inputs
+from fedsap_app.training.site_classifier import task_of
 
 _sizes: dict[Blueprint, tuple[int, int]] = {}
 
@@ -33,7 +33,8 @@ def prepare(node: NodeConfig, request: Request) -> Enrolment:
     if enrolment.spare:
         return enrolment
     site = kind_of(node).of(node, request)
-    settings, device = site.settings, choose_device(site.device)
+    settings = site.settings
+    device = choose_device(site.device)
     torch.set_num_threads(site.threads)
     check_cache()
     if settings.privacy.epsilon and site.traits.noisable:
@@ -78,7 +79,8 @@ def _profile(
     site: AnySite, images: ImageTable, blueprint: Blueprint, device: str, experiment: str
 ) -> Profile:
     """What the server is told about the client."""
-    privacy, sender = site.settings.privacy, site.sender(experiment)
+    privacy = site.settings.privacy
+    sender = site.sender(experiment)
     shared, shared_images = _shared_counts(images, site.settings.data.share_minimum)
     learns = TRAIN in images.splits or site.traits.label_free or bool(privacy.epsilon)
     feature_dim, model_bytes = _size_of(site, blueprint)
@@ -113,7 +115,8 @@ def _profile(
 
 def _shared_counts(images: ImageTable, minimum: int) -> tuple[dict[str, int], int]:
     """The training images that may be in its sums: of each class that it trains on, and in all."""
-    keys, rows = sorted(images.classes), torch.tensor(images.splits) == TRAIN
+    keys = sorted(images.classes)
+    rows = torch.tensor(images.splits) == TRAIN
     if not rows.any():
         return {}, 0
     targets = torch.from_numpy(images.targets(keys))[rows]
@@ -152,7 +155,8 @@ def _size_of(site: Site, blueprint: Blueprint) -> tuple[int, int]:
 def _check_budget(site: Site, experiment: str) -> None:
     """Refuse a release that the site cannot afford. A resumed run may have made its own."""
     check_sampler_is_installed()
-    privacy, ledger = site.settings.privacy, site.sender(experiment).ledger
+    privacy = site.settings.privacy
+    ledger = site.sender(experiment).ledger
     assert privacy.epsilon
     if ledger and all(each.experiment != experiment for each in ledger.releases()):
         ledger.check(noise_scale(privacy.epsilon, privacy.delta))

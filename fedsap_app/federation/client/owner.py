@@ -16,15 +16,13 @@ from pydantic import BaseModel, ValidationError
 
 from fedsap_app.common.code import code_hash
 from fedsap_app.common.errors import PublicError, listing
-from fedsap_app.common.files import private_folder
+from fedsap_app.common.files import RESTORE, private_folder, read_stored
 from fedsap_app.common.names import folder_name, tidy
-from fedsap_app.common.stored import RESTORE, read_stored
 from fedsap_app.config import plugins
 from fedsap_app.config.keys import DataSettings, Description, OwnData
-from fedsap_app.config.registry import load_method
+from fedsap_app.config.registry import Traits, load_method
 from fedsap_app.config.schema import Settings
 from fedsap_app.config.section import put_nested
-from fedsap_app.config.traits import Traits
 from fedsap_app.federation.client.site import pin
 from fedsap_app.federation.messages import Problem, Request, Task, arrays_of, header
 from fedsap_app.privacy import records
@@ -218,7 +216,8 @@ def log_reply(context: Context, message: Message, reply: Message) -> None:
     asked: dict[str, object] = {}
     with suppress(ValueError, TypeError):
         asked = dict(json.loads(header(message, "body")))
-    settings, number = asked.get("settings"), asked.get("round")
+    settings = asked.get("settings")
+    number = asked.get("round")
     if header(message, "server-round").isdecimal():
         number = int(header(message, "server-round"))
     kind, text = _kind_and_text(reply)

@@ -1,4 +1,4 @@
-"""A client at a real site, under its owner's policy."""
+"""A client at a real site: what it tells under its owner's policy, and which model it uses."""
 
 import logging
 import shutil
@@ -7,23 +7,26 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 
-from fedsap_app.classifier.history import ModelHistory
-from fedsap_app.classifier.training_images import IMAGES as IMAGE_LIST
-from fedsap_app.common.errors import FedSAPError, InputError, PublicError
+from fedsap_app.classifier import folder as model_files
+from fedsap_app.classifier.folder import IMAGES as IMAGE_LIST
+from fedsap_app.classifier.folder import TrainingImages
+from fedsap_app.classifier.history import LATEST, ModelHistory, NumberedModel
+from fedsap_app.classifier.stored_model import StoredModel
+from fedsap_app.common.errors import FedSAPError, InputError, PublicError, listing
 from fedsap_app.common.events import say, warn
 from fedsap_app.common.files import WRITING, private_folder
-from fedsap_app.common.names import folder_name, printable
-from fedsap_app.common.tables import table
-from fedsap_app.config.keys import PRETRAINED_PREFIXES
+from fedsap_app.common.names import fold, folder_name, percent, printable, table
+from fedsap_app.config.keys import PRETRAINED_PREFIXES, TargetSettings
 from fedsap_app.config.registry import methods_with
-from fedsap_app.data.names import normal_class
-from fedsap_app.data.partitioning.census import take_census
-from fedsap_app.data.partitioning.partitions import Partition, whole
+from fedsap_app.data.census import take_census
+from fedsap_app.data.names import aimed_classes, normal_class
+from fedsap_app.data.partitions import Partition, whole
 from fedsap_app.data.sources.listings import Reading
 from fedsap_app.data.sources.opening import open_source
-from fedsap_app.data.table import ImageTable
+from fedsap_app.data.table import TEST, TRAIN, UNLABELLED, VALIDATION, ImageTable
 from fedsap_app.federation.client.owner import (
     NodeConfig,
     Owner,
@@ -33,18 +36,151 @@ from fedsap_app.federation.client.owner import (
     own_data,
     pin_settings,
 )
-from fedsap_app.federation.client.promotion import offer
 from fedsap_app.federation.client.site import Site, UnusableImages, describe, pin
 from fedsap_app.federation.messages import Enrolment, Problem, Request, Task
 from fedsap_app.privacy import classes as class_names
 from fedsap_app.privacy.policy import NO_CLASS, Refusal
-from fedsap_app.results.closing import site_sentence
+from fedsap_app.prototypes.metrics import clearly_better
 from fedsap_app.results.folder import IMAGES
+from fedsap_app.results.measures import Measures, Scores
 from fedsap_app.results.migrations.images import read_images
-from fedsap_app.results.scores import Scores
-from fedsap_app.results.site_tables import found_rows
+from fedsap_app.results.predictions import Predictions
+from fedsap_app.results.tables import found_rows, site_sentence
 from fedsap_app.results.warnings import site_warnings
 from fedsap_app.training.learner import Learner
+
+OTHER = "\n"  # The key of no class.
+
+
+def offer(site: Site, history: ModelHistory, task: Task) -> bool:
+    """Add the run's model, and put it in use unless the present one names classes that it does
+    not, or is clearly better. Neither keeps one that has learned from a removed site.
+
+    Returns whether it is in use. A closing that is repeated leaves the owner's choice alone.
+    """
+    present = history.in_use
+    if not (new := history.find(site.model_folder)):
+        comparison = ""
+        keep = False
+        if present and (gone := present.may_hold(task.removed)):
+            comparison = (
+                f"Model {present.number} may hold what {listing(gone)} sent before leaving."
+            )
+        elif present:
+            comparison, keep = _compare(site, history, present, task.classes)
+        new = history.add(site.model_folder, comparison, not keep, task.sites)
+    elif not present:
+        history.promote(new.number)
+    if present and history.in_use != new:
+        warn(
+            f"Model {present.number} stays in use, and not the new model {new.number}. "
+            f"{new.comparison} To change that: fedsap deploy models FOLDER --promote {new.number}"
+        )
+    else:
+        say(f"Model {new.number} is in use, as {history.state / LATEST}. {new.comparison}".rstrip())
+    return history.in_use == new
+
+
+def _compare(
+    site: Site, history: ModelHistory, present: NumberedModel, classes: dict[str, str]
+) -> tuple[str, bool]:
+    """A sentence for the owner, and whether to keep the present model."""
+    old = history.folder(present.number)
+    new = site.model_folder
+    if not (new / model_files.CARD).exists():
+        return "It is an encoder without a classifier.", (old / model_files.CARD).exists()
+    try:
+        if lost := _lost_classes(old, new):
+            return f"It cannot name {listing(lost)}, and model {present.number} can.", True
+        if _purpose(old) != _purpose(new):
+            return f"Model {present.number} has another task or target.", False
+        if gained := _gained_classes(old, new):
+            return f"It names {listing(gained)}, and model {present.number} is not shown to.", False
+        if not site.images().has_labels:
+            return f"Without labels it cannot be compared with model {present.number}.", False
+        images = _unseen(site.images(), old, history.state / present.experiment / IMAGES)
+        if not len(images):
+            return f"Model {present.number} trained on all of its held-out images.", False
+        ours, theirs = (_predictions(site, folder, images, classes) for folder in (new, old))
+    except Exception as error:  # An earlier model, whatever its state, must not hold up the new.
+        return f"It could not be compared with model {present.number}: {error}", False
+    what = "groups" if ours.images else "images"
+    what = what if ours.task.is_exclusive else f"labels of {what}"
+    text = (
+        f"Of {len(ours.right)} held-out {what} it names {int(ours.right.sum())} rightly, and model "
+        f"{present.number} names {int(theirs.right.sum())}."
+    )
+    is_worse = clearly_better(theirs.right, ours.right, ours.truth, ours.decision_groups)
+    if not (target := site.settings.target).level:
+        return text, is_worse
+    aimed = aimed_classes(target, site.settings.data, classes)
+    reached = [_reached(each, aimed, target) for each in (ours, theirs)]
+    text += " Their {} is {} and {}.".format(target.measure, *map(percent, reached))
+    # Whichever misses the target names more cases rightly, so that must not count for it.
+    return text, is_worse and reached[1] >= min(reached[0], target.level)
+
+
+def _purpose(folder: Path) -> tuple[object, ...]:
+    readout = model_files.read_card(folder).readout
+    return readout.task, readout.pooling is None, readout.target.model_dump(exclude={"normal"})
+
+
+def _reached(predictions: Predictions, aimed: list[int], target: TargetSettings) -> float:
+    mark = int(bool(target.sensitivity))
+    cases = predictions.marks[:, aimed] == mark
+    return int((predictions.calls[:, aimed][cases] == mark).sum()) / max(int(cases.sum()), 1)
+
+
+def _gained_classes(old: Path, new: Path) -> list[str]:
+    """Those that only the other sites have, so that this site's images cannot speak for them."""
+    earlier, later = (model_files.read_card(each).scores.model or Measures() for each in (old, new))
+    known = set(map(fold, earlier.named or ()))
+    return [
+        name
+        for name in later.named or ()
+        if later.found[name].where == "elsewhere" and fold(name) not in known
+    ]
+
+
+def _lost_classes(old: Path, new: Path) -> list[str]:
+    spell = str if all(model_files.read_card(each).match_case for each in (old, new)) else fold
+    kept = set(map(spell, model_files.nameable_classes(new)))
+    return [name for name in model_files.nameable_classes(old) if spell(name) not in kept]
+
+
+def _unseen(images: ImageTable, model: Path, its_list: Path) -> ImageTable:
+    """The held-out images, without the groups that `model` trained on an image of."""
+    seen = TrainingImages.of(model, model_files.read_card(model))
+    contents = set()
+    if its_list.exists():
+        earlier = read_images(its_list)
+        contents = set(earlier.refs[earlier.rows_in(TRAIN, UNLABELLED)])
+    pairs = zip(images.origins, images.refs, strict=True)
+    is_trained = [ref in contents or bool(seen and seen.has(Path(at), ref)) for at, ref in pairs]
+    rows = images.rows_in(VALIDATION, TEST)
+    return images.subset(rows[~np.isin(images.groups[rows], images.groups[is_trained])])
+
+
+def _predictions(
+    site: Site, folder: Path, images: ImageTable, classes: dict[str, str]
+) -> Predictions:
+    """The model's answers as probabilities of 0 and 1, for this run's classes and one further."""
+    trust = site.model_name if site.model_name in site.settings.plugins else None
+    model = StoredModel(folder, None, site.device, trust)
+    card = model.card
+    as_it_knows = replace(images, rendering=card.rendering)
+    facts = images.targets([*classes, OTHER]), images.groups, images.units
+    found = Predictions.of(
+        card.readout, model.of_listed(as_it_knows).scores, *map(torch.tensor, facts)
+    )
+    spell = str if card.match_case else fold
+    place = {
+        spell(n): i for i, k in enumerate(classes) for n in (classes[k], images.classes.get(k, k))
+    }
+    columns = torch.tensor([place.get(spell(name), len(classes)) for name in card.classes])
+    calls = card.readout.calls(found.probabilities).float()
+    ours = torch.zeros(len(found), len(classes) + 1).index_add_(1, columns, calls)
+    return replace(found, probabilities=ours, thresholds={})
 
 
 class RealSite(Site):
@@ -57,7 +193,9 @@ class RealSite(Site):
     def of(cls, node: NodeConfig, request: Request) -> "RealSite":
         owner = Owner(node)
         owner.check_keys()
-        policy, source, state = owner.policy, owner.source, owner.state
+        policy = owner.policy
+        source = owner.source
+        state = owner.state
         model_name = request.settings.model.name_of(int(node.get("number", 0)))
         settings = checked_settings(
             policy, request, model_name, lambda: _has_labels(owner, request)
@@ -122,7 +260,8 @@ class RealSite(Site):
 
     def pin_images(self, node: NodeConfig, request: Request) -> list[str]:
         """Returns warnings for the server."""
-        settings, label_free = self.settings, self.traits.label_free
+        settings = self.settings
+        label_free = self.traits.label_free
         noisy = settings.privacy.is_noisy
         pin_settings(self.state, request, bool(settings.privacy.secure_sum))
         notes = []
@@ -153,7 +292,8 @@ class RealSite(Site):
 
     def _listed_images(self, own: Partition) -> tuple[ImageTable, list[str]]:
         """Those under names that may leave, and the other names."""
-        data, is_noisy = self.settings.data, self.settings.privacy.is_noisy
+        data = self.settings.data
+        is_noisy = self.settings.privacy.is_noisy
         assert self.policy is not None
         if is_noisy:
             classes = class_names.spelt_by_key(data.classes, data)
@@ -207,7 +347,8 @@ class RealSite(Site):
                 "This site has no model: none of its training images is of a listed class. These "
                 f"methods serve such a site: {methods_with('serves_unlabelled')}."
             )
-        data, kind = learner.data, learner.task
+        data = learner.data
+        kind = learner.task
         held = kind.decisions(torch.cat([data.train.labels, data.test.labels])).outputs
         withheld = kind.classes_of(held[~learner.shareable[held]])
         return scores.withholding(set(withheld.tolist()), classes)

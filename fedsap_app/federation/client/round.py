@@ -29,10 +29,10 @@ from fedsap_app.federation.messages import (
 )
 from fedsap_app.privacy.uploads import Protected, UploadRequest, Uploads
 from fedsap_app.prototypes.losses import REJECTED
-from fedsap_app.results.scores import Scores
-from fedsap_app.results.scoring import evaluate
+from fedsap_app.results.fitted_model import evaluate
+from fedsap_app.results.measures import Scores
 from fedsap_app.training.devices import seed_torch
-from fedsap_app.training.steps.checking import pending_warnings
+from fedsap_app.training.step import pending_warnings
 
 
 class ClientRound(RestoredClient):
@@ -40,7 +40,8 @@ class ClientRound(RestoredClient):
 
     def __init__(self, task: Task, arrays: ArrayRecord, node: NodeConfig, copy: int = 0) -> None:
         super().__init__(kind_of(node).of(node, task), task, copy)
-        self.arrays, self.outcome = arrays, Outcome()
+        self.arrays = arrays
+        self.outcome = Outcome()
         self.received: Tensors = {}
         self.pooled_counts: Tensors = {}
         self.seconds: dict[str, float] = defaultdict(float)
@@ -100,7 +101,8 @@ class ClientRound(RestoredClient):
         with self._timed("seconds"):
             is_noisy = self.site.settings.privacy.is_noisy  # That release replaces the upload.
             upload = {} if is_noisy else self.learner.upload()
-        upload, metrics = moved(upload, CPU), {**metrics, **self._count_pseudo_labels()}
+        upload = moved(upload, CPU)
+        metrics = {**metrics, **self._count_pseudo_labels()}
         state: Tensors = {}
         for prefix, learner in self.learners.items():
             state |= prefixed(prefix, learner.snapshot())
@@ -140,7 +142,8 @@ class ClientRound(RestoredClient):
         return self._packed(upload)
 
     def _protected(self, upload: Tensors, counted_from: str | None = None) -> Protected:
-        site, task = self.site, self.task
+        site = self.site
+        task = self.task
         request = UploadRequest(
             site.settings.model_copy(update={"data": task.settings.data}),  # Without its own paths.
             task.traits,
@@ -166,7 +169,8 @@ class ClientRound(RestoredClient):
     def _count_pseudo_labels(self) -> dict[str, float]:
         if self.learner.pseudo_labels is None:
             return {}
-        guesses, truth = self.learner.pseudo_labels.cpu(), self.hidden_labels
+        guesses = self.learner.pseudo_labels.cpu()
+        truth = self.hidden_labels
         counts = {"unlabelled": len(guesses), "accepted": int((guesses != REJECTED).sum())}
         if self.site.common and (truth >= 0).all():
             counts["right"] = int((guesses == truth).sum())

@@ -15,10 +15,15 @@ from filelock import FileLock
 
 from fedsap_app.common.errors import FedSAPError, InputError, PublicError, RunError
 from fedsap_app.common.events import say
-from fedsap_app.common.files import private_folder, write_atomically, write_secret
-from fedsap_app.common.stored import RESTORE, read_stored
+from fedsap_app.common.files import (
+    RESTORE,
+    private_folder,
+    read_stored,
+    write_atomically,
+    write_secret,
+)
+from fedsap_app.config.registry import Traits
 from fedsap_app.config.schema import Settings
-from fedsap_app.config.traits import Traits
 from fedsap_app.data.cache import cache_root
 from fedsap_app.data.sources.opening import restore_arrays
 from fedsap_app.data.table import ImageTable
@@ -26,9 +31,9 @@ from fedsap_app.federation.messages import Problem
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.network import Network, build_network
 from fedsap_app.models.weights import Weights, locate_weights
-from fedsap_app.privacy.ledger import Ledger
-from fedsap_app.privacy.masks import Keys
+from fedsap_app.privacy.noise import Ledger
 from fedsap_app.privacy.policy import Policy
+from fedsap_app.privacy.secure_sum import Keys
 from fedsap_app.privacy.uploads import Sender
 from fedsap_app.prototypes.stand_ins import StandIns
 from fedsap_app.results.folder import IMAGES
@@ -149,7 +154,8 @@ def is_out_of_memory(error: Exception) -> bool:
 def describe(error: Exception) -> Problem | None:
     """None for an error that has no known remedy."""
     if isinstance(error, FedSAPError):
-        bad_input, diverged = isinstance(error, InputError), isinstance(error, Diverged)
+        bad_input = isinstance(error, InputError)
+        diverged = isinstance(error, Diverged)
         return Problem(str(error), bad_input=bad_input, diverged=diverged)
     if isinstance(error, OSError):
         return Problem(f"its disk failed: {error}. Check free space and permissions there.")

@@ -18,14 +18,13 @@ from fedsap_app.config import plugins
 from fedsap_app.config.loading import override, presets
 from fedsap_app.config.registry import load_method, traits_of
 from fedsap_app.config.schema import Settings
-from fedsap_app.data.partitioning.partitions import partition
+from fedsap_app.data.partitions import partition
 from fedsap_app.data.sources.opening import open_source
 from fedsap_app.federation.client import enrolment
 from fedsap_app.federation.client.owner import stock_experiment
 from fedsap_app.federation.client.real_site import RealSite
 from fedsap_app.federation.client.round import ClientRound
-from fedsap_app.federation.client.simulated_site import class_names
-from fedsap_app.federation.client.sites import kind_of
+from fedsap_app.federation.client.sites import class_names, kind_of
 from fedsap_app.federation.messages import (
     Enrolment,
     Request,
@@ -35,8 +34,7 @@ from fedsap_app.federation.messages import (
     to_record,
     to_tensors,
 )
-from fedsap_app.models.network import Network, build_network
-from fedsap_app.models.planning import plan_model
+from fedsap_app.models.network import Network, build_network, plan_model
 from fedsap_app.models.weights import locate_weights
 from fedsap_app.privacy.classes import spelt_by_key
 from fedsap_app.results.folder import RunFolder
@@ -60,9 +58,11 @@ def initial_arrays(context: Context) -> ArrayRecord:
             'pyproject.toml, and would use the preset\'s value. Give it in set, as set="rounds=20".'
         )
     request = _request(context)
-    settings, name = resolve(request.settings), request.settings.model.name[0]
+    settings = resolve(request.settings)
+    name = request.settings.model.name[0]
     RunFolder.fresh(request.run_folder, AVERAGING)
-    classes, shape = spelt_by_key(settings.data.classes, settings.data), None
+    classes = spelt_by_key(settings.data.classes, settings.data)
+    shape = None
     if not classes:
         divided = partition(open_source(settings.data), settings, False)
         classes = divided.images.classes
@@ -83,7 +83,8 @@ class StockRound(ClientRound):
         request = _request(context)
         joined = enrolment.prepare(node, request)
         classes = _classes_of(request, joined)
-        done, method = int(header(message, "server-round")), load_method(AVERAGING)
+        done = int(header(message, "server-round"))
+        method = load_method(AVERAGING)
         trains = message.metadata.message_type == MessageType.TRAIN
         if trains and done == 1:
             for note in joined.notes:
@@ -102,7 +103,8 @@ class StockRound(ClientRound):
 
     def read_arrays(self) -> Tensors:
         """The weights that arrived, with this client's own batch-norm counters, which stay here."""
-        network, sent = self.learner.network, to_tensors(self.arrays)
+        network = self.learner.network
+        sent = to_tensors(self.arrays)
         shapes = {name: tensor.shape for name, tensor in _weights_of(network).items()}
         if {name: tensor.shape for name, tensor in sent.items()} != shapes:
             raise PublicError(
@@ -130,7 +132,8 @@ def _check_message(message: Message, context: Context) -> None:
         raise PublicError("its message has no server-round in a ConfigRecord named config.")
     if header(message, "proximal-mu"):
         raise PublicError("it does not train with proximal-mu. Use method=fedprox instead.")
-    node, config = context.node_config, context.run_config
+    node = context.node_config
+    config = context.run_config
     names_a_file = config.get("resume") or config.get("preset") not in (None, "", *presets())
     if kind_of(node) is RealSite and names_a_file and not config.get("config"):
         raise PublicError("it reads no file that a server names. Use a preset from conf/.")

@@ -1,32 +1,106 @@
-"""`run`, `resume` and `inspect`, as the command line and Python programs call them."""
+"""`run`, `resume` and `inspect`, and the checks that come before a simulation starts."""
 
 import shlex
+import socket
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from fedsap_app.common.code import CLIENT_APP, load_app
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.events import OnRound, sending_events_to
-from fedsap_app.common.hardware import (
+from fedsap_app.common.machine import (
     STACKS_ANYWHERE,
     WORKERS_PER_GPU,
     Workers,
+    choose_threads,
     count_cores,
     count_gpus,
 )
+from fedsap_app.common.names import printable
 from fedsap_app.config.loading import Overrides, load_settings
-from fedsap_app.config.registry import traits_of
-from fedsap_app.config.schema import CLASSES_MUST_BE_PUBLIC, Settings
-from fedsap_app.data.partitioning.census import Census, take_census
-from fedsap_app.data.partitioning.partitions import partition
+from fedsap_app.config.plugins import look_in_working_directory
+from fedsap_app.config.registry import METHODS, load_method, traits_of
+from fedsap_app.config.schema import CLASSES_MUST_BE_PUBLIC, Settings, check_sampler_is_installed
+from fedsap_app.data.cache import check_cache
+from fedsap_app.data.census import Census, nothing_shared, take_census
+from fedsap_app.data.names import aimed_classes, normal_class
+from fedsap_app.data.partitions import partition
 from fedsap_app.data.sources.opening import namesake_warning, open_source
+from fedsap_app.data.table import TRAIN
 from fedsap_app.federation.engines.display import Display
-from fedsap_app.federation.engines.preflight import check_machine, check_plugins, check_run
 from fedsap_app.federation.engines.ray_job import Job
+from fedsap_app.models.weights import check_fit, describe_trained, locate_weights
 from fedsap_app.results.folder import RunFolder
+from fedsap_app.results.progress import Progress
 from fedsap_app.results.run_config import resolve
+
+
+def check_run(settings: Settings, display: Display) -> Settings:
+    """Check the machine, data, partition and weights. Returns the settings with `clients` and
+    `threads` set."""
+    check_machine(settings)
+    traits = traits_of(settings.method)
+    for warning in namesake_warning(settings.data.source):
+        display.show(f"Warning: {warning}")
+    display.status("Reading the data")
+    divided = partition(open_source(settings.data), settings, traits.label_free)
+    if divided.images.description:
+        display.show(printable(divided.images.description))
+    aimed_classes(settings.target, settings.data, divided.images.classes)
+    normal_class(settings.target, settings.data, divided.images.classes)
+    minimum = settings.share_minimum
+    if traits.shares_only_statistics and divided.group_counts[..., TRAIN].max() < minimum:
+        raise InputError(nothing_shared(minimum))
+    for name in settings.model.name:
+        display.status(f"Finding {name}")
+        weights = locate_weights(name, settings.model.weights)
+        if weights and not settings.model.pretrained and settings.model.weights:
+            source = describe_trained(weights.tensors, name)
+            check_fit(source, settings.data.image_size, settings.model.features)
+    for warning in replace(take_census(divided, settings, traits.label_free), skipped=[]).notes():
+        display.show(f"Warning: {warning}")
+    clients = len(divided.names)
+    settings.model_copy(update={"clients": clients}).check_fits(traits)
+    threads = 1 if settings.ray_address else choose_threads(settings.cohort_size(clients))
+    return settings.model_copy(update={"clients": clients, "threads": settings.threads or threads})
+
+
+def check_machine(settings: Settings, progress: Progress | None = None) -> None:
+    if progress and not progress.is_simulated:
+        raise InputError("That run belongs to real sites. Add --superlink CONNECTION.")
+    check_plugins(settings)
+    check_cache()
+    if settings.privacy.epsilon:
+        check_sampler_is_installed()
+    if settings.tensorboard:
+        from fedsap_app.report.board import check_installed
+
+        check_installed()
+    if settings.ray_address and settings.engine == "ray":
+        _check_cluster(settings.ray_address)
+    elif settings.device == "cuda" and not count_gpus():
+        raise InputError("device=cuda, but nvidia-smi lists no GPU here. Set device=auto or cpu.")
+
+
+def check_plugins(settings: Settings) -> None:
+    for name in settings.plugins:
+        look_in_working_directory(name)
+    if settings.method not in METHODS:
+        settings.check_fits(traits_of(settings.method))
+        settings.options(load_method(settings.method).Options)
+
+
+def _check_cluster(address: str) -> None:
+    host, _, port = address.rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
+    except (OSError, OverflowError) as error:
+        raise InputError(
+            f"Nothing answers at ray-address={address} ({error}). Start the cluster with "
+            "`ray start --head`, or set ray-address=null."
+        ) from None
 
 
 @dataclass(frozen=True)
@@ -136,7 +210,7 @@ def inspect(
     census = take_census(divided, settings, label_free)
     census.warnings.extend(namesake_warning(settings.data.source))
     if preview:
-        from fedsap_app.report.preview import draw_preview
+        from fedsap_app.report.images import draw_preview
 
         draw_preview(divided, settings, Path(preview).expanduser().absolute())
     return census

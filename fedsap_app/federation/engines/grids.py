@@ -11,10 +11,10 @@ import torch
 from flwr.app import Context, Message, MessageType, RecordDict
 from flwr.clientapp import ClientApp
 
-from fedsap_app.common.hardware import STACKS_ANYWHERE
-from fedsap_app.federation.client import snapshots
+from fedsap_app.common.machine import STACKS_ANYWHERE
+from fedsap_app.federation.client import restored
+from fedsap_app.federation.client.handling import answer_all
 from fedsap_app.federation.client.owner import NodeConfig
-from fedsap_app.federation.client.together import answer_all
 from fedsap_app.federation.flower.runtime import RUN_ID, GridWithoutRuntime, as_server, set_id
 from fedsap_app.federation.server.quorum import SIMULATION_POLL_SECONDS
 
@@ -33,10 +33,8 @@ class OwnGrid(GridWithoutRuntime):
         for message in messages:
             is_training = message.metadata.message_type == MessageType.TRAIN
             (training if is_training else others).append(message)
-        stacks, rest = (
-            math.ceil(len(training) / self.together),
-            math.ceil(len(others) / others_at_once),
-        )
+        stacks = math.ceil(len(training) / self.together)
+        rest = math.ceil(len(others) / others_at_once)
         return [training[n::stacks] for n in range(stacks)] + [others[n::rest] for n in range(rest)]
 
     def send_and_receive(
@@ -80,13 +78,13 @@ class InlineGrid(OwnGrid):
                 yield self
         finally:
             torch.set_num_threads(threads)
-            snapshots.held.clear()
+            restored.held.clear()
 
     def pin(self, sizes: Mapping[int, int]) -> None:
         pass
 
     def write_snapshots(self, paths: list[Path]) -> Callable[[], None]:
-        return snapshots.writer_of(paths)
+        return restored.writer_of(paths)
 
     def get_node_ids(self) -> Iterable[int]:
         return list(self.nodes)

@@ -17,9 +17,9 @@ from flwr.app import Context, Message, RecordDict
 from fedsap_app.common.code import CLIENT_APP, load_app
 from fedsap_app.common.errors import InputError, RunError
 from fedsap_app.common.events import print_event, sending_events_to
-from fedsap_app.common.hardware import Workers
-from fedsap_app.federation.client import snapshots
-from fedsap_app.federation.client.together import answer_all
+from fedsap_app.common.machine import Workers
+from fedsap_app.federation.client import restored
+from fedsap_app.federation.client.handling import answer_all
 from fedsap_app.federation.engines.grids import FIRST_NODE_ID, OwnGrid, with_new_ids
 from fedsap_app.federation.flower.runtime import RUN_ID, failed_reply
 
@@ -30,7 +30,8 @@ app = load_app(CLIENT_APP)
 
 class _Worker:
     def __init__(self, clients: int) -> None:
-        self.clients, self.writer = clients, ThreadPoolExecutor(1)
+        self.clients = clients
+        self.writer = ThreadPoolExecutor(1)
 
     def answer(self, bundle: Bundle, run_config: Mapping[str, str]) -> list[Message]:
         def deliver(message: Message) -> Message:
@@ -47,7 +48,7 @@ class _Worker:
             return answer_all(bundle, deliver)
 
     def start_writing(self, paths: list[Path]) -> None:
-        self.writing = self.writer.submit(snapshots.writer_of(paths))
+        self.writing = self.writer.submit(restored.writer_of(paths))
 
     def has_written(self) -> bool:
         return self.writing.done() and self.writing.result() is None
@@ -72,7 +73,8 @@ class RayGrid(OwnGrid):
 
     def __init__(self, clients: int, workers: Workers) -> None:
         kind = ray.remote(num_cpus=workers.threads, num_gpus=workers.gpu_share)(_Worker)
-        count, self.clients = min(workers.count, _places(workers)), clients
+        count = min(workers.count, _places(workers))
+        self.clients = clients
         self.new_worker = partial(kind.remote, clients)
         self.workers: list[Any] = [self.new_worker() for _ in range(count)]
         self.sizes: Mapping[int, int] = {}  # Of the nodes, once they are to be pinned.

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from fedsap_app.common.errors import InputError, RunError
 from fedsap_app.common.events import Failed, Finished, Listener, from_line
-from fedsap_app.common.hardware import Workers
+from fedsap_app.common.machine import Workers
 from fedsap_app.config.plugins import search_path
 from fedsap_app.config.schema import Settings
 from fedsap_app.federation.flower.environments import offline_environment, private_ray

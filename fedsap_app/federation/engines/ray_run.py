@@ -11,7 +11,7 @@ import ray
 
 from fedsap_app.common.errors import FedSAPError, InputError
 from fedsap_app.common.events import Failed, Finished, print_event, sending_events_to
-from fedsap_app.common.hardware import collect_garbage_rarely
+from fedsap_app.common.machine import collect_garbage_rarely
 from fedsap_app.federation.engines.ray_job import Job
 from fedsap_app.federation.flower.environments import drop_dashboard_and_autoscaler
 

@@ -27,8 +27,7 @@ from fedsap_app.federation.engines.grids import OwnGrid
 from fedsap_app.federation.flower.downloads import Downloads
 from fedsap_app.federation.flower.runtime import RUN_ID
 from fedsap_app.federation.server.membership import server_folder
-from fedsap_app.results.folder import RunFolder
-from fedsap_app.results.location import RunStatus
+from fedsap_app.results.folder import RunFolder, RunStatus
 from fedsap_app.results.run_config import ON_SERVER, RunConfig, run_config_for, settings_from
 
 
@@ -111,7 +110,8 @@ def _deployed(
         if isinstance(event, RoundDone):
             note.round = event.round
         if isinstance(event, Waiting):
-            note.stage, note.waiting_for = event.stage, event.sites
+            note.stage = event.stage
+            note.waiting_for = event.sites
         else:
             log(event)
         if isinstance(event, RoundDone | Waiting):

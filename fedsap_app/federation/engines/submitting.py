@@ -66,7 +66,8 @@ def start(
 ) -> int:
     """A SuperLink keeps one bundle of each name to start again, so it is the same for all runs."""
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryDirectory() as empty:
-        app, config = Path(scratch) / "fedsap", Path(scratch) / "config.toml"
+        app = Path(scratch) / "fedsap"
+        config = Path(scratch) / "config.toml"
         stage_app(app, {}, name, server_app)
         config.write_text(tomli_w.dumps(run_config), encoding="utf-8")
         done = subprocess.run(
@@ -98,8 +99,10 @@ def start(
 
 
 def follow(run_id: int, connection: str, listener: Listener) -> Path:
-    control, log = Control.named(connection), _Log(listener)
-    after, lost_at = 0.0, None
+    control = Control.named(connection)
+    log = _Log(listener)
+    after = 0.0
+    lost_at = None
     with closing(control.client):
         while True:
             try:
@@ -113,7 +116,9 @@ def follow(run_id: int, connection: str, listener: Listener) -> Path:
                 if not (successor := _successor(control, attempt)):
                     break
                 listener(Event(text="The run was interrupted, and the server carries it on."))
-                run_id, after, log.unfinished = successor.id, 0.0, ""
+                run_id = successor.id
+                after = 0.0
+                log.unfinished = ""
             except Unanswered:
                 if lost_at is None:
                     lost_at = time.monotonic()

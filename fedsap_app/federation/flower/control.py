@@ -1,27 +1,35 @@
-"""Asking a SuperLink about its runs and nodes, through the API that `flwr` uses."""
+"""Asking a SuperLink about its runs and nodes, and what it makes of a site's key and clock."""
 
 import io
+import ssl
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
+from cryptography import x509
+from cryptography.hazmat.primitives.asymmetric import ec
 from flwr.common.serde import user_config_from_proto, user_config_to_proto
 from flwr.proto import control_pb2 as api
 from flwr.proto.fab_pb2 import Fab
+from flwr.proto.fleet_pb2 import ActivateNodeRequest
 from flwr.proto.node_pb2 import NodeInfo
 from flwr.proto.run_pb2 import Run
 from flwr.proto.runtime_pb2 import AcquireTaskRequest
 from flwr.supercore.constant import TaskType
 from flwr.supercore.control import ControlHttpClient
+from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 from flwr.supercore.runtime import RuntimeHttpClient
+from flwr.supernode.fleet_http_client import FleetHttpClient
+from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
 from fedsap_app.common.errors import RunError
 from fedsap_app.federation.flower.environments import applied, flower_environment
 
 APP = "fedsap/fedsap"
 CONTINUES = "continues"  # In a run config: the id of the first Flower run, which was interrupted.
+KNOWN_KEY, UNKNOWN_KEY, BAD_TIME = 400, 412, 401  # The status of its answer.
 
 
 class Unanswered(RunError):
@@ -79,7 +87,8 @@ class Control:
     @classmethod
     def on_loopback(cls, port: int, authority: Path) -> "Control":
         with applied(flower_environment()):
-            address, trusted = f"127.0.0.1:{port}", authority.read_bytes()
+            address = f"127.0.0.1:{port}"
+            trusted = authority.read_bytes()
             return cls(ControlHttpClient.from_server_address(address, False, trusted, []))
 
     def attempt(self, run_id: int) -> Attempt:
@@ -137,7 +146,8 @@ class ServerTasks:
     """Takes the runs that wait for a ServerApp, as Flower's SuperExec would."""
 
     def __init__(self, port: int, authority: Path) -> None:
-        self.address, self.authority = f"127.0.0.1:{port}", authority
+        self.address = f"127.0.0.1:{port}"
+        self.authority = authority
         with applied(flower_environment()):
             trusted = authority.read_bytes()
             self.client = RuntimeHttpClient.from_server_address(self.address, False, trusted, [])
@@ -161,3 +171,26 @@ def asking() -> Iterator[None]:
         raise kind(f"The SuperLink said: {error.response.text[:300]}") from None
     except httpx.HTTPError as error:
         raise Unanswered(f"The SuperLink does not answer ({error}).") from None
+
+
+def try_key(
+    server: str, key: ec.EllipticCurvePrivateKey, trusted: ssl.SSLContext
+) -> tuple[httpx.Response, x509.Certificate | None]:
+    """Ask to connect with an impossible heartbeat, which Flower refuses after all else."""
+    seen = []
+
+    def note_certificate(response: httpx.Response) -> None:
+        connection = response.extensions["network_stream"].get_extra_info("ssl_object")
+        with suppress(AttributeError, TypeError):  # Inside a proxy's own TLS there is none.
+            seen.append(x509.load_der_x509_certificate(connection.getpeercert(True)))
+
+    signing = [NodeAuthHttpInterceptor(key, key.public_key())]
+    client = FleetHttpClient(f"https://{server}", interceptors=signing, verify=trusted, timeout=10)
+    client._client.event_hooks = {"response": [note_certificate]}
+    request = ActivateNodeRequest(public_key=public_key_to_bytes(key.public_key()))
+    try:
+        with client:
+            client.ActivateNode(request)
+    except httpx.HTTPStatusError as error:
+        return error.response, next(iter(seen), None)
+    raise httpx.ProtocolError("it is not a FedSAP server")

@@ -28,7 +28,7 @@ from flwr.supercore.inflatable.inflatable_utils import (
     pull_and_inflate_object_from_tree,
 )
 
-from fedsap_app.federation.flower.patching import patch
+from fedsap_app.federation.flower.environments import patch
 from fedsap_app.federation.flower.runtime import FIRST_BACKOFF_SECONDS, set_id
 
 PATIENCE_SECONDS = 0.2  # A small reply has arrived by then, and needs no second poll.
@@ -57,7 +57,8 @@ class Downloads:
         return downloads
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
-        wanted, now = set(message_ids), time.monotonic()
+        wanted = set(message_ids)
+        now = time.monotonic()
         request = PullAppMessagesRequest(message_ids=wanted - self.under_way.keys())
         announced = self.grid._runtime_client.PullMessages(request)
         pairs = zip(announced.messages_list, announced.message_object_trees, strict=True)
@@ -97,7 +98,8 @@ class Downloads:
         return download
 
     def _fetch(self, download: _Download, tree: ObjectTree) -> Message:
-        client, place = self.grid._runtime_client, (self.grid.node, self.grid.run.run_id)
+        client = self.grid._runtime_client
+        place = (self.grid.node, self.grid.run.run_id)
         pull_part = make_pull_object_fn_protobuf(client.PullObject, *place)
 
         def pull(part: str) -> bytes:

@@ -1,18 +1,43 @@
-"""The environments in which Flower and Ray are started, so that they keep to this machine."""
+"""How Flower and Ray are started and adapted: their environments, routes and patches."""
 
 import os
 import secrets
 import sys
 import sysconfig
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from fedsap_app.common.network import proxy_variables
+from fedsap_app.common.errors import RunError
+from fedsap_app.common.machine import proxy_variables
 from fedsap_app.data.cache import cache_root
-from fedsap_app.federation.flower.patching import patch
 
+NODE_ROUTES = (
+    "activate-node",
+    "deactivate-node",
+    "send-node-heartbeat",
+    "pull-messages",
+    "push-messages",
+    "pull-object",
+    "push-object",
+    "confirm-message-received",
+    "get-run",
+    "get-fab",
+)
+LARGE_ROUTES = ("push-messages", "push-object")  # Flower cuts arrays into parts of 5 MiB.
+ADMIT = "/fedsap/admit"  # On the SuperLink: whether a request's headers are a registered node's.
 OWN_RAY = "local"  # The address by which Ray is told to start anew.
+
+
+def patch(owner: object, name: str, make: Callable[[Any], object]) -> None:
+    """`make` gets what is there now. Plain assignment would pass even after a rename."""
+    if not hasattr(owner, name):
+        raise RunError(
+            f"{getattr(owner, '__name__', type(owner).__name__)} has no {name}, so this is not the "
+            "version of Flower or Ray that FedSAP needs. Install FedSAP again."
+        )
+    setattr(owner, name, make(getattr(owner, name)))
 
 
 def flower_environment() -> dict[str, str]:

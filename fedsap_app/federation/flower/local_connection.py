@@ -16,8 +16,8 @@ from typing import Any
 import tomli_w
 
 from fedsap_app.common.errors import InputError
-from fedsap_app.common.network import proxy_variables
-from fedsap_app.federation.flower.patching import patch
+from fedsap_app.common.machine import proxy_variables
+from fedsap_app.federation.flower.environments import patch
 
 CONNECTION = "local-simulation"
 Config = dict[str, bool | float | int | str]

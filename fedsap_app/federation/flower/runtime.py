@@ -9,7 +9,7 @@ from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
-from fedsap_app.federation.flower.patching import patch
+from fedsap_app.federation.flower.environments import patch
 
 RUN_ID = 1
 # A message is announced before its parts have arrived, and Flower would then wait a whole second.
@@ -50,7 +50,8 @@ class GridWithoutRuntime(Grid):
 def as_server() -> Iterator[None]:
     """Outside Flower's runtime, a message cannot be made without this."""
     identity = {key: getattr(TaskIdentity, key) for key in ("_task_id", "_run_id", "_node_id")}
-    TaskIdentity.task_id, TaskIdentity.run_id = 1, RUN_ID
+    TaskIdentity.task_id = 1
+    TaskIdentity.run_id = RUN_ID
     TaskIdentity.node_id = SUPERLINK_NODE_ID
     try:
         yield

@@ -18,8 +18,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from fedsap_app.federation.flower.patching import patch
-from fedsap_app.federation.flower.routes import ADMIT
+from fedsap_app.federation.flower.environments import ADMIT, patch
 
 ROUTINE = ("ListRuns", "ListNodes", "/list-runs", "/list-nodes", "Heartbeat interval 0.0", ADMIT)
 

@@ -1,30 +1,47 @@
-"""Flower's SuperNode, changed to return at once after a crash, to wait less while a run is under
-way, to pass on only whole messages, and to send headers of ours."""
+"""Flower's SuperNode, adapted, and taking its messages in one process that stays.
+
+It returns at once after a crash, waits less while a run is under way, passes on only whole
+messages, and sends headers of ours.
+"""
 
 import logging
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, Protocol
 
 import httpx
-from flwr.app import Message
+from flwr.app import Context, Message
+from flwr.cli.install import install_from_fab
+from flwr.clientapp.utils import get_load_client_app_fn
+from flwr.common.constant import SubStatus
 from flwr.proto.fleet_pb2 import ActivateNodeRequest, ActivateNodeResponse, DeactivateNodeRequest
 from flwr.proto.message_pb2 import ObjectTree
+from flwr.proto.runtime_pb2 import AcquireTaskRequest
+from flwr.supercore.constant import TaskType
+from flwr.supercore.heartbeat import HeartbeatSender, make_task_heartbeat_fn_http
 from flwr.supercore.inflatable.inflatable_object import iterate_object_tree
 from flwr.supercore.inflatable.inflatable_utils import pull_objects
+from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor, SuperExecAuthHttpInterceptor
+from flwr.supercore.protobuf.client import ProtobufClientInterceptor
+from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.supernode import fleet_http_connection, start_client_internal
 from flwr.supernode.cli.flower_supernode import flower_supernode
 from flwr.supernode.fleet_http_client import FleetHttpClient
+from flwr.supernode.runtime import run_clientapp
 
-from fedsap_app.federation.flower.patching import patch
+from fedsap_app.federation.flower.environments import patch
 from fedsap_app.federation.flower.runtime import FIRST_BACKOFF_SECONDS
 
 Announcement = tuple[Message, ObjectTree]  # A message without content, and its parts' ids.
 FLOWERS_IDLE_SECONDS = 3
 LOST, REGAINED = "Connection attempt failed", "Connection success"  # How its log lines begin.
+ACQUIRE_TASK = "/flwr.proto.Runtime/AcquireTask"
+App = Callable[[Message, Context], Message]
+# Gets a message, its context, the bundle, and a way to install that and load its ClientApp.
+Answer = Callable[[Message, Context, bytes, Callable[[], App]], Message]
 
 
 def store_whole_message(
@@ -40,7 +57,8 @@ def store_whole_message(
     def receive_whole() -> Announcement | None:
         if (announced := receive()) is None:
             return None
-        about, tree = announced[0].metadata, announced[1]
+        about = announced[0].metadata
+        tree = announced[1]
         ids = list({part.object_id for part in iterate_object_tree(tree)})
         try:
             pull = partial(pull_object, about.run_id)
@@ -118,3 +136,44 @@ def run_supernode(owner: NodeOwner) -> None:
     """It takes its options from the command line."""
     adapt_supernode(owner)
     flower_supernode()
+
+
+class NodeTasks:
+    def __init__(self, port: int, secret: bytes) -> None:
+        self.port = port
+        self.node = self._connect(
+            SuperExecAuthHttpInterceptor(master_secret=secret, protected_methods=[ACQUIRE_TASK])
+        )
+
+    def answer_next(self, answer: Answer) -> Message | None:
+        """Returns the reply that it passed on, or None if no message was waiting."""
+        task = self.node.AcquireTask(AcquireTaskRequest(supported_task_types=[TaskType.CLIENT_APP]))
+        if not task.token:
+            return None
+        with closing(self._connect(RuntimeTokenHttpInterceptor(task.token))) as client:
+            heartbeat = HeartbeatSender(make_task_heartbeat_fn_http(client))
+            heartbeat.start()
+            message, context, run, fab = run_clientapp.pull_task_input(client)
+
+            def install() -> App:
+                install_from_fab(fab.content, skip_prompt=True)
+                load = get_load_client_app_fn(default_app_ref="", app_path=None, multi_app=True)
+                return load(run.fab_id, run.fab_version, fab.hash_str)
+
+            reply = answer(message, context, fab.content, install)
+            run_clientapp.push_message(client, reply, context)
+            heartbeat.stop()
+            run_clientapp.push_task_output(client, context, SubStatus.COMPLETED, "")
+        return reply
+
+    def _connect(self, interceptor: ProtobufClientInterceptor) -> RuntimeHttpClient:
+        address = f"http://127.0.0.1:{self.port}"
+        return RuntimeHttpClient(address, interceptors=[interceptor], verify=False)
+
+
+def poll_sooner() -> None:
+    patch(
+        run_clientapp,
+        "pull_and_inflate_object_from_tree",
+        lambda pull: partial(pull, initial_backoff=FIRST_BACKOFF_SECONDS),
+    )

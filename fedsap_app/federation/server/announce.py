@@ -7,15 +7,15 @@ from typing import Any
 
 from fedsap_app.common.errors import listing
 from fedsap_app.common.events import FolderNamed, RoundDone, Waiting, emit, say, warn
-from fedsap_app.common.hardware import Workers, count_gpus
+from fedsap_app.common.machine import Workers, count_gpus
 from fedsap_app.common.names import printable, site_label
 from fedsap_app.config.registry import METHODS, methods_with
 from fedsap_app.config.schema import FEWEST_ROUNDS_THROUGH_PARTS, PART_ROUNDS, Settings
 from fedsap_app.federation.messages import Enrolment, Request
 from fedsap_app.federation.server.membership import server_folder
 from fedsap_app.federation.server.strategy import BaseStrategy
-from fedsap_app.results.closing import closing_table, opening_sentences
 from fedsap_app.results.progress import Profile, Progress
+from fedsap_app.results.tables import closing_table, opening_sentences
 from fedsap_app.results.warnings import in_short
 
 FEW = 12  # With more simulated clients, they are not named one by one.
@@ -40,7 +40,8 @@ def waiting(stage: str, sites: Iterable[str]) -> None:
 
 def joined(profile: Profile, enrolment: Enrolment, request: Request, enrolled: int) -> None:
     name = site_label(profile.name, enrolment.clients)
-    few, traits = (enrolment.clients or 0) <= FEW, request.traits
+    few = (enrolment.clients or 0) <= FEW
+    traits = request.traits
     for note in enrolment.notes:
         warn(note[:5000])
     if not profile.learns and traits.serves_unlabelled:
@@ -80,7 +81,8 @@ def _withheld_classes(name: str, profile: Profile, request: Request) -> None:
 
 
 def results(summary: Mapping[str, Any], strategy: BaseStrategy, how_to_resume: str) -> None:
-    settings, progress = strategy.settings, strategy.progress
+    settings = strategy.settings
+    progress = strategy.progress
     if undelivered := summary["not_evaluated"]:
         warn(f"No model was written at {listing(undelivered)}. {how_to_resume}")
     heard = set(progress.heard(strategy.part_rounds))
@@ -122,7 +124,8 @@ def few_rounds(settings: Settings) -> None:
 
 
 def unused_images(request: Request, progress: Progress) -> None:
-    method, traits = request.settings.method, request.traits
+    method = request.settings.method
+    traits = request.traits
     unlabelled = sum(member.unlabelled_images for member in progress.members.values())
     # A user's method may use them without declaring it.
     if unlabelled and request.settings.data.is_multi_label:

@@ -4,22 +4,32 @@ import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType
 
 from fedsap_app.common.errors import RunError, listing
 from fedsap_app.common.events import warn
 from fedsap_app.common.tensors import Tensors
-from fedsap_app.federation.checks import (
+from fedsap_app.config.schema import Settings
+from fedsap_app.data.names import aimed_classes
+from fedsap_app.federation.messages import (
+    CALL_COUNTS,
+    SCORE_COUNTS,
+    Outcome,
     Rejected,
+    Task,
     Update,
     check_outcome,
     check_values,
+    pack,
     read_body,
     read_upload,
+    to_record,
 )
-from fedsap_app.federation.messages import Outcome, Task, pack, to_record
 from fedsap_app.privacy.cohort import Cohort, noise_divisors
-from fedsap_app.privacy.totals import Totals
+from fedsap_app.privacy.secure_sum import Totals
+from fedsap_app.prototypes.bank import Pooled
+from fedsap_app.results.held_out import BINS, no_calls, no_counts
 from fedsap_app.results.progress import Profile, Progress
 
 EVERYONE = "all sites"  # The client that a total stands as.
@@ -77,7 +87,8 @@ class Dispatcher:
     ) -> list[Message]:
         """Messages that ask for an upload. A secure sum of under two sites gets none."""
         self.uploading = self._reachable(self.bound or names)
-        self.form, self._is_training = form, task.train
+        self.form = form
+        self._is_training = task.train
         if form.is_masked:
             task.cohort = self._secure_cohort(self.uploading.values())
             if len(task.cohort.keys) < 2:
@@ -92,8 +103,10 @@ class Dispatcher:
 
     def check_reply(self, node: int, reply: Message) -> Message:
         """Raise `Rejected` unless the reply is a sound answer to what its node was asked."""
-        outcome, uploads = read_body(reply, Outcome), node in self.uploading
-        trained, evaluated = uploads and self._is_training, node in self.evaluating
+        outcome = read_body(reply, Outcome)
+        uploads = node in self.uploading
+        trained = uploads and self._is_training
+        evaluated = node in self.evaluating
         check_outcome(outcome, trained, evaluated, self.progress.classes.values())
         if bool(outcome.seal) != (uploads and self.form.is_masked and self.seals_uploads):
             raise Rejected("its seal is not what was asked for")
@@ -127,7 +140,8 @@ class Dispatcher:
 
     def total(self, updates: Sequence[Update], state: Tensors) -> tuple[Update, Tensors]:
         """One update that stands for masked or noisy ones, and what the state must remember."""
-        totals, uploads = self.form.totals, {u.client.name: u.tensors for u in updates}
+        totals = self.form.totals
+        uploads = {u.client.name: u.tensors for u in updates}
         assert totals is not None
         tensors, kept = totals.combine(state, uploads, self.seal_keys or ())
         counts = dict.fromkeys(self.progress.classes, 10**12)
@@ -149,7 +163,8 @@ class Dispatcher:
         return {self.nodes[name]: name for name in self.progress.members if name in wanted}
 
     def _secure_cohort(self, names: Iterable[str]) -> Cohort:
-        members, privacy = self.progress.members, self.blank.settings.privacy
+        members = self.progress.members
+        privacy = self.blank.settings.privacy
         keys = {name: key for name in names if (key := members[name].mask_key)}
         cohort = Cohort(attempt=secrets.token_hex(16), keys=keys, is_sealed=self.seals_uploads)
         if privacy.epsilon and privacy.shared_noise and self.progress.is_simulated:
@@ -176,3 +191,36 @@ class Dispatcher:
             content["config"] = ConfigRecord({**config, **content.config_records["config"]})
             messages.append(Message(content, node, kind, group_id=str(task.round)))
         return messages
+
+
+def counts_form(settings: Settings, classes: dict[str, str]) -> UploadForm:
+    aimed = aimed_classes(settings.target, settings.data, classes)
+    template = {SCORE_COUNTS: no_counts(len(aimed)), CALL_COUNTS: no_calls(len(classes))}
+    totals = Totals(settings.privacy, template, lambda _: Pooled.SUM, list(classes))
+    return UploadForm(template, _check_counts, totals if settings.privacy.is_on else None)
+
+
+def _check_counts(update: Update) -> None:
+    if any((counts < 0).any() for counts in update.tensors.values()):
+        raise Rejected("its counts of scores are negative")
+
+
+def keep_counts(progress: Progress, updates: Sequence[Update]) -> None:
+    """Add the counts up, and put them where the checkpoint finds them."""
+
+    def total(name: str) -> list[float]:
+        counts = torch.stack([update.tensors[name] for update in updates])
+        return counts.sum(0).round(decimals=6).flatten().tolist()
+
+    progress.score_counts = total(SCORE_COUNTS)
+    progress.call_counts = total(CALL_COUNTS)
+
+
+def pooled_counts(progress: Progress) -> Tensors:
+    """All sites' counts, as the closing task carries them."""
+    counts = {}
+    if scores := progress.score_counts:
+        counts[SCORE_COUNTS] = torch.tensor(scores, dtype=torch.float64).view(2, -1, 2, BINS)
+    if progress.score_counts is not None and (calls := progress.call_counts):
+        counts[CALL_COUNTS] = torch.tensor(calls, dtype=torch.float64).view(-1, 2, 2)
+    return counts

@@ -3,10 +3,13 @@
 import json
 import time
 from collections.abc import Callable
-from contextlib import closing
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
+from operator import is_not
+from pathlib import Path
 from statistics import fmean
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
@@ -15,22 +18,21 @@ from flwr.serverapp.strategy import Result
 
 from fedsap_app.common.errors import RunError, listing
 from fedsap_app.common.events import ProgressMeter, RoundScored, emit, say, warn
-from fedsap_app.common.files import write_atomically
-from fedsap_app.common.tensors import load_tensors
+from fedsap_app.common.files import flush, write_atomically
+from fedsap_app.common.tensors import Tensors, load_tensors, save_tensors
 from fedsap_app.federation.messages import merged, to_record
 from fedsap_app.federation.server import announce
+from fedsap_app.federation.server.dispatcher import counts_form, keep_counts
 from fedsap_app.federation.server.membership import removed_names, server_folder, warn_of_traces
-from fedsap_app.federation.server.quorum import Quorum, SitesChanged, Traffic
+from fedsap_app.federation.server.quorum import Quorum, SecureSum, SitesChanged, Traffic
 from fedsap_app.federation.server.roster import Roster
-from fedsap_app.federation.server.score_counts import counts_form, keep_counts
-from fedsap_app.federation.server.secure_sum import SecureSum
 from fedsap_app.federation.server.speed import OwnWorkers, SpeedPlan
 from fedsap_app.federation.server.strategy import BaseStrategy, request_of, upload_form
 from fedsap_app.report.board import board_of
-from fedsap_app.results.checkpoints import Checkpoints
-from fedsap_app.results.closing import round_detail
-from fedsap_app.results.progress import Progress
+from fedsap_app.results.folder import RunFolder, snapshot_path
+from fedsap_app.results.progress import Profile, Progress
 from fedsap_app.results.summary import mean_scores, pooled_accuracy, summarise
+from fedsap_app.results.tables import round_detail
 
 RESTART_SECONDS = 90.0
 LONE_SITE = (
@@ -38,6 +40,61 @@ LONE_SITE = (
     "`single-uploads: true` in its policy."
 )
 EvaluateFn = Callable[[int, ArrayRecord], MetricRecord | None]
+
+
+class Checkpoints:
+    """One write at a time. Its failure is raised by the next `wait` or `save`."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        self.durable: dict[str, str] = {}  # The snapshots that the checkpoint on disk names.
+        self.saved_at = time.monotonic()
+        # Where clients hold their snapshots in memory, this has them written.
+        self.write_snapshots: Callable[[list[Path]], Callable[[], None]] = lambda _: lambda: None
+        self._members: tuple[list[Profile], str] = [], '{"members":{}}'
+        self._writer = ThreadPoolExecutor(1)
+        self._writing: tuple[Future[None], dict[str, str]] | None = None
+
+    def save(self, progress: Progress, state: Tensors) -> None:
+        """`state` must not change before `wait`."""
+        self.wait()
+        snapshots = dict(progress.snapshots)
+        unflushed = [
+            snapshot_path(self.folder.client_state(number), snapshots[name])
+            for number, name in enumerate(progress.members if progress.is_simulated else ())
+            if snapshots.get(name) != self.durable.get(name)
+        ]
+        written = self.write_snapshots(unflushed)
+        write = self._writer.submit(self._write, written, unflushed, state, self._as_json(progress))
+        self._writing = (write, snapshots)
+        self.saved_at = time.monotonic()
+
+    def _as_json(self, progress: Progress) -> str:
+        """With thousands of clients, their profiles are most of it, and they seldom change."""
+        members = list(progress.members.values())
+        if len(members) != len(self._members[0]) or any(map(is_not, members, self._members[0])):
+            self._members = members, progress.model_dump_json(include={"members"})
+        return f"{self._members[1][:-1]},{progress.model_dump_json(exclude={'members'})[1:]}"
+
+    def wait(self) -> None:
+        if self._writing:
+            (write, snapshots) = self._writing
+            self._writing = None
+            write.result()
+            self.durable = snapshots
+
+    def close(self) -> None:
+        self._writer.shutdown()
+        self.wait()
+
+    def _write(
+        self, written: Callable[[], None], unflushed: list[Path], state: Tensors, progress: str
+    ) -> None:
+        written()
+        for path in unflushed:
+            with suppress(FileNotFoundError):  # Its worker is on another machine.
+                flush(path)
+        save_tensors(self.folder.checkpoint, state, progress=progress)
 
 
 @dataclass
@@ -70,7 +127,8 @@ class Driver:
         strategy = self.strategy
         self.quorum = Quorum(strategy, self.grid)
         roster = self._open(initial_arrays)
-        rounds, first = strategy.settings.num_rounds, strategy.progress.round + 1
+        rounds = strategy.settings.num_rounds
+        first = strategy.progress.round + 1
         started = time.monotonic()
         with board_of(strategy.folder, strategy.settings) as self.show_on_board:
             for server_round in range(first, rounds + 1):
@@ -84,8 +142,10 @@ class Driver:
 
     def _open(self, initial_arrays: ArrayRecord) -> Roster:
         """Load the checkpoint if there is one, enrol the clients, and let the Strategy begin."""
-        strategy, folder = self.strategy, self.strategy.folder
-        state, removed = None, []
+        strategy = self.strategy
+        folder = self.strategy.folder
+        state = None
+        removed = []
         if saved := folder.progress():
             removed = sorted(removed_names() & saved.members.keys()) + saved.removed[saved.purged :]
             say(f"Resuming after round {saved.round}.")
@@ -113,14 +173,17 @@ class Driver:
 
     def _speed_up(self, nodes: dict[str, int]) -> SpeedPlan | None:
         """On a Grid of ours, choose who trains together, and where snapshots are kept."""
-        strategy, grid = self.strategy, self.grid
-        settings, members = strategy.settings, strategy.progress.members
+        strategy = self.strategy
+        grid = self.grid
+        settings = strategy.settings
+        members = strategy.progress.members
         self.checkpoint_seconds = settings.checkpoint_seconds or 0
         if not (strategy.progress.is_simulated and isinstance(grid, OwnWorkers)):
             return None
         is_stackable = strategy.stackable and strategy.task.is_exclusive
         speed = SpeedPlan.choose(settings, list(members.values()), is_stackable, grid.stacks)
-        grid.together, self.checkpoint_seconds = speed.together, speed.checkpoint_seconds
+        grid.together = speed.together
+        self.checkpoint_seconds = speed.checkpoint_seconds
         if speed.together > 1:
             say(f"Up to {speed.together} clients train together, as one network.")
         elif (settings.together or 1) > 1:
@@ -132,8 +195,11 @@ class Driver:
 
     def _round(self, server_round: int) -> str:
         """Run one round, and return what its line on the screen says."""
-        strategy, progress, settings = self.strategy, self.strategy.progress, self.strategy.settings
-        started, attempt = time.perf_counter(), partial(self._ask_to_train, server_round)
+        strategy = self.strategy
+        progress = self.strategy.progress
+        settings = self.strategy.settings
+        started = time.perf_counter()
+        attempt = partial(self._ask_to_train, server_round)
         if upload_form(strategy).is_masked:
             if not progress.is_simulated:  # A resume must not go back past a total that was read.
                 self.checkpoints.wait()
@@ -163,11 +229,9 @@ class Driver:
         return round_detail(self.pending, dict(evaluated), progress.shows_rules(settings))
 
     def _ask_to_train(self, server_round: int) -> Traffic:
-        strategy, progress, dispatcher = (
-            self.strategy,
-            self.strategy.progress,
-            self.strategy.dispatcher,
-        )
+        strategy = self.strategy
+        progress = self.strategy.progress
+        dispatcher = self.strategy.dispatcher
         evaluation = self._evaluation_messages(server_round - 1)
         training = strategy.configure_train(
             server_round, self.result.arrays, self.train_config, self.grid
@@ -183,7 +247,8 @@ class Driver:
         return self.quorum.ask(f"round {server_round}", merged(training, evaluation), cohort)
 
     def _evaluation_messages(self, done: int) -> list[Message]:
-        strategy, dispatcher = self.strategy, self.strategy.dispatcher
+        strategy = self.strategy
+        dispatcher = self.strategy.dispatcher
         dispatcher.durable = self.checkpoints.durable
         return strategy.configure_evaluate(
             done, self.result.arrays, self.evaluate_config, self.grid
@@ -192,7 +257,8 @@ class Driver:
     def _record_evaluation(self, done: int, replies: list[Message]) -> MetricRecord:
         """Complete that round's line in metrics.jsonl."""
         strategy = self.strategy
-        metrics, scores = strategy.aggregate_evaluate(done, replies), strategy.scores.values()
+        metrics = strategy.aggregate_evaluate(done, replies)
+        scores = strategy.scores.values()
         if scores:
             self.result.evaluate_metrics_clientapp[done] = metrics
         if done:
@@ -210,8 +276,11 @@ class Driver:
 
     def _count_scores(self) -> None:
         """Pool the sites' counts of held-out results. With too few sites, each goes by its own."""
-        strategy, progress, settings = self.strategy, self.strategy.progress, self.strategy.settings
-        dispatcher, names = strategy.dispatcher, progress.heard(strategy.part_rounds)
+        strategy = self.strategy
+        progress = self.strategy.progress
+        settings = self.strategy.settings
+        dispatcher = strategy.dispatcher
+        names = progress.heard(strategy.part_rounds)
         is_due = settings.pools_score_counts(strategy) and progress.score_counts is None
         if not settings.target.level:  # Then they only show how well others' classes are named.
             names = [name for name in names if name in dispatcher.nodes]
@@ -241,12 +310,15 @@ class Driver:
 
     def _close(self) -> None:
         """Have every client write its model and score it, then write the summary and the report."""
-        strategy, folder = self.strategy, self.strategy.folder
-        settings, progress = strategy.settings, strategy.progress
+        strategy = self.strategy
+        folder = self.strategy.folder
+        settings = strategy.settings
+        progress = strategy.progress
         self.checkpoints.wait()
         messages = self._evaluation_messages(progress.round)
         grace = RESTART_SECONDS if server_folder() else 0  # A site that is left out gets no model.
-        pace, done = ProgressMeter("Writing the models", "sites"), count(1)
+        pace = ProgressMeter("Writing the models", "sites")
+        done = count(1)
 
         def read(node: int, reply: Message) -> Message:
             pace(min(next(done), len(messages)), len(messages))
@@ -254,7 +326,8 @@ class Driver:
 
         traffic = self.quorum.ask("the evaluation", messages, progress.members, grace, read)
         self._record_evaluation(progress.round, traffic.replies)
-        rows, closing_bytes = folder.read_metrics(), traffic.sent["down"]
+        rows = folder.read_metrics()
+        closing_bytes = traffic.sent["down"]
         summary = summarise(settings, self._record, strategy.scores, rows, closing_bytes)
         summary["findings"] = strategy.conclude(strategy.state)
         write_atomically(folder.summary, json.dumps(summary, indent=1) + "\n")

@@ -15,8 +15,8 @@ from flwr.serverapp import Grid
 from fedsap_app.common.errors import RunError, listing
 from fedsap_app.common.events import say, warn
 from fedsap_app.common.names import KEY_FILES, KEYS_VARIABLE, REMOVED_KEYS, tidy
+from fedsap_app.config.registry import Traits
 from fedsap_app.config.schema import Settings
-from fedsap_app.config.traits import Traits
 from fedsap_app.results.folder import new_run_name
 from fedsap_app.results.progress import Profile, Progress
 
@@ -31,7 +31,8 @@ def admitted_names() -> set[str]:
 
 
 def admitted_keys() -> dict[str, bytes]:
-    keys, server = {}, server_folder()
+    keys = {}
+    server = server_folder()
     for path in server.glob(f"keys/{KEY_FILES}") if server else ():
         with suppress(OSError):
             keys[tidy(path.stem)] = path.read_bytes()

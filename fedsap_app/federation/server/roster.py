@@ -10,12 +10,11 @@ from flwr.serverapp import Grid
 from fedsap_app.common.errors import InputError, RunError, listing
 from fedsap_app.common.events import say, warn
 from fedsap_app.common.names import fold, natural_order
-from fedsap_app.config.traits import Traits
+from fedsap_app.config.registry import Traits
+from fedsap_app.data.census import nothing_shared
 from fedsap_app.data.names import aimed_classes, class_key, normal_class, spelling
-from fedsap_app.data.partitioning.census import nothing_shared
 from fedsap_app.data.window import as_text
-from fedsap_app.federation.checks import Rejected, read_body
-from fedsap_app.federation.messages import Enrolment, Request, pack
+from fedsap_app.federation.messages import Enrolment, Rejected, Request, pack, read_body
 from fedsap_app.federation.server import announce
 from fedsap_app.federation.server.membership import admitted_names, check_name
 from fedsap_app.federation.server.quorum import SITE_DEADLINE, AwaitedReplies, Lost
@@ -30,8 +29,11 @@ def objection(
     profile: Profile, peers: Iterable[Profile], progress: Progress, request: Request
 ) -> str | None:
     """Why a client cannot join those that have, if it cannot. It is compared with `peers`."""
-    name, members, classes = profile.name, progress.members, progress.classes
-    traits, counts = request.traits, [0, *profile.counts.values()]
+    name = profile.name
+    members = progress.members
+    classes = progress.classes
+    traits = request.traits
+    counts = [0, *profile.counts.values()]
     if not {*profile.counts, *profile.is_shared} <= set(profile.classes) or (
         (max if request.settings.data.is_multi_label else sum)(counts) > profile.train_images
     ):
@@ -64,7 +66,8 @@ def _about_windows(profile: Profile, other: Profile) -> str:
 
 def _mismatch(profile: Profile, other: Profile, traits: Traits) -> str | None:
     """How two clients' models differ, if in a way that matters. Their precision may."""
-    mine, both = profile.blueprint, f"{profile.name} and {other.name}"
+    mine = profile.blueprint
+    both = f"{profile.name} and {other.name}"
     theirs = other.blueprint.model_copy(update={"precision": mine.precision})
     if profile.simulated != other.simulated:
         return f"{both} must both have, or both lack, their own data."
@@ -81,7 +84,8 @@ def other_windows(profile: Profile, progress: Progress, traits: Traits) -> list[
     """The members whose window is not this one's."""
     if profile.window is None or traits.sends_nothing:
         return []
-    (low, high), others = profile.window, progress.members.values()
+    (low, high) = profile.window
+    others = progress.members.values()
     return [
         other
         for other in others
@@ -91,7 +95,8 @@ def other_windows(profile: Profile, progress: Progress, traits: Traits) -> list[
 
 
 def label_map(progress: Progress, request: Request) -> dict[str, str]:
-    data, members = request.settings.data, progress.members.values()
+    data = request.settings.data
+    members = progress.members.values()
     classes: dict[str, str] = {}
     for member in members:
         for key, name in member.classes.items():
@@ -125,7 +130,9 @@ def check_something_is_shared(progress: Progress, request: Request) -> None:
 
 class Roster:
     def __init__(self, grid: Grid, request: Request, progress: Progress) -> None:
-        self.grid, self.request, self.progress = grid, request, progress
+        self.grid = grid
+        self.request = request
+        self.progress = progress
         self.settings = request.settings
         self.nodes: dict[str, int] = {}  # The members that have enrolled in this Flower run.
         self._spellings: dict[str, str] = {}  # Their names, by folded name.
@@ -139,7 +146,8 @@ class Roster:
 
     def assemble(self) -> None:
         """Enrol the clients before the first round, or find them again on a resume."""
-        known, told = set(self.progress.members), None
+        known = set(self.progress.members)
+        told = None
         started = reminded = time.monotonic()
         while True:
             self._poll(strict=not known or self.progress.is_simulated)
@@ -183,10 +191,12 @@ class Roster:
     def _poll(self, strict: bool) -> None:
         """With `strict`, a node that cannot enrol stops the run; otherwise it is asked again."""
         self._online = set(self.grid.get_node_ids())
-        now, busy = time.monotonic(), {*self.nodes.values(), *self._waiting.values()}
+        now = time.monotonic()
+        busy = {*self.nodes.values(), *self._waiting.values()}
         new = [n for n in sorted(self._online - busy) if self._ask_after.get(n, 0) <= now]
         self._awaited.send([Message(pack(self.request), n, MessageType.QUERY) for n in new])
-        members, known = self.progress.members, len(self.progress.members)
+        members = self.progress.members
+        known = len(self.progress.members)
         for node, reply in self._awaited.collect():
             if isinstance(reply, Lost):
                 self._ask_after[node] = now + 5
@@ -203,7 +213,8 @@ class Roster:
             self.progress.members = {n: members[n] for n in sorted(members, key=natural_order)}
 
     def _admit(self, node: int, enrolment: Enrolment) -> None:
-        profile, members = enrolment.profile, self.progress.members
+        profile = enrolment.profile
+        members = self.progress.members
         if enrolment.clients and (profile is None or profile.simulated):
             self._fixed = enrolment.clients
             if (enrolment.nodes or 0) < enrolment.clients:
@@ -226,7 +237,8 @@ class Roster:
         if reason := objection(profile, self._peers.values(), self.progress, self.request):
             raise Rejected(reason, bad_input=True)
         is_new = profile.name not in members
-        members[profile.name], self.nodes[profile.name] = profile, node
+        members[profile.name] = profile
+        self.nodes[profile.name] = node
         self._spellings[fold(profile.name)] = profile.name
         self._peers.setdefault(profile.blueprint.name, profile)
         if is_new:

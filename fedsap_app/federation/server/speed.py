@@ -10,10 +10,10 @@ from pathlib import Path
 from statistics import fmean
 from typing import Protocol, runtime_checkable
 
-from fedsap_app.common.hardware import count_gpus, total_memory
+from fedsap_app.common.machine import count_gpus, total_memory
 from fedsap_app.config.schema import Settings
 from fedsap_app.results.progress import Profile
-from fedsap_app.training.steps.stack import STACKABLE
+from fedsap_app.training.together import STACKABLE
 
 # On a CPU, stacking pays where a round has many steps that are mostly overhead.
 LIGHT_MODELS, MOST_PIXELS_PER_BATCH, FEWEST_STEPS = ("cnn-bn", "cnn", "lenet"), 32**3, 10
@@ -51,12 +51,14 @@ class SpeedPlan:
         """What the settings leave open. A run with a deadline may lose workers, so it is plain."""
         size = sum(client.model_bytes for client in clients)
         is_on_gpu = all(client.device == "cuda" for client in clients)
-        seconds, has_room = settings.checkpoint_seconds, True
+        seconds = settings.checkpoint_seconds
+        has_room = True
         if seconds is None:
             pays = (is_on_gpu or size >= FEWEST_BYTES) and not settings.deadline
             seconds = max(CHECKPOINT_SECONDS, size / BYTES_A_SECOND) if pays else 0.0
             has_room = is_on_gpu or size <= HELD_SHARE * total_memory()
-        together, learns_all = 1, settings.train.batch_norm == "learn"
+        together = 1
+        learns_all = settings.train.batch_norm == "learn"
         is_stackable &= learns_all and not settings.model.is_frozen
         if is_stackable and {*settings.model.name} & {*STACKABLE}:
             together = settings.together or _together(settings, clients, is_on_gpu, stacks)
@@ -66,7 +68,8 @@ class SpeedPlan:
 
 def _together(settings: Settings, clients: list[Profile], is_on_gpu: bool, stacks: int) -> int:
     """As many as leave that many `stacks`, or one for every GPU."""
-    train, cohort = settings.train, settings.cohort_size(len(clients))
+    train = settings.train
+    cohort = settings.cohort_size(len(clients))
     pixels = max(math.prod(client.blueprint.shape[:2]) for client in clients) * train.batch_size
     steps = fmean(client.train_images for client in clients) * train.epochs / train.batch_size
     is_light = {*settings.model.name} <= {*LIGHT_MODELS} and pixels <= MOST_PIXELS_PER_BATCH

@@ -15,28 +15,24 @@ from fedsap_app.common.events import say, warn
 from fedsap_app.common.seeds import derive
 from fedsap_app.common.tensors import Tensors
 from fedsap_app.config import plugins
-from fedsap_app.config.configured import Configured
-from fedsap_app.config.registry import METHODS, load_method
-from fedsap_app.config.schema import PART_ROUNDS, Settings
-from fedsap_app.config.traits import Traits
-from fedsap_app.federation.checks import Update
-from fedsap_app.federation.messages import Request, Task, to_record, to_tensors
-from fedsap_app.federation.server.dispatcher import EVERYONE, Dispatcher, UploadForm
+from fedsap_app.config.registry import METHODS, Traits, load_method
+from fedsap_app.config.schema import PART_ROUNDS, Configured, Settings
+from fedsap_app.federation.messages import Request, Task, Update, to_record, to_tensors
+from fedsap_app.federation.server.dispatcher import EVERYONE, Dispatcher, UploadForm, pooled_counts
 from fedsap_app.federation.server.membership import removed_names, without_sites
-from fedsap_app.federation.server.score_counts import pooled_counts
 from fedsap_app.federation.server.speed import SpeedPlan
 from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.network import Network, build_network
 from fedsap_app.models.tuning import blocks_for
 from fedsap_app.models.weights import locate_weights
-from fedsap_app.privacy.totals import TOTAL, Totals
+from fedsap_app.privacy.secure_sum import TOTAL, Totals
 from fedsap_app.prototypes.parts import feature_count
 from fedsap_app.results.folder import RunFolder, new_run_name
+from fedsap_app.results.measures import Scores
 from fedsap_app.results.progress import Profile, Progress
-from fedsap_app.results.scores import Scores
 from fedsap_app.results.summary import mean_scores
 from fedsap_app.training.learner import Learner
-from fedsap_app.training.tasks.kinds import TASKS
+from fedsap_app.training.site_classifier import TASKS
 
 
 class BaseStrategy(Configured, Traits, Strategy):
@@ -51,7 +47,8 @@ class BaseStrategy(Configured, Traits, Strategy):
 
     def __init__(self, settings: Settings, folder: RunFolder) -> None:
         Traits.__init__(self, **vars(Traits.of(type(self))))
-        self.settings, self.folder = settings, folder
+        self.settings = settings
+        self.folder = folder
         self.task = TASKS[settings.data.task]
         self.progress = Progress(
             experiment=new_run_name(settings.method), method=settings.method, revision=self.revision
@@ -110,7 +107,8 @@ class BaseStrategy(Configured, Traits, Strategy):
 
     def fresh_network(self) -> Network:
         """The common starting point, for methods that share weights."""
-        blueprint, local = self.blueprint, self.settings.model.weights
+        blueprint = self.blueprint
+        local = self.settings.model.weights
         weights = None if blueprint.frozen else locate_weights(blueprint.name, local)
         torch.default_generator.manual_seed(derive(self.settings.seed, "start"))
         return build_network(blueprint, self.num_classes, weights)
@@ -118,7 +116,8 @@ class BaseStrategy(Configured, Traits, Strategy):
     # Flower's interface.
 
     def summary(self) -> None:
-        members, models = self.progress.members.values(), ", ".join(self.settings.model.name)
+        members = self.progress.members.values()
+        models = ", ".join(self.settings.model.name)
         devices = " and ".join(sorted({member.device for member in members}))
         clients = "1 client" if len(members) == 1 else f"{len(members)} clients"
         held = f"{clients}, {len(self.progress.classes)} classes, {models} on {devices}"
@@ -138,8 +137,10 @@ class BaseStrategy(Configured, Traits, Strategy):
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord, MetricRecord]:
         """Move the state on, and return what clients receive next, and their mean metrics."""
-        dispatcher, progress = self.dispatcher, self.progress
-        asked, form = len(dispatcher.uploading), dispatcher.form
+        dispatcher = self.dispatcher
+        progress = self.progress
+        asked = len(dispatcher.uploading)
+        form = dispatcher.form
         trained = dispatcher.usable(replies, dispatcher.uploading)
         if form.is_masked and len(trained) < asked:  # `Driver` asks again instead.
             warn(f"Round {server_round} is lost: without every site's reply, no masks cancel.")
@@ -153,7 +154,8 @@ class BaseStrategy(Configured, Traits, Strategy):
             self.state = self.aggregate(self.state, updates)
         if updates and form.is_masked:
             progress.note_exposure([update.client for update in updates], self)
-        progress.round, progress.score_counts = server_round, None
+        progress.round = server_round
+        progress.score_counts = None
         progress.snapshots |= {u.client.name: o.snapshot for o, u in trained if o.snapshot}
         metrics = _combined([outcome.metrics for outcome, _ in trained])
         return to_record(self.broadcast(self.state)), metrics
@@ -162,7 +164,8 @@ class BaseStrategy(Configured, Traits, Strategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
         """Ask for the round's result to be scored, if that is due. The last one writes models."""
-        settings, progress = self.settings, self.progress
+        settings = self.settings
+        progress = self.progress
         is_last = server_round >= settings.num_rounds
         names: Iterable[str] = ()
         if settings.evaluates(server_round):
@@ -196,7 +199,8 @@ class BaseStrategy(Configured, Traits, Strategy):
 
     def continue_from(self, saved: Progress, removed: Collection[str]) -> None:
         """Take over a checkpoint's progress. Raises `InputError` if another method made it."""
-        ours, theirs = self.settings.method, saved.method
+        ours = self.settings.method
+        theirs = saved.method
         is_heir = theirs in METHODS and isinstance(self, load_method(theirs))
         if ours != theirs and not (saved.may_be_subclass and is_heir):
             raise InputError(
@@ -223,7 +227,8 @@ class BaseStrategy(Configured, Traits, Strategy):
         speed: SpeedPlan | None = None,
     ) -> None:
         """Once clients have enrolled: settle what depends on them, and set the state."""
-        progress, first = self.progress, next(iter(self.progress.members.values()))
+        progress = self.progress
+        first = next(iter(self.progress.members.values()))
         self.settings = settings = _settled(self.settings, self, progress, speed)
         self.blueprint = first.blueprint.tuned_in(settings.model.tuned_blocks)
         self.num_classes = self.task.outputs(len(progress.classes))
@@ -265,7 +270,9 @@ def request_of(strategy: BaseStrategy) -> Request:
 
 def upload_form(strategy: BaseStrategy) -> UploadForm:
     """The form of the uploads that the strategy expects next."""
-    settings, template, totals = strategy.settings, strategy.upload_template(), None
+    settings = strategy.settings
+    template = strategy.upload_template()
+    totals = None
     if settings.privacy.is_on and template:
         shape = list(strategy.progress.classes), strategy.feature_dim, settings.releases_matrix
         totals = Totals(settings.privacy, template, strategy.learner.pooling, *shape)

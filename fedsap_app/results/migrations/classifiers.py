@@ -46,11 +46,13 @@ class MixedRules(Rules):
             general = self.scores("all_classes", features, logits)
         else:
             general = linear_scores(self.pooled, features)
-        home, general = home / reach["temperatures"][0], general / reach["temperatures"][1]
+        home = home / reach["temperatures"][0]
+        general = general / reach["temperatures"][1]
         if len(reach["gate"]):
             ours, theirs = (linear_scores(matrix, features) for matrix in reach["gate"])
         else:
-            ours, theirs = general + only(self.own), general + only(~self.own)
+            ours = general + only(self.own)
+            theirs = general + only(~self.own)
         odds = (ours.logsumexp(1) - theirs.logsumexp(1) + reach["advantage"])[:, None]
         shares = odds.sigmoid() * home.softmax(1) + (-odds).sigmoid() * general.softmax(1)
         return shares.clamp(min=1e-37).log()
@@ -58,7 +60,8 @@ class MixedRules(Rules):
 
 def read_rules(tensors: Tensors, has_model_rule: bool) -> Rules:
     """A pooled classifier without the rule `model` is from version 0.2."""
-    rules, reach = Rules.from_tensors(tensors), under("reach/", tensors)
+    rules = Rules.from_tensors(tensors)
+    reach = under("reach/", tensors)
     if reach or (rules.pooled is not None and not has_model_rule):
         return MixedRules(**vars(rules), styles=tensors.get("styles"), reach=reach)
     return rules

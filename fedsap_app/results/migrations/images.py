@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image
 from pydantic import TypeAdapter
 
-from fedsap_app.common.stored import RESTORE, read_stored
+from fedsap_app.common.files import RESTORE, read_stored
 from fedsap_app.data.formats import photos, tiff
 from fedsap_app.data.formats.files import Decoder, start_of
 from fedsap_app.data.formats.picture import Frames, Picture, as_opacity

@@ -6,7 +6,7 @@
 import shlex
 
 from fedsap_app.common.errors import InputError, suggest
-from fedsap_app.common.hardware import WORKERS_PER_GPU, count_gpus
+from fedsap_app.common.machine import WORKERS_PER_GPU, count_gpus
 from fedsap_app.config.loading import is_meant_as_setting
 from fedsap_app.config.schema import DEFAULT_CLIENTS
 from fedsap_app.data.sources.opening import check_exists
@@ -26,7 +26,8 @@ def complete(declared: Config, typed: Config) -> tuple[Config, Config]:
             raise InputError(f'pyproject.toml does not list {key}. Write set="{given}" instead.')
         raise InputError(f"Unknown key {key!r} in --run-config. {suggest(key, declared)}")
     config = declared | typed
-    settings, resume = settings_from(config, typed), str(config.get("resume") or "")
+    settings = settings_from(config, typed)
+    resume = str(config.get("resume") or "")
     if resume:
         folder = RunFolder.at(resume).path
     else:

@@ -1,1 +1,0 @@
-"""`compare`: planning a comparison's runs, running them side by side, and choosing settings."""

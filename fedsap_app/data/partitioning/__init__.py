@@ -1,1 +1,0 @@
-"""Splitting images, and dividing them among clients."""

@@ -1,1 +1,0 @@
-"""What is asked of a classifier: one label or several, of an image or of a group."""
