@@ -41,7 +41,7 @@ class FoundImages:
 def find_images(
     paths: Iterable[str | Path], readout: Readout, channels: tuple[int, ...]
 ) -> FoundImages:
-    """With their groups, if the model answers groups."""
+    """Find the image files among `paths`, and their groups if the model answers groups."""
     by_group = readout.pooling is not None
     entries, others = find_entries(paths, by_group, readout.group_column)
     groups = _named(entries, readout, channels) if by_group else []
@@ -51,7 +51,7 @@ def find_images(
 def find_entries(
     paths: Iterable[str | Path], by_group: bool, column: str | None
 ) -> tuple[list[Entry], dict[Path, str]]:
-    """With the groups that tables give, and the files that are no images."""
+    """List the images with the groups that tables give them, and the files that are no images."""
     entries: list[Entry] = []
     others: dict[Path, str] = {}
     for path in map(Path, paths):
@@ -105,10 +105,11 @@ def _from_tables(
 
 
 def _named(entries: list[Entry], readout: Readout, channels: tuple[int, ...]) -> list[str]:
-    """A group is what a table says, or else a DICOM patient or a file of frames, or else what the
-    file's name says, as in training, or else a folder.
+    """Name each entry's group.
 
-    A patient is named after one of their files, so that no id is printed.
+    A group is what a table says, or else a DICOM patient or a file of frames, or else what the
+    file's name says, as in training, or else a folder. A patient is named after one of their files,
+    so that no id is printed.
     """
     files = OpenedFiles.of([entry for entry in entries if not entry.group], channels)
     inside = dict(zip(files.entries, files.group_names()[0], strict=True))
@@ -129,7 +130,10 @@ def _named(entries: list[Entry], readout: Readout, channels: tuple[int, ...]) ->
 
 
 def _groups_in(folder: Path, files: list[Path], readout: Readout) -> list[str]:
-    """Raises `InputError` if the folder seems to hold several groups that cannot be told apart."""
+    """Name the group of each of a folder's files.
+
+    Raises `InputError` if the folder seems to hold several groups that cannot be told apart.
+    """
     if readout.group_in_name:
         names = [NamePart(*readout.group_in_name).of(path) for path in files]
         if all(names) and 1 < len(set(names)) < len(names):
@@ -145,8 +149,9 @@ def _groups_in(folder: Path, files: list[Path], readout: Readout) -> list[str]:
 
 @dataclass(frozen=True)
 class Prediction:
-    """For a file that cannot be read, `label` and `confidence` are None and `problem` says why.
+    """The answer for one image, or for one group.
 
+    For a file that cannot be read, `label` and `confidence` are None and `problem` says why.
     `distance` is to the nearest known class, and `unknown` says that it is past the model's
     threshold. `ranking` holds the `top` likeliest classes, each with its confidence.
     `outside_window` marks an image of over 8 bits on another scale than the training images.
@@ -172,7 +177,10 @@ class Prediction:
 
 
 def unknown_note(unknown: int, total: int) -> str:
-    """The threshold is itself an estimate, so a share must be clearly above what it allows."""
+    """Say how many images are unknown, and whether that is unusual.
+
+    The threshold is itself an estimate, so a share must be clearly above what it allows.
+    """
     from scipy.stats import binom
 
     text = f"{unknown} of {total} images are far from every known class"
@@ -217,7 +225,7 @@ class Classifier:
         self.answers_groups = model.readout.pooling is not None
 
     def predict(self, *paths: str | Path, reject: bool = False, top: int = 1) -> list[Prediction]:
-        """One prediction for each image file, and for each image anywhere below a folder.
+        """Return one prediction for each image file, and for each image anywhere below a folder.
 
         With `reject`, an image of no known class has the label None. A model that
         `answers_groups` gives one for each group, and also takes a table that names the groups.
@@ -272,7 +280,7 @@ class Classifier:
         return self._readout.answers(scores, torch.zeros(len(scores))).probabilities.numpy()
 
     def distances(self, images: Iterable[np.ndarray]) -> np.ndarray:
-        """Each such array's distance to the nearest known class, to compare with `threshold`."""
+        """Return each array's distance to the nearest known class, to compare with `threshold`."""
         self._check_can_reject()
         return self._model.of_arrays(images).distances.numpy()
 

@@ -54,7 +54,10 @@ class Change(NamedTuple):
 
 
 def looks_of(pixels: Pixels) -> list[float]:
-    """All but the first are relative, so that dimming an image changes only that."""
+    """Measure an image's `LOOKS`.
+
+    All but the first are relative, so that dimming an image changes only that.
+    """
     values = pixels.astype(np.float32) + 1
     grey = values.mean(2)
     light = float(values.mean())
@@ -97,7 +100,10 @@ def _changed_looks(earlier: Tensor, new: Tensor) -> Iterator[Change]:
 
 
 def _contrasts(earlier: int, new: int) -> Tensor:
-    """[1 + PERMUTATIONS, images]: weights for a difference of means. The first row is true."""
+    """Return weights [1 + PERMUTATIONS, images] for a difference of means.
+
+    The first row is true.
+    """
     true = torch.tensor([-1 / earlier] * earlier + [1 / new] * new, dtype=torch.float64)
     random = torch.Generator().manual_seed(0)
     orders = torch.rand(PERMUTATIONS, len(true), generator=random).argsort(1)
@@ -105,7 +111,10 @@ def _contrasts(earlier: int, new: int) -> Tensor:
 
 
 def _is_rare(observed: Tensor, shuffled: Tensor) -> Tensor:
-    """There are four families of tests, and each gets a quarter of the false alarms."""
+    """Mark the statistics that shuffling seldom reaches.
+
+    There are four families of tests, and each gets a quarter of the false alarms.
+    """
     as_large = (shuffled[:, None] >= observed - 1e-12).sum(0)
     return (1 + as_large) / (1 + len(shuffled)) <= FALSE_ALARMS / 4
 
@@ -119,7 +128,7 @@ def _moved(earlier: Tensor, new: Tensor) -> list[int]:
 
 
 def _features_differ(earlier: Tensor, new: Tensor) -> bool:
-    """By the maximum mean discrepancy (Gretton et al. 2012), with a Gaussian kernel."""
+    """Test by the maximum mean discrepancy (Gretton et al. 2012), with a Gaussian kernel."""
     both = F.normalize(torch.cat([earlier, new]), dim=1)
     squares = torch.cdist(both, both).square()
     kernel = (-squares / squares.median().clamp(min=1e-9)).exp()
@@ -192,7 +201,7 @@ def _looks(pixels: Iterable[Pixels]) -> Tensor:
 
 
 def one_of_each(groups: np.ndarray, what: object) -> list[int]:
-    """One image of each group. A patient's images are not independent, but these are."""
+    """Choose one image of each group. A patient's images are not independent, but these are."""
     order = np.random.default_rng(0).permutation(len(groups))
     firsts = np.sort(np.unique(groups[order], return_index=True)[1])[:MOST]
     if len(firsts) < FEWEST:
@@ -206,7 +215,10 @@ def one_of_each(groups: np.ndarray, what: object) -> list[int]:
 def keep_reference(
     state: Path, images: ImageTable, rows: np.ndarray, outputs: Outputs, shape: Shape
 ) -> None:
-    """It describes single images, so it stays out of the model's folder, which may be passed on."""
+    """Store what `drift` compares new images with.
+
+    It describes single images, so it stays out of the model's folder, which may be passed on.
+    """
     (state / REFERENCE).unlink(missing_ok=True)
     with ThreadPoolExecutor(count_cores()) as threads:
         looks = _looks(threads.map(lambda row: decode_rows(images, [row], shape)[0], rows))
@@ -236,7 +248,10 @@ def held_out(site: SiteImages) -> Sample:
 def _from_files(
     model: StoredModel, source: Path, known: set[str], has_groups: bool, notes: list[str]
 ) -> Sample:
-    """Without the files that are `known`. Where the site `has_groups`, folders can be groups."""
+    """Sample the images in `source`, apart from those that are `known`.
+
+    Where the site `has_groups`, folders can be groups.
+    """
     card = model.card
     entries = find_entries([source], True, model.readout.group_column)[0]
     if has_groups and len({entry.path.parent for entry in entries}) >= FEWEST:

@@ -37,7 +37,10 @@ class Neighbour:
 
 @dataclass(frozen=True)
 class Explanation:
-    """`evidence` [height, width] is above 0 where the image speaks for `label`."""
+    """Why a model gave an image its answer.
+
+    `evidence` [height, width] is above 0 where the image speaks for `label`.
+    """
 
     path: Path
     frame: int | None  # From 1, in a file with several: the one that speaks most for the label.
@@ -92,13 +95,16 @@ def explain_with(model: StoredModel, path: Path, label: str | None) -> Explanati
 
 
 def log_odds(model: StoredModel, scores: Tensor, number: int) -> Tensor:
-    """Of one class [images]. Unlike a probability near 1, they still show what an image loses."""
+    """Return one class's log odds [images].
+
+    Unlike a probability near 1, they still show what an image loses.
+    """
     own, rivals = _own_and_rivals(model, scores, number)
     return own - rivals.logsumexp(1)
 
 
 def _own_and_rivals(model: StoredModel, scores: Tensor, number: int) -> tuple[Tensor, Tensor]:
-    """Of [rows, outputs], one class's [rows], and those of the other answers to its question."""
+    """Split scores [rows, outputs] into one class's and those of its rivals."""
     task = model.task
     output = int(task.of_classes(torch.arange(scores.shape[1]))[number])
     question, option = divmod(output, task.options(scores).shape[2])
@@ -109,7 +115,7 @@ def _own_and_rivals(model: StoredModel, scores: Tensor, number: int) -> tuple[Te
 
 @torch.no_grad()
 def evidence_for(model: StoredModel, pixels: Pixels, number: int) -> np.ndarray:
-    """[height, width]: from the patches' matches where there are parts, and else from masks."""
+    """Return a map [height, width] of evidence, from the parts' matches or else from masks."""
     image = as_input(torch.from_numpy(pixels[None].copy()).to(model.device))
     parts = model.pipeline.parts
     if parts and parts.counts.numel():
@@ -122,14 +128,20 @@ def evidence_for(model: StoredModel, pixels: Pixels, number: int) -> np.ndarray:
 
 
 def _by_parts(model: StoredModel, matches: Tensor, number: int) -> Tensor:
-    """Each patch's match to the class's part, less that to another's. Weak matches count as 0."""
+    """Return each patch's match to the class's part, less that to another's.
+
+    Weak matches count as 0.
+    """
     strong = (matches - USUAL_MATCH / 2).clamp(min=0)
     own, rivals = _own_and_rivals(model, strong, number)
     return own - rivals.amax(1).clamp(min=0)
 
 
 def _by_masks(model: StoredModel, image: Tensor, number: int) -> Tensor:
-    """It only runs the model forwards, so it holds for any architecture."""
+    """Estimate each cell's evidence from random masks.
+
+    It only runs the model forwards, so it holds for any architecture.
+    """
     plain = image.mean((2, 3), keepdim=True)
     odds = []
     cells = []

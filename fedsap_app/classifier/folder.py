@@ -72,7 +72,10 @@ class ModelCard(BaseModel):
     scores: Scores
 
     def number_of(self, name: str) -> int:
-        """Raises `InputError` unless the model has a class of that name."""
+        """Return a class's number.
+
+        Raises `InputError` unless the model has a class of that name.
+        """
         spell = tidy if self.match_case else fold
         numbers = {spell(each): number for number, each in enumerate(self.classes)}
         if spell(name) not in numbers:
@@ -80,7 +83,7 @@ class ModelCard(BaseModel):
         return numbers[spell(name)]
 
     def keys_of(self, own: Mapping[str, str]) -> list[str]:
-        """For each class, its key among a site's `own`, or else one that the site does not have."""
+        """Return each class's key among a site's `own`, or else one that the site lacks."""
         spell = tidy if self.match_case else fold
         keys = {spell(name): key for key, spelling in own.items() for name in (key, spelling)}
         return [keys.get(spell(name), f"\n{name}") for name in self.classes]
@@ -89,7 +92,7 @@ class ModelCard(BaseModel):
 def write_model_folder(
     folder: Path, card: ModelCard, tensors: Tensors, encoder: Weights | None
 ) -> None:
-    """An earlier model at `folder` is removed only once the new one is whole."""
+    """Write a model's files. An earlier model there is removed only once the new one is whole."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     with scratch_folder(folder) as scratch:
         new = scratch / "new"
@@ -133,7 +136,7 @@ def read_card(folder: Path) -> ModelCard:
 
 
 def nameable_classes(folder: Path) -> list[str]:
-    """Those that the model can give as an answer. It lists the whole federation's."""
+    """Return the classes that the model can give as an answer. Its card lists the federation's."""
     card = read_card(folder)
     return nameable_in(read_tensors(folder, card), card, card.default_rule)
 
@@ -209,7 +212,10 @@ class TrainingImages:
 
     @classmethod
     def of(cls, model: Path, card: ModelCard) -> "TrainingImages | None":
-        """None without a list. In a simulation's folder, the other sites' images count too."""
+        """Read a model's list of images, or return None if it has none.
+
+        In a simulation's folder, the other sites' images count too.
+        """
         # A real site's model is STATE/EXPERIMENT/model, or a copy in STATE/models.
         home = model.resolve().parent.parent / card.experiment if card.experiment else model
         if not (home / IMAGES).is_file():

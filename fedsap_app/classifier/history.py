@@ -43,8 +43,9 @@ class _Index(BaseModel):
 
 
 class ModelHistory:
-    """`STATE/EXPERIMENT/model` is replaced when its run is extended, so `STATE/models/N` is a copy.
+    """The numbered copies of a site's models.
 
+    `STATE/EXPERIMENT/model` is replaced when its run is extended, so `STATE/models/N` is a copy.
     Use it inside `opened`.
     """
 
@@ -66,7 +67,7 @@ class ModelHistory:
 
     @property
     def models(self) -> list[NumberedModel]:
-        """Without those that the owner deleted."""
+        """The models that the owner has not deleted."""
         return [model for model in self.index.models if self.folder(model.number).is_dir()]
 
     @property
@@ -88,7 +89,7 @@ class ModelHistory:
     def add(
         self, source: Path, comparison: str = "", use: bool = False, sites: list[str] | None = None
     ) -> NumberedModel:
-        """`source` is a run's `model` folder."""
+        """Copy a run's `model` folder in under the next number."""
         model = NumberedModel(
             number=max((model.number for model in self.index.models), default=0) + 1,
             experiment=source.parent.name,
@@ -121,7 +122,7 @@ class ModelHistory:
         self._save()
 
     def roll_back(self) -> int:
-        """To the model that was in use before this one."""
+        """Go back to the model that was in use before this one."""
         now = self.in_use
         used = self.index.used
         while used and (not self.folder(used[-1]).is_dir() or (now and used[-1] == now.number)):
@@ -146,7 +147,7 @@ def _digest(folder: Path) -> str:
 
 
 def _link_or_copy(source: str, target: str) -> None:
-    """Only the large files, which nobody edits, are shared."""
+    """Link the large files, which nobody edits, and copy the rest."""
     try:
         (os.link if source.endswith(".safetensors") else shutil.copy2)(source, target)
     except OSError:

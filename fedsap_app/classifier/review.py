@@ -178,7 +178,10 @@ def site_of(model: StoredModel) -> SiteImages:
 
 
 def suspects(site: SiteImages) -> list[Suspect]:
-    """Two classifiers judge each label: the site's own without that group, and the others'."""
+    """Rank the site's labels by doubt.
+
+    Two classifiers judge each label: the site's own without that group, and the others'.
+    """
     model = site.model
     images = site.images
     task = site.model.task
@@ -254,7 +257,7 @@ def _knows(task: LearningTask, scores: Tensor, targets: Tensor, places: Tensor) 
 
 
 def _doubt(task: LearningTask, shares: Tensor, marks: Tensor) -> Tensor:
-    """[cases]: above a half where another answer is likelier than the given one."""
+    """Return a doubt for each case, above a half where another answer is likelier than its own."""
     if not task.is_exclusive:
         return ((shares - marks).abs() * (marks >= 0)).amax(1)
     return (1 + (shares * (1 - marks)).amax(1) - (shares * marks).sum(1)) / 2
@@ -269,7 +272,10 @@ def check_target(path: Path) -> None:
 
 
 def write_page(site: SiteImages, suspects: Sequence[Suspect], path: Path) -> list[str]:
-    """Only its owner can read the page, which holds the site's pictures. Returns any warnings."""
+    """Write the page, and return any warnings.
+
+    It holds the site's pictures, so only its owner can read it.
+    """
     images = site.images
     model = site.model
     listed = suspects[:MOST_CASES]

@@ -30,7 +30,7 @@ class SiteImages:
 
     @classmethod
     def of(cls, model: StoredModel) -> "SiteImages | None":
-        """None for a model that was copied away from its run."""
+        """Find a model's images, or return None if it was copied away from its run."""
         above = model.folder.resolve().parent.parent
         card = model.card
         run = RunFolder(above)
@@ -52,7 +52,7 @@ class SiteImages:
 
     @property
     def is_latest_of_its_run(self) -> bool:
-        """False for a real site's earlier model from a run that was extended since."""
+        """Whether no later model came from the same run, as one does when a run is extended."""
         latest = self.state / "model"
         return not latest.exists() or read_card(latest).checksums == self.model.card.checksums
 
@@ -61,14 +61,14 @@ class SiteImages:
             return self.model.of_listed(self.images.subset(rows))
 
     def pixels(self, row: int, shape: Shape) -> Pixels | None:
-        """None if the file has changed or gone."""
+        """Decode one image, or return None if its file has changed or gone."""
         with suppress(InputError):
             pixels: Pixels = decode_rows(self.images, [row], shape)[0]
             return pixels
         return None
 
     def targets(self) -> Tensor:
-        """By the model's classes."""
+        """Return the images' targets by the model's classes."""
         keys = self.model.card.keys_of(self.images.classes)
         return torch.from_numpy(self.images.targets(keys))
 
@@ -78,7 +78,7 @@ class SiteImages:
 
     @contextmanager
     def _own_cache(self) -> Iterator[None]:
-        """`start.sh` keeps a site's cache in its state folder."""
+        """Use the cache that `start.sh` keeps in a site's state folder."""
         cache = self.state.parent / "cache"
         given = os.environ.get("FEDSAP_CACHE")
         if given or not cache.is_dir():
@@ -92,7 +92,7 @@ class SiteImages:
 
 
 def labels_text(model: StoredModel, marks: Tensor) -> str:
-    """One image's or group's `marks` [classes] as a table would have them."""
+    """Write one image's or group's `marks` [classes] as a table would have them."""
     return (
         "|".join(n for n, mark in zip(model.card.classes, marks, strict=True) if mark == 1)
         or "none"
@@ -100,7 +100,7 @@ def labels_text(model: StoredModel, marks: Tensor) -> str:
 
 
 def nearest(queries: Tensor, features: Tensor, count: int, barred: Tensor | None = None) -> Tensor:
-    """[queries, up to count]: rows of `features`, without those `barred` [queries, features]."""
+    """Return the `count` rows of `features` nearest to each query, apart from those `barred`."""
     cosines = F.normalize(queries, dim=1) @ F.normalize(features, dim=1).T
     cosines = cosines if barred is None else cosines.masked_fill(barred, -2)
     return cosines.topk(min(count, len(features))).indices

@@ -96,7 +96,10 @@ class Pipeline(nn.Module):
 
 @dataclass(frozen=True)
 class Scored:
-    """Of some files. All but the last have an entry for each frame that could be read."""
+    """A model's outputs for some files.
+
+    All but the last have an entry for each frame that could be read.
+    """
 
     rows: list[int]  # The files' numbers.
     frames: list[int | None]
@@ -210,7 +213,7 @@ class StoredModel:
 
     @torch.no_grad()
     def of_pixels(self, images: Iterable[Pixels]) -> Outputs:
-        """They have the model's shape."""
+        """Score images that have the model's shape."""
         network = self.pipeline.network
         remaining = iter(images)
         parts = [self._outputs(*embed(network, torch.zeros(0)))]
@@ -220,7 +223,7 @@ class StoredModel:
         return Outputs(*map(torch.cat, zip(*parts, strict=True)))
 
     def of_listed(self, images: ImageTable) -> Outputs:
-        """For a site's own images, whose features are probably in the cache."""
+        """Score a site's own images, whose features are probably in the cache."""
         source = images, self.card.blueprint, self.weights, self.device
         inputs, _ = load_inputs(*source)
         if parts := self.pipeline.parts_in_front:

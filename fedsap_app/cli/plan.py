@@ -68,7 +68,10 @@ def plan(
     tune: Axes,
     listed: Sequence[dict[str, str]] = (),
 ) -> list[Cell]:
-    """A method's trials are the points of `tune`, each with each of the `listed` ones."""
+    """Return a cell for each method at each point of `vary`.
+
+    A method's trials are the points of `tune`, each with each of the `listed` ones.
+    """
     methods = list(dict.fromkeys([*methods, BASELINE]))
     _check_axes(vary, tune, listed, runs_per_point=len(methods) * seeds)
     candidates = [point | trial for point in _points(tune) for trial in listed or [{}]]
@@ -119,7 +122,10 @@ def _trials(
     varied: dict[str, str],
     candidates: list[dict[str, str]],
 ) -> list[Trial]:
-    """One trial for each candidate. Those that differ only in another method's settings are one."""
+    """Return one trial for each candidate.
+
+    Those that differ only in another method's settings are one.
+    """
     custom = {f"{CUSTOM}{name}": value for name, value in base.custom.items()}
     plain = base.model_copy(update={"custom": {}})
     fixed: dict[str, object] = {
@@ -139,7 +145,10 @@ def _trials(
 
 
 def _groups_of_others(method: str, methods: Sequence[str]) -> set[str]:
-    """A user's method may read any group of settings, except those of its rivals."""
+    """Return the groups of settings that belong to a method's rivals.
+
+    A user's method may read any group of settings, except those of its rivals.
+    """
     if not is_import_path(method):
         return set()
     own = load_method(method)

@@ -94,7 +94,10 @@ class _Worker:
 
 @dataclass
 class RunPool:
-    """`rounds_planned` covers the whole study, for the estimate of the time left."""
+    """Takes a comparison's runs side by side.
+
+    `rounds_planned` covers the whole study, for the estimate of the time left.
+    """
 
     root: Path
     display: Display
@@ -112,7 +115,7 @@ class RunPool:
 
     @cached_property
     def _existing(self) -> dict[str, RunFolder]:
-        """By the name that their settings give, whatever their folders are called."""
+        """Find the existing runs by their settings, whatever their folders are called."""
         found = {}
         for folder in (RunFolder(path.parent) for path in self.root.glob("*/config.yaml")):
             with suppress(InputError):
@@ -166,7 +169,7 @@ class RunPool:
         return folder
 
     def _run_here(self, settings: Settings) -> str:
-        """For a class from a script or a notebook, which no other process can import."""
+        """Take the runs in this process, for a class from a script or a notebook."""
         name = run_name(settings)
         self._settled[name] = settings.num_rounds
         try:
@@ -187,7 +190,10 @@ class RunPool:
         return f"Failed: {name}; see {folder.path / LOG}."
 
     def _tell_rounds(self, settings: Settings, before: int) -> None:
-        """Each figure is named after its run, so that one callback can take all runs."""
+        """Pass new rounds on to the callback.
+
+        Each figure is named after its run, so that one callback can take all runs.
+        """
         folder = self.folder(settings)
         name = folder.path.name
         rows = folder.read_metrics() if self.display.on_round else []
@@ -197,7 +203,7 @@ class RunPool:
             self.display.take(event)
 
     def _tell_duration(self, active: Active) -> None:
-        """Once, from the first rounds, since a run may take hours to finish."""
+        """Say once how long the comparison will take, since a run may take hours to finish."""
         if self._has_told_duration or self._rounds_run or not active:
             return
         begun = [(self.folder(s).read_metrics(), before) for s, before in active.values()]

@@ -33,7 +33,7 @@ def code_hash() -> str:
 
 
 def version() -> str:
-    """The server and the sites need the same."""
+    """Return a short name for this code. The server and the sites need the same."""
     return code_hash()[:8]
 
 

@@ -72,7 +72,7 @@ class Waiting(Event):
 
 
 class FilePart(Event):
-    """Some bytes of a file, for `fedsap deploy fetch`. It has no text."""
+    """Carries some bytes of a file, for `fedsap deploy fetch`. It has no text."""
 
     name: str
     base64: str
@@ -100,7 +100,10 @@ def log_text(event: Event) -> None:
 
 
 def log_text_and_fields(event: Event) -> None:
-    """For a launcher in another process, whose only line to the server is Flower's log."""
+    """Log an event's text, and also its fields.
+
+    For a launcher in another process, whose only line to the server is Flower's log.
+    """
     log_text(event)
     logger.info("%s", as_line(event))
 
@@ -144,7 +147,7 @@ def warn(text: str) -> None:
 
 
 class ProgressMeter:
-    """Call it with 0 when the step begins."""
+    """Reports how far a long step is. Call it with 0 when the step begins."""
 
     def __init__(self, step: str, things: str, place: str = "") -> None:
         self.step = step

@@ -51,7 +51,10 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
 
 @contextmanager
 def scratch_folder(target: Path) -> Iterator[Path]:
-    """Beside `target`, for its only writer. One that a killed writer has left is cleared."""
+    """Yield an empty folder beside `target`, for its only writer.
+
+    One that a killed writer has left is cleared.
+    """
     scratch = target.with_name(f".{target.name[:200]}{WRITING}")
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir(0o700, parents=True)
@@ -72,7 +75,7 @@ def write_atomically(path: Path, content: bytes | str, durable: bool = True) -> 
 
 
 def write_secret(path: Path, *parts: bytes | memoryview, durable: bool = True) -> None:
-    """No other user can read it, at any moment."""
+    """Write a file that no other user can read at any moment."""
     with replacing(path, durable) as scratch:
         scratch.touch(0o600)
         with scratch.open("wb") as file:

@@ -36,7 +36,7 @@ DISK_ERRORS = (errno.EACCES, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENOT
 
 
 def count_cores() -> int:
-    """Those that this process may use, within its container's quota."""
+    """Count the cores that this process may use, within its container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     quota, period = _limit("cpu.max") or (cores or 1, 1)
     return min(cores or 1, math.ceil(quota / period))
@@ -78,9 +78,10 @@ def keep_freed_memory() -> None:
 
 
 def collect_garbage_rarely() -> None:
-    """For a process of ours. Importing PyTorch makes a million objects that never go.
+    """Make the garbage collector run seldom, in a process of our own.
 
-    Searching them for cycles, as they come and again at the exit, takes as long as the import.
+    Importing PyTorch makes a million objects that never go. Searching them for cycles, as they come
+    and again at the exit, takes as long as the import.
     """
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
@@ -107,7 +108,7 @@ class Gpu:
 
 
 def describe_gpu(index: int) -> Gpu | None:
-    """Of those that this process may use."""
+    """Describe one of the GPUs that this process may use."""
     if index >= count_gpus():
         return None
     which = gpu_environment(index, count_gpus())["CUDA_VISIBLE_DEVICES"]
@@ -125,7 +126,10 @@ def describe_gpu(index: int) -> Gpu | None:
 
 
 def cuda_remedy(gpu: Gpu | None, build: str | None) -> str:
-    """`build` is the CUDA version that PyTorch was built for."""
+    """Say how to make PyTorch work with this GPU.
+
+    `build` is the CUDA version that PyTorch was built for.
+    """
     versions = (f"{name}=={version(name).partition('+')[0]}" for name in ("torch", "torchvision"))
     reinstall = f"pip install --force-reinstall {' '.join(versions)}"
     if build is None:
@@ -198,7 +202,7 @@ def is_loopback(host: str) -> bool:
 
 
 def proxy_variables(environment: Mapping[str, str], *addresses: str) -> dict[str, str]:
-    """Those to set besides, so that loopback, with any such HOST:PORT `addresses`, is direct.
+    """Return the variables that keep loopback, and any such HOST:PORT `addresses`, off a proxy.
 
     Flower's HTTP client cannot be made at all with a kind of proxy that it does not know, or with
     an IPv6 range among the exceptions. So those are blanked.

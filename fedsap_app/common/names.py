@@ -35,7 +35,7 @@ def natural_order(name: str) -> tuple[list[str | int], str]:
 
 
 def folder_name(name: str) -> str:
-    """One path component for any name; distinct names stay distinct."""
+    """Turn any name into one path component. Distinct names stay distinct."""
     safe = re.sub(r'^\.|[/\\:*?"<>|%\x00-\x1f]', lambda bad: f"%{ord(bad[0]):02X}", name)
     if len(encoded := safe.encode(errors="backslashreplace")) > 255:  # What file systems allow.
         return f"{encoded[:200].decode(errors='ignore')}-{hashlib.sha256(encoded).hexdigest()[:8]}"
@@ -48,7 +48,7 @@ def printable(text: str) -> str:
 
 
 def escaped(text: str) -> str:
-    """For a CSV cell: control codes and bytes that are not UTF-8, written as in Python."""
+    """Write control codes, and bytes that are not UTF-8, as Python does, for a CSV cell."""
     if not CONTROLS.search(text):
         return text
     return CONTROLS.sub(lambda code: ascii(code[0])[1:-1], text.replace("\\", "\\\\"))

@@ -74,7 +74,7 @@ def stored_as(name: str) -> Any:
 
 
 def moved(tensors: Tensors, device: torch.device) -> Tensors:
-    """Copies from a GPU are queued together and waited for once."""
+    """Copy tensors to a device. Copies from a GPU are queued together and waited for once."""
     copies = {name: tensor.to(device, non_blocking=True) for name, tensor in tensors.items()}
     if device == CPU:
         for source in {tensor.device for tensor in tensors.values() if tensor.is_cuda}:
@@ -102,7 +102,10 @@ def save_tensors(
 
 
 def load_tensors(path: Path, needs_checksum: bool = True) -> Tensors:
-    """It `needs_checksum` unless the caller has checked it, or knows that it never had one."""
+    """Read a file of tensors.
+
+    It `needs_checksum` unless the caller has checked it, or knows that it never had one.
+    """
     try:
         with safe_open(path, "pt") as file:
             check_tensor_file(path, file.metadata() or {}, needs_checksum)
@@ -113,7 +116,7 @@ def load_tensors(path: Path, needs_checksum: bool = True) -> Tensors:
 
 @dataclass(frozen=True, eq=False)
 class Stream:
-    """It is indexed and split like the tensor that it stands for."""
+    """Inputs that are read a batch at a time. It is indexed and split like a tensor."""
 
     read: Callable[[list[int]], Tensor]  # Some rows of the whole, on the CPU.
     rows: Tensor  # Those that belong to this stream.
@@ -151,14 +154,14 @@ Inputs = Tensor | Stream
 
 
 def selected(inputs: Inputs, rows: Tensor) -> Inputs:
-    """Those rows, without reading them from a stream."""
+    """Select those rows, without reading them from a stream."""
     if isinstance(inputs, Stream):
         return replace(inputs, rows=inputs.rows[rows.cpu()])
     return inputs[rows]
 
 
 def joined(first: Inputs, second: Inputs) -> Inputs:
-    """Two parts of one client's inputs, as one."""
+    """Join two parts of one client's inputs."""
     if isinstance(first, Stream):
         assert isinstance(second, Stream)
         return replace(first, rows=torch.cat([first.rows, second.rows]))

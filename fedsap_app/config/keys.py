@@ -91,7 +91,10 @@ class TargetSettings(Section):
 
 
 class Columns(Section):
-    """Of a label table. None takes the usual name if the table has it, and "" takes no column."""
+    """The columns of a label table.
+
+    None takes the usual name if the table has it, and "" takes no column.
+    """
 
     path: str | None = None
     """A table's column of paths or ids, or a template such as `scans/{patient}/{slice}.png`. The
@@ -285,7 +288,10 @@ class TrainSettings(Section):
     """Replay each step as a CUDA graph. It is on, except with a method or model of your own."""
 
     def in_round(self, server_round: int) -> Self:
-        """With that round's learning rate. Past the schedule's end, its last rate stays."""
+        """Return these settings with that round's learning rate.
+
+        Past the schedule's end, its last rate stays.
+        """
         if self.schedule == "constant" or not self.schedule_end:
             return self
         progress = (min(server_round, self.schedule_end) - 1) / self.schedule_end

@@ -166,7 +166,7 @@ def presets() -> dict[str, Path]:
 
 
 def as_keys(settings: Settings) -> dict[str, Any]:
-    """By dotted key, without other methods' sections."""
+    """Return the settings by dotted key, without other methods' sections."""
     values = settings.model_dump(mode="json")
     unused = settings.unused_sections
     return _flatten({key: value for key, value in values.items() if key not in unused})

@@ -59,7 +59,7 @@ class Settings(_WithOptions):
     @field_validator("quorum", mode="plain")
     @classmethod
     def _share_or_count(cls, quorum: object) -> int | float | None:
-        """`1` is one client, and `1.0` is all of them."""
+        """Read a quorum, in which `1` is one client and `1.0` is all of them."""
         text = str(quorum).strip()
         if quorum is None:
             return None
@@ -74,7 +74,7 @@ class Settings(_WithOptions):
 
     @model_validator(mode="after")
     def _built_in_method_fits(self) -> Self:
-        """A user's method is checked when a run starts: reading settings imports nothing."""
+        """Check a built-in method. A user's is checked when a run starts, since that imports it."""
         if self.method in METHODS:
             self.check_fits(traits_of(self.method))
         return self
@@ -183,7 +183,7 @@ class Settings(_WithOptions):
         return traits.summable and not (is_lone or self._robust_banks)
 
     def with_secure_sum(self, by_default: bool) -> Self:
-        """With `privacy.secure-sum` settled, if the user has left it open."""
+        """Return these settings with `privacy.secure-sum` settled, if the user has left it open."""
         if self.privacy.secure_sum is not None:
             return self
         privacy = self.privacy.model_copy(update={"secure_sum": by_default})
@@ -223,7 +223,7 @@ class Settings(_WithOptions):
 
     @property
     def local_plugins(self) -> list[str]:
-        """Those from a script or a notebook, which no other process can import."""
+        """The plug-ins from a script or a notebook, which no other process can import."""
         return [name for name in self.plugins if only_in_this_process(name)]
 
     @property
@@ -245,7 +245,10 @@ class Settings(_WithOptions):
 
     @property
     def can_read_patches(self) -> bool:
-        """Noise would swamp part prototypes, and a user's method expects one vector per image."""
+        """Whether the run could learn part prototypes.
+
+        Noise would swamp part prototypes, and a user's method expects one vector per image.
+        """
         model = self.model
         is_plain = model.is_frozen and not (model.rank or model.features or self.privacy.epsilon)
         is_known = len(model.name) == 1 and model.name[0] in PATCH_ENCODERS
@@ -332,9 +335,9 @@ class Configured:
 
     @property
     def tuning_rounds(self) -> range:
-        """With `model.rank`: the rounds in which adapters are trained, alone or federated."""
+        """The rounds in which the adapters of `model.rank` are trained, alone or federated."""
         return range(self.part_rounds + 2, self.settings.num_rounds - 1)
 
     def options_of(self, kind: type[Kind]) -> Kind:
-        """For a group that several methods share."""
+        """Return a group of options that several methods share."""
         return self.settings.options(kind)

@@ -61,7 +61,7 @@ class MethodOptions(Section):
             cls.key, GROUPS[key] = key, cls
 
     def pinned(self, rounds: int) -> Self:
-        """With every default that depends on the run's length fixed in absolute rounds."""
+        """Return these options with the defaults that depend on the run's length fixed."""
         return self
 
 

@@ -60,7 +60,7 @@ def cache_problem() -> str | None:
 
 
 def check_cache() -> None:
-    """A run needs the cache, since its processes share their work through it."""
+    """Refuse a cache that cannot be written. A run's processes share their work through it."""
     if problem := cache_problem():
         raise InputError(problem)
 

@@ -224,7 +224,7 @@ def _copy_sets(partition: Partition) -> list[list[int]]:
 
 
 def _at_odds(images: ImageTable, rows: list[int]) -> str:
-    """Two of these copies whose classes differ."""
+    """Name two of these copies whose classes differ."""
     by_label = {images.labels[row]: row for row in rows if images.labels[row] != NO_LABEL}
     return " = ".join(images.origins[list(by_label.values())[:2]])
 

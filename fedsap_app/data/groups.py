@@ -46,14 +46,14 @@ MOST_GROUPS_JOINED = 3
 
 
 def thumbnail(image: Image.Image) -> Pixels:
-    """It is blank for an image so small that different ones can match."""
+    """Return a small grey copy. It is blank for an image so small that different ones can match."""
     if min(image.size) < SIDE // 2:
         return np.zeros((SIDE, SIDE), np.uint8)
     return np.asarray(image.convert("L").resize((SIDE, SIDE), Image.Resampling.BICUBIC))
 
 
 def find_copies(thumbnails: Pixels, turned: bool = True) -> Indices:
-    """For each of the grey `thumbnails` [images, SIDE, SIDE], a number that its copies share.
+    """Number the grey `thumbnails` [images, SIDE, SIDE], so that copies share a number.
 
     With `turned`, a second search finds those that are mirrored, or turned by any angle.
     """
@@ -146,7 +146,7 @@ def _blur(width: float) -> Floats:
 
 
 def _detail(thumbnails: Pixels) -> Floats:
-    """Without the lighting, and without what depends on how an image was resized."""
+    """Return the images' detail, without the lighting or what depends on how they were resized."""
     fine = _blur(0.6)
     coarse = _blur(2.0)
     grey = thumbnails.astype(np.float32)
@@ -165,8 +165,11 @@ def _signature(thumbnails: Pixels) -> Floats:
 
 
 def _neighbours(signatures: Floats, trees: int) -> Indices:
-    """Each row's most similar others, the nearest first. Past `LEAF` rows the search is
-    approximate: it looks only within the leaves of random trees, and so takes n log n steps."""
+    """Return each row's most similar others, the nearest first.
+
+    Past `LEAF` rows the search is approximate: it looks only within the leaves of random trees, and
+    so takes n log n steps.
+    """
     count = min(NEIGHBOURS, len(signatures) - 1)
     random = np.random.default_rng(0)
     best = np.full((len(signatures), count), -1)
@@ -200,7 +203,7 @@ def _leaves(signatures: Floats, rows: Indices, random: np.random.Generator) -> l
 def _mismatches(
     images: np.ndarray, mismatch: Callable[[Any, Any], Floats], rows: Indices, others: Indices
 ) -> Floats:
-    """Between each of `rows` and its `others` [rows, any]."""
+    """Return the mismatch between each of `rows` and its `others` [rows, any]."""
     firsts = np.repeat(rows, others.shape[1])
     seconds = others.ravel()
     mismatches = np.empty(others.size, np.float32)
@@ -218,8 +221,11 @@ def _side_by_side(work: Callable[[Any], None], parts: Iterable[Any]) -> None:
 
 
 def _mismatch(firsts: Floats, seconds: Floats) -> Floats:
-    """Each first image's detail that the second leaves unexplained, over what it explains, after
-    the best shift by whole pixels and a least-squares fit of a slight shift, zoom and turn."""
+    """Return the mismatch of each pair.
+
+    That is the first image's detail that the second leaves unexplained, over what it explains,
+    after the best shift by whole pixels and a least-squares fit of a slight shift, zoom and turn.
+    """
     from scipy.fft import irfft2, rfft2
 
     count = len(firsts)
@@ -290,7 +296,7 @@ def _turned_mismatch(firsts: Pixels, seconds: Pixels) -> Floats:
 def copy_sets(
     digests: Sequence[str] | Texts, thumbnails: Callable[[Indices], Pixels], turned: bool = True
 ) -> Indices:
-    """For each image, a number that its copies share. `thumbnails` gives those of some rows."""
+    """Number the images, so that copies share a number. `thumbnails` gives those of some rows."""
     contents, firsts, places = np.unique(digests, return_index=True, return_inverse=True)
     cache = BlobCache("checked-copy-sets", is_optional=True)
     key = f"{hashlib.sha256(contents.tobytes()).hexdigest()} {turned}"
@@ -319,7 +325,10 @@ def has_copy(images: ImageTable) -> Flags:
 
 
 def check_one_label_each(images: ImageTable, source: str) -> None:
-    """For `data.unit=group`. Of several labels, a group has all that any of its images has."""
+    """Refuse groups that `data.unit=group` cannot give one label.
+
+    Of several labels, a group has all that any of its images has.
+    """
     if not (images.group_names != "").any():
         raise InputError(
             f"data.unit=group, but {source} names no groups. Give a table with a group column, or "
@@ -350,7 +359,7 @@ def sites_count_for_themselves(names: Texts, sites: Texts, labels: Indices) -> b
 
 
 def join_groups(names: Texts, copies: Indices) -> Indices:
-    """Each image's group: all that its name and its copies connect it with."""
+    """Return each image's group: all that its name and its copies connect it with."""
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
 

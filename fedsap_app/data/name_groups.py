@@ -36,7 +36,7 @@ class NamePart(NamedTuple):
     is_cut: bool = False
 
     def of(self, path: str | PurePath) -> str:
-        """This part of a file's name. It is empty if the name has no such part."""
+        """Return this part of a file's name. It is empty if the name has no such part."""
         fields = list(_fields(str(path))[self.start : self.stop])
         if fields and self.is_cut:
             fields[-1] = re.sub(r"(\D*\d+).*", r"\1", fields[-1])
@@ -114,7 +114,7 @@ def find_name_groups(
 
 
 def _folders_of_people(paths: Sequence[str], cells: Sequence[Cell]) -> list[str]:
-    """Each file's folder with a name like `patient17`, if those are many and hold most files."""
+    """Return each file's folder like `patient17`, if those are many and hold most files."""
     people = {}
     for folder in {path.rpartition("/")[0] for path in paths}:
         own = filter(
@@ -179,7 +179,10 @@ class _Sample:
             self.by_cell[cell].append(row)
 
     def widest(self, parts: list[NamePart]) -> _Verdict | None:
-        """A wider part has to show likeness beyond what the narrower one explains."""
+        """Return the widest of these parts that marks groups.
+
+        A wider part has to show likeness beyond what the narrower one explains.
+        """
         distinct = {tuple(part.of(path) for path in self.paths): part for part in parts}
         best = None
         narrower = tuple(self.paths)
@@ -253,7 +256,7 @@ def _wins(looks: np.ndarray, first: int, second: int, rivals: list[int]) -> floa
 
 
 def _subject_of(key: str) -> str:
-    """`patient` for `patient017` and `left_patient_id_17`."""
+    """Return `patient` for `patient017` and `left_patient_id_17`."""
     found = re.search(r"([^\W\d_]+?)(?:_?id)?_?\d+$", key)
     return found[1] if found else ""
 

@@ -13,7 +13,7 @@ FLOAT = re.compile(r"-?[0-9]{1,30}(\.[0-9]{1,30}|,0)?([eE]\+?[0-9]{1,2})?")
 
 
 def whole_number(text: str) -> str:
-    """`7` for `7.0`, `7,0` and `7E+00`, as pandas and Excel write it. Other text stays."""
+    """Return `7` for `7.0`, `7,0` and `7E+00`, as pandas and Excel write it. Other text stays."""
     if text.isdecimal() or not FLOAT.fullmatch(text):
         return text
     number = Decimal(text.replace(",", "."))
@@ -25,7 +25,7 @@ def site_key(name: str) -> str:
 
 
 def group_key(name: str) -> str:
-    """Like `site_key`, and without leading zeros, which a spreadsheet drops from an id."""
+    """Return a `site_key` without leading zeros, which a spreadsheet drops from an id."""
     key = site_key(name)
     return (key.lstrip("0") or "0") if key.isdecimal() else key
 

@@ -34,7 +34,10 @@ def n_way(
     data: DataSettings,
     random: np.random.Generator,
 ) -> Indices:
-    """Each row's client, or -1. Updates `splits` where validation images are needed to train."""
+    """Deal each client a few classes, and return each row's client, or −1.
+
+    Updates `splits` where validation images are needed to train.
+    """
     labels = images.labels
     num_classes = len(images.classes)
     if data.ways > num_classes:
@@ -131,7 +134,7 @@ class Partition:
         return np.flatnonzero(self.owners == client)
 
     def table_of(self, rows: Indices) -> ImageTable:
-        """Those rows in the splits that they were given, as a client has them."""
+        """Return the table of some rows as a client has it, with their new splits."""
         return replace(
             self.images.subset(rows),
             splits=self.splits[rows],
@@ -202,7 +205,10 @@ def whole(images: ImageTable, name: str, settings: Settings, label_free: bool = 
 def partition(
     images: ImageTable, settings: Settings, label_free: bool = False, nodes: int = DEFAULT_CLIENTS
 ) -> Partition:
-    """`nodes` is the number of clients where neither the settings nor the data give one."""
+    """Split the images, and divide them among the clients.
+
+    `nodes` is the number of clients where neither the settings nor the data give one.
+    """
     data = settings.data
     images, splits = _split(images, settings, label_free)
     random = np.random.default_rng(derive(settings.seed, "partition"))
@@ -367,7 +373,7 @@ def _iid(labels: Indices, splits: Indices, clients: int, random: np.random.Gener
 def _dirichlet(
     images: ImageTable, splits: Indices, clients: int, alpha: float, random: np.random.Generator
 ) -> Indices:
-    """Each class is shared out by a draw from Dir(alpha), in the same proportions in all splits."""
+    """Share each class out by a draw from Dir(alpha), in the same proportions in all splits."""
     supply = np.bincount(images.labels[splits == TRAIN], minlength=len(images.classes))
     shares = random.dirichlet(np.full(clients, alpha), len(supply))
     train = np.stack([_apportion(n, share) for n, share in zip(supply, shares, strict=True)])

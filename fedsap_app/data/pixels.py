@@ -52,7 +52,7 @@ class Probe(NamedTuple):
 
 
 def probe(path: Path, channels: tuple[int, ...] = ()) -> list[Probe]:
-    """One for each frame. Also checks that the file decodes."""
+    """Check that a file decodes, and describe each of its frames."""
     with opened(path, Decoder(2 * SIDE, channels)) as frames:
         return [_probe(frames.read(number)) for number in range(frames.length)]
 
@@ -80,7 +80,7 @@ def decode(path: Path, shape: Shape, rendering: Rendering = AS_IT_COMES) -> Pixe
 def decode_frames(
     path: Path, shape: Shape, rendering: Rendering, numbers: Iterable[int] | None = None
 ) -> list[tuple[Pixels, bool]]:
-    """Some or all frames' pixels, and whether their values miss the window."""
+    """Return some or all frames' pixels, and whether their values miss the window."""
     with opened(path, rendering.decoder(2 * max(shape))) as frames:
         pictures = map(frames.read, range(frames.length) if numbers is None else numbers)
         return [(_render(each, shape, rendering), _misses(each, rendering)) for each in pictures]
@@ -150,7 +150,10 @@ def _rendered(picture: Picture, shape: Shape, rendering: Rendering) -> Image.Ima
 
 
 def load_pixels(images: ImageTable, shape: Shape, threads: int = 1, keep: bool = True) -> Pixels:
-    """All images at `shape`. Files are decoded once, into the cache. `keep` is as for `cached`."""
+    """Return all images at `shape`.
+
+    Files are decoded once, into the cache. `keep` is as for `cached`.
+    """
     if images.store:
         return decode_rows(images, range(len(images) if keep else 0), shape)
     name = "pixels-{}x{}x{}".format(*shape)
@@ -159,7 +162,7 @@ def load_pixels(images: ImageTable, shape: Shape, threads: int = 1, keep: bool =
 
 
 def decode_rows(images: ImageTable, rows: Sequence[int], shape: Shape) -> Pixels:
-    """Raises `InputError` if a file has changed or gone."""
+    """Decode some rows, without the cache. Raises `InputError` if a file has changed or gone."""
     if images.store is None:
         files = groupby(rows, images.origins.__getitem__)
         return np.stack([each for _, run in files for each in _decode_file(images, [*run], shape)])
@@ -193,7 +196,7 @@ def cached(
     progress: Callable[[int, int], None] = lambda done, total: None,
     keep: bool = True,
 ) -> np.ndarray:
-    """One array per image from the cache `name`. Those that it lacks are computed in `turn`.
+    """Return one array per image from the cache `name`. Those that it lacks are computed in `turn`.
 
     Without `keep` it only fills the cache, and the result is empty.
     """

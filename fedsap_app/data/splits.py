@@ -23,7 +23,7 @@ def pooled(images: ImageTable) -> ImageTable:
 def assign_splits(
     images: ImageTable, seed: int, test_share: float | None = None, independent: bool = False
 ) -> Indices:
-    """Each row's split. Official validation and test images stay what they are.
+    """Return each row's split. Official validation and test images stay what they are.
 
     Every group gets a position in [0, 1); the lowest go to test and the next to validation. A
     site's `KEPT_FOR_TRAINING` highest groups of a class are never held out. If `independent`, as
@@ -66,7 +66,10 @@ def _lowest_of_each_class(rows: Indices, positions: np.ndarray, labels: Indices)
 
 
 def without_inferred_groups(images: ImageTable) -> ImageTable:
-    """For differential privacy, under which no image may decide what another belongs with."""
+    """Forget the groups that were found from the file names.
+
+    For differential privacy, under which no image may decide what another belongs with.
+    """
     names = np.full(len(images), "")
     units = units_of(names, images.sites, images.refs)
     note = (
@@ -133,7 +136,7 @@ def _by_rank(images: ImageTable, seed: int) -> np.ndarray:
 
 
 def _one_for_each_group(images: ImageTable, positions: np.ndarray, test_below: float) -> np.ndarray:
-    """A group takes the position of its first row, which the content decides.
+    """Give each group the position of its first row, which the content decides.
 
     A few copies of a file are tested if any would be by itself, so that a test image stays one
     when its copy is added. That rule would test nearly every long burst, so it ends there.
@@ -150,7 +153,7 @@ def _one_for_each_group(images: ImageTable, positions: np.ndarray, test_below: f
 
 
 def _follow_official_groups(images: ImageTable, splits: Indices) -> None:
-    """A group with an official validation or test image goes there whole."""
+    """Move a group that has an official validation or test image there, whole."""
     groups = images.groups
     official = images.splits
     for split in VALIDATION, TEST:

@@ -37,7 +37,10 @@ def label_of_column(title: str) -> str:
 
 
 def with_the_rest_absent(marks: Marks, sites: np.ndarray, rows: NDArray[np.bool_]) -> Marks:
-    """For `rows` that only list what is present. A label that a site never names is not known."""
+    """Mark the other labels as absent, for `rows` that only list what is present.
+
+    A label that a site never names is not known.
+    """
     marks = marks.copy()
     for site in np.unique(sites[rows]):
         in_use = (marks[sites == site] == PRESENT).any(0)
@@ -47,7 +50,7 @@ def with_the_rest_absent(marks: Marks, sites: np.ndarray, rows: NDArray[np.bool_
 
 
 def rarest_labels(marks: Marks) -> NDArray[np.intp]:
-    """One label for each image, by which to spread them evenly; the commonest if it has none."""
+    """Return each image's rarest label, by which to spread them; the commonest if it has none."""
     is_present = marks == PRESENT
     if not marks.shape[1]:
         return np.zeros(len(marks), np.intp)
@@ -68,7 +71,10 @@ def file_and_frame(ref: str) -> tuple[str, int | None]:
 
 @dataclass(frozen=True, eq=False)
 class ImageTable:
-    """Each array is a column. A source without official splits has every row in TRAIN."""
+    """A row for each image.
+
+    Each array is a column. A source without official splits has every row in TRAIN.
+    """
 
     classes: dict[str, str]  # From the key that matches a class across sites to its spelling.
     origins: Texts  # A file's path, or the row's place in an array, such as `test:17`.
@@ -110,7 +116,10 @@ class ImageTable:
         return np.flatnonzero(np.isin(self.splits, splits))
 
     def targets(self, classes: Sequence[str]) -> np.ndarray:
-        """By these class keys: each image's class, or its marks. Both are −1 where not known."""
+        """Return each image's class, or its marks, by these class keys.
+
+        Both are −1 where not known.
+        """
         if self.marks is None:
             position = {key: number for number, key in enumerate(classes)}
             numbers = np.array([*(position.get(key, NO_LABEL) for key in self.classes), NO_LABEL])
@@ -129,7 +138,7 @@ class ImageTable:
 
     @property
     def native_shape(self) -> list[int] | None:
-        """An array's images have one shape, whereas files come in any size."""
+        """The shape of an array's images. It is None for files, which come in any size."""
         return list(np.load(self.store, mmap_mode="r").shape[1:]) if self.store else None
 
     @property

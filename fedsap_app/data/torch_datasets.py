@@ -82,7 +82,10 @@ def _items(dataset: Any) -> Any:
 
 
 def _names(dataset: Any, classes: Sequence[str] | None) -> Sequence[str] | None:
-    """Each `ImageFolder` numbers its own folders, so numbers alone could mix classes up."""
+    """Return a data set's own class names.
+
+    Each `ImageFolder` numbers its own folders, so numbers alone could mix classes up.
+    """
     while isinstance(dataset, Subset):
         dataset = dataset.dataset
     return getattr(dataset, "classes", classes)

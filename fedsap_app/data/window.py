@@ -49,7 +49,10 @@ def window_for(values: Range) -> Range:
 
 
 def to_8_bits(values: np.ndarray, window: Range) -> np.ndarray:
-    """In strips, since a large image as floats would take gigabytes."""
+    """Scale a window to 0–255.
+
+    It works in strips, since a large image as floats takes gigabytes.
+    """
     low, high = window
     result = np.empty(values.shape, np.uint8)
     rows = max(1, 2**22 * len(values) // max(values.size, 1))

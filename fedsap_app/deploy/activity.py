@@ -53,7 +53,7 @@ def log_line(text: str) -> None:
 
 
 class Heartbeat:
-    """In the worker: touches a file, for as long as what it is doing has time left."""
+    """The worker's sign of life. It touches a file for as long as its task has time left."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -73,7 +73,10 @@ class Heartbeat:
 
 @dataclass
 class Watchdog:
-    """In the supervisor. It times the file's changes itself, since a clock can be set."""
+    """Watches the worker's heartbeat.
+
+    It times the file's changes itself, since a clock can be set.
+    """
 
     path: Path
     worker: int = 0

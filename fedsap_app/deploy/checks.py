@@ -102,7 +102,10 @@ def check_expiry(certificates: Iterable[x509.Certificate], renew: str) -> Findin
 
 
 def check_disk(path: Path) -> Finding:
-    """A full disk is no reason to stop: a run goes on once there is space."""
+    """Check that a folder can be written.
+
+    A full disk is no reason to stop: a run goes on once there is space.
+    """
     existing = next(place for place in (path, *path.parents) if place.exists())
     if not (existing.is_dir() and os.access(existing, os.W_OK)):
         return Finding("disk", f"Cannot write in {existing}.", "Give this user that folder.", True)
@@ -187,7 +190,7 @@ def _check_nginx(folder: Path, server: ServerSettings) -> Finding:
 
 
 def _check_own_clock() -> Finding:
-    """The sites' clocks are measured against this one."""
+    """Check the server's clock, against which the sites' are measured."""
     command = ["timedatectl", "show", "--property=NTPSynchronized", "--value"]
     state = ""
     if shutil.which(command[0]):
@@ -216,7 +219,10 @@ def site_environment(site: SiteSettings) -> dict[str, str]:
 
 
 def check_site(folder: Path, site: SiteSettings, starting: bool) -> Iterator[Finding]:
-    """When `starting`, the images are not read, which can take minutes."""
+    """Check all that a site needs.
+
+    When `starting`, the images are not read, which can take minutes.
+    """
     data, state = site.paths(folder)
     yield from check_link(folder, site, starting)
     yield check_device(site.device)
@@ -236,7 +242,7 @@ def check_site(folder: Path, site: SiteSettings, starting: bool) -> Iterator[Fin
 
 
 def _writable_twin(folder: Path, data: Path) -> Path | None:
-    """In a container, a read-only mount protects nothing that the site's own mount holds too."""
+    """Find a place where a container could write to images that it has mounted read-only."""
     images = data if data.is_dir() else data.parent
     if not images.is_dir() or not os.statvfs(images).f_flag & os.ST_RDONLY:
         return None
@@ -246,7 +252,10 @@ def _writable_twin(folder: Path, data: Path) -> Path | None:
 
 
 def check_link(folder: Path, site: SiteSettings, starting: bool) -> Iterator[Finding]:
-    """When `starting`, a renewed key that the server knows takes the present one's place."""
+    """Check a site's key, its clock and its way to the server.
+
+    When `starting`, a renewed key that the server knows takes the present one's place.
+    """
     key = folder / layout.SITE_KEY
     renewed = folder / layout.NEXT_KEY
     here = shlex.quote(str(folder))
@@ -344,7 +353,7 @@ def _explain(error: Exception, folder: Path, site: SiteSettings) -> Finding:
 
 
 def _check_clock(response: httpx.Response) -> Finding:
-    """The server's time comes in whole seconds."""
+    """Compare this clock with the server's, whose time comes in whole seconds."""
     theirs = parsedate_to_datetime(response.headers["date"])
     ahead = (datetime.now(UTC) - theirs).total_seconds() - 0.5
     side = "ahead of" if ahead > 0 else "behind"
@@ -358,7 +367,7 @@ def _check_clock(response: httpx.Response) -> Finding:
 
 
 def check_device(wanted: str) -> Finding:
-    """It runs a kernel, in a process of its own, so that this one holds nothing on the GPU."""
+    """Run a kernel, in a process of its own so that this one holds nothing on the GPU."""
     cores = f"The CPU, with {count_cores()} cores."
     if wanted == "cpu" or (wanted == "auto" and not count_gpus()):
         return Finding("device", cores)

@@ -60,7 +60,10 @@ def new_authority() -> Certified:
 
 
 def new_server(hosts: Sequence[str], authority: Certified) -> Certified:
-    """Raises ValueError if the authority's key is not that of its certificate."""
+    """Make the server's certificate and key.
+
+    Raises ValueError if the authority's key is not that of its certificate.
+    """
     signer = load_pem_private_key(authority.key, None)
     key = ec.generate_private_key(ec.SECP384R1())
     trusted = x509.load_pem_x509_certificate(authority.certificate).public_key()

@@ -62,7 +62,7 @@ WantedBy=multi-user.target
 
 
 def write_starters(folder: Path, site: str | None) -> None:
-    """For a site, or else the server. They hold no path of the machine that writes them."""
+    """Write the files that start a site, or else the server. They hold no path of this machine."""
     role = "server" if site is None else "site"
     write_atomically(folder / "start.sh", START_SCRIPT)
     (folder / "start.sh").chmod(0o755)
@@ -76,7 +76,7 @@ def write_starters(folder: Path, site: str | None) -> None:
 
 
 def plain_name(site: str | None) -> str:
-    """One that Compose and systemd take, and that no other site has."""
+    """Return a name that Compose and systemd take, and that no other site has."""
     if site is None:
         return "fedsap-server"
     words = ["fedsap", "site", *re.findall("[a-z0-9]+", site.lower())]
@@ -122,7 +122,10 @@ def init(
     models: Sequence[str],
     own_keys: bool = False,
 ) -> None:
-    """`models` are encoders to bundle, each as NAME or NAME=LOCAL_WEIGHTS."""
+    """Write the folders of a new federation.
+
+    `models` are encoders to bundle, each as NAME or NAME=LOCAL_WEIGHTS.
+    """
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise InputError(
             f"{out} already exists, and its keys are never overwritten. Choose another --out, or "
@@ -193,7 +196,10 @@ def add_site(root: Path, name: str, own_key: bool = False) -> Path:
 
 
 def make_key(folder: Path, replace: bool) -> Path:
-    """At the site, so that nobody else ever holds the private key. Returns the public one."""
+    """Make a site's key at the site, so that nobody else holds it.
+
+    Returns the public one's path.
+    """
     name = layout.read_site(folder).site
     key = folder / layout.SITE_KEY
     public_key = folder / f"{folder_name(name)}.pub"
@@ -206,7 +212,7 @@ def make_key(folder: Path, replace: bool) -> Path:
 
 
 def listen_address(host: str) -> str:
-    """A federation on one machine stays on loopback."""
+    """Return the address to listen on. A federation on one machine stays on loopback."""
     try:
         number = ipaddress.ip_address("127.0.0.1" if host == "localhost" else host)
     except ValueError:
@@ -244,7 +250,10 @@ def _bundle(model: str) -> tuple[str, Weights]:
 
 
 def renew_site_key(folder: Path) -> str:
-    """The present key serves until the server has the new one. Returns what is left to do."""
+    """Make a site's next key.
+
+    The present key serves until the server has the new one. Returns what is left to do.
+    """
     name = folder_name(read_site(folder).site)
     (private, public) = site_keys()
     write_secret(folder / layout.NEXT_KEY, private)
@@ -272,7 +281,10 @@ def move_site(folder: Path, host: str) -> str:
 
 
 def renew_server(folder: Path, host: str | None, replace_authority: bool) -> str:
-    """The certificate keeps the earlier host names, so that sites can change over one by one."""
+    """Give the server a new certificate.
+
+    The certificate keeps the earlier host names, so that sites can change over one by one.
+    """
     server = read_settings(folder / layout.SERVER_SETTINGS, ServerSettings)
     listen = listen_address(host or server.host)
     hosts = [host or server.host, server.host]

@@ -40,14 +40,20 @@ def find_nginx(search_path: str) -> str:
 
 
 def nginx_command(program: str, folder: Path) -> list[str]:
-    """Without `-e`, nginx first tries to open its system's log, and says so if it cannot."""
+    """Return the command that starts the gateway.
+
+    Without `-e`, nginx first tries to open its system's log, and says so if it cannot.
+    """
     usage = subprocess.run([program, "-h"], capture_output=True, text=True, check=False).stderr
     log = ["-e", "stderr"] if "-e filename" in usage else []  # Since 1.19.5.
     return [program, "-p", f"{folder}/", "-c", "nginx.conf", *log]
 
 
 def nginx_config(server: ServerSettings) -> str:
-    """Paths are relative to the server's folder, where this is saved and nginx is started."""
+    """Return nginx.conf.
+
+    Paths are relative to the server's folder, where this is saved and nginx is started.
+    """
     # Each route names its own upstream path, so that nothing of the caller's path is passed on.
     extra = {"activate-node": f" access_log {ARRIVALS} arrival if=$accepted;"}
     extra["send-node-heartbeat"] = f" access_log {ENCODING} encoding if=$is_encoding;"

@@ -80,7 +80,7 @@ class SiteSettings(OwnData):
         return server
 
     def paths(self, folder: Path) -> tuple[Path, Path]:
-        """Its images, and its state."""
+        """Return the folders of its images and of its state."""
         return folder / Path(self.data).expanduser(), folder / Path(self.state).expanduser()
 
 
@@ -88,7 +88,7 @@ Machine = TypeVar("Machine", ServerSettings, SiteSettings)
 
 
 def server_folder(given: Path | None) -> Path:
-    """It may be given by the folder above it. Without one: this folder, or FLWR_HOME's."""
+    """Find the server's folder, in or below `given`, or else here or above FLWR_HOME."""
     places = [given] if given else [Path(), Path(os.environ.get("FLWR_HOME") or ".").parent]
     for place in (place.expanduser().resolve() for place in places):
         for folder in place, place / "server":
@@ -101,7 +101,7 @@ def server_folder(given: Path | None) -> Path:
 
 
 def read_machine(folder: Path, changes: dict[str, str]) -> ServerSettings | SiteSettings:
-    """`changes` replace settings in the folder's own file."""
+    """Read the server's or a site's settings, with `changes` in place of the file's own."""
     if (folder / SITE_SETTINGS).is_file():
         return read_settings(folder / SITE_SETTINGS, SiteSettings, changes)
     if (folder / SERVER_SETTINGS).is_file():

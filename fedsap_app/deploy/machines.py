@@ -87,7 +87,10 @@ class RegisteredKeys:
         self._withdraw([node for node in nodes if node.status != UNREGISTERED], keys)
 
     def _withdraw(self, nodes: list[NodeInfo], keys: Mapping[Path, bytes | None]) -> None:
-        """That is final. So a key that is only missing, as while a folder is copied, has time."""
+        """Withdraw keys for good.
+
+        One that is only missing, as while a folder is copied, has time.
+        """
         now = time.monotonic()
         removed = self._keys_in(REMOVED_KEYS).values()
         absent = {node.public_key: node for node in nodes if node.public_key not in keys.values()}
@@ -141,7 +144,7 @@ class ServerApps:
             self._start_next()
 
     def end_apps(self) -> None:
-        """Checkpoints are atomic, so nothing needs a gentle stop."""
+        """Kill the ServerApps. Checkpoints are atomic, so nothing needs a gentle stop."""
         while self.apps:
             app = self.apps.popitem()[1]
             app.kill()
@@ -188,7 +191,7 @@ class ServerApps:
 
 
 def run_server(folder: Path, server: ServerSettings, stopping: threading.Event) -> None:
-    """Returns when it is stopped, or should start anew."""
+    """Run the server until it is stopped, or should start anew."""
     report(check_server(folder, server, starting=True))
     machine = _Server(folder, server)
     watched = layout.SERVER_SETTINGS, layout.SERVER_CERTIFICATE, layout.SERVER_KEY, layout.AUTHORITY
@@ -277,7 +280,7 @@ class _Server:
 
 
 def run_site(folder: Path, site: SiteSettings, stopping: threading.Event) -> None:
-    """Returns when it is stopped, or should start anew."""
+    """Run a site until it is stopped, or should start anew."""
     findings = report(check_site(folder, site, starting=True))
     device = "cuda" if any(each.text.startswith("CUDA") for each in findings) else "cpu"
     data, state = site.paths(folder)
@@ -369,7 +372,10 @@ def _node_config(folder: Path, site: SiteSettings) -> str:
 
 
 def start(folder: Path, changes: dict[str, str]) -> None:
-    """`changes` replace settings in the folder's own file, for this start."""
+    """Run this machine until it is stopped.
+
+    `changes` replace settings in the folder's own file, for this start.
+    """
     read_machine(folder, changes)
     (folder / layout.WORK).mkdir(exist_ok=True)
     try:
@@ -388,7 +394,10 @@ def start(folder: Path, changes: dict[str, str]) -> None:
 
 
 def check(folder: Path, changes: dict[str, str]) -> None:
-    """Raises `InputError` for what a restart cannot cure, and `RunError` if the server is away."""
+    """Check this machine.
+
+    Raises `InputError` for what a restart cannot cure, and `RunError` if the server is away.
+    """
     settings = read_machine(folder, changes)
     if isinstance(settings, SiteSettings):
         findings = report(check_site(folder, settings, starting=False))

@@ -40,7 +40,7 @@ class SiteNode:
         }
 
     def note_link(self, is_up: bool) -> None:
-        """One line when the server is lost and one when it is back, not one for each try."""
+        """Log one line when the server is lost and one when it is back, not one for each try."""
         if self.was_up != is_up:
             self.was_up = is_up
             log_line(

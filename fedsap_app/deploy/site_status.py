@@ -114,7 +114,7 @@ def _in_use(state: Path, site: str) -> ModelInUse | None:
 def choose_model(
     folder: Path, changes: dict[str, str], promote: int | None, roll_back: bool
 ) -> list[str]:
-    """Returns the list as it is afterwards."""
+    """Put a model in use if asked to, and return the list of models as it is afterwards."""
     state = read_site(folder, started_with(folder) | changes).paths(folder)[1]
     if not state.is_dir():
         raise InputError(f"There is no {state}, so no model yet. If it is elsewhere, add --state.")
@@ -129,7 +129,10 @@ def choose_model(
 
 
 def _model_lines(history: ModelHistory) -> list[str]:
-    """Each model has its own test images, so only the comparisons set two side by side."""
+    """List the models.
+
+    Each model has its own test images, so only the comparisons set two side by side.
+    """
     rows = [["Model", "finished (UTC)", "run", "rounds", "classes"]]
     in_use = history.in_use
     for model in history.models:

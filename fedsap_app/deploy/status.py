@@ -97,7 +97,7 @@ def read_status(folder: Path) -> Status:
 
 
 def _last_words(log: Path) -> dict[str, list[str]]:
-    """By the key with which each line of the gateway's begins."""
+    """Return the gateway's last line for each key."""
     lines = log.read_text("ascii", "replace").split("\n")[:-1] if log.exists() else []
     return {words[0]: words[1:] for words in map(str.split, lines) if words}
 

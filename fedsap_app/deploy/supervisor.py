@@ -20,7 +20,10 @@ PR_SET_PDEATHSIG = 1
 def spawn(
     command: Sequence[str], environment: Mapping[str, str], folder: Path, quiet: bool = False
 ) -> subprocess.Popen[bytes]:
-    """In a process group of its own, and told to end if this process is killed."""
+    """Start a command in a process group of its own.
+
+    It is told to end if this process is killed.
+    """
     prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
     return subprocess.Popen(
         command,
@@ -35,7 +38,7 @@ def spawn(
 
 
 def end(process: subprocess.Popen[bytes], seconds: float = STOP_SECONDS) -> None:
-    """Also its helpers, which would otherwise keep its port or its locks."""
+    """End a process and its helpers, which would otherwise keep its port or its locks."""
     process.terminate()
     with contextlib.suppress(subprocess.TimeoutExpired):
         process.wait(seconds)
@@ -60,13 +63,13 @@ class Program:
         return self.process is not None and self.process.poll() is None
 
     def start(self) -> None:
-        """Unless it is running, or still has to pause."""
+        """Start it unless it is running, or still has to pause."""
         if self.process is None and time.monotonic() >= self.ended + self.pause:
             self.process = spawn(self.command, self.environment, self.folder)
             self.started = time.monotonic()
 
     def reap(self) -> int | None:
-        """Its exit status, if it has just ended."""
+        """Return its exit status, if it has just ended."""
         if self.process is None or (status := self.process.poll()) is None:
             return None
         self.stop()
@@ -86,7 +89,7 @@ def tell_of_end(program: Program, status: int) -> None:
 
 
 def stop_signal() -> threading.Event:
-    """It is set by SIGINT, SIGTERM and SIGHUP, unless that is ignored, as under nohup."""
+    """Return an event that SIGINT, SIGTERM and SIGHUP set. Under nohup, SIGHUP stays ignored."""
     stopping = threading.Event()
     for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:

@@ -135,7 +135,10 @@ def ping(node: int) -> Message:
 
 
 def merged(training: list[Message], evaluation: list[Message]) -> list[Message]:
-    """One message for each node. A node that is to do both evaluates first, and then trains."""
+    """Make one message for each node.
+
+    A node that is to do both evaluates first, and then trains.
+    """
     by_node = {message.metadata.dst_node_id: message for message in evaluation}
     for message in training:
         if by_node.pop(message.metadata.dst_node_id, None):
@@ -279,7 +282,7 @@ def _check_scores_agree(scores: Scores, classes: Collection[str]) -> None:
 def check_counts(
     update: Update, classes: Mapping[str, str], task: LearningTask = TASKS["single-label"]
 ) -> None:
-    """No class may have more images than the client declared at enrolment."""
+    """Reject an upload in which a class has more images than the client declared at enrolment."""
     declared = update.client.counts_of(classes)
     counts = update.tensors["counts"]
     is_beyond = (counts < 0) | (counts > max([update.client.train_images, *declared]))

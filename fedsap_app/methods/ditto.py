@@ -43,7 +43,10 @@ class DittoLearner(FedAvgLearner):
 
 
 class Ditto(FedAvg):
-    """The global model is exactly FedAvg's. Clients predict with the private one."""
+    """FedAvg, with a private model beside the global one.
+
+    The global model is exactly FedAvg's. Clients predict with the private one.
+    """
 
     options: DittoOptions
     learner = DittoLearner

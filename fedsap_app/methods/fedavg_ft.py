@@ -21,7 +21,10 @@ class FineTuningLearner(FedAvgLearner):
 
 
 class FedAvgFT(FedAvg):
-    """The copy is made for each evaluation, so the global model is exactly FedAvg's."""
+    """FedAvg, with a copy that each client fine-tunes.
+
+    The copy is made for each evaluation, so the global model is exactly FedAvg's.
+    """
 
     options: FineTuningOptions
     learner = FineTuningLearner

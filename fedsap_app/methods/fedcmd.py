@@ -86,7 +86,7 @@ class FedCMDLearner(FedAvgLearner):
         return not name.endswith(STATISTICS)
 
     def receive(self, shared: Tensors) -> None:
-        """The personal layer comes only until this client has its own."""
+        """Load the shared layers. The personal layer comes only until this client has its own."""
         self.layers = candidates(self.network)
         self.chosen = int(shared["layer"])
         self.network.load_state_dict(shared, strict=False)
@@ -120,7 +120,10 @@ class FedCMDLearner(FedAvgLearner):
         return {}
 
     def upload(self) -> Tensors:
-        """In the personal layer's place goes this round's change to it, which is only compared."""
+        """Send the weights.
+
+        In the personal layer's place goes this round's change to it, which is only compared.
+        """
         change = {k: v - self.before[k] for k, v in self._personal_layer().items()}
         return super().upload() | change | {"vote": self.votes}
 
@@ -228,5 +231,5 @@ class FedCMD(FedAvg):
 
     @cached_property
     def _parameter_names(self) -> list[str]:
-        """In the network's order, which a checkpoint does not keep."""
+        """Return the parameters' names in the network's order, which a checkpoint does not keep."""
         return [name for name in self.fresh_network().state_dict() if self.learner.is_shared(name)]

@@ -13,7 +13,10 @@ class DecorrelationLearner(TwoViewLearner):
 
 
 class FedDecorr(FedAlignUniform):
-    """With `feddecorr.beta=0`, this is FedAlignUniform."""
+    """FedAlignUniform, with a term that decorrelates the features.
+
+    With `feddecorr.beta=0`, this is FedAlignUniform.
+    """
 
     options: FedDecorrOptions
     learner = DecorrelationLearner

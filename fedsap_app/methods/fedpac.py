@@ -54,7 +54,7 @@ class Model(Record):
 
 @dataclass(frozen=True)
 class BlendedHeads(Record):
-    """By client."""
+    """Each client's blend of the heads."""
 
     weights: Tensors = stored_as("blend-weight/")
     biases: Tensors = stored_as("blend-bias/")
@@ -87,7 +87,7 @@ class FedPACLearner(PrototypeLearner):
         return {}
 
     def restore(self, snapshot: Tensors) -> None:
-        """The server holds the whole model."""
+        """Restore nothing, since the server holds the whole model."""
 
 
 class FedPAC(PrototypeMethod):

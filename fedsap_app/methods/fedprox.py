@@ -24,7 +24,10 @@ class FedProxLearner(FedAvgLearner):
 
 
 class FedProx(FedAvg):
-    """With `fedprox.mu=0`, this is FedAvg."""
+    """FedAvg, with a term that keeps each client near the global model.
+
+    With `fedprox.mu=0`, this is FedAvg.
+    """
 
     options: FedProxOptions
     learner = FedProxLearner

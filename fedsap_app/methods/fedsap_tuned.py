@@ -127,7 +127,10 @@ class TunedLearner(PrototypeLearner):
         return best.network, best.rules
 
     def others(self) -> OtherSites | None:
-        """The tuned encoder has seen the images of every site that has labels."""
+        """Return the other sites' moments.
+
+        The tuned encoder has seen the images of every site that has labels.
+        """
         if not len(self.server.right):
             return None
         is_new = not (len(self.data.train) or self.has_target)
@@ -164,7 +167,10 @@ class TunedLearner(PrototypeLearner):
 
 
 class FedSAPTuned(PrototypeMethod):
-    """With `alignment=0` and `separation=0`, adapters are averaged and trained on cross-entropy."""
+    """FedSAP on adapters inside a frozen encoder.
+
+    With `alignment=0` and `separation=0`, adapters are averaged and trained on cross-entropy.
+    """
 
     options: TunedOptions
     learner = TunedLearner

@@ -44,7 +44,10 @@ class MoonLearner(FedAvgLearner):
 
 
 class Moon(FedAvg):
-    """With `moon.mu=0`, this is FedAvg. There is no projection head."""
+    """FedAvg, with a contrastive term on the features.
+
+    With `moon.mu=0`, this is FedAvg. There is no projection head.
+    """
 
     options: MoonOptions
     learner = MoonLearner

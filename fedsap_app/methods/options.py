@@ -88,7 +88,7 @@ class TunedOptions(Schedule, key="fedsap-tuned"):
     """Whether all sites get the pooled classifier, or each adapts it."""
 
     def default_ends(self, rounds: int) -> tuple[int, int]:
-        """From the first round of tuning to the last."""
+        """Return a span from the first round of tuning to the last."""
         return 2, max(2, rounds - 2)
 
 
@@ -185,7 +185,7 @@ class FedCMDOptions(MethodOptions, key="fedcmd"):
     """`mean` compares means alone, as the authors' code does."""
 
     def pinned(self, rounds: int) -> Self:
-        """By default, selection takes a tenth of the run."""
+        """Fix the rounds of selection, which by default are a tenth of the run."""
         if self.selection_rounds is not None:
             return self
         return self.model_copy(update={"selection_rounds": max(1, round(rounds / 10))})

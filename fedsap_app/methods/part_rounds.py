@@ -20,7 +20,10 @@ PARTS, TOKENS = "parts/", "tokens/"
 
 
 def parts_in(tensors: Tensors) -> Parts | None:
-    """Those in the server's state or message. There are none before the first round's end."""
+    """Return the parts in the server's state or message.
+
+    There are none before the first round's end.
+    """
     found = under(PARTS, tensors)
     return Parts.read(found) if found else None
 

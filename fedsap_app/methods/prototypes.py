@@ -87,7 +87,10 @@ class PrototypeLearner(Learner):
         return embed(self.network, self.data.train.inputs)[0], self.data.train.labels
 
     def class_means(self, features: Tensor, labels: Tensor, to_share: bool = True) -> Tensors:
-        """Both are zero for a class with too few images or groups `to_share`."""
+        """Return the class means and counts.
+
+        If they are `to_share`, both are zero for a class with too few images or groups.
+        """
         features = F.normalize(features, dim=1) if self.unit_features else features
         if to_share:
             withheld = self.data.train.labels[~self.shared_rows]
@@ -134,7 +137,10 @@ class PrototypeMethod(Method):
         check_counts(update, self.progress.classes, self.task)
 
     def forget(self, state: Tensors, client: str) -> Tensors:
-        """Under secure sums the bank is empty until the next round, which brings all means anew."""
+        """Pool the banks again without a site.
+
+        Under secure sums the bank is empty until the next round, which brings all means anew.
+        """
         theirs = f"classes/{client}", f"means/{client}"
         names = {f"{prefix}{name}" for prefix in self.banks for name in theirs}
         state = {name: tensor for name, tensor in state.items() if name not in names}

@@ -46,7 +46,10 @@ class SSDLearner(TwoViewLearner):
 
 
 class SSD(FedAlignUniform):
-    """With `ssd.scaling=0` and `ssd.distillation=0`, this is FedAlignUniform."""
+    """FedAlignUniform, with dimension scaling and distillation.
+
+    With `ssd.scaling=0` and `ssd.distillation=0`, this is FedAlignUniform.
+    """
 
     options: SSDOptions
     learner = SSDLearner
@@ -71,7 +74,10 @@ class SSD(FedAlignUniform):
         return state | SSDState(basis, slots).tensors()
 
     def personal(self, state: Tensors, client: str) -> Tensors:
-        """A client keeps its directions for the whole run. One that joins late shares another's."""
+        """Send a client its directions.
+
+        A client keeps its directions for the whole run. One that joins late shares another's.
+        """
         own = SSDState.read(state)
         slot = int(own.slots.get(client, derive(0, client) % len(own.slots)))
         return {

@@ -23,7 +23,10 @@ TWO_TOWERS = ("clip", "siglip", "chinese_clip")  # Of which the image tower is u
 
 
 class PooledEncoder(nn.Module):
-    """`means_tokens` is None to have it follow from whether the model has a class token."""
+    """Gives one vector for each image.
+
+    `means_tokens` is None to have it follow from whether the model has a class token.
+    """
 
     def __init__(
         self, model: Any, processor: dict[str, Any], size: int, means_tokens: bool | None
@@ -212,7 +215,10 @@ def _from_hf(name: str, weights: Weights, size: int | None, planned: Blueprint |
 
 @torch.no_grad()
 def feature_width(name: str, backbone: Backbone) -> int:
-    """Also checks that an image gives one vector, the same each time, and another image another."""
+    """Return the features' width.
+
+    It checks that an image gives one vector, the same each time, and another image another.
+    """
     size = backbone.size
     module = backbone.module.eval()
     images = torch.randn(2, 3, size, size, generator=torch.Generator().manual_seed(0))

@@ -53,7 +53,7 @@ class Blueprint(BaseModel):
 
     @property
     def input_shape(self) -> tuple[int, ...]:
-        """One training example: pixels, or what that part makes of them."""
+        """The shape of one training example: pixels, or what the frozen part makes of them."""
         if not (self.is_precomputed and self.backbone_dim):
             return self.shape
         if self.patches:  # These stay on disk.
@@ -61,7 +61,7 @@ class Blueprint(BaseModel):
         return self.tuning.activations if self.tuning else (self.backbone_dim,)
 
     def tuned_in(self, blocks: str | None) -> "Blueprint":
-        """`blocks` is the setting, once the run has settled it."""
+        """Return this blueprint with the tuned `blocks` that the run has settled on."""
         if self.tuning is None or blocks is None:
             return self
         count = self.tuning.depth if blocks == "all" else min(int(blocks), self.tuning.depth)

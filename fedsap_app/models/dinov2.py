@@ -30,7 +30,7 @@ _RENAMED = {
 
 
 class Unset(nn.Linear):
-    """Its weights are about to be loaded."""
+    """A layer that is not initialised, since its weights are about to be loaded."""
 
     def reset_parameters(self) -> None:
         pass
@@ -79,7 +79,10 @@ class _Patches(nn.Module):
 
 
 class Dinov2(nn.Module):
-    """`models/tuning.py` calls its parts, as it does those of timm's."""
+    """DINOv2's vision transformer.
+
+    `models/tuning.py` calls its parts, as it does those of timm's.
+    """
 
     global_pool, num_prefix_tokens = "token", 1
 
@@ -107,7 +110,7 @@ class Dinov2(nn.Module):
         return self.forward_head(self.norm(x))
 
     def tokens(self, images: Tensor) -> Tensor:
-        """[batch, 3 + patches, dim]: three summaries of the image, then the last block's patches.
+        """Return three summaries, then the last block's patches, as [batch, 3 + patches, dim].
 
         The summaries are the last class token, the sum of those after a third and two thirds of the
         blocks, and the sum of the patches' standard deviations at all three depths.
@@ -139,7 +142,7 @@ class Dinov2(nn.Module):
 
 
 def _deviation(patches: Tensor) -> Tensor:
-    """`torch.std` takes several times as long along this axis."""
+    """Return the standard deviation. `torch.std` takes several times as long along this axis."""
     variance = (patches - patches.mean(1, keepdim=True)).square().mean(1, keepdim=True)
     return variance.clamp(min=1e-12).sqrt()  # At 0 the root has no gradient.
 

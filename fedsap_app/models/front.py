@@ -61,7 +61,10 @@ def _embed(network: Network, inputs: Inputs) -> tuple[Tensor, Tensor]:
 
 
 def _tuned_features(encoder: TunedBlocks, inputs: Inputs) -> Tensor:
-    """They are slow to compute, and all clients ask for the same ones of the common test images."""
+    """Return tuned features, and remember them.
+
+    They are slow to compute, and all clients ask for the same ones of the common test images.
+    """
     adapters = torch.cat([tensor.flatten() for tensor in encoder.state_dict().values()])
     known: list[tuple[Tensor, Tensor]] = _remembered.setdefault(inputs, [])
     for theirs, features in known:
@@ -83,9 +86,10 @@ def has_int8(device: torch.device) -> bool:
 
 
 class Int8Linear(nn.Module):
-    """Each output has its own scale, and so has each token, whatever else is in the batch.
+    """A linear layer that multiplies in 8 bits.
 
-    On other devices, and in ONNX, the rounded weights multiply inputs that are not rounded.
+    Each output has its own scale, and so has each token, whatever else is in the batch. On other
+    devices, and in ONNX, the rounded weights multiply inputs that are not rounded.
     """
 
     weight: Tensor
@@ -134,7 +138,7 @@ def has_bf16(device: torch.device) -> bool:
 
 
 def with_int8_where_faster(blueprint: Blueprint, device: torch.device) -> Blueprint:
-    """`auto` becomes int8 at a site without bf16, and its model then keeps that everywhere."""
+    """Settle `auto` as int8 at a site without bf16. Its model then keeps that everywhere."""
     can_round = blueprint.name in PATCH_ENCODERS and not blueprint.tuning and has_int8(device)
     if blueprint.precision == "auto" and can_round and not has_bf16(device):
         return blueprint.model_copy(update={"precision": "int8"})
@@ -142,14 +146,14 @@ def with_int8_where_faster(blueprint: Blueprint, device: torch.device) -> Bluepr
 
 
 def precision_on(blueprint: Blueprint, device: torch.device) -> str:
-    """`auto` leaves a GPU at float32, until bf16 has been tried on one."""
+    """Return the precision to compute in. `auto` leaves a GPU at float32."""
     if blueprint.precision != "auto":
         return blueprint.precision
     return "bf16" if device.type == "cpu" and has_bf16(device) else "float32"
 
 
 class Front(nn.Module):
-    """Images in 0–1 to what the network takes, in float32. Only products are rounded."""
+    """Turns images in 0–1 into what the network takes, in float32. Only products are rounded."""
 
     def __init__(self, blueprint: Blueprint, weights: Weights | None, device: torch.device) -> None:
         super().__init__()

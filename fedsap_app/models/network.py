@@ -106,7 +106,7 @@ def plan_alone(blueprint: Blueprint, model: ModelSettings) -> Blueprint:
 def _describe_trained(
     name: str, weights: Weights, model: ModelSettings, size: int | None
 ) -> Blueprint:
-    """The encoder keeps the size, width and scaling of pixels that it was trained with."""
+    """Plan a trained encoder, which keeps its size, width and scaling of pixels."""
     source = describe_trained(weights.tensors, name)
     check_fit(source, size, model.features)
     frozen_dim = source.features if model.is_frozen else None
@@ -266,7 +266,7 @@ def build_network(blueprint: Blueprint, num_classes: int, weights: Weights | Non
 
 
 def build_front(blueprint: Blueprint, weights: Weights | None) -> nn.Module:
-    """From images in 0–1 to what the network takes."""
+    """Build the module from images in 0–1 to what the network takes."""
     if not (weights and blueprint.is_precomputed):
         return nn.Identity()
     if blueprint.patches:
@@ -292,7 +292,7 @@ def under_linear_head(like: Network, tuned: bool = False) -> Network:
 
 
 def set_head(network: Network, matrix: Tensor) -> None:
-    """`matrix` [classes, dim + 1] holds weights, then the bias."""
+    """Set the head from `matrix` [classes, dim + 1], which holds weights and then the bias."""
     network.head.load_state_dict({"weight": matrix[:, :-1], "bias": matrix[:, -1]})
 
 
@@ -310,7 +310,7 @@ def parts_inside(network: Network) -> Parts | None:
 
 
 def build_encoder(blueprint: Blueprint, weights: Weights | None) -> nn.Module:
-    """From images in 0–1 to features: pretrained, trained by an earlier run, or fresh."""
+    """Build an encoder for images in 0–1: pretrained, trained by an earlier run, or fresh."""
     from_hub = blueprint.name.startswith(PRETRAINED_PREFIXES)
     if from_hub:
         assert weights is not None

@@ -140,7 +140,10 @@ def _live_part(weight: Tensor, down: Axis, across: Axis) -> Tensor:
 
 
 class SmallMapConv2d(nn.Conv2d):
-    """Its weights keep their usual names and form. It computes in their precision, not in bf16."""
+    """A convolution that is fast on maps of a few pixels.
+
+    Its weights keep their usual names and form. It computes in their precision, not in bf16.
+    """
 
     def forward(self, maps: Tensor) -> Tensor:
         if maps.device.type != "cpu" or maps.ndim != 4 or torch.compiler.is_compiling():

@@ -26,7 +26,7 @@ _attached = threading.Lock()  # The pretrained blocks are shared, and take one s
 
 
 def blocks_for(devices: Iterable[str]) -> str:
-    """All clients tune the same blocks, so one without a GPU decides."""
+    """Choose how many blocks to tune. All clients tune the same, so one without a GPU decides."""
     return "all" if set(devices) == {"cuda"} else str(CPU_BLOCKS)
 
 
@@ -55,8 +55,11 @@ def plan_tuning(blueprint: Blueprint, weights: Weights, rank: int, reads_patches
 
 
 class _Pointwise(nn.Linear):
-    """On a CPU PyTorch gives matrix products to MKL, which leaves AMD's AVX-512 unused, and
-    convolutions to oneDNN, which does not."""
+    """A linear layer that is computed as a convolution.
+
+    On a CPU PyTorch gives matrix products to MKL, which leaves AMD's AVX-512 unused, and
+    convolutions to oneDNN, which does not.
+    """
 
     def forward(self, x: Tensor) -> Tensor:
         if not x.is_cpu or x.ndim != 3:
@@ -119,7 +122,7 @@ class FixedBlocks(_Part):
 
 
 class TunedBlocks(_Part):
-    """Those activations, or images where every block is tuned, to features of unit length."""
+    """Turns the frozen blocks' activations, or images, into features of unit length."""
 
     def __init__(self, blueprint: Blueprint, weights: Weights | None) -> None:
         super().__init__(blueprint, weights)
@@ -156,7 +159,7 @@ class TunedBlocks(_Part):
 
 
 class TunedThroughParts(TunedBlocks):
-    """Its features are those that part prototypes read from the tuned patches.
+    """An encoder whose features are those that part prototypes read from the tuned patches.
 
     The prototypes are learned first, on the frozen encoder, and stay as they are during tuning.
     """

@@ -23,7 +23,7 @@ def spelt_by_key(names: Collection[str], data: DataSettings) -> dict[str, str]:
 
 
 def allowed_classes(images: ImageTable, data: DataSettings, policy: Policy) -> dict[str, str]:
-    """Of those that the site holds, as the run or the owner spells them."""
+    """Return the site's classes that may leave, as the run or the owner spells them."""
     approved = images.classes.values() if ANY in policy.classes else policy.classes
     allowed = spelt_by_key(approved, data) | spelt_by_key(data.classes, data)
     held = {class_key(name, data) for name in images.classes.values()}
@@ -55,7 +55,7 @@ def under_classes(
 
 
 def left_out_note(names: Collection[str]) -> str:
-    """For the owner only."""
+    """Tell the owner, and only them, which classes were left out."""
     return (
         f"Left out the classes that the run does not list: {listing(names)}. If such a name may "
         "leave this site, add it to classes in the site's policy."
@@ -63,14 +63,17 @@ def left_out_note(names: Collection[str]) -> str:
 
 
 def check_public_classes(data: DataSettings, task_classes: Collection[str] | None) -> None:
-    """Under `privacy.epsilon` a site sends every class that the run lists, held or not."""
+    """Refuse a noisy run that does not list its classes.
+
+    Under `privacy.epsilon` a site sends every class that the run lists, held or not.
+    """
     classes = spelt_by_key(data.classes, data)
     if not classes or (task_classes is not None and set(task_classes) != set(classes)):
         raise PublicError(CLASSES_MUST_BE_PUBLIC)
 
 
 def scaled_one_by_one(own: Partition, data: DataSettings) -> Partition | None:
-    """Under `privacy.epsilon` no image may change how another is scaled. None if none does."""
+    """Scale each deep image by itself, or return None if none affects another's scale."""
     images = own.images
     if not images.rendering.window or images.rendering.is_set:
         return None

@@ -38,7 +38,10 @@ class Reliance(BaseModel):
         return {site, *set(self.counts_on) & set(cohort)}
 
     def largest_divisor(self, site: str, cohort: Collection[str]) -> int:
-        """If no partner's is larger, the honest partners add the whole variance together."""
+        """Return the largest divisor of the noise that a site accepts.
+
+        If no partner's is larger, the honest partners add the whole variance together.
+        """
         return max(1, len(self.partners(site, cohort)) - self.colluders)
 
     def accepts(self, site: str, cohort: Cohort) -> bool:
@@ -62,7 +65,7 @@ class Exposure(BaseModel):
     lone_classes: list[str] = []  # Those whose total has come from one site.
 
     def after(self, shared: Mapping[str, Collection[str]], repeats: bool) -> "Exposure":
-        """With one more total, of sites that share these classes.
+        """Return the exposure with one more total, of sites that share these classes.
 
         If the method `repeats` its uploads, a site that sat the last total out can be in this one.
         """

@@ -22,7 +22,7 @@ GROUPS_PER_PATCH_DIRECTION = 2
 
 
 def low_rank(moments: Moments, groups: int, explained: Tensor | None = None) -> Moments:
-    """The counts, the sums and the total variance stay as they are.
+    """Approximate the moments' matrix. The counts, the sums and the total variance stay.
 
     So does the part of the scatter that the labels have `explained`: by default, the class means'.
     """
@@ -34,7 +34,7 @@ def low_rank(moments: Moments, groups: int, explained: Tensor | None = None) -> 
 
 
 def leading(scatter: Tensor, directions: int) -> Tensor:
-    """`scatter` in that many leading directions, and its mean variance in all the others."""
+    """Keep `scatter` in that many leading directions, and its mean variance in all the others."""
     if directions >= len(scatter):
         return scatter
     values, vectors = torch.linalg.eigh(scatter)

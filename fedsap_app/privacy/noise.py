@@ -31,7 +31,10 @@ SLACK = 1 + 1e-6  # For the search by which ε and σ are found from each other.
 
 @dataclass(frozen=True)
 class NoisyMoments(Moments):
-    """Counts are floats here, and `scatter` is empty if the matrix was not released."""
+    """Moments with Gaussian noise.
+
+    Counts are floats here, and `scatter` is empty if the matrix was not released.
+    """
 
     variance: Tensor  # Of the noise, before a, b and c are undone. Like the rest, it adds.
 
@@ -56,7 +59,10 @@ def noise_scale(epsilon: float, delta: float) -> float:
 
 
 def epsilon_of(sigmas: Sequence[float], delta: float) -> float:
-    """Several Gaussian releases amount to one whose 1/σ² is the sum of theirs."""
+    """Return the ε of some releases together.
+
+    Several Gaussian releases amount to one whose 1/σ² is the sum of theirs.
+    """
     from dp_accounting import get_epsilon_gaussian
 
     together = sum(sigma**-2 for sigma in sigmas)
@@ -64,7 +70,7 @@ def epsilon_of(sigmas: Sequence[float], delta: float) -> float:
 
 
 def unit_moments(features: Tensor, labels: Tensor, units: Tensor, num_classes: int) -> Moments:
-    """`units` [images] holds any numbers, equal within a unit."""
+    """Return moments in which each unit weighs 1. `units` [images] are equal within a unit."""
     features = features.cpu().double().nan_to_num(0, 0, 0)
     features = features / features.norm(dim=1, keepdim=True).clamp(min=1)
     _, places, sizes = units.cpu().unique(return_inverse=True, return_counts=True)
@@ -79,7 +85,7 @@ def unit_moments(features: Tensor, labels: Tensor, units: Tensor, num_classes: i
 def contribution(
     features: Tensor, labels: Tensor, units: Tensor, num_classes: int, with_matrix: bool
 ) -> Tensor:
-    """One vector, which one unit more or less moves by at most 1, whatever its features."""
+    """Return one vector, which one unit more or less moves by at most 1, whatever its features."""
     exact = unit_moments(features, labels, units, num_classes)
     parts = exact.counts, exact.sums.flatten(), exact.scatter[: None if with_matrix else 0]
     return torch.cat(parts) * _weights(num_classes, features.shape[1], with_matrix)
@@ -93,7 +99,10 @@ def release(
     with_matrix: bool,
     sigma: float,
 ) -> NoisyMoments:
-    """The noise comes from the operating system, through OpenDP. No seed repeats it."""
+    """Return the moments with noise of scale `sigma`.
+
+    The noise comes from the operating system, through OpenDP. No seed repeats it.
+    """
     from opendp import domains, measurements, metrics, mod
 
     mod.enable_features("contrib")
@@ -184,7 +193,10 @@ class Ledger:
             raise Refusal("budget", text)
 
     def charge(self, experiment: str, sigma: float) -> None:
-        """Before the release is made, so that a crash can waste budget but never hide spending."""
+        """Record a release before it is made.
+
+        A crash can then waste budget, but never hide spending.
+        """
         self.folder.mkdir(parents=True, exist_ok=True)
         with FileLock(self.folder / ".ledger.lock"):
             self.check(sigma)

@@ -28,7 +28,10 @@ NO_CLASS = (
 
 
 class Refusal(PublicError):
-    """`allowing` is the rule's value under which the run would be let through, if there is one."""
+    """A run breaks one of the owner's rules.
+
+    `allowing` is the rule's value under which the run would be let through, if there is one.
+    """
 
     def __init__(self, rule: str, why: str, allowing: str = "") -> None:
         self.rule = rule
@@ -39,7 +42,7 @@ class Refusal(PublicError):
         super().__init__(text + remedy if allowing else text)
 
     def for_plain_node(self) -> str:
-        """For a SuperNode that has its policy in `--node-config`."""
+        """Word it for a SuperNode that has its policy in `--node-config`."""
         text = f"its policy refuses the run, by the rule policy.{self.rule}: {self.why}"
         if not self.allowing:
             return text
@@ -91,12 +94,15 @@ class Policy(Section):
 
     @property
     def total_epsilon(self) -> float:
-        """A noisy release has the whole matrix and the rarest class, which only the noise hides."""
+        """The budget of all noisy runs together.
+
+        A noisy release has the whole matrix and the rarest class, which only the noise hides.
+        """
         hides_neither = self.whole_matrix and self.share_minimum == 1
         return self.budget or self.epsilon or (math.inf if hides_neither else USUAL_BUDGET)
 
     def check_names(self, settings: Settings, model: str) -> None:
-        """Before anything that the settings name is imported or downloaded."""
+        """Refuse a method or model, before anything that they name is imported or downloaded."""
         for rule, name in ("methods", settings.method), ("models", model):
             allowed = getattr(self, rule)
             by_pattern = not is_import_path(name) and any(fnmatchcase(name, p) for p in allowed)

@@ -39,7 +39,7 @@ class AuditEntry(BaseModel):
 
 
 def keep_settings(folder: Path, settings: dict[str, Any]) -> str:
-    """Returns the file's name. Settings come with every message, and seldom change."""
+    """Store the settings once, though each message has them, and return the file's name."""
     text = json.dumps(settings, indent=1)
     name = f"settings/{hashlib.sha256(text.encode()).hexdigest()[:16]}.json"
     if not (folder / name).exists():
@@ -58,7 +58,7 @@ def append(folder: Path, entry: AuditEntry) -> None:
 
 
 def read_log(folder: Path) -> Iterator[AuditEntry | None]:
-    """None for a damaged line."""
+    """Yield the log's entries, with None for a damaged line."""
     for line in (folder / LOG).read_bytes().splitlines() if (folder / LOG).exists() else ():
         try:
             yield AuditEntry.model_validate_json(line)
@@ -71,7 +71,10 @@ class Attempts:
     state: Path
 
     def note(self, context: str, upload: str, sites: Sites) -> None:
-        """`upload` is the same text whenever what is masked would be the same."""
+        """Record that the site joins an attempt.
+
+        `upload` is the same text whenever what is masked would be the same.
+        """
         joined = self._read("joined.json")
         if context in joined:
             raise RunError("it was asked to use old masks again.")
@@ -80,7 +83,7 @@ class Attempts:
         )
 
     def open(self, context: str) -> None:
-        """Call it before anything leaves that lets the server read this attempt's total."""
+        """Record an opening, before anything leaves that lets the server read its total."""
         joined = self._read("joined.json")
         opened = self._read("opened.json")
         if context not in joined:

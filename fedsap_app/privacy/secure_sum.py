@@ -162,7 +162,7 @@ def _stream(key: bytes, length: int) -> np.ndarray:
 
 
 def summands(upload: Tensors, pooling: Pooling, size: int) -> Tensors:
-    """Each tensor times its weight, under `KIND/values/`, and the weights as `KIND/weight`."""
+    """Return the weighted tensors under `KIND/values/`, and the weights as `KIND/weight`."""
     terms = {}
     for name, tensor in upload.items():
         kind = pooling(name)
@@ -182,7 +182,10 @@ def _weight(kind: Pooled, upload: Tensors, size: int) -> Tensor:
 
 
 def to_fixed_point(terms: Tensors, sites: int) -> Tensors:
-    """Raises OverflowError unless the total of that many `sites` is sure to fit in 64 bits."""
+    """Turn the terms into whole numbers.
+
+    Raises OverflowError unless the total of that many `sites` is sure to fit in 64 bits.
+    """
     fixed = {}
     for name, term in terms.items():
         scaled = (term * FIXED_POINT).round() if term.is_floating_point() else term
@@ -193,12 +196,15 @@ def to_fixed_point(terms: Tensors, sites: int) -> Tensors:
 
 
 def flatten(fixed: Tensors) -> Tensor:
-    """The last entry is the same at every site, so a total shows whether its masks cancelled."""
+    """Join the terms into one vector.
+
+    The last entry is the same at every site, so a total shows whether its masks cancelled.
+    """
     return torch.cat([*(fixed[name].flatten() for name in sorted(fixed)), _witness(fixed)])
 
 
 def unflatten(total: Tensor, like: Tensors, sites: int) -> Tensors | None:
-    """None unless this is the sum of that many sites' `flatten`."""
+    """Undo `flatten` on a total, or return None unless it is the sum of that many sites'."""
     if total[-1] != sites * _witness(like):
         return None
     parts = total[:-1].split([like[name].numel() for name in sorted(like)])
@@ -247,7 +253,7 @@ class Totals:
     def combine(
         self, state: Tensors, uploads: Mapping[str, Tensors], seal_keys: Iterable[bytes]
     ) -> tuple[Tensors, Tensors]:
-        """Also returns what the state must remember: the total of the sites' latest class means."""
+        """Return the pooled upload, and the total of the latest means for the state to keep."""
         (like, pooling) = self._unmasked()
         kept = {}
         if self.privacy.secure_sum:

@@ -152,9 +152,11 @@ class Uploads:
             attempts.open(context)
 
     def _noisy(self, divisor: int) -> Tensors:
-        """From the frozen features themselves, so that nothing a method does can get into it.
+        """Return the noisy release.
 
-        `Attempts` lets the server read the release with one divisor only, so it is charged once.
+        It is made from the frozen features themselves, so that nothing a method does can get into
+        it. `Attempts` lets the server read the release with one divisor only, so it is charged
+        once.
         """
         settings = self.request.settings
         data = self.learner.data

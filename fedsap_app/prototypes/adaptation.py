@@ -72,7 +72,7 @@ class CrossValidation:
         self.groups = torch.cat([part.groups for part in self.parts])
 
     def run(self, fit: Callable[[Moments], Sequence[Tensor]]) -> list[Fitted]:
-        """`fit` gives some classifiers from the site's moments."""
+        """Cross-validate the classifiers that `fit` makes from the site's moments."""
         matrices = fit(self.own)
         scores = []
         for fold, part in enumerate(self.parts):
@@ -84,7 +84,10 @@ class CrossValidation:
         return list(map(Fitted, matrices, map(torch.cat, zip(*scores, strict=True))))
 
     def calibrated(self, fitted: Fitted, offsets: Tensor | float = 0.0) -> Fitted:
-        """A discriminant's scores are far too sure. `offsets` rule classes out meanwhile."""
+        """Apply a temperature.
+
+        A discriminant's scores are far too sure. `offsets` rule classes out meanwhile.
+        """
         temperature = softened_temperature(fitted.held_out + offsets, self.labels, self.groups)
         return Fitted(fitted.matrix / temperature, fitted.held_out / temperature)
 
@@ -101,7 +104,7 @@ class Way(NamedTuple):
 
 
 def pooled_moments(own: Moments, others: Moments | None) -> Moments:
-    """All sites' moments, with every class's mean halfway between the site's style and the others'.
+    """Pool all sites' moments, with each class's mean halfway between this style and the others'.
 
     In a plain sum, only the classes that the site has would be in its style, and so its images of
     any class would look like those. The difference in style counts as variance within the classes.
@@ -123,7 +126,7 @@ def style_offset(own: Moments, others: Moments) -> Tensor:
 def better_ways(
     pooled: Fitted, folds: CrossValidation, others: Moments | None, shrinkage: float | None
 ) -> list[Way]:
-    """Those that err less than `pooled`, and not clearly more than the best way.
+    """Return the ways that err less than `pooled`, and not clearly more than the best way.
 
     Every own class weighs the same. Without `others`, the ways differ only in their shrinkage.
     """

@@ -63,7 +63,7 @@ class Bank(Record):
 
 
 def class_counts(labels: Tensor, num_classes: int) -> Tensor:
-    """`bincount`, which on a GPU would make the host wait for the largest label."""
+    """Count each class. On a GPU, `bincount` would make the host wait for the largest label."""
     return labels.new_zeros(num_classes).index_add_(0, labels, torch.ones_like(labels))
 
 
@@ -82,13 +82,13 @@ def class_prototypes(features: Tensor, labels: Tensor) -> Report:
 
 
 def shareable_means(sums: Tensor, counts: Tensor, shared: Tensor) -> tuple[Tensor, Tensor]:
-    """Class means and counts, both zero for the classes that are not `shared` [classes]."""
+    """Return class means and counts, both zero for the classes that are not `shared` [classes]."""
     means = sums / counts.clamp(min=1)[:, None]
     return torch.where(shared[:, None], means, 0.0), counts * shared
 
 
 def report_of(prototypes: Tensor, counts: Tensor) -> Report:
-    """From a row for every class, of which those without images say nothing."""
+    """Make a report from a row for every class, leaving out those without images."""
     held = counts.nonzero().flatten()
     return held, prototypes[held]
 

@@ -36,7 +36,7 @@ class Moments(Record):
 
     @classmethod
     def around(cls, counts: Tensor, means: Tensor, within: Tensor) -> "Moments":
-        """Those of classes with these means, and this scatter [dim, dim] within the classes."""
+        """Return the moments of classes with these means, and this scatter within them."""
         sums = means * counts[:, None]
         return cls(counts, sums, upper_triangle(within + sums.T @ means))
 
@@ -62,7 +62,7 @@ class Moments(Record):
 
     @property
     def means(self) -> Tensor:
-        """Zero for a class without images."""
+        """The class means, which are zero for a class without images."""
         return torch.where(self.counts[:, None] > 0, self.sums / self.counts[:, None], 0.0)
 
     def full_scatter(self) -> Tensor:
@@ -74,7 +74,7 @@ class Moments(Record):
         return self.full_scatter() - self.sums.T @ self.means
 
     def are_of_unit_vectors(self) -> bool:
-        """Then the trace is the count, and the covariance is not negative."""
+        """Whether vectors of length 1 can give these moments: the trace is the count, for one."""
         slack = 1e-4 * max(self.size, 1)
         return not (
             abs(self.full_scatter().trace() - self.size) > slack
@@ -96,7 +96,7 @@ def upper_triangle(matrix: Tensor) -> Tensor:
 
 @lru_cache(maxsize=2)
 def _places(dim: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Those of the upper triangle in a flat symmetric matrix, and those of the matrix in that."""
+    """Return the places of the upper triangle in a flat symmetric matrix, and the reverse."""
     with torch.inference_mode(False):
         rows, columns = torch.triu_indices(dim, dim)
         whole = torch.empty(dim, dim, dtype=torch.int64)
@@ -120,7 +120,7 @@ def usual_shrinkage(covariance: Tensor, images: float) -> float:
 
 
 def fit_discriminants(moments: Moments, shrinkages: Sequence[float | None]) -> list[Tensor]:
-    """For each shrinkage, the scores hᵀS⁻¹μ − ½μᵀS⁻¹μ as a matrix [classes, dim + 1].
+    """Fit the scores hᵀS⁻¹μ − ½μᵀS⁻¹μ for each shrinkage, as a matrix [classes, dim + 1].
 
     S is the covariance within classes, moved towards a sphere by the shrinkage; None derives that
     from the moments. Every class counts the same, and those without images are ruled out. The
@@ -154,7 +154,10 @@ def fit_discriminants(moments: Moments, shrinkages: Sequence[float | None]) -> l
 
 
 def solve(symmetric: Tensor, columns: Tensor) -> Tensor:
-    """Cholesky's way is the faster, but noise can make a covariance negative in some direction."""
+    """Solve a symmetric system.
+
+    Cholesky's way is the faster, but noise can make a covariance negative in some direction.
+    """
     if symmetric.is_cpu:  # Choosing the trust solves hundreds, and SciPy's takes half as long.
         from scipy.linalg import LinAlgError, cho_factor, cho_solve
 

@@ -34,7 +34,10 @@ BANK_SHRINKAGE = 0.75
 
 @dataclass(frozen=True)
 class LabelMoments(Moments):
-    """Rows 2l and 2l + 1 are of the images marked as without label l, and as with it."""
+    """The moments of images with several labels.
+
+    Rows 2l and 2l + 1 are of the images marked as without label l, and as with it.
+    """
 
     images: Tensor  # [1]: all of them, whatever their marks.
     total: Tensor  # [dim]: their sum.
@@ -65,7 +68,7 @@ class LabelMoments(Moments):
         return float(self.images.sum())
 
     def within(self) -> Tensor:
-        """Around the mean of all images, so that one matrix serves every label."""
+        """Return the scatter around the mean of all images, which serves every label."""
         return self.full_scatter() - self.total.outer(self.total) / max(self.size, 1)
 
     def are_of_unit_vectors(self) -> bool:
@@ -74,13 +77,13 @@ class LabelMoments(Moments):
 
     @property
     def evidence(self) -> Tensor:
-        """[labels]: one over the variance of `differences`. Zero unless both marks occur."""
+        """One over the variance of `differences` [labels]. It is zero unless both marks occur."""
         pairs = self.counts.double().view(-1, 2)
         return pairs.prod(1) / pairs.sum(1).clamp(min=1)
 
     @property
     def differences(self) -> Tensor:
-        """[labels, dim]: from each label's absence to its presence."""
+        """The vectors [labels, dim] from each label's absence to its presence."""
         return self.means[1::2] - self.means[::2]
 
     def classifier(self, shrinkage: float | None) -> Tensor:
@@ -92,7 +95,7 @@ class LabelMoments(Moments):
 
 
 def membership(marks: Tensor) -> Tensor:
-    """[images, 2 · labels]: 1 for each row of the moments that an image adds to."""
+    """Mark the rows of the moments that each image adds to, as [images, 2 · labels]."""
     return torch.stack([marks == 0, marks == 1], 2).flatten(1).double()
 
 
@@ -174,7 +177,7 @@ class _Judge:
         return float(sum(each))
 
     def leads(self, ratios: Tensor, rival: Tensor, margin: float) -> Tensor:
-        """[labels]: where `ratios` err less, by that many standard errors."""
+        """Mark the labels at which `ratios` err less, by that many standard errors."""
         found = torch.zeros(ratios.shape[1], dtype=torch.bool)
         for label, (_, marks, groups) in self.known.items():
             lead = self._errors(rival, label) - self._errors(ratios, label)
@@ -195,17 +198,18 @@ def fit_labels(
     has_whole_matrix: bool,
     shrinkage: float | None,
 ) -> LabelFit:
-    """Each label borrows from the others, unless the site alone is clearly better at it.
+    """Fit a site's classifier for each label.
 
-    Sites differ mostly by an offset, so what is borrowed is the way from absence to presence. A
-    label that the site has not marked both ways gets the others' classifier.
+    Each label borrows from the others, unless the site alone is clearly better at it. Sites differ
+    mostly by an offset, so what is borrowed is the way from absence to presence. A label that the
+    site has not marked both ways gets the others' classifier.
     """
     outputs = 2 * train.labels.shape[1]
     shrinkages = [shrinkage] if shrinkage else SHRINKAGES
     own = LabelMoments.of(train.features, train.labels, outputs)
 
     def fit(moments: LabelMoments) -> Tensor:
-        """[alone, and then borrowing; shrinkages; labels; dim + 1]"""
+        """Return matrices [alone and then borrowing, shrinkages, labels, dim + 1]."""
         scatter = moments.within()
         size = max(moments.size, 1)
         ways = [(moments.differences, moments.evidence, scatter / size)]
@@ -252,8 +256,11 @@ def fit_labels(
 def head_or_bank(
     rules: Rules, train: Samples, validation: Samples, head: Callable[[Tensor], Tensor]
 ) -> Tensor:
-    """`Rules.blend`: for each label the trained head, or the bank's two prototypes if the site has
-    not marked the label both ways, or if they do better on its validation images."""
+    """Choose between the trained head and the bank's two prototypes, for each label.
+
+    The bank is taken if the site has not marked the label both ways, or if it does better on the
+    validation images.
+    """
     outputs = len(rules.own)
     dim = train.features.shape[1]
     features, tested = (
@@ -290,7 +297,7 @@ def head_or_bank(
 
 
 def label_folds(marks: Tensor, groups: Tensor) -> Tensor:
-    """Each image's fold. Images are spread over the folds by their rarest label."""
+    """Return each image's fold. Images are spread over the folds by their rarest label."""
     is_present = F.pad(marks == 1, (0, 1), value=True)
     rarest = torch.where(is_present, is_present.sum(0), len(marks) + 1).argmin(1)
     return assign_folds(rarest, groups, FOLDS)

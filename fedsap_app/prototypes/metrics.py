@@ -38,7 +38,7 @@ def effective_groups(weights: Tensor, groups: Tensor) -> float:
 
 
 def standard_error(values: Tensor, weights: Tensor, groups: Tensor) -> float:
-    """Of the weighted mean of `values` [images]."""
+    """Return the standard error of the weighted mean of `values` [images]."""
     return float(group_sums(weights * (values - values @ weights), groups).norm())
 
 
@@ -50,7 +50,7 @@ def clearly_better(ours: Tensor, theirs: Tensor, labels: Tensor, groups: Tensor)
 
 
 def assign_folds(labels: Tensor, groups: Tensor, folds: int) -> Tensor:
-    """Each image's fold. A group stays whole, and each class is spread over the folds.
+    """Return each image's fold. A group stays whole, and each class is spread over the folds.
 
     The order of the images decides, and not the groups' numbers.
     """

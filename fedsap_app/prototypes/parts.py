@@ -59,7 +59,7 @@ class TokenSums(Record):
 
     @classmethod
     def of_means(cls, tokens: Tensor) -> Self:
-        """As if each image had one patch, the mean of those that it has."""
+        """Return the sums as if each image had one patch, the mean of those that it has."""
         means = tokens[:, SUMMARIES:].mean(1, keepdim=True)
         return cls.of(torch.cat([tokens[:, :SUMMARIES], means], 1))
 
@@ -80,14 +80,14 @@ class TokenSums(Record):
 
 @dataclass(frozen=True)
 class PartSums(Record):
-    """For each part, sums over the images of its class, and over those of the other classes."""
+    """Each part's sums over the images of its class, and over those of the other classes."""
 
     counts: Tensor  # [..., 2, parts]
     sums: Tensor  # [..., 2, parts, dim], of each image's mean chosen patch.
 
     @classmethod
     def of(cls, chosen: Tensor, sides: Tensor) -> Self:
-        """`chosen` is [images, parts, dim]. `sides` [images, ..., 2, parts] are 1 or 0."""
+        """Sum the `chosen` patches [images, parts, dim] by `sides` [images, ..., 2, parts]."""
         return cls(sides.sum(0), torch.einsum("i...p,ipd->...pd", sides, chosen.double()))
 
     def are_of_at_most(self, images: int) -> bool:
@@ -116,7 +116,7 @@ class Parts(Record):
 
     @classmethod
     def start(cls, tokens: TokenSums, patches: PartSums) -> Self:
-        """`patches` are sums of whole images' mean patches."""
+        """Make the first parts. `patches` are sums of whole images' mean patches."""
         images = tokens.images.clamp(min=1)
         mean = tokens.summaries / images
         variances = _floored(tokens.squares / images - mean.square(), 0.01)
@@ -128,20 +128,23 @@ class Parts(Record):
         return cls(*(each.float() for each in fields))
 
     def refined(self, best: PartSums) -> Self:
-        """From sums of `best_patches`. A class whose sites did not answer keeps its prototype."""
+        """Move the prototypes to the sums of `best_patches`.
+
+        A class whose sites did not answer keeps its prototype.
+        """
         is_new = best.counts[0] > 0
         counts = torch.where(is_new, best.counts.float(), self.counts)
         sums = torch.where(is_new[:, None], best.sums.float(), self.sums)
         return replace(self, counts=counts, sums=sums)
 
     def without(self, own: PartSums) -> Self:
-        """With prototypes that these sums have no share in. Each image can have its own."""
+        """Return parts that these sums have no share in. Each image can have its own."""
         counts = self.counts - own.counts.float()
         sums = self.sums - own.sums.float()
         return replace(self, counts=counts, sums=sums)
 
     def matches(self, tokens: Tensor) -> Tensor:
-        """[images, patches, parts], in standard deviations of a patch."""
+        """Return the matches [images, patches, parts], in standard deviations of a patch."""
         counts = self.counts[..., None]
         means = (self.sums / counts.clamp(min=1) - self.centre) * (counts > 0)
         prototypes = means[..., 0, :, :] - RIVAL_WEIGHT * means[..., 1, :, :]
@@ -149,14 +152,14 @@ class Parts(Record):
         return (tokens[:, SUMMARIES:] - self.centre) @ (prototypes @ self.whitening).mT
 
     def best_patches(self, tokens: Tensor) -> Tensor:
-        """[images, parts, dim]: the mean of each image's patches that match a part best."""
+        """Return the mean [images, parts, dim] of each image's patches that match a part best."""
         matches = self.matches(tokens)
         places = _best(matches).indices
         shares = torch.zeros_like(matches).scatter(1, places, 1 / places.shape[1])
         return shares.mT @ tokens[:, SUMMARIES:]
 
     def features(self, tokens: Tensor) -> Tensor:
-        """A constant, how far out the furthest patches lie, the summaries, and the parts' matches.
+        """Join a constant, how far out the furthest patches lie, the summaries and the matches.
 
         The constant keeps the length of the rest from being lost when all is scaled to length 1.
         """
@@ -173,7 +176,10 @@ class Parts(Record):
         return F.normalize(torch.cat(columns, 1), dim=1)
 
     def class_token_and_furthest(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """Those that `features` were made from. A sum of features gives those of a typical one."""
+        """Recover the two values that `features` were made from.
+
+        A sum of features gives those of a typical one.
+        """
         dim = len(self.centre)
         unscaled = features / features[:, :1].clamp(min=0.01)
         tokens = unscaled[:, 2 : 2 + dim] / self.summary_scale[:dim] + self.summary_mean[:dim]

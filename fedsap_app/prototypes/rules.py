@@ -128,12 +128,12 @@ def only(classes: Tensor) -> Tensor:
 
 
 def is_possible(scores: Tensor) -> Tensor:
-    """False for those that were ruled out, also after a temperature has divided them."""
+    """Mark the scores that were not ruled out, also after a temperature has divided them."""
     return scores > RULED_OUT / 1e10
 
 
 def linear_scores(matrix: Tensor, features: Tensor) -> Tensor:
-    """`matrix` [classes, dim + 1] holds weights, then the bias."""
+    """Score features by `matrix` [classes, dim + 1], which holds weights and then the bias."""
     return features @ matrix[:, :-1].T + matrix[:, -1]
 
 
@@ -143,14 +143,14 @@ def closeness(features: Tensor, means: Tensor) -> Tensor:
 
 
 def distance(features: Tensor, centres: Tensor, parts: Parts | None = None) -> Tensor:
-    """From each of `features` [images, dim] to the nearest of `centres`."""
+    """Return the distance from each of `features` [images, dim] to the nearest of `centres`."""
     (ours, furthest) = _compared(features, parts)
     (theirs, usual) = _compared(centres, parts)
     return ((1 - ours @ theirs.T) * furthest[:, None] / usual).amin(1)
 
 
 def left_out_distance(features: Tensor, labels: Tensor, parts: Parts | None = None) -> Tensor:
-    """Each image's distance to the mean of the rest of its class, where there is a rest."""
+    """Return each image's distance to the mean of the rest of its class, where there is a rest."""
     sums, counts = class_sums(features, labels, int(labels.max()) + 1)
     rest = sums[labels] - features
     (ours, furthest) = _compared(features, parts)
@@ -170,7 +170,7 @@ def threshold(held_out: Tensor) -> float | None:
 
 
 def _compared(features: Tensor, parts: Parts | None) -> tuple[Tensor, Tensor]:
-    """Directions [images, any], and how far out the furthest patches lie [images]."""
+    """Return directions [images, any], and how far out the furthest patches lie [images]."""
     if parts is None:
         return F.normalize(features, dim=1), torch.ones_like(features[:, 0])
     tokens, furthest = parts.class_token_and_furthest(features)
@@ -205,7 +205,7 @@ def fit_temperature(scores: Tensor, labels: Tensor, groups: Tensor) -> float | N
 
 
 def softened_temperature(scores: Tensor, labels: Tensor, groups: Tensor) -> float:
-    """For a discriminant: the temperature of least log loss, with every class weighing the same.
+    """Return a discriminant's temperature of least log loss, with every class weighing the same.
 
     Platt's share of doubt, 1 / (n + 2), is spread over the classes that are not ruled out.
     """

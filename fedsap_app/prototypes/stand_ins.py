@@ -24,7 +24,7 @@ class StandIns:
     seed: int = field(default_factory=lambda: secrets.randbits(128), repr=False)
 
     def of(self, features: Tensor, labels: Tensor, groups: Tensor) -> Tensor:
-        """`features` [images, dim] with the same length each, and the rare classes moved."""
+        """Return `features` [images, dim] with the rare classes moved. Each keeps its length."""
         classes = labels.cpu()
         counts = group_counts(classes, groups, max(classes.tolist(), default=0) + 1)
         if not (is_rare := counts[classes] < self.minimum).any():

@@ -20,7 +20,10 @@ def check_installed() -> None:
 
 
 class Board:
-    """One run's. It starts from the lines of `metrics.jsonl` so far, in place of earlier files."""
+    """Writes one run's metrics for TensorBoard.
+
+    It starts from the lines of `metrics.jsonl` so far, in place of earlier files.
+    """
 
     def __init__(self, folder: Path, rows: Iterable[Mapping[str, Any]]) -> None:
         check_installed()

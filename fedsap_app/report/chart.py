@@ -63,7 +63,7 @@ def _letters_of(family: str) -> set[int]:
 
 @cache
 def _fallback_fonts() -> list[str]:
-    """For each script that the first font lacks, an installed font that has it."""
+    """Find an installed font for each script that the first font lacks."""
     wanted = set("猫鸟ね한कকதกሀ")
     families = []
     for path in sorted(

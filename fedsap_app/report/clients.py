@@ -75,7 +75,7 @@ def _gains_of(subject: Subject, group: Group) -> dict[str, Gain]:
 
 
 def _unpaired(client: str, *summaries: dict[str, Any]) -> Gain | None:
-    """For runs that kept no answers."""
+    """Return the gain of a run that kept no answers to pair."""
     ours, alone = (summary["per_client"].get(client, {}).get("model") for summary in summaries)
     if not (ours and alone and ours["test_groups"] and alone["test_groups"]):
         return None

@@ -92,7 +92,7 @@ def check_picture_name(path: Path) -> None:
 def _mistakes(
     site: str, images: ImageTable, pixels: Pixels, model: StoredModel, classes: dict[str, str]
 ) -> Iterator[tuple[float, dict[str, str], Pixels]]:
-    """A group is shown by the image that decided."""
+    """Find a site's most confident mistakes. A group is shown by the image that decided."""
     scores = model.of_pixels(pixels).scores
     names = list(classes.values())
     targets = torch.from_numpy(images.targets(list(classes)))
@@ -145,7 +145,7 @@ def mistakes_chart(run: RunFolder) -> Chart:
 
 
 def picture_paths(images: Sequence[Path], folder: Path) -> list[Path]:
-    """Where each image's picture goes. Images with the same name are numbered."""
+    """Choose where each image's picture goes. Images with the same name are numbered."""
     if folder.is_file():
         raise InputError(f"--out {folder} is a file. Give a folder for the pictures.")
     seen = Counter[str]()

@@ -193,7 +193,7 @@ def _sentences(subject: Subject) -> list[str]:
 
 
 def _warnings(subject: Subject) -> list[str]:
-    """In a comparison, those of each method's first seed."""
+    """Return the runs' warnings. In a comparison they are those of each method's first seed."""
     found = [
         warning | {"text": f"{group.label}: {warning['text']}"}
         if subject.is_comparison
@@ -239,7 +239,7 @@ def _data_names(subject: Subject) -> str:
 
 
 def _data_name(run: RunFolder) -> str:
-    """A table is often called `labels.csv`, so its folder is named too."""
+    """Name the data. A table is often called `labels.csv`, so its folder is named too."""
     progress = run.progress()
     source = Path(run.settings().data.source)
     if not (progress and progress.is_simulated):

@@ -40,7 +40,7 @@ def rule_for(summary: Mapping[str, Any], rule: str) -> str:
 
 
 def figure(summary: Mapping[str, Any], rule: str, measure: str = "accuracy") -> float | None:
-    """`measure` is `accuracy`, on test images, or `validation`."""
+    """Return a run's `measure`, which is `accuracy` on test images, or `validation`."""
     if rule == PROBE:
         key = PROBE if measure == "accuracy" else f"{PROBE}_{measure}"
         probed: float | None = (summary.get("representation") or {}).get(key)
@@ -147,7 +147,7 @@ class Subject:
         return distinct
 
     def peer(self, group: Group, method: str) -> Group | None:
-        """`method` at the same point of the axes that both have, if that is one group."""
+        """Find the group of `method` at the same point of the shared axes, if there is one."""
         ours = group.entry.varied
         same = [
             g

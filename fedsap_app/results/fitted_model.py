@@ -160,7 +160,7 @@ def _group_means(values: Tensor, own: Samples, label: int) -> Tensor:
 
 
 def _is_reversed(firsts: Tensor, seconds: Tensor, significance: float) -> bool:
-    """By Welch's test that the first class's groups lie lower."""
+    """Whether the first class's groups lie lower, by Welch's test."""
     gap = seconds.mean() - firsts.mean()
     spread = ((firsts.var() + seconds.var()) / 2).sqrt()
     if not 0 < LEAST_SEPARATION * spread < gap:
@@ -193,7 +193,7 @@ class FittedModel:
     def as_given(
         cls, network: Network, rules: Rules, settings: Settings, classes: Mapping[str, str]
     ) -> Self:
-        """With nothing fitted to the site's images."""
+        """Wrap a network and its rules, with nothing fitted to the site's images."""
         default = rules.default or "head"
         data = settings.data
         target = settings.target
@@ -205,7 +205,7 @@ class FittedModel:
 
     @torch.no_grad()
     def fitted_to(self, data: ClientData, is_frozen: bool) -> Self:
-        """With its default rule, its temperatures and its reading of groups chosen there."""
+        """Choose the default rule, the temperatures and the reading of groups on `data`."""
         network = self.network
         rules = self.rules
         task = data.train.task
@@ -263,14 +263,14 @@ class FittedModel:
         )
 
     def held_out(self, data: ClientData, with_test: bool = False) -> Predictions:
-        """For the validation images, and for the training images where folds held those out."""
+        """Predict the validation images, and the training images where folds held those out."""
         columns = self._held_out(data)
         if with_test:
             columns = list(map(torch.cat, zip(columns, self._scored(data.test), strict=True)))
         return Predictions.of(self.readout, *columns)
 
     def before_adapting(self) -> Self:
-        """With the pooled classifier deciding among the site's own classes too."""
+        """Return the model in which the pooled classifier decides among the own classes too."""
         folded = self.rules.held_out
         if folded and folded.pooled is not None:
             folded = HeldOut(folded.pooled, folded.rows)

@@ -43,7 +43,10 @@ SCORES_HEADER = "round,client,measure,rule,value\n"
 
 
 class RunStatus(BaseModel):
-    """The ServerApp keeps this in a file, and `deploy status` adds what Flower says of the run."""
+    """Where a deployed run is kept, and how far it is.
+
+    The ServerApp keeps this in a file, and `deploy status` adds what Flower says of the run.
+    """
 
     id: str = ""
     status: str = ""
@@ -77,7 +80,7 @@ def new_run_name(method: str) -> str:
 
 
 def snapshot_path(state: Path, name: str) -> Path:
-    """`state` is a client's own folder."""
+    """Return the path of a snapshot, in a client's own folder `state`."""
     return state / "snapshots" / f"{name}.safetensors"
 
 
@@ -157,7 +160,7 @@ class RunFolder:
             ) from None
 
     def remove_if_unused(self) -> None:
-        """If it holds nothing but the settings."""
+        """Remove the folder if it holds nothing but the settings."""
         if {path.name for path in self.path.iterdir()} <= {self.config.name, ".lock", PINNING}:
             shutil.rmtree(self.path)
 

@@ -27,7 +27,7 @@ OWN, UNSEEN = range(2)
 
 
 def score_counts(odds: Tensor, marks: Tensor, groups: Tensor) -> Tensor:
-    """[absent and present, `BINS`], from log odds [images]. A group counts as one."""
+    """Count log odds [images] into [absent and present, `BINS`]. A group counts as one."""
     counts = torch.zeros(2, BINS, dtype=torch.float64)
     bins = _bins(odds)
     for side in 0, 1:
@@ -40,9 +40,10 @@ def score_counts(odds: Tensor, marks: Tensor, groups: Tensor) -> Tensor:
 def operating_point(
     own: Tensor, pooled: Tensor | None, offset: float, target: TargetSettings
 ) -> OperatingPoint:
-    """A site keeps its own threshold if it has enough cases, or if they refute the pooled one.
+    """Set one class's threshold.
 
-    Both counts are of log odds less an offset, which at this site is `offset`.
+    A site keeps its own threshold if it has enough cases, or if they refute the pooled one. Both
+    counts are of log odds less an offset, which at this site is `offset`.
     """
     from scipy.stats import binom
 
@@ -89,12 +90,15 @@ def _cut(counts: Tensor, level: float) -> float:
 
 
 def no_calls(classes: int) -> Tensor:
-    """[classes, cases without the class and with it, those named so and all of them]"""
+    """Return zeros [classes, cases without the class and with it, those named so and all]."""
     return torch.zeros(classes, 2, 2, dtype=torch.float64)
 
 
 def count_calls(predictions: Predictions, minimum: int = 0) -> Tensor:
-    """As `no_calls`. A group counts as one, and fewer than `minimum` groups are not counted."""
+    """Count how often each class is named, in the form of `no_calls`.
+
+    A group counts as one, and fewer than `minimum` groups are not counted.
+    """
     counts = no_calls(predictions.probabilities.shape[1])
     for label in range(len(counts)):
         marks = predictions.marks[:, label]
@@ -156,7 +160,7 @@ def _better_known(ours: list[float], theirs: list[float]) -> tuple[Estimate | No
 
 
 def no_counts(aimed: int) -> Tensor:
-    """[`OWN` and `UNSEEN`, aimed classes, absent and present, bins]"""
+    """Return zeros [`OWN` and `UNSEEN`, aimed classes, absent and present, bins]."""
     return torch.zeros(2, aimed, 2, BINS, dtype=torch.float64)
 
 
@@ -184,7 +188,7 @@ class ThresholdFitter:
         return bool(self.held[:, label].all())
 
     def counts(self, own: Predictions, unseen: Predictions | None) -> Tensor:
-        """To be sent. Too few groups to hide among are not counted."""
+        """Return the counts to send. Too few groups to hide among are not counted."""
         counts = no_counts(len(self.classes))
         for place, label in enumerate(self.classes):
             if self.is_own(label):
@@ -196,7 +200,7 @@ class ThresholdFitter:
     def points(
         self, held_out: Predictions, pooled: Tensor | None, is_unseen: bool = False
     ) -> dict[int, OperatingPoint]:
-        """For the site's own classifier, or for one that `is_unseen`."""
+        """Set the thresholds of the site's own classifier, or of one that `is_unseen`."""
         found = {}
         for place, label in enumerate(self.classes):
             has_unseen = pooled is not None and pooled[UNSEEN, place].any()
@@ -208,7 +212,10 @@ class ThresholdFitter:
         return found
 
     def _prior(self, label: int) -> float:
-        """Scores are counted without it, since a class is commoner at some sites than at others."""
+        """Return a class's log odds at this site.
+
+        Scores are counted without it, since a class is commoner at some sites than at others.
+        """
         if not self.has_prior:
             return 0.0
         absent, present = self.held[:, label] + 0.5

@@ -54,7 +54,7 @@ class Estimate(NamedTuple):
 
     @classmethod
     def mean(cls, parts: Sequence["Estimate"], weights: Sequence[float] | None = None) -> Self:
-        """Of estimates from different groups."""
+        """Return the mean of estimates from different groups."""
         weights = weights or [1.0] * len(parts)
         variance = sum(w**2 / part.groups for w, part in zip(weights, parts, strict=True))
         value = min(1.0, fmean([part.value for part in parts], weights))
@@ -157,8 +157,9 @@ class Gain(BaseModel):
 
     @classmethod
     def of(cls, won: int, lost: int, difference: float, discord: float, groups: float) -> Self:
-        """The interval is Agresti and Min's (2005): Wald's, with half a group more in each cell.
+        """Make a gain from paired answers.
 
+        The interval is Agresti and Min's (2005): Wald's, with half a group more in each cell.
         `discord` is the mean square of the groups' differences.
         """
         centre = groups * difference / (groups + 2)
@@ -168,7 +169,7 @@ class Gain(BaseModel):
 
     @classmethod
     def unpaired(cls, ours: float, alone: float, images: int) -> Self:
-        """From two accuracies, as if the two classifiers differed on as many images as they can."""
+        """Make a gain from two accuracies, as if the classifiers differed as much as they can."""
         difference = ours - alone
         discord = min(ours + alone, 2 - ours - alone)
         won, lost = (round(images * (discord + sign * difference) / 2) for sign in (1, -1))
@@ -194,7 +195,7 @@ class OperatingPoint(BaseModel):
 
 
 class ByRule(BaseModel):
-    """None where a method lacks the rule, or there are no images to score."""
+    """A figure for each rule. It is None if a method lacks the rule, or no image was scored."""
 
     head: Fraction | None = None
     prototype: Fraction | None = None
@@ -224,7 +225,10 @@ class Representation(BaseModel):
 
 
 class Scores(BaseModel):
-    """`head` and `prototype` are on the client's own images; `all_classes` on the common ones."""
+    """All of a client's results.
+
+    `head` and `prototype` are on the client's own images; `all_classes` on the common ones.
+    """
 
     accuracy: ByRule = ByRule()
     balanced_accuracy: ByRule = ByRule()
@@ -252,7 +256,7 @@ class Scores(BaseModel):
     sites_per_group: float = Field(1.0, ge=1, le=10**4)  # Over 1 if simulated sites share groups.
 
     def withholding(self, labels: set[int], classes: Sequence[str]) -> "Scores":
-        """Without what is said of these classes in particular."""
+        """Return these scores without what they say of some classes in particular."""
         hidden = {classes[label] for label in labels}
 
         def rows(cells: Confusion) -> Confusion:

@@ -16,7 +16,7 @@ Cells = Iterable[tuple[int, int, int]]
 
 
 def mean_model(scores: Iterable[Scores], field: str = "model") -> dict[str, Any] | None:
-    """Each measure's mean over the sites at which it is defined."""
+    """Return each measure's mean over the sites at which it is defined."""
     sites = [(model, s.sites_per_group) for s in scores if (model := getattr(s, field))]
     if not sites:
         return None
@@ -37,7 +37,7 @@ def mean_model(scores: Iterable[Scores], field: str = "model") -> dict[str, Any]
 
 
 def per_class(classes: Sequence[str], scores: Sequence[Scores]) -> dict[str, dict[str, Any]]:
-    """For the classifier in use and for each rule: each class, over all sites' own test images."""
+    """Pool each class over the sites' test images, for the classifier in use and for each rule."""
     found = {MODEL: _rows(classes, (cell for each in scores for cell in each.confusion))}
     sites = [(each.model, each.sites_per_group) for each in scores if each.model]
     for name in classes:
@@ -94,7 +94,10 @@ def pooled_histograms(classes: Sequence[str], scores: Iterable[Scores]) -> dict[
 
 
 def _mean(parts: Sequence[tuple[Figures, float, int]], name: str) -> Estimate | None:
-    """Each part has the sites over which its groups are spread, and its weight."""
+    """Return a measure's weighted mean.
+
+    Each part has the sites over which its groups are spread, and its weight.
+    """
     known = [
         (Estimate(estimate.value, estimate.groups / spread), weight)
         for figures, spread, weight in parts
@@ -111,7 +114,7 @@ def _never_present(scores: Scores, label: int, cases: int) -> ClassMeasures:
 
 
 def _rows(classes: Sequence[str], cells: Cells) -> dict[str, dict[str, Any]]:
-    """Each class's recall, and its row of the confusion matrix."""
+    """Return each class's recall, and its row of the confusion matrix."""
     predicted: dict[int, Counter[str]] = defaultdict(Counter)
     for true, named, count in cells:
         predicted[true][classes[named]] += count

@@ -53,7 +53,10 @@ class Predictions:
     def of(
         cls, readout: Readout, scores: Tensor, targets: Tensor, groups: Tensor, units: Tensor
     ) -> Self:
-        """From each image's calibrated scores. `units` are the groups that get an answer."""
+        """Make the table from each image's calibrated scores.
+
+        `units` are the groups that get an answer.
+        """
         shares, _, places = readout.answers(scores, units)
         if readout.pooling is None:
             return cls(shares, targets, groups, readout.thresholds)
@@ -102,7 +105,7 @@ class Predictions:
 
     @property
     def classes(self) -> list[int]:
-        """Those that have a case here."""
+        """The classes that have a case here."""
         return (self.marks == 1).any(0).nonzero().flatten().tolist()
 
 
@@ -186,7 +189,7 @@ def measure(
 
 
 def measure_gain(ours: Tensor, alone: Tensor, groups: Tensor, strata: Tensor | None = None) -> Gain:
-    """From two sets of answers [images], each right or not. `strata` all weigh the same."""
+    """Compare two sets of answers [images], each right or not. `strata` all weigh the same."""
     weights = even_weights(groups) if strata is None else balanced_weights(strata)
     leads = group_sums(weights * (ours.double() - alone.double()), groups)
     discord = float((leads.square() / group_sums(weights, groups)).sum())
@@ -198,7 +201,10 @@ def measure_gain(ours: Tensor, alone: Tensor, groups: Tensor, strata: Tensor | N
 
 
 def auroc_and_average_precision(scores: Tensor, is_positive: Tensor) -> tuple[float, float]:
-    """Both kinds of image must occur. Equal scores share one threshold."""
+    """Return the two measures of ranking.
+
+    Both kinds of image must occur. Equal scores share one threshold.
+    """
     thresholds, places = (-scores).unique(return_inverse=True)
     hits, misses = (
         places[rows].bincount(minlength=len(thresholds)).double()
@@ -210,7 +216,7 @@ def auroc_and_average_precision(scores: Tensor, is_positive: Tensor) -> tuple[fl
 
 
 def _share(predictions: Predictions, label: int, mark: int) -> Estimate | None:
-    """Of the cases with this mark for the class, those that were answered so."""
+    """Return the share of the cases with this mark for the class that were answered so."""
     rows = predictions.marks[:, label] == mark
     if not len(groups := predictions.groups[rows]):
         return None
@@ -233,7 +239,7 @@ def _against_rest(predictions: Predictions, label: int) -> ClassMeasures:
 
 
 def histograms(predictions: Predictions) -> Histograms:
-    """For ROC curves. With one class there is none.
+    """Count each class's scores into bins, for ROC curves. With one class there is none.
 
     The bins end at set shares of false alarms, which lie closest where those are few. So the curve
     does not depend on the scale of the scores, and no score leaves the site.
@@ -252,7 +258,10 @@ def histograms(predictions: Predictions) -> Histograms:
 
 
 def reliability(predictions: Predictions, is_coarse: bool = False) -> list[Tenth]:
-    """By tenth of confidence. If `is_coarse`, a few images stand at the middle of their tenth."""
+    """Count the answers by tenth of confidence.
+
+    If `is_coarse`, a few images stand at the middle of their tenth.
+    """
     confidence = predictions.confidence
     right = predictions.right
     tenths = []

@@ -46,7 +46,7 @@ def assess(
     settings: TrainSettings,
     projector: nn.Module,
 ) -> Representation:
-    """`untrained` is the network that training began with."""
+    """Measure an encoder. `untrained` is the network that training began with."""
     classes = network.head.out_features
     train, validation, test = (
         _embedded(network, e) for e in (data.train, data.validation, data.test)
@@ -145,7 +145,10 @@ def fine_tuned_accuracy(
 
 @torch.no_grad()
 def _fit_batch_norm(network: Network, inputs: Inputs) -> None:
-    """With its initial statistics an untrained encoder would be a weaker baseline than it is."""
+    """Set the batch-norm statistics from the inputs.
+
+    With its initial statistics an untrained encoder would be a weaker baseline than it is.
+    """
     sample = inputs[evenly_spaced(len(inputs), STATISTICS_IMAGES)]
     for layer in network.modules():
         if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):

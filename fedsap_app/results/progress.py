@@ -44,7 +44,7 @@ class Profile(BaseModel):
 
     @property
     def sharing(self) -> dict[str, bool]:
-        """For each class that it trains on, whether it sends statistics of it."""
+        """Whether it sends statistics, for each class that it trains on."""
         return self.is_shared or {key: count > 0 for key, count in self.counts.items()}
 
     def counts_of(self, classes: Iterable[str]) -> list[int]:
@@ -110,7 +110,7 @@ class Progress(BaseModel):
         return not self.is_simulated or settings.data.partition in ("natural", "auto")
 
     def shows_rules(self, settings: Settings) -> bool:
-        """Figures by rule are for a paper's protocol, and not for people with their own images."""
+        """Whether to show figures by rule, which only a paper's protocol needs."""
         return self.is_simulated and settings.data.partition != "auto"
 
 

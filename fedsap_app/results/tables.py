@@ -69,7 +69,7 @@ def _shown_measures(summary: Mapping[str, Any], in_full: bool) -> dict[str, str]
 
 
 def site_models(summary: Mapping[str, Any]) -> dict[str, Measures]:
-    """Those that say how often they find each class, by what the texts call their sites."""
+    """Return the models that say how often they find each class, by their sites' names."""
     return {
         site_label(name, summary["clients"]): Measures(**site["model"])
         for name, site in summary["per_client"].items()
@@ -165,14 +165,14 @@ def _area(auroc: float | None) -> str:
 
 
 def _filled(rows: Rows, only: str | None = None) -> Rows:
-    """Without the empty columns, or `only` those of them with this title."""
+    """Drop the empty columns, or `only` those of them with this title."""
     columns = zip(*rows, strict=True)
     filled = [c for c in columns if set(c[1:]) - {"-"} or only not in (None, c[0])]
     return [list(row) for row in zip(*filled, strict=True)]
 
 
 def opening_sentences(summary: Mapping[str, Any], by_site: bool) -> list[str]:
-    """One for each site, or two about all clients where those are parts drawn by lot."""
+    """Write a sentence for each site, or two about all clients if those are drawn by lot."""
     sites = {
         name: site
         for name, site in summary["per_client"].items()
@@ -193,7 +193,7 @@ def opening_sentences(summary: Mapping[str, Any], by_site: bool) -> list[str]:
 
 
 def site_sentence(site: str, model: Measures, classes: int, normal: str | None) -> str:
-    """By the site's test images if they have every class, and else by all that was measured."""
+    """Describe a site by its test images if they have every class, and else by all it measured."""
     named = len(model.named or ())
     share = "both" if classes == 2 else f"all {classes}"
     text = f"{site} is shown to name {share if named == classes else f'{named} of the {classes}'}"
@@ -247,7 +247,10 @@ def _about_all(summary: Mapping[str, Any], sites: list[Mapping[str, Any]]) -> li
 
 
 def round_detail(row: Mapping[str, Any], evaluated: Mapping[str, Any], by_rule: bool) -> str:
-    """`row` is the round's line of metrics; `evaluated` holds the scores of the round before."""
+    """Write the end of a round's line.
+
+    `row` is the round's line of metrics; `evaluated` holds the scores of the round before.
+    """
     train = row["train"]
     detail = ""
     weighted = [
@@ -288,7 +291,10 @@ def _score_tables(summary: Mapping[str, Any], by_site: bool) -> list[str]:
 
 
 def closing_table(summary: Mapping[str, Any], settings: Settings, progress: Progress) -> list[str]:
-    """Sites and classes get a row each where they are real ones."""
+    """Write the results that end a run.
+
+    Sites and classes get a row each where they are real ones.
+    """
     lines = []
     if is_scored(summary):
         lines += _score_tables(summary, by_site=progress.has_named_sites(settings))
@@ -332,7 +338,7 @@ def _rule_rows(summary: Mapping[str, Any]) -> list[list[str]]:
 
 
 def short_findings(summary: Mapping[str, Any]) -> dict[str, str]:
-    """Those of a method's own findings that are a word or a number."""
+    """Return those of a method's own findings that are a word or a number."""
     findings = summary.get("findings", {}).items()
     return {k.replace("_", " "): str(v) for k, v in findings if isinstance(v, str | int | float)}
 

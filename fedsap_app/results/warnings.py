@@ -22,7 +22,7 @@ class ResultWarning(NamedTuple):
 
 
 def site_warnings(site: str, scores: Scores, classes: Sequence[str]) -> Iterator[ResultWarning]:
-    """`site` is what the texts call it."""
+    """Yield what is wrong with one site's results. `site` is what the texts call it."""
     if scores.model and scores.model.named is not None and len(scores.model.named) < len(classes):
         yield ResultWarning(
             NOT_NAMED, site, f"{site}'s classifier {_not_named(scores.model, classes)}"
@@ -113,7 +113,7 @@ def without_skill(model: Measures) -> str | None:
 
 
 def classes_that_are_sites(holdings: Mapping[str, Mapping[str, int]]) -> Iterator[ResultWarning]:
-    """From each site's images by class: the classes that the site alone would give away."""
+    """Warn of the classes that the site alone would give away, from each site's images by class."""
     totals = sum(map(Counter, holdings.values()), Counter[str]())
     for name, images in totals.items():
         homes = [s for s, held in holdings.items() if 2 * held.get(name, 0) > sum(held.values())]

@@ -21,7 +21,10 @@ COLOUR_CHANCE, GREY_CHANCE = 0.8, 0.2
 
 
 def batch_sizes(count: int, settings: TrainSettings) -> list[int]:
-    """One epoch's batches. A last batch of one image joins the batch before it."""
+    """Return the sizes of one epoch's batches.
+
+    A last batch of one image joins the batch before it.
+    """
     full, rest = divmod(count, settings.batch_size)
     sizes = [settings.batch_size] * full
     if rest and not (full and settings.drop_last):
@@ -44,7 +47,10 @@ def at_least_two(draw: Draw, dim: int = 0) -> Draw:
 
 
 def start_training(module: nn.Module, settings: TrainSettings) -> None:
-    """Under `train.batch-norm=keep`, those layers go on using the statistics that they have."""
+    """Put a module in training mode.
+
+    Under `train.batch-norm=keep`, those layers stay as they are.
+    """
     module.train()
     for layer in module.modules() if settings.batch_norm == "keep" else ():
         if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):
@@ -54,7 +60,10 @@ def start_training(module: nn.Module, settings: TrainSettings) -> None:
 def forward(
     network: Callable[[Tensor], Sequence[Tensor]], inputs: Tensor, settings: TrainSettings
 ) -> Sequence[Tensor]:
-    """Under `train.precision=bf16`, layers use it if the device can. Weights and losses never."""
+    """Pass a batch through the network.
+
+    Under `train.precision=bf16`, layers use it if the device can. Weights and losses never.
+    """
     if settings.precision == "float32" or not has_bf16(inputs.device):
         return network(inputs)
     with torch.autocast(inputs.device.type, torch.bfloat16, cache_enabled=False):

@@ -38,7 +38,7 @@ class Candidate:
     choices: dict[str, str | float]
 
     def right(self, examples: Examples, rule: str = "head") -> Tensor:
-        """For each of the task's decisions."""
+        """Mark the task's decisions that it gets right."""
         scores = self.rules.scores(rule, *embed(self.network, examples.inputs))
         named, truth = examples.task.best(scores, examples.labels)
         return named == truth
@@ -89,7 +89,7 @@ def _usable(learner: Learner, others: Moments | None) -> Moments | None:
 
 
 def first_unless_beaten(learner: Learner, *candidates: Candidate) -> Candidate:
-    """A site's validation images are few, so only a clear lead on them counts."""
+    """Keep the first candidate unless another clearly leads, since validation images are few."""
     best = candidates[0]
     validation = learner.data.validation
     known = learner.task.decisions(validation.labels.cpu())

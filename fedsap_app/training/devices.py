@@ -10,7 +10,10 @@ from fedsap_app.common.machine import cuda_remedy, describe_gpu
 
 
 def choose_device(wanted: str) -> torch.device:
-    """`auto` takes CUDA where it works. A site may also name one GPU, as in `cuda:1`."""
+    """Return the device that a setting names.
+
+    `auto` takes CUDA where it works. A site may also name one GPU, as in `cuda:1`.
+    """
     if wanted == "auto":
         works = torch.cuda.is_available() and _kernel_error(0) is None
         wanted = "cuda" if works else "cpu"
@@ -42,7 +45,7 @@ def gpu_problem(index: int = 0) -> str | None:
 
 
 def trial(index: int) -> None:
-    """For `deploy check`: print the GPU's name, or exit with why it cannot be used."""
+    """Print the GPU's name for `deploy check`, or exit with why it cannot be used."""
     try:
         print(torch.cuda.get_device_name(choose_device(f"cuda:{index}")))
     except InputError as error:

@@ -52,7 +52,7 @@ class Patches:
         return torch.from_numpy(self.images.rows_in(split))
 
     def batches(self, rows: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        """Each batch's place among `rows`, and its tokens. No rows give one empty batch."""
+        """Yield each batch's place among `rows`, and its tokens. No rows give one empty batch."""
         for start in range(0, max(len(rows), 1), IMAGES_AT_ONCE):
             places = slice(start, start + IMAGES_AT_ONCE)
             some = self.images.subset(rows[places].tolist())
@@ -126,7 +126,10 @@ def _encoded(
     progress: Progress | None = None,
     keep: bool = True,
 ) -> tuple[Tensor, int]:
-    """Each core decodes and encodes batches of its own, so their number changes no result."""
+    """Encode the images, through the cache.
+
+    Each core decodes and encodes batches of its own, so their number changes no result.
+    """
     assert weights is not None
     encoded: list[int] = []
     loading = threading.Lock()
@@ -161,7 +164,10 @@ def _encoded(
 
 @contextmanager
 def _whole_machine(device: torch.device) -> Iterator[None]:
-    """A simulation's workers take turns, so that a large site is not left with a single core."""
+    """Take all cores for encoding.
+
+    A simulation's workers take turns, so that a large site is not left with a single core.
+    """
     place = f"{socket.gethostname()} {device} {os.environ.get('CUDA_VISIBLE_DEVICES')}"
     threads = torch.get_num_threads()
     with FileLock(cache_root() / f".encoding-{hashlib.sha256(place.encode()).hexdigest()[:8]}"):
@@ -195,7 +201,7 @@ class Examples:
 
     @property
     def groups(self) -> Tensor:
-        """On the CPU, since only counting and scoring use them."""
+        """Each image's group. They stay on the CPU, since only counting and scoring use them."""
         return torch.arange(len(self)) if self.group_numbers is None else self.group_numbers
 
     @property
@@ -253,7 +259,7 @@ class ClientData:
         return self.stand_ins.of(embed(network, train.inputs)[0], crowds, train.groups)
 
     def samples(self, network: Network) -> tuple[Samples, Samples]:
-        """Those to fit a classifier to, and those to validate it on. They are on the CPU."""
+        """Return the samples to fit a classifier to, and those to validate it on, on the CPU."""
         features = self.storable_features(network), embed(network, self.validation.inputs)[0]
         train, validation = (
             Samples(each.cpu(), part.labels.cpu(), part.groups)

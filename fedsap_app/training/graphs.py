@@ -31,7 +31,10 @@ _newest: dict[torch.device, torch.cuda.CUDAGraph] = {}
 
 
 def replay(step: Step, batches: Iterable[BatchTensors]) -> list[Output]:
-    """The first batch is plain, which warms the libraries up and makes the optimiser's moments."""
+    """Take a step on each batch, by a graph where there is one.
+
+    The first batch is plain, which warms the libraries up and makes the optimiser's moments.
+    """
     outputs: list[Output] = []
     graph = None
     with _beside_default_stream(step.objective.trained[0].device), ExitStack() as in_use:
@@ -59,7 +62,10 @@ def replay(step: Step, batches: Iterable[BatchTensors]) -> list[Output]:
 
 
 class Graph:
-    """A step may change tensors in place, but whatever else it does is not repeated."""
+    """One recorded step.
+
+    A step may change tensors in place, but whatever else it does is not repeated.
+    """
 
     def __init__(self, step: Step, batch: BatchTensors) -> None:
         self.places = step.tensors()
@@ -166,7 +172,7 @@ RECORDERS: dict[str, Callable[[Repeat, torch.device], Repeat]] = {"cuda": _recor
 
 @contextmanager
 def _beside_default_stream(device: torch.device) -> Iterator[None]:
-    """A graph cannot be recorded on that one."""
+    """Work on a second stream, since a graph cannot be recorded on the default one."""
     if device.type != "cuda":
         yield
         return
@@ -202,7 +208,10 @@ class Descent:
 
 
 def execute(step: Step, epochs: Iterable[Iterable[BatchTensors]]) -> Descent:
-    """With the last epoch's features. A GPU is waited for at the end, and to check a new graph."""
+    """Train for some epochs, and return the metrics and the last epoch's features.
+
+    A GPU is waited for at the end, and to check a new graph.
+    """
     terms: list[Tensor] = []
     for batches in epochs:
         outputs = run(step, batches)
@@ -211,7 +220,10 @@ def execute(step: Step, epochs: Iterable[Iterable[BatchTensors]]) -> Descent:
 
 
 def run(step: Step, batches: Iterable[BatchTensors]) -> list[Output]:
-    """A step without a kind gets no graph, since that could serve only one client and round."""
+    """Take a step on each batch.
+
+    A step without a kind gets no graph, since that could serve only one client and round.
+    """
     trained = step.objective.trained
     is_shared = step.objective.kind is not None
     can_record = bool(trained) and trained[0].device.type in RECORDERS

@@ -84,7 +84,7 @@ class Learner(Configured):
 
     @staticmethod
     def pooling(name: str) -> Pooled:
-        """For secure sums: how the server combines this tensor of the upload."""
+        """Say how a secure sum combines this tensor of the upload."""
         return Pooled.SUM
 
     def snapshot(self) -> Tensors:
@@ -96,13 +96,13 @@ class Learner(Configured):
         return self.network, Rules(own=self.class_counts > 0)
 
     def others(self) -> OtherSites | None:
-        """For a closed form: the moments of every site but this one."""
+        """Return the moments of every site but this one, under a closed form."""
 
     def alone(self, network: Network) -> "Learner | None":
         """What to compare this client with, if not with `local`."""
 
     def assess(self, untrained: Network, pooled: ClientData) -> Any:
-        """For a method without labels: its encoder's measures, on all clients' images."""
+        """Measure the encoder on all clients' images, under a method without labels."""
 
     # What the hooks can build on.
 
@@ -111,7 +111,10 @@ class Learner(Configured):
         return self.settings.train.model_copy(update=changes).in_round(self.round)
 
     def declared_losses(self) -> Losses:
-        """With a kind if the class that defines `losses` also gives their `loss_inputs`."""
+        """Return the losses.
+
+        They have a kind if the class that defines them gives `loss_inputs` too.
+        """
         hooks = {"losses", "loss_inputs"}
         latest = next(base for base in type(self).__mro__ if hooks & vars(base).keys())
         if not hooks <= vars(latest).keys():
@@ -119,7 +122,7 @@ class Learner(Configured):
         return Losses(self.losses, self.loss_inputs(), (latest, repr(self.options)))
 
     def batches(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """One shuffled and augmented epoch of inputs and labels, for a `train` of one's own."""
+        """Yield one shuffled and augmented epoch of inputs and labels, for your own `train`."""
         examples = self.data.train
         settings = self.training()
         for draw in into_batches(draw_epoch(len(examples), settings, None), settings, self.device):

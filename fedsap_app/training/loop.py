@@ -59,7 +59,7 @@ class Fit:
         draws: Sequence[Draw],
         examples: Examples,
     ) -> "Fit":
-        """From the last epoch's batches, of which only the labelled images count."""
+        """Keep the features of the last epoch's labelled images."""
         rows = [draw[0] for draw in draws]
         labelled = [batch[: len(own)] for batch, own in zip(features, rows, strict=True)]
         return cls(metrics, torch.cat(labelled), examples.labels[torch.cat(rows)])

@@ -30,7 +30,7 @@ class FirstSums(NamedTuple):
 
 
 def first_sums(data: ClientData, shared: Tensor, outputs: int) -> FirstSums:
-    """Over the `shared` [images] training images."""
+    """Take the sums over the `shared` [images] training images."""
     assert data.patches is not None
     sides = _sides(data, outputs)[shared]
 
@@ -52,7 +52,7 @@ def first_sums(data: ClientData, shared: Tensor, outputs: int) -> FirstSums:
 
 
 def sums_by_fold(data: ClientData, shared: Tensor, outputs: int, parts: Parts) -> PartSums:
-    """Of the best patches of the `shared` training images. The first axis is the folds'."""
+    """Sum the best patches of the `shared` training images. The first axis is the folds'."""
     assert data.patches is not None
     if not part_count(outputs):
         shared = torch.zeros_like(shared)

@@ -57,7 +57,10 @@ class SingleLabel(LearningTask):
         return assign_folds(targets, groups, FOLDS)
 
     def calls(self, probabilities: Tensor, thresholds: Thresholds) -> Tensor:
-        """A class with a threshold is named from there on, and never below."""
+        """Name one class for each image.
+
+        One with a threshold is named from there on, and never below.
+        """
         classes = torch.arange(probabilities.shape[1], device=probabilities.device)
         for label, least in thresholds.items():
             rank = torch.where(probabilities[:, label, None] >= least, 2.0, -1.0)

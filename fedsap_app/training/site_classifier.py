@@ -28,7 +28,10 @@ def task_of(targets: Tensor) -> LearningTask:
 
 
 class GroupPooling(BaseModel):
-    """Each list has an entry for each of the task's questions."""
+    """Combines the scores of a group's images.
+
+    Each list has an entry for each of the task's questions.
+    """
 
     backgrounds: list[int]
     slopes: list[float]
@@ -43,8 +46,11 @@ class GroupPooling(BaseModel):
     def fit(
         cls, scores: Tensor, answers: Tensor, places: Tensor, is_balanced: bool = False
     ) -> Self:
-        """From held-out scores [images, questions, options], the groups' answers [groups,
-        questions], and each image's group. If it `is_balanced`, every option counts the same."""
+        """Choose the pooling on held-out scores [images, questions, options].
+
+        `answers` are the groups' [groups, questions], and `places` give each image's group. If it
+        `is_balanced`, every option counts the same.
+        """
         found = cls.plain(*scores.shape[1:])
         logs = _logs(scores).double()
         for question, column in enumerate(answers.T):
@@ -72,8 +78,10 @@ class GroupPooling(BaseModel):
         return is_background, torch.tensor(self.slopes)[:, None], offsets
 
     def of(self, scores: Tensor) -> tuple[Tensor, Tensor]:
-        """One group's scores [questions, options], and for each of them the image with the most
-        to say: the one that speaks most for that option, or most against a background."""
+        """Return one group's scores [questions, options], and the image that decided each.
+
+        That is the one that speaks most for the option, or most against a background.
+        """
         is_background, slopes, offsets = (each.to(scores.device) for each in self._tensors)
         logs = _logs(scores)
         evidence = logs - (logs * is_background).sum(2, keepdim=True)
@@ -144,7 +152,10 @@ class Readout(BaseModel):
         return TASKS[self.task]
 
     def answers(self, scores: Tensor, groups: Tensor) -> Answers:
-        """From calibrated scores [images, outputs]. Groups come in the order of their numbers."""
+        """Turn calibrated scores [images, outputs] into answers.
+
+        Groups come in the order of their numbers.
+        """
         if self.pooling is None or not len(scores):
             rows = torch.arange(len(scores))
             return Answers(self.learning_task.probabilities(scores), rows, rows)
@@ -194,7 +205,10 @@ class SiteClassifier(nn.Module):
         return scores if self.allowed is None else scores.masked_fill(~self.allowed, RULED_OUT)
 
     def answers(self, features: Tensor, logits: Tensor) -> dict[str, Tensor]:
-        """By their names in the ONNX file. Where answers are for groups, the batch is one group."""
+        """Return the answers by their names in the ONNX file.
+
+        Where answers are for groups, the batch is one group.
+        """
         readout = self.readout
         scores = self(features, logits)
         found = {"probabilities": readout.learning_task.probabilities(scores)}

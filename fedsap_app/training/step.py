@@ -73,7 +73,7 @@ class SGD:
 
 
 def _is_dense(tensor: Tensor) -> bool:
-    """The fused kernels cannot take a view with gaps."""
+    """Whether a tensor has no gaps, which the fused kernels cannot take."""
     return tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
 
 
@@ -93,7 +93,7 @@ OPTIMIZERS = {"sgd": SGD, "adamw": AdamW}
 
 @dataclass(frozen=True)
 class Objective:
-    """`function` gives a batch's unweighted terms by name, and its features.
+    """What a step minimises. `function` gives a batch's unweighted terms by name, and its features.
 
     Objectives of one `kind` are the same function of the batch, `trained` and `others`, for any
     client and round. None promises nothing.
@@ -108,7 +108,7 @@ class Objective:
     def over(
         cls, function: Callable[[BatchTensors], tuple[Tensors, Tensor]], *modules: nn.Module
     ) -> "Objective":
-        """One that trains all of these modules."""
+        """Return an objective that trains all of these modules."""
         every = nn.ModuleList(modules)
         return cls(function, list(every.parameters()), list(every.buffers()))
 
@@ -154,7 +154,7 @@ class Step:
         return torch.stack([term.detach() for term in terms.values()]), features.detach()
 
     def tensors(self) -> list[Tensor]:
-        """After the first batch: all that a further step depends on, but for its batch."""
+        """Return all that a further step depends on besides its batch, once the first is done."""
         optimizer = self.optimizer
         objective = self.objective
         moments = [m for each in optimizer.moments.values() for m in each if m is not None]
@@ -165,7 +165,7 @@ class Step:
 
     @property
     def kind(self) -> Hashable:
-        """Steps of one kind do the same with their `tensors`."""
+        """A key that is equal for steps that do the same with their `tensors`."""
         settings = self.settings.model_dump_json(exclude={"lr", "epochs", "schedule"})
         forms = tuple((each.shape, each.dtype, each.device) for each in self.tensors())
         return self.objective.kind, settings, self.clip, (*self.names,), (*self.factors,), forms

@@ -46,7 +46,10 @@ class SiteFit(NamedTuple):
 
 
 class LearningTask(ABC):
-    """`targets` are class numbers [images], or marks [images, labels]; −1 is not known."""
+    """All that differs between one label for an image and several.
+
+    `targets` are class numbers [images], or marks [images, labels]; −1 is not known.
+    """
 
     is_exclusive: ClassVar[bool]  # Whether an image is of exactly one class.
     moments: ClassVar[type[Moments]]
@@ -61,11 +64,11 @@ class LearningTask(ABC):
 
     @abstractmethod
     def options(self, scores: Tensor) -> Tensor:
-        """[..., outputs] as [..., questions, options]."""
+        """Reshape [..., outputs] as [..., questions, options]."""
 
     @abstractmethod
     def of_classes(self, values: Tensor) -> Tensor:
-        """Of [..., outputs], those [..., classes] that stand for a class's presence."""
+        """Select from [..., outputs] those [..., classes] that stand for a class's presence."""
 
     @abstractmethod
     def classes_of(self, outputs: Tensor) -> Tensor:
@@ -73,21 +76,21 @@ class LearningTask(ABC):
 
     @abstractmethod
     def answers(self, targets: Tensor) -> Tensor:
-        """[images, questions]"""
+        """Return the right option of each question [images, questions]."""
 
     @abstractmethod
     def marks(self, targets: Tensor, classes: int) -> Tensor:
-        """[images, classes]: 1 where the image is of the class, 0 where not, −1 if not known."""
+        """Mark [images, classes] with 1 for present, 0 for absent, and −1 for not known."""
 
     @abstractmethod
     def decisions(self, targets: Tensor) -> Decisions: ...
 
     @abstractmethod
     def folds(self, targets: Tensor, groups: Tensor) -> Tensor:
-        """Each image's fold in a cross-validation."""
+        """Return each image's fold in a cross-validation."""
 
     def sides(self, targets: Tensor, outputs: int) -> Tensor:
-        """[images, 2, outputs]: 1 where an output is right, and 1 where it is known to be wrong."""
+        """Mark the outputs that are right, and those known to be wrong, as [images, 2, outputs]."""
         known = self.decisions(targets)
         right = torch.zeros(len(targets), outputs, dtype=torch.float64, device=targets.device)
         right[known.rows, known.outputs] = 1
@@ -102,7 +105,7 @@ class LearningTask(ABC):
         return group_counts(known.outputs, groups[known.rows], outputs)
 
     def sums(self, features: Tensor, targets: Tensor, outputs: int) -> tuple[Tensor, Tensor]:
-        """The features' sums [outputs, dim], and the counts."""
+        """Return the features' sums [outputs, dim], and the counts."""
         known = self.decisions(targets)
         return class_sums(features[known.rows], known.outputs, outputs)
 
@@ -117,7 +120,7 @@ class LearningTask(ABC):
         return self.options(scores)[known.rows, known.questions], known
 
     def best(self, scores: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """For each decision, the output with the best score, and the right one."""
+        """Return the output with the best score for each decision, and the right one."""
         choices, known = self.choices(scores, targets)
         return known.outputs - known.answers + choices.argmax(1), known.outputs
 
@@ -160,7 +163,7 @@ class LearningTask(ABC):
 
     @abstractmethod
     def fit_common(self, moments: Moments, shrinkage: float | None) -> Tensor:
-        """One classifier [outputs, dim + 1] for every site."""
+        """Fit one classifier [outputs, dim + 1] for every site."""
 
     def softened(self, common: Tensor, moments: Moments) -> Tensor:
         """The same with probabilities that are usable where no image can calibrate them."""
@@ -192,7 +195,10 @@ class LearningTask(ABC):
 
 
 def group_targets(targets: Tensor, places: Tensor) -> Tensor:
-    """`places` [images] number the groups from 0. A group has what any of its images has."""
+    """Return each group's target.
+
+    `places` [images] number the groups from 0. A group has what any of its images has.
+    """
     found = targets.new_full((len(places.unique()), *targets.shape[1:]), -1)
     index = places.view(-1, *[1] * (targets.ndim - 1)).expand_as(targets)
     return torch.scatter_reduce(found, 0, index, targets, "amax")

@@ -31,7 +31,7 @@ _checked: set[tuple[Blueprint, torch.device]] = set()
 
 
 class Stack:
-    """From images [clients, batch, channels, height, width] to features and logits, in training.
+    """Several clients' networks as one, for images [clients, batch, channels, height, width].
 
     In the convolutions each client has its own run of channels. On the CPU, dropout masks come
     from each client's generator, so they are those that it would have drawn alone.
@@ -56,7 +56,7 @@ class Stack:
         return view.requires_grad_(joined.requires_grad)
 
     def part(self, clients: range) -> "Stack":
-        """These clients alone. Training them trains them here too."""
+        """Return the stack of these clients alone. Training them trains them here too."""
         part = copy(self)
         part.clients = len(clients)
         part.generators = [self.generators[each] for each in clients]
@@ -149,7 +149,7 @@ def _stacked(column: Sequence[nn.Module]) -> Tensors:
 
 
 def schedule(sizes: Sequence[Sequence[int]]) -> list[tuple[range, range]]:
-    """From each client's batch sizes to runs of neighbouring clients, each with its steps.
+    """Turn each client's batch sizes into runs of neighbouring clients, each with its steps.
 
     The clients of a run have batches of one size at each step, so nothing is padded or masked.
     """
@@ -175,7 +175,10 @@ def execute_stacked(
     draws: Sequence[Iterator[BatchTensors]],
     sizes: Sequence[Sequence[int]],
 ) -> list[Descent]:
-    """`gather` makes a batch from the clients' stacked `draws`, whose `sizes` are known ahead."""
+    """Train a stack.
+
+    `gather` makes a batch from the clients' stacked `draws`, whose `sizes` are known ahead.
+    """
     norms: list[Tensors] = [{} for _ in draws]
     terms: list[list[Tensor]] = [[] for _ in draws]
     features: list[list[Tensor]] = [[] for _ in draws]
@@ -209,7 +212,10 @@ def _moments_of_part(moments: list[Any], stack: Stack, clients: range, done: int
 
 
 def can_train_together(learners: Sequence[Learner]) -> bool:
-    """For clients with one blueprint. A process tries each blueprint against plain PyTorch."""
+    """Whether these clients, which have one blueprint, can be stacked.
+
+    A process tries each blueprint against plain PyTorch.
+    """
     blueprint = learners[0].network.blueprint
     device = learners[0].device
     if len(learners) < 2 or blueprint.name not in STACKABLE or blueprint.frozen:
@@ -227,9 +233,10 @@ def can_train_together(learners: Sequence[Learner]) -> bool:
 def train_together(
     learners: Sequence[Learner], weights: Mapping[str, float], seeds: Sequence[int]
 ) -> list[dict[str, float]]:
-    """`Learner.train` for each. They must be alike in their network and losses.
+    """Do what `Learner.train` does, for all of them at once.
 
-    It is fastest if they come in the order of their sizes.
+    They must be alike in their network and losses. It is fastest if they come in the order of their
+    sizes.
     """
     first = learners[0]
     settings = first.training()
@@ -279,7 +286,7 @@ def _layers(network: Network) -> list[nn.Module]:
 
 
 def _joined(parts: Sequence[Examples]) -> tuple[Examples, list[int]]:
-    """All the examples as one set, and the row at which each part starts."""
+    """Return all the examples as one set, and the row at which each part starts."""
     inputs = torch.cat([cast(Tensor, p.inputs) for p in parts])
     labels = torch.cat([p.labels for p in parts])
     return Examples(inputs, labels), [0, *accumulate(map(len, parts[:-1]))]

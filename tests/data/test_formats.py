@@ -13,6 +13,7 @@ import pydicom
 import pytest
 import tifffile
 from PIL import Image, ImageOps
+from pydantic import TypeAdapter
 from pydicom import uid
 from pydicom.encaps import encapsulate
 from pydicom.pixels import apply_color_lut, apply_modality_lut, apply_voi_lut
@@ -72,6 +73,18 @@ def test_channels_as_pages_are_all_used(tmp_path):
         assert shows(decode(tmp_path / "a.tif", SHAPE, FULL)[..., :count], [*range(count)])
     stored = with_rendering({"rendering": {"window": [0, 4095]}})["rendering"]
     assert shows(decode(tmp_path / "a.tif", SHAPE, stored), [0, 0, 0])
+
+
+@pytest.mark.parametrize(("stored", "corner"), [({}, 255), ({"whole_file": True}, 0)])
+def test_an_earlier_model_still_lays_a_white_shape_over_white(tmp_path, stored, corner):
+    shape = np.full((16, 16, 4), 255, np.uint8)
+    shape[:8, :8, 3] = 0
+    Image.fromarray(shape).save(tmp_path / "a.png")
+    given = with_rendering({"rendering": {"window": None, **stored}})["rendering"]
+    rendering = TypeAdapter(Rendering).validate_python(given)
+    assert decode(tmp_path / "a.png", (16, 16, 3), rendering)[0, 0, 0] == corner
+    again = with_rendering({"rendering": vars(rendering)})["rendering"]
+    assert type(TypeAdapter(Rendering).validate_python(again)) is type(rendering)
 
 
 @pytest.mark.parametrize(

@@ -98,7 +98,7 @@ def _shown(values: np.ndarray, file: Any, frame: int, maker: PictureMaker) -> Pi
 
 
 def _tags(file: Any, frame: int, sequence: str) -> Any:
-    """Those of the frame, or those that all frames share, or else the file's own."""
+    """Return the frame's tags, or those that all frames share, or else the file's own."""
     own = (file.get("PerFrameFunctionalGroupsSequence") or [])[frame : frame + 1]
     groups = [*own, *(file.get("SharedFunctionalGroupsSequence") or [])]
     return next((group[sequence][0] for group in groups if group.get(sequence)), file)

@@ -51,9 +51,10 @@ NO_IMAGE = "not an image format that FedSAP reads"
 
 
 def read_nifti(path: Path, maker: PictureMaker) -> Frames:
-    """The slices are axial, unless the volume is thin along another axis.
+    """Read a NIfTI volume as slices.
 
-    A fourth axis is one of channels, such as the sequences of an MRI study.
+    The slices are axial, unless the volume is thin along another axis. A fourth axis is one of
+    channels, such as the sequences of an MRI study.
     """
     import nibabel
 

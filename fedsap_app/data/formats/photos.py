@@ -51,7 +51,7 @@ def frames_of_image(image: Image.Image, maker: PictureMaker) -> Frames:
 def _deep_colour(
     path: Path, start: bytes, image: Image.Image, maker: PictureMaker
 ) -> Picture | None:
-    """Pillow keeps only the upper byte of 16-bit colour."""
+    """Read 16-bit colour, of which Pillow would keep only the upper byte."""
     if image.format == "PNG" and start[24] == 16 and start[25]:
         from imagecodecs import png_decode
 

@@ -42,7 +42,7 @@ def _pictures(series: list[Any]) -> list[Any]:
 
 
 def frames_of(stacks: list[Any], maker: PictureMaker) -> Frames:
-    """`stacks` are tifffile's series or pages."""
+    """Return the frames of tifffile's series or pages."""
     places = []
     orders = []
     for number, stack in enumerate(stacks):
@@ -99,7 +99,7 @@ def _picture(values: np.ndarray, page: Any, maker: PictureMaker) -> Picture:
 
 
 def _as_rgb(values: np.ndarray, page: Any) -> np.ndarray:
-    """From a palette, or from another space of colours."""
+    """Convert to RGB from a palette, or from another space of colours."""
     from tifffile import COMPRESSION, PHOTOMETRIC
 
     if page.photometric == PHOTOMETRIC.PALETTE:

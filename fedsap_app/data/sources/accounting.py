@@ -78,7 +78,7 @@ class OtherFiles:
 
     @cached_property
     def paired(self) -> dict[str, dict[Path, Path]]:
-        """By their ending: for each image, the file of its name, beside it or in another folder."""
+        """The file of each image's name, beside it or elsewhere, by the files' ending."""
         others = self.locator.tree.others
         by_stem = defaultdict(list)
         for image in self.locator.images if others else ():
@@ -93,7 +93,7 @@ class OtherFiles:
 
     @cached_property
     def files(self) -> list[Path]:
-        """Those that may be tables, the likelier first."""
+        """The files that may be tables, the likelier first."""
         paired = {path for each in self.paired.values() if len(each) > 1 for path in each.values()}
         texts = (path for path in self.locator.tree.others if path.suffix.lower() in TEXTS)
         paths = [path for path in texts if not (path in paired or CHECKSUMS.search(path.name))]
@@ -101,7 +101,7 @@ class OtherFiles:
         return paths[:MOST_FILES]
 
     def mentions(self, among: Sequence[Path] | None = None) -> list[Mention]:
-        """One for each of the files that can be read as a table."""
+        """Return a mention for each of the files that can be read as a table."""
         for path in (paths := self.files if among is None else among):
             if path not in self._mentions:
                 self._mentions[path] = self._mention(path)
@@ -131,7 +131,7 @@ Labels = Mapping[Path, str]  # Each image's, by its folder.
 
 
 def account_for_files(found: Listing, others: OtherFiles) -> Listing:
-    """Raises `InputError` unless the folders are the only reading that the files allow."""
+    """Raise `InputError` unless the folders are the only reading that the files allow."""
     labels = {entry.path: fold(entry.label) for entry in found.entries}
     remedy = ""
     if len(set(labels.values()) - SPLIT_WORDS.keys()) > 1:
@@ -251,7 +251,7 @@ def _check_tables(found: Listing, others: OtherFiles, labels: Labels, remedy: st
 
 
 def _label_columns(mention: Mention) -> list[list[int]]:
-    """Each choice of columns that could hold the labels."""
+    """Return each choice of columns that could hold the labels."""
     roles = mention.roles
     choices = [roles["label"]] if roles["label"] else [[n] for n in roles["candidates"]]
     return [columns for columns in choices if _is_few(mention.table, columns)]

@@ -110,7 +110,7 @@ def _labelled(base: Changes, header: list[str], columns: list[int]) -> Changes:
 
 
 def _offer(reading: Reading, changes: Changes, lead: str = "Try") -> str:
-    """Two lines with the command and its result, or nothing if it fails."""
+    """Return two lines with the command and its result, or nothing if it fails."""
     found = _tried(reading, changes)
     if isinstance(found, SeveralLabels) and "task" not in changes:
         return _offer(reading, {**changes, "task": "multi-label"}, lead)
@@ -135,7 +135,7 @@ def _offer(reading: Reading, changes: Changes, lead: str = "Try") -> str:
 
 
 def _tried(reading: Reading, changes: Changes) -> Listing | InputError:
-    """Through the very words that would be printed."""
+    """List the source under these changes, through the very words that would be printed."""
     try:
         data = load_settings(None, _words(reading, changes)).data
         found = replace(reading, data=data, most_rows=TRIED_ROWS).listing()
@@ -163,7 +163,7 @@ def _words(reading: Reading, changes: Changes) -> list[str]:
 
 
 def _classes(found: Listing, data: DataSettings) -> list[str]:
-    """One spelling for each class that the command would give."""
+    """Return one spelling for each class that the command would give."""
     names = sorted({name for entry in found.entries for name in entry.class_names})
     return sorted({class_key(name, data): name for name in names}.values(), key=natural_order)
 

@@ -50,7 +50,7 @@ class Contents(NamedTuple):
 
 
 def read_digits() -> Contents:
-    """From scikit-learn's file, since importing it takes seconds."""
+    """Read the digits from scikit-learn's file, since importing it takes seconds."""
     path = distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
     rows = np.loadtxt(str(path), delimiter=",")
     return Contents([Part(TRAIN, rows[:, :-1].reshape(-1, 8, 8) / 16, rows[:, -1].astype(int))])
@@ -210,7 +210,7 @@ def _contents(splits: dict[str, Any]) -> Contents:
 
 
 def _columns(features: dict[str, Any]) -> tuple[str, str, str | None]:
-    """Those of the images, the labels and the sites."""
+    """Find the columns of the images, the labels and the sites."""
     image = next((name for name, kind in features.items() if type(kind).__name__ == "Image"), None)
     label = next((name for name in LABEL_COLUMNS if name in features), None)
     if image is None or label is None:
@@ -222,7 +222,10 @@ def _columns(features: dict[str, Any]) -> tuple[str, str, str | None]:
 
 
 def _stacked(pictures: list[Image.Image], size: tuple[int, int]) -> np.ndarray:
-    """In colour if any has colour. Deep values stay as they are, for the source's window."""
+    """Stack the pictures, in colour if any has colour.
+
+    Deep values stay as they are, for the source's window.
+    """
     if any(picture.mode.startswith(("I", "F")) for picture in pictures):
         deep = (each.convert("F").resize(size, Image.Resampling.BILINEAR) for each in pictures)
         return np.stack([np.asarray(each) for each in deep])

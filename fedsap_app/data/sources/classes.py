@@ -79,7 +79,10 @@ def about_gaps(table: Table, columns: Sequence[int], data: DataSettings) -> str 
 def read_labels(
     table: Table, columns: Sequence[int], data: DataSettings, root: Path
 ) -> list[Labels]:
-    """One for each row. Under `data.task=single-label`, `present` marks those with several."""
+    """Read each row's labels.
+
+    Under `data.task=single-label`, `present` marks those with several.
+    """
     names = _class_names(data.class_names, root)
     if data.is_multi_label:
         cells = {fold(cell) for cell in read_names(table, columns[0], "label")}
@@ -146,7 +149,7 @@ def _marks(table: Table, columns: Sequence[int]) -> list[Labels]:
 
 
 def _lists(table: Table, column: int, data: DataSettings, names: dict[str, str]) -> list[Labels]:
-    """From a column whose cells list the labels that are present."""
+    """Read labels from a column whose cells list the labels that are present."""
     cells = read_names(table, column, "label", data.classes)
     whole = _listed(data)
     items = _items(set(cells), whole)
@@ -202,7 +205,10 @@ def _compounds(labels: set[str]) -> set[str]:
 
 
 def _class_names(given: Sequence[str], root: Path) -> dict[str, str]:
-    """By number. One item names a file: JSON, or a line of `name` or `number name` per class."""
+    """Read the classes' names, by number.
+
+    One item names a file: JSON, or a line of `name` or `number name` per class.
+    """
     if len(given) != 1:
         return {str(number): name for number, name in enumerate(given)}
     path = beside(given[0], root, "data.class-names")

@@ -68,7 +68,7 @@ class Locator:
 
     @cached_property
     def splits(self) -> dict[Path, int]:
-        """Of the folders in `train/`, `test_images/` and the like, if one is for training."""
+        """The split of each folder like `train/` or `test_images/`, if one is for training."""
         found = {}
         for parts, plain in without_structure({*map(self.tree.folders_of, self.images)}).items():
             if splits := [SPLIT_WORDS[name] for name in map(fold, plain) if name in SPLIT_WORDS]:
@@ -161,7 +161,7 @@ def image_column(table: Table, locator: Locator) -> int | None:
 
 
 def guess_template(table: Table, locator: Locator) -> str | None:
-    """Where a path is made of several cells: one image's, with each number as its column."""
+    """Guess a path that is made of several cells, by matching one image's numbers to columns."""
     if not locator.images:
         return None
     pieces = re.split(r"([0-9]+)", locator.images[-1].relative_to(locator.root).as_posix())
@@ -176,7 +176,7 @@ def guess_template(table: Table, locator: Locator) -> str | None:
 
 
 def guess_columns(table: Table, image: int | None) -> dict[str, list[int]]:
-    """By role, given the column of `image` names.
+    """Guess the columns for each role, given the column of `image` names.
 
     Any of the `candidates` could be the label, and the `flags` could be several labels.
     """
@@ -216,13 +216,16 @@ def _untitled_labels(
 
 
 def _names(title: str, hint: str) -> bool:
-    """`Finding Labels` and `class_id` name the label, but `label_source` does not."""
+    """Whether a title names a role. `class_id` names the label, but `label_source` does not."""
     words = [word for word in words_of(title) if word not in IDENTIFIERS | FILLERS]
     return hint in (*words[-1:], "".join(words_of(title)))
 
 
 def group_subject(title: str) -> str | None:
-    """`PatientID` and `patientid` give patient; `patient_age` gives nothing."""
+    """Return what a column's title identifies.
+
+    `PatientID` and `patientid` give patient; `patient_age` gives nothing.
+    """
     words = list(words_of(title))
     for ending in IDENTIFIERS if len(words) == 1 else ():
         if words[0].endswith(ending) and words[0].removesuffix(ending) in PEOPLE | OCCASIONS:
@@ -279,7 +282,7 @@ def about_repeated_ids(table: Table, used: set[int | None]) -> str | None:
 def with_groups(
     found: Listing, tables: Iterable[Table], locator: Locator, name: str | None
 ) -> Listing:
-    """Folders give the classes, and a table beside them may still say which images belong together.
+    """Add the groups that a table gives, where the folders have given the classes.
 
     `name` is `data.columns.group`.
     """

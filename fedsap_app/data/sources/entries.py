@@ -28,7 +28,7 @@ class Entry:
 
     @property
     def class_names(self) -> tuple[str, ...]:
-        """Those that it says anything about."""
+        """The classes that it says anything about."""
         if self.present is None:
             return (self.label,) if self.is_labelled else ()
         return (*self.present, *(self.absent or ()))
@@ -58,7 +58,7 @@ class Listing:
         return not self.doubt and len(names) > 1
 
     def using(self, how: str, *files: Path) -> "Listing":
-        """With a further sentence on how it was read, and these files no longer left out."""
+        """Add a sentence on how it was read, and count these files as used."""
         used = tuple(f"{path}: " for path in files)
         skipped = [line for line in self.skipped if not line.startswith(used)]
         return replace(self, layout=f"{self.layout} {how}", skipped=skipped)

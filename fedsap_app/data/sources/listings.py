@@ -33,7 +33,7 @@ CONVENTIONS = ("metadata.csv", "metadata.jsonl", "metadata.parquet", ONE_HOT_TAB
 
 
 class RivalLists(InputError):
-    """`choices` are the sets of files that belong together."""
+    """Several lists give different splits. `choices` are the sets of files that belong together."""
 
     def __init__(self, text: str, choices: list[list[Path]]) -> None:
         super().__init__(text)
@@ -75,7 +75,7 @@ def _combined(given: dict[Path, Splits]) -> Splits:
 
 
 def _splits_in(mention: Mention, others: OtherFiles) -> Splits:
-    """By a column of splits, by the file's name, or by 1 for training in `train_test_split`."""
+    """Read a list's splits from a column, the file's name, or the ones in `train_test_split`."""
     table = mention.table
     named = splits_named(mention.table.path)
     if columns := mention.roles["split"]:
@@ -91,7 +91,7 @@ def _splits_in(mention: Mention, others: OtherFiles) -> Splits:
 
 
 def _joined(mention: Mention, others: OtherFiles) -> dict[Path, list[str]]:
-    """Its rows begin with ids, which another list gives to the images."""
+    """Match a list whose rows begin with ids to the images, through another list."""
     rows = {row[0]: row for _, row in mention.table.rows}
     for index in others.mentions():
         if index.image and {row[0] for row in index.rows.values()} == rows.keys():
@@ -100,7 +100,7 @@ def _joined(mention: Mention, others: OtherFiles) -> dict[Path, list[str]]:
 
 
 def _families(paths: list[Path]) -> Iterator[list[Path]]:
-    """`train1` goes with `test1`."""
+    """Group the lists that go together, as `train1` does with `test1`."""
     families = defaultdict(list)
     for path in paths:
         families[
@@ -155,13 +155,13 @@ class Reading:
         return found.noting(f"data.exclude={listing(idle)} matches nothing.") if idle else found
 
     def with_groups(self, found: Listing, used: Sequence[Table] = ()) -> Listing:
-        """From any table that lies about, apart from those `used`."""
+        """Add groups from any table that lies about, apart from those `used`."""
         paths = [path for path in self.others.files if path not in {t.path for t in used}]
         tables = (mention.table for mention in self.others.mentions(paths))
         return with_groups(found, tables, self.locator, self.data.columns.group)
 
     def with_splits(self, found: Listing, used: list[Table]) -> Listing:
-        """From the lists that `data.labels` names, or else from any that lie about."""
+        """Add splits from the lists that `data.labels` names, or else from any that lie about."""
         lists = [Mention(table, self.locator) for table in self._named if _is_split_list(table)]
         is_settled = self.data.columns.split is not None or any(splits_named(t.path) for t in used)
         if not (lists or is_settled):
@@ -172,7 +172,7 @@ class Reading:
 
     @cached_property
     def _named(self) -> list[Table]:
-        """Those in `data.labels`: one, several with commas between them, or `*.ENDING`."""
+        """The tables in `data.labels`: one, several with commas between them, or `*.ENDING`."""
         if not (labels := self.data.labels):
             return []
         if SIDECAR.fullmatch(labels):
@@ -291,7 +291,7 @@ def _with_unlabelled(found: Listing, data: DataSettings) -> Listing:
 
 
 def label_files(labels: str, source: Path) -> list[Path]:
-    """One table, or several with commas between them."""
+    """Find one table, or several with commas between them."""
     with suppress(InputError):
         return [beside(labels, source, "data.labels")]
     return [beside(name.strip(), source, "data.labels") for name in labels.split(",")]

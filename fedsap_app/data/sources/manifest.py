@@ -48,7 +48,7 @@ def open_table(path: Path, columns: Columns) -> Table:
 
 
 def _with_labels_of(earlier: Entry, later: Entry) -> Entry:
-    """A table can give an image a row for each of its labels."""
+    """Join two rows of one image, since a table can give it a row for each of its labels."""
     if earlier is later or not (earlier.present and later.present and earlier.absent is None):
         return earlier
     text, present, _ = Labels.several([*earlier.present, *later.present])
@@ -68,7 +68,10 @@ class _Row:
 
 @dataclass
 class Manifest:
-    """`from_folders` takes the split from an image's folders where no column gives it."""
+    """Reads one table of labels.
+
+    `from_folders` takes the split from an image's folders where no column gives it.
+    """
 
     table: Table
     data: DataSettings
@@ -76,7 +79,10 @@ class Manifest:
     from_folders: bool = True
 
     def read(self, is_alone: bool = True) -> Listing:
-        """One of several tables may label nothing, and its name may give its split."""
+        """List the table's images.
+
+        One of several tables may label nothing, and its name may give its split.
+        """
         table = self.table
         path_of = self._path_reader()
         label_columns = self._label_columns()
@@ -118,7 +124,7 @@ class Manifest:
         ]
 
     def _with_unlabelled(self, rows: list[_Row]) -> list[_Row]:
-        """A split with nothing but −1 has no labels. Beside others, −1 is a class like any."""
+        """Unlabel a split that has nothing but −1. Beside others, −1 is a class like any."""
         labelled = {row.split for row in rows if row.labels.text != "-1"}
         return [
             row
@@ -158,7 +164,7 @@ class Manifest:
         return Entry(image, label, split, row.site, row.group, present, absent)
 
     def _merged(self, located: Iterable[tuple[_Row, Entry]]) -> list[Entry]:
-        """One entry for each image, although it may have several rows."""
+        """Return one entry for each image, although it may have several rows."""
         entries: dict[Path, Entry] = {}
         several: dict[Path, str] = {}  # Where only one label is wanted.
         for row, entry in located:

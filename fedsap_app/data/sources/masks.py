@@ -37,13 +37,13 @@ FILLERS = IMAGES | {"set", "split", "seg", "input", "files", "v"}  # Beside `tra
 
 @lru_cache(maxsize=4096)
 def words_of(name: str) -> tuple[str, ...]:
-    """`TrainSet_01` has the words train, set and 01."""
+    """Split a name into words, such as `TrainSet_01` into train, set and 01."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=train|.test)(?=set)", " ", name)
     return tuple(re.findall(r"[^\W\d_]+|\d+", spaced.casefold()))
 
 
 def is_wrapper(name: str) -> bool:
-    """`images`, `part_1`, `images_001`, `HAM10000_images_part_1`."""
+    """Whether a folder only holds things, like `images`, `part_1` or `HAM10000_images_part_1`."""
     words = words_of(name)
     if len(words) > 1 and words[-1].isdecimal():
         return words[-2] in PARTS or (words[-2] == "images" and len(words) == 2)
@@ -62,9 +62,10 @@ def named_split(name: str) -> tuple[str, str] | None:
 def look_like_ids(
     names: Collection[str], subjects: Collection[str] = (*SOURCES, "sub", "id")
 ) -> bool:
-    """`patient7`, `9001`, `shard-000002`, a date or a digest. Classes count from 0 or 1.
+    """Whether names are like `patient7`, `9001`, `shard-000002`, dates or digests.
 
-    Besides people and occasions, a name may begin with one of the `subjects`.
+    Classes count from 0 or 1. Besides people and occasions, a name may begin with one of the
+    `subjects`.
     """
 
     def is_id(name: str) -> bool:
@@ -93,7 +94,7 @@ def children_of(folders: Iterable[Folders]) -> dict[Folders, set[str]]:
 
 
 def without_structure(folders: Collection[Folders]) -> dict[Folders, Folders]:
-    """Each path without wrappers and repeats, and with its split as the plain word."""
+    """Return each path without wrappers and repeats, and with its split as the plain word."""
     meanings = {parent: _meanings(names) for parent, names in children_of(folders).items()}
     plain = {}
     for parts in folders:
@@ -107,7 +108,10 @@ def without_structure(folders: Collection[Folders]) -> dict[Folders, Folders]:
 
 
 def _meanings(siblings: Collection[str]) -> dict[str, Folders]:
-    """`bullet_train` is a class, unless `bullet_test` stands beside it."""
+    """Say what each of some sibling folders stands for.
+
+    `bullet_train` is a class, unless `bullet_test` stands beside it.
+    """
     splits = {name: found for name in siblings if (found := named_split(name))}
     fillers = {rest for _, rest in splits.values() if _is_filler(rest)}
     prefixes = _prefixes(
@@ -144,7 +148,7 @@ class Masks(NamedTuple):
 
 
 def find_masks(tree: Tree) -> Masks:
-    """Those that their name marks, and those beside an image of their name that look the part."""
+    """Find the files whose name marks a mask, and those beside a namesake that look like one."""
     stems: dict[Folders, dict[str, list[Path]]] = defaultdict(lambda: defaultdict(list))
     for path in tree.images:
         stems[tree.folders_of(path)][stem_of(path)].append(path)
@@ -236,7 +240,7 @@ def names_masks(name: str) -> bool:
 
 
 def _holds_originals(name: str) -> bool:
-    """`images`, `frames` or `train_images`, but not `stain_image` or `bullet_train`."""
+    """Whether a name is like `images`, `frames` or `train_images`, and not like `bullet_train`."""
     split = named_split(name)
     if split and set(words_of(split[1])) <= IMAGES:
         return True
@@ -244,7 +248,7 @@ def _holds_originals(name: str) -> bool:
 
 
 def original_of(stem: str) -> str:
-    """`17` for `17_mask`."""
+    """Return `17` for `17_mask`."""
     return found[1] if (found := MASK_FILE.fullmatch(stem)) else stem
 
 

@@ -31,7 +31,10 @@ IN_SITE_YAML = "\nA site gives such settings in its site.yaml, as in `layout: '{
 
 
 def corrected(found: Listing, data: DataSettings, root: Path) -> Listing:
-    """A file is known by its content, so it may have moved. A later correction wins."""
+    """Lay the corrections that `fedsap review` saved over a source's labels.
+
+    A file is known by its content, so it may have moved. A later correction wins.
+    """
     if not (paths := [beside(name, root, "data.corrections") for name in data.corrections]):
         return found
     labels = {digest: label for path in paths for digest, label in _read(path).items()}
@@ -78,14 +81,14 @@ def _relabelled(entry: Entry, label: str, data: DataSettings) -> Entry:
 
 
 def absolute_source(source: str) -> str:
-    """`source` in a form that means the same from any working directory."""
+    """Return `source` in a form that means the same from any working directory."""
     if source == BUILT_IN or arrays.hub_id(source):
         return source
     return str(Path(source).expanduser().resolve())
 
 
 def namesake_warning(source: str) -> list[str]:
-    """A name means the built-in or Hub set even where a folder is called the same."""
+    """Warn of a folder that is called like a standard data set, which the name then means."""
     if (source == BUILT_IN or arrays.hub_id(source)) and Path(source).exists():
         return [f"data.source={source} is the standard data set. For your folder, write ./{source}"]
     return []
@@ -99,7 +102,10 @@ def check_exists(source: str) -> None:
 
 
 def open_source(data: DataSettings, one_site: bool = False) -> ImageTable:
-    """With `one_site`, the data is a real site's, where a guess about folders is not safe."""
+    """Read `data.source` into a table of images.
+
+    With `one_site`, the data is a real site's, where a guess about folders is not safe.
+    """
     prune_cache(cache_limit_gb(), IN_USE_SECONDS)
     if data.source == BUILT_IN:
         return _from_arrays(BUILT_IN, BUILT_IN, arrays.read_digits, data)

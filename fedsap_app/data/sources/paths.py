@@ -94,7 +94,7 @@ class _Levels:
         return any(above for _, above in self.bare.values())
 
     def meaning(self, parts: Folders) -> tuple[str, int, str, str] | str:
-        """The label, split, site and group of a folder's images, or else why they have none."""
+        """Return the label, split, site and group of a folder's images, or why they have none."""
         if parts in self.bare:
             split, above = self.bare[parts]
             return UNLABELLED_WORDS[0], split, above[0] if self.depth == 2 and above else "", ""
@@ -120,7 +120,10 @@ def _describe(locator: Locator, entries: list[Entry], levels: _Levels) -> str:
 
 
 def _groups(below: dict[Folders, Folders], depth: int) -> dict[Folders, str]:
-    """An id means the same in every class, and any other name only in its own."""
+    """Find the groups among the folders below the classes.
+
+    An id means the same in every class, and any other name only in its own.
+    """
     for level in range(depth, max(map(len, below.values()), default=0)):
         deep = {parts: names[: level + 1] for parts, names in below.items() if len(names) > level}
         if look_like_ids({names[-1] for names in deep.values()}):
@@ -131,7 +134,10 @@ def _groups(below: dict[Folders, Folders], depth: int) -> dict[Folders, str]:
 
 
 def _plain(folders: set[Folders], levels: int) -> dict[Folders, Folders]:
-    """Where `data.layout` asks for more `levels` than are left, `part_1` is a class after all."""
+    """Drop the folders that only arrange the data.
+
+    Where `data.layout` asks for more `levels` than are left, `part_1` is a class after all.
+    """
     plain = without_structure(folders)
     siblings = children_of(folders)
     for parts, kept in plain.items():
@@ -147,7 +153,7 @@ def _plain(folders: set[Folders], levels: int) -> dict[Folders, Folders]:
 
 
 def _above_unlabelled(parts: Folders) -> Place:
-    """For an image below a folder named unlabelled: the split, and the other folders above that."""
+    """Return the split and the other folders above a folder named unlabelled, if there is one."""
     words = [fold(part) for part in parts]
     level = next((n for n, word in enumerate(words) if word in UNLABELLED_WORDS), None)
     if level is None:
@@ -272,7 +278,7 @@ def _doubt_about_ids(
 
 
 def read_by_pattern(locator: Locator, pattern: str, labelled: Listing | None = None) -> Listing:
-    """To entries that are `labelled` already, the pattern adds what it names."""
+    """Read paths by a pattern. To entries that are `labelled` already, it adds what it names."""
     tree = locator.tree
     entries = []
     given = labelled.entries if labelled else [Entry(path, "") for path in locator.images]
@@ -316,7 +322,10 @@ def _fields(path: Path, root: Path, pattern: str) -> dict[str, str | int] | None
 
 @cache
 def _expression(pattern: str) -> re.Pattern[str]:
-    """It may end above the file. A field that ends it by itself is a folder."""
+    """Compile a pattern, which may end above the file.
+
+    A field that ends it by itself is a folder.
+    """
     wild = {"*": "[^/]*?", "{": "([^/]+)"}
     text = ""
     names = pattern.split("/")
@@ -348,7 +357,7 @@ def pattern_for_groups(locator: Locator, names: Mapping[Path, str]) -> str | Non
 
 
 def proposed_patterns(locator: Locator) -> Iterator[str]:
-    """One for each level of the tree that could name the classes, the likelier first."""
+    """Propose a pattern for each level of the tree that could name the classes, likelier first."""
     tree = _UsualTree(locator)
     for level in tree.free:
         if all(tails := [LABEL_LAST.fullmatch(name) for name in tree.levels[level]]) and tails[0]:

@@ -102,7 +102,10 @@ def _copies(store: Path, turned: bool) -> Indices:
 
 
 def read_index(store: Path) -> dict[str, np.ndarray] | None:
-    """None unless the store is there and whole. The index, a zip file, has checksums of its own."""
+    """Read a store's index, or return None unless the store is there and whole.
+
+    The index, a zip file, has checksums of its own.
+    """
     path = store.with_suffix(".npz")
     mark_used(path)
     with suppress(*READING_ERRORS, NotImplementedError), np.load(path, allow_pickle=False) as saved:
@@ -117,7 +120,7 @@ _whole: dict[Path, object] = {}
 
 
 def is_whole(store: Path) -> bool:
-    """Each client asks, so the files are read again only if they have changed."""
+    """Whether a store is undamaged. Its files are read again only if they have changed."""
 
     def stamp() -> object:
         return [

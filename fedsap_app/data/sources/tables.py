@@ -34,7 +34,7 @@ Row = tuple[int, list[str]]  # Its line, and a cell for each column.
 
 
 def records_in(content: Any, is_image: Callable[[str], bool]) -> list[Record]:
-    """Empty if the form is not known."""
+    """Return the records in some JSON, or none if its form is not known."""
     if isinstance(content, list):
         if all(isinstance(item, str) for item in content):
             return [{"path": item} for item in content]
@@ -49,7 +49,7 @@ def records_in(content: Any, is_image: Callable[[str], bool]) -> list[Record]:
 
 
 def _of_mapping(content: Record, is_image: Callable[[str], bool]) -> list[Record]:
-    """From a mapping by image or by class, or else from the longest list in it."""
+    """Read records from a mapping by image or by class, or else from the longest list in it."""
     values = list(content.values())
     lists = [value for value in values if isinstance(value, list) and value]
     if not lists or all(map(is_image, content)):
@@ -106,7 +106,7 @@ def read_table(path: Path, expected: Collection[str]) -> Table:
 
 
 def read_sidecars(root: Path, beside: Mapping[Path, Path]) -> Table:
-    """From the file `beside` each image: a JSON object, or else the label as its text."""
+    """Make a table of the files `beside` the images. Each is a JSON object, or else a label."""
     records = []
     for number, (image, path) in enumerate(beside.items(), 1):
         content = _loaded(path) if path.suffix.lower() == ".json" else read_text(path)
@@ -167,7 +167,7 @@ def _parquet(path: Path) -> tuple[list[str] | None, list[Row]]:
 
 
 def _sheet(path: Path, expected: set[str]) -> str:
-    """As text with tabs: the sheet with the most `expected` titles, or else with the most rows."""
+    """Return the sheet with the most `expected` titles, or else rows, as text with tabs."""
     from python_calamine import CalamineError, CalamineWorkbook
 
     try:
@@ -312,7 +312,7 @@ def _swallows_rows(cell: str, delimiter: str) -> bool:
 
 
 def _with_split_column(rows: list[Row]) -> tuple[list[str] | None, list[Row]]:
-    """A list's lines may end in their split, as in `1.jpg cat train`."""
+    """Make a column of the splits in which a list's lines may end, as in `1.jpg cat train`."""
     longer = [(line, [cells[0], *cells[-1].rsplit(None, 1)]) for line, cells in rows]
     are_pairs = all(len(cells) == 2 for _, cells in rows)
     if are_pairs and all(len(cells) == 3 and fold(cells[2]) in SPLIT_WORDS for _, cells in longer):

@@ -59,7 +59,10 @@ Checked = tuple[str, list[Probe]] | str  # The file's digest and its frames, or 
 
 @dataclass(frozen=True)
 class OpenedFiles:
-    """The lists have an item for each frame of each readable file."""
+    """What opening the files has shown.
+
+    The lists have an item for each frame of a readable file.
+    """
 
     entries: list[Entry]
     refs: list[str]
@@ -94,7 +97,7 @@ class OpenedFiles:
         return [tint, both / both.std(0).clip(1e-6), shape]
 
     def group_names(self) -> tuple[list[str], list[str]]:
-        """Each row's group, if its source or its file names one, and any notes.
+        """Return each row's group, if its source or its file names one, and any notes.
 
         A DICOM file's patient is its group, unless anonymising gave a whole site one id. Failing
         that, the frames of one file are a group.
@@ -260,7 +263,7 @@ def _marks(
 
 
 def _with_groups_from_names(table: ImageTable, files: OpenedFiles, asks: bool) -> ImageTable:
-    """For the files that nothing else has given a group, if they are most of them."""
+    """Find groups in the names of the files that have none, if those are most of them."""
     rows = np.flatnonzero(table.group_names == "")
     if 2 * len(rows) <= len(table):
         return table
@@ -289,7 +292,10 @@ def _with_groups_from_names(table: ImageTable, files: OpenedFiles, asks: bool) -
 
 
 def _with_groups_joined(table: ImageTable) -> ImageTable:
-    """One name is one group at every site, unless the sites plainly number their own."""
+    """Join the named groups with the copies.
+
+    One name is one group at every site, unless the sites plainly number their own.
+    """
     names = table.group_names
     sentences = [table.grouping]
     units = units_of(names, table.sites, table.refs)

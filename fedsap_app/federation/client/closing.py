@@ -58,7 +58,10 @@ STAGES = [tenth / 10 for tenth in range(1, 11)]  # The shares of a run at which 
 
 
 class FinalClassifiers:
-    """Those of one of the client's learners. `pooled` are all sites' `counts`, if there are any."""
+    """The classifiers that one of a client's learners ends with.
+
+    `pooled` are all sites' `counts`, if there are any.
+    """
 
     def __init__(self, client: RestoredClient, learner: Learner, pooled: Tensors) -> None:
         self.client = client
@@ -75,7 +78,7 @@ class FinalClassifiers:
 
     @cached_property
     def own(self) -> FittedModel:
-        """Without thresholds, like the next one."""
+        """The site's own classifier. Like `unseen`, it has no thresholds yet."""
         client = self.client
         if self.learner is client.learner:
             client.seed("evaluate", client.task.round, client.site.name)
@@ -110,7 +113,7 @@ class FinalClassifiers:
         return replace(self.fitter, has_prior=not model.is_balanced)
 
     def counts(self) -> Tensors:
-        """To be sent: of held-out scores for a target, and of the pooled classifier's answers."""
+        """Count held-out scores for a target, and the pooled classifier's answers, to be sent."""
         data = self.data
         unseen = None
         calls = no_calls(len(self.client.task.classes))
@@ -125,7 +128,7 @@ class FinalClassifiers:
         return {SCORE_COUNTS: scores, CALL_COUNTS: calls}
 
     def calls_elsewhere(self, model: FittedModel) -> Tensor | None:
-        """The other sites' counts for the pooled classifier, or else those on `common_data`."""
+        """Return the other sites' counts for the pooled classifier, or those on `common_data`."""
         if (calls := self.pooled.get(CALL_COUNTS)) is not None and calls.any():
             return calls
         if self.common_data is None or model.readout.pooling:  # It has images, and not groups.
@@ -133,7 +136,7 @@ class FinalClassifiers:
         return count_calls(model.predict(self.common_data.validation, self.common_data.test))
 
     def aimed(self, model: FittedModel) -> tuple[FittedModel, Points]:
-        """With its thresholds."""
+        """Return the model with its thresholds, and what they rest on."""
         if not self.fitter.classes:
             return model, {}
         pooled = self.pooled.get(SCORE_COUNTS)
@@ -167,7 +170,7 @@ def close(client: RestoredClient, pooled_counts: Tensors) -> Scores:
 
 
 def _deliver_common(finals: FinalClassifiers) -> Scores:
-    """For a site without labels, which has nothing of its own to score it on."""
+    """Give the others' classifier to a site without labels, which cannot score it."""
     if finals.unseen is None:
         return Scores()
     model, points = finals.aimed(finals.unseen)
@@ -246,7 +249,7 @@ def _scored(finals: FinalClassifiers, model: FittedModel) -> tuple[Predictions, 
 def _named(
     finals: FinalClassifiers, model: FittedModel, measures: Measures, here: Tensor
 ) -> Measures:
-    """With what the classifier can name, and what it is shown to."""
+    """Add what the classifier can name, and what it is shown to name."""
     client = finals.client
     task = finals.learner.task
     is_shared = finals.learner is client.learner and client.task.traits.shares_classifier
@@ -260,7 +263,7 @@ def _named(
 
 
 def _finished_alone(client: RestoredClient) -> Learner | None:
-    """This client as `local` would leave it."""
+    """Return this client as `local` would leave it."""
     if not client.task.traits.closed_form:
         return client.alone if client.task.snapshot or client.blueprint.frozen else None
     alone = client.new_alone(fresh=True)
@@ -270,7 +273,7 @@ def _finished_alone(client: RestoredClient) -> Learner | None:
 
 
 def _with_how_groups_came(readout: Readout, images: ImageTable) -> Readout:
-    """So that `predict` can find groups among new images as they were found here."""
+    """Note how the groups were found, so that `predict` can find them among new images."""
     if not (readout.pooling and images.has_labels):
         return readout
     largest = int(np.bincount(images.units).max())

@@ -130,7 +130,7 @@ def _shared_counts(images: ImageTable, minimum: int) -> tuple[dict[str, int], in
 
 
 def _rounded_window(images: ImageTable) -> tuple[float, float] | None:
-    """One that was found from the images must not give a single pixel's value away."""
+    """Return the window to tell. One from the images must not give a pixel's value away."""
     if not (images.rendering.window and images.deep.any()):
         return None
     low, high = window = images.rendering.window

@@ -39,7 +39,7 @@ open_stack: ContextVar["MessageStack | None"] = ContextVar("open_stack", default
 
 
 def answer_all(messages: Sequence[Message], deliver: Deliver) -> list[Message]:
-    """Several training messages, whose method must be `stackable`, are answered as a stack.
+    """Answer the messages. Several that train, under a `stackable` method, make one stack.
 
     If that fails, nothing of it stays in memory, and they are delivered again. One by one the
     clients may fit, or else the faulty one reports itself.
@@ -52,8 +52,11 @@ def answer_all(messages: Sequence[Message], deliver: Deliver) -> list[Message]:
 
 
 class MessageStack:
-    """Each message passes through the ClientApp and its mods up to `train`, which delivers the next
-    one. The last to arrive trains them all, and then each call returns with its own reply."""
+    """Training messages that are answered together.
+
+    Each message passes through the ClientApp and its mods up to `train`, which delivers the next
+    one. The last to arrive trains them all, and then each call returns with its own reply.
+    """
 
     def __init__(self, messages: Sequence[Message], deliver: Deliver) -> None:
         self.messages = messages

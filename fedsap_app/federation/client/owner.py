@@ -146,9 +146,11 @@ class Owner:
 def checked_settings(
     policy: Policy, request: Request, model: str, has_labels: Callable[[], bool] = lambda: True
 ) -> Settings:
-    """For every message, since the server may change its settings or misdescribe its method.
+    """Check a request against the policy, and return its settings.
 
-    The rules on what is sent do not bind a site without labels, as long as it is asked for nothing.
+    This is done for every message, since the server may change its settings or misdescribe its
+    method. The rules on what is sent do not bind a site without labels, as long as it is asked for
+    nothing.
     """
     settings = request.settings
     policy.check_names(settings, model)
@@ -189,7 +191,7 @@ def ignored_settings(settings: Settings) -> str:
 
 
 def check_experiment(state: Path, request: Request, settings: Settings) -> None:
-    """A run keeps the settings that it enrolled with."""
+    """Refuse a run whose settings differ from those that it enrolled with."""
     if request.experiment.casefold() in ("latest", "cache", "models"):
         raise PublicError(f"a run cannot be named {request.experiment}.")
     folder = state / request.experiment
@@ -243,7 +245,7 @@ def log_reply(context: Context, message: Message, reply: Message) -> None:
 
 
 def _kind_and_text(reply: Message) -> tuple[str, str]:
-    """All of a reply but its arrays, as the audit log holds it."""
+    """Return all of a reply but its arrays, as the audit log holds it."""
     if reply.has_error():
         return Problem.__name__, json.dumps({"text": reply.error.reason})
     if kind := header(reply, "kind"):

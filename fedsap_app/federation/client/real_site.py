@@ -84,7 +84,7 @@ def offer(site: Site, history: ModelHistory, task: Task) -> bool:
 def _compare(
     site: Site, history: ModelHistory, present: NumberedModel, classes: dict[str, str]
 ) -> tuple[str, bool]:
-    """A sentence for the owner, and whether to keep the present model."""
+    """Return a sentence for the owner, and whether to keep the present model."""
     old = history.folder(present.number)
     new = site.model_folder
     if not (new / model_files.CARD).exists():
@@ -132,7 +132,7 @@ def _reached(predictions: Predictions, aimed: list[int], target: TargetSettings)
 
 
 def _gained_classes(old: Path, new: Path) -> list[str]:
-    """Those that only the other sites have, so that this site's images cannot speak for them."""
+    """Return the newly named classes that only other sites have, which no image here can test."""
     earlier, later = (model_files.read_card(each).scores.model or Measures() for each in (old, new))
     known = set(map(fold, earlier.named or ()))
     return [
@@ -259,7 +259,7 @@ class RealSite(Site):
         return problem
 
     def pin_images(self, node: NodeConfig, request: Request) -> list[str]:
-        """Returns warnings for the server."""
+        """Fix the site's images for this run, and return warnings for the server."""
         settings = self.settings
         label_free = self.traits.label_free
         noisy = settings.privacy.is_noisy
@@ -291,7 +291,7 @@ class RealSite(Site):
         return notes
 
     def _listed_images(self, own: Partition) -> tuple[ImageTable, list[str]]:
-        """Those under names that may leave, and the other names."""
+        """Return the images whose class names may leave, and the other names."""
         data = self.settings.data
         is_noisy = self.settings.privacy.is_noisy
         assert self.policy is not None
@@ -311,11 +311,11 @@ class RealSite(Site):
 
     @property
     def image_list(self) -> Path:
-        """Beside the model and not in it, since that may be passed on."""
+        """The list's path. It is beside the model and not in it, since that may be passed on."""
         return self.state / IMAGE_LIST
 
     def before_closing(self) -> None:
-        """The history is opened now, since this run's model is about to be replaced."""
+        """Open the history, since this run's model is about to be replaced."""
         with ModelHistory.opened(self.state.parent):
             for left_by_a_kill in self.state.parent.glob(f"*/.*{WRITING}"):
                 shutil.rmtree(left_by_a_kill, ignore_errors=True)
@@ -355,7 +355,7 @@ class RealSite(Site):
 
 
 def _has_labels(owner: Owner, request: Request) -> bool:
-    """Without opening an image, so that a refusal stays quick."""
+    """Whether the site has labels. It opens no image, so that a refusal stays quick."""
     with suppress(InputError, OSError):
         if (pinned := owner.state / request.experiment / IMAGES).exists():
             return read_images(pinned).has_labels

@@ -58,7 +58,7 @@ class Snapshots:
     def save(
         self, server_round: int, tensors: Tensors, durable: bool = True, hold: bool = False
     ) -> str:
-        """Each attempt gets its own name, so a repeated message replaces nothing."""
+        """Save a snapshot under a name of its own, so that a repeated message replaces nothing."""
         name = f"{server_round}-{secrets.token_hex(4)}"
         if hold and _can_hold(tensors):
             held[self.path(name)] = _copy(tensors)
@@ -94,7 +94,7 @@ def _copy(tensors: Tensors) -> Tensors:
 
 
 def _can_hold(tensors: Tensors) -> bool:
-    """All workers together hold at most a quarter of the memory."""
+    """Whether a snapshot fits in memory, of which all workers together hold at most a quarter."""
     limit = total_memory() // count_cores()
     if gpu := next((tensor.device for tensor in tensors.values() if tensor.is_cuda), None):
         limit = torch.cuda.get_device_properties(gpu).total_memory // WORKERS_PER_GPU
@@ -162,7 +162,7 @@ class RestoredClient:
         self.running: Tensors = {}  # Its part in the running total of secure sums.
 
     def build_learners(self) -> None:
-        """This loads its images or their features, unless the process still holds them."""
+        """Build the learners, and load their images or features unless the process holds them."""
         site = self.site
         task = self.task
         settings = self.site.settings
@@ -187,7 +187,7 @@ class RestoredClient:
 
     @property
     def learners(self) -> dict[str, Learner]:
-        """By their prefix in a snapshot."""
+        """The learners, by their prefix in a snapshot."""
         return {"own/": self.learner} | ({"alone/": self.alone} if self.alone else {})
 
     @property

@@ -36,7 +36,10 @@ from fedsap_app.training.step import pending_warnings
 
 
 class ClientRound(RestoredClient):
-    """Call `prepare`, then `train` if the task asks for it, and then `reply`."""
+    """A client's work on one task.
+
+    Call `prepare`, then `train` if the task asks for it, and then `reply`.
+    """
 
     def __init__(self, task: Task, arrays: ArrayRecord, node: NodeConfig, copy: int = 0) -> None:
         super().__init__(kind_of(node).of(node, task), task, copy)
@@ -47,7 +50,7 @@ class ClientRound(RestoredClient):
         self.seconds: dict[str, float] = defaultdict(float)
 
     def prepare(self) -> None:
-        """All that comes before training, which several clients may then do together."""
+        """Do all that comes before training, which several clients may then do together."""
         task = self.task
         self._restore()
         if task.evaluate:
@@ -91,7 +94,7 @@ class ClientRound(RestoredClient):
         return {name: torch.as_tensor(v, dtype=torch.float64).item() for name, v in metrics.items()}
 
     def reply(self, metrics: Mapping[str, float]) -> RecordDict:
-        """After training, this saves the snapshot and carries the upload."""
+        """Pack the reply. After training, this saves the snapshot and adds the upload."""
         while pending_warnings:
             warn(pending_warnings.pop(0))
         if self.task.count_scores:

@@ -46,7 +46,10 @@ ALLOCATION_FAILURES = ("DefaultCPUAllocator:", "CUDA error: out of memory", "_ST
 
 
 class UnusableImages(InputError):
-    """Its text can name files, so a real site keeps it to its own log."""
+    """The images cannot be read.
+
+    The text can name files, so a real site keeps it to its own log.
+    """
 
 
 @contextmanager
@@ -152,7 +155,7 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 def describe(error: Exception) -> Problem | None:
-    """None for an error that has no known remedy."""
+    """Describe an error for the server, or return None if it has no known remedy."""
     if isinstance(error, FedSAPError):
         bad_input = isinstance(error, InputError)
         diverged = isinstance(error, Diverged)

@@ -73,7 +73,7 @@ class SimulatedSite(Site):
 
 
 def class_names(request: Request) -> dict[str, str]:
-    """All of the data's classes, by key."""
+    """Return all of the data's classes, by key."""
     return read_stored(Path(request.run_folder, "state", CLASSES), dict[str, str], RESTORE)
 
 
@@ -120,7 +120,10 @@ def _pin_all_clients(node: NodeConfig, request: Request) -> None:
 
 
 def _is_pinned(run: RunFolder) -> bool:
-    """The classes are written last, so a reading that was cut short is done again as a whole."""
+    """Whether the clients' images are fixed.
+
+    The classes are written last, so a reading that was cut short is done again as a whole.
+    """
     return (run.path / "state" / CLASSES).exists() or run.checkpoint.exists()
 
 

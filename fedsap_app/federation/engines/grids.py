@@ -26,8 +26,11 @@ class OwnGrid(GridWithoutRuntime):
     run_config: Mapping[str, str] = {}
 
     def bundles(self, messages: Iterable[Message], others_at_once: int = 1) -> list[list[Message]]:
-        """Those that are answered at once. Since the largest clients come first, dealing them out
-        gives stacks of equal work, whatever the engine and its number of workers."""
+        """Group the messages that are answered at once.
+
+        Since the largest clients come first, dealing them out gives stacks of equal work, whatever
+        the engine and its number of workers.
+        """
         training: list[Message] = []
         others: list[Message] = []
         for message in messages:

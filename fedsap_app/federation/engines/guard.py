@@ -29,7 +29,7 @@ def descendants() -> set[psutil.Process]:
 
 
 def end_descendants() -> None:
-    """Checkpoints and snapshots are atomic, so nothing needs a gentle stop."""
+    """Kill every process below this one. Checkpoints are atomic, so none needs a gentle stop."""
     while True:
         living = []
         for process in descendants():

@@ -114,7 +114,7 @@ class RayGrid(OwnGrid):
             yield from replies
 
     def _hand_out(self) -> None:
-        """A worker has its next message waiting, except where another might be free sooner."""
+        """Keep each worker's next message waiting, except where another might be free sooner."""
         loads = Counter(worker for worker, _ in self.busy.values())
         for queue in self.queues.values():
             while queue and (first := queue[0][0].metadata).created_at + first.ttl < time.time():
@@ -131,7 +131,7 @@ class RayGrid(OwnGrid):
         self.sizes = sizes
 
     def _by_worker(self, bundle: Bundle) -> dict[int | None, Bundle]:
-        """Nodes are pinned with their first bundle, to the worker that has least to do."""
+        """Divide a bundle by worker. A new node is pinned to the worker that has least to do."""
         nodes = [message.metadata.dst_node_id for message in bundle]
         if self.sizes and (new := set(nodes) - self.pinned.keys()):
             idlest = min(range(len(self.workers)), key=self.loads.__getitem__)

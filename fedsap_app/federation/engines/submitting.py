@@ -64,7 +64,10 @@ def submit(run_config: Mapping[str, str], connection: str, display: Display) -> 
 def start(
     run_config: Mapping[str, str], connection: str, name: str = "fedsap", server_app: str = SERVER
 ) -> int:
-    """A SuperLink keeps one bundle of each name to start again, so it is the same for all runs."""
+    """Submit the app, and return the run's id.
+
+    A SuperLink keeps one bundle of each name to start again, so it is the same for all runs.
+    """
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryDirectory() as empty:
         app = Path(scratch) / "fedsap"
         config = Path(scratch) / "config.toml"
@@ -135,7 +138,7 @@ def follow(run_id: int, connection: str, listener: Listener) -> Path:
 
 
 def _successor(control: Control, attempt: Attempt) -> Attempt | None:
-    """A server of ours starts one before it stops an attempt, or soon after Flower has."""
+    """Find the next attempt. Our server starts it before it stops one, or soon after Flower has."""
     patience = SUCCESSOR_SECONDS if attempt.status == "interrupted" else 0
     give_up = time.monotonic() + patience
     while not (found := control.successor(attempt)) and time.monotonic() < give_up:
@@ -178,7 +181,7 @@ class _Log:
 
 
 def fetch(run: str, connection: str, out: Path) -> list[Path]:
-    """On the operator's machine."""
+    """Copy a finished run's results to the operator's machine."""
     if not run:
         raise InputError("The run's name is empty. Give its folder on the server.")
     if out.exists() and (out.is_file() or any(out.iterdir())):

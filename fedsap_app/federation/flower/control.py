@@ -37,7 +37,7 @@ class Unanswered(RunError):
 
 
 class Declined(RunError):
-    """It answered, and said no."""
+    """The SuperLink answered, and said no."""
 
 
 @dataclass(frozen=True)
@@ -122,14 +122,14 @@ class Control:
             self.client.StopRun(api.StopRunRequest(run_id=run_id))
 
     def log(self, run_id: int, after: float) -> Iterator[tuple[str, float]]:
-        """Pieces of the log until the run is over, each with the `after` that follows it."""
+        """Yield pieces of the log until the run is over, each with the `after` that follows it."""
         request = api.StreamLogsRequest(run_id=run_id, after_timestamp=after)
         with asking():
             for piece in self.client.StreamLogs(request):
                 yield piece.log_output, piece.latest_timestamp
 
     def nodes(self) -> list[NodeInfo]:
-        """Those whose keys are or were registered."""
+        """Return the nodes whose keys are or were registered."""
         with asking():
             return list(self.client.ListNodes(api.ListNodesRequest()).nodes_info)
 

@@ -44,7 +44,7 @@ class _Download:
 
 
 class Downloads:
-    """For Flower's HttpGrid."""
+    """The replies that are on their way, for Flower's HttpGrid."""
 
     def __init__(self, grid: Any) -> None:
         self.grid = grid

@@ -31,7 +31,7 @@ OWN_RAY = "local"  # The address by which Ray is told to start anew.
 
 
 def patch(owner: object, name: str, make: Callable[[Any], object]) -> None:
-    """`make` gets what is there now. Plain assignment would pass even after a rename."""
+    """Replace an attribute with what `make` makes of it. Plain assignment would miss a rename."""
     if not hasattr(owner, name):
         raise RunError(
             f"{getattr(owner, '__name__', type(owner).__name__)} has no {name}, so this is not the "
@@ -70,7 +70,10 @@ def offline_environment(home: Path) -> dict[str, str]:
 
 @contextmanager
 def applied(environment: Mapping[str, str]) -> Iterator[None]:
-    """For Flower's HTTP clients, which read their proxy from the environment when they are made."""
+    """Set these variables for a while.
+
+    Flower's HTTP clients read their proxy when they are made.
+    """
     before = dict(os.environ)
     os.environ.update(environment)
     try:
@@ -92,7 +95,7 @@ def private_ray() -> dict[str, str]:
 
 
 def drop_dashboard_and_autoscaler() -> None:
-    """Each is a process that slows the start, and Ray has no setting to do without them."""
+    """Keep Ray from starting two processes that slow its start. It has no setting for that."""
     from ray._private.node import Node
 
     for starter in "start_api_server", "start_monitor":
@@ -100,9 +103,10 @@ def drop_dashboard_and_autoscaler() -> None:
 
 
 def confine_flowers_ray() -> None:
-    """Under `flwr run`, Flower loads the ClientApp just before it imports and starts Ray.
+    """Keep the Ray that `flwr run` starts private.
 
-    A user who names a cluster, or has set one of the variables, keeps that choice.
+    Under `flwr run`, Flower loads the ClientApp just before it imports and starts Ray. A user who
+    names a cluster, or has set one of the variables, keeps that choice.
     """
     is_local = os.environ.get("RAY_ADDRESS", OWN_RAY) == OWN_RAY
     if Path(sys.argv[0]).stem == "flwr-simulation" and is_local:

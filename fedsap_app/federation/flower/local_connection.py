@@ -26,7 +26,7 @@ Complete = Callable[[Config, Config], tuple[Config, Config]]
 
 
 def supply_if_asked_for(complete: Complete) -> None:
-    """In the process of `flwr`, before it looks the connection up."""
+    """Supply the connection in the process of `flwr`, before that looks it up."""
     if not (CONNECTION in sys.argv and "flwr.cli.app" in sys.modules):
         return
     if Path(sys.argv[0]).stem != "flwr":

@@ -51,7 +51,10 @@ def store_whole_message(
     confirm_message_received: Callable[[int, str], None],
     **rest: Any,
 ) -> int | None:
-    """`store` is Flower's `_pull_and_store_message`, and the others are its arguments."""
+    """Receive all parts of a message before the node passes it on.
+
+    `store` is Flower's `_pull_and_store_message`, and the others are its arguments.
+    """
     parts: dict[str, bytes] = {}
 
     def receive_whole() -> Announcement | None:
@@ -102,7 +105,10 @@ class _Pace:
 def adapt_supernode(owner: NodeOwner) -> None:
     class Client(FleetHttpClient):
         def ActivateNode(self, request: ActivateNodeRequest) -> ActivateNodeResponse:
-            """Flower refuses a node for a minute after it has died, taking it for a second one."""
+            """Take the earlier node off first.
+
+            Flower refuses a node for a minute after it has died, taking it for a second one.
+            """
             if earlier := owner.node_id:
                 with suppress(httpx.HTTPStatusError):
                     self.DeactivateNode(DeactivateNodeRequest(node_id=earlier))
@@ -133,7 +139,7 @@ def adapt_supernode(owner: NodeOwner) -> None:
 
 
 def run_supernode(owner: NodeOwner) -> None:
-    """It takes its options from the command line."""
+    """Run the SuperNode, with its options from the command line."""
     adapt_supernode(owner)
     flower_supernode()
 
@@ -146,7 +152,7 @@ class NodeTasks:
         )
 
     def answer_next(self, answer: Answer) -> Message | None:
-        """Returns the reply that it passed on, or None if no message was waiting."""
+        """Answer a waiting message, and return the reply, or None if there was none."""
         task = self.node.AcquireTask(AcquireTaskRequest(supported_task_types=[TaskType.CLIENT_APP]))
         if not task.token:
             return None

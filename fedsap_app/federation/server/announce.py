@@ -33,7 +33,7 @@ def round_done(done: int, rounds: int, seconds_left: float, detail: str) -> None
 
 
 def waiting(stage: str, sites: Iterable[str]) -> None:
-    """For `deploy status`."""
+    """Tell `deploy status` which sites the run waits for."""
     if server_folder():
         emit(Waiting(stage=stage, sites=list(sites)))
 

@@ -70,7 +70,7 @@ class Dispatcher:
 
     @property
     def seals_uploads(self) -> bool:
-        """Of two real sites neither can drop out, so their sum needs no second exchange."""
+        """Whether uploads get seals. Of two real sites neither can drop out, so they need none."""
         is_real = not self.progress.is_simulated
         return is_real and len(self.progress.learners) > 2 and self.seal_keys is not None
 
@@ -139,7 +139,7 @@ class Dispatcher:
         return usable
 
     def total(self, updates: Sequence[Update], state: Tensors) -> tuple[Update, Tensors]:
-        """One update that stands for masked or noisy ones, and what the state must remember."""
+        """Return one update for masked or noisy ones, and what the state must remember."""
         totals = self.form.totals
         uploads = {u.client.name: u.tensors for u in updates}
         assert totals is not None
@@ -217,7 +217,7 @@ def keep_counts(progress: Progress, updates: Sequence[Update]) -> None:
 
 
 def pooled_counts(progress: Progress) -> Tensors:
-    """All sites' counts, as the closing task carries them."""
+    """Return all sites' counts, as the closing task carries them."""
     counts = {}
     if scores := progress.score_counts:
         counts[SCORE_COUNTS] = torch.tensor(scores, dtype=torch.float64).view(2, -1, 2, BINS)

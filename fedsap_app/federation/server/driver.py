@@ -43,7 +43,10 @@ EvaluateFn = Callable[[int, ArrayRecord], MetricRecord | None]
 
 
 class Checkpoints:
-    """One write at a time. Its failure is raised by the next `wait` or `save`."""
+    """Writes the server's checkpoint while the next round runs, one at a time.
+
+    Its failure is raised by the next `wait` or `save`.
+    """
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
@@ -56,7 +59,7 @@ class Checkpoints:
         self._writing: tuple[Future[None], dict[str, str]] | None = None
 
     def save(self, progress: Progress, state: Tensors) -> None:
-        """`state` must not change before `wait`."""
+        """Start writing a checkpoint. `state` must not change before `wait`."""
         self.wait()
         snapshots = dict(progress.snapshots)
         unflushed = [
@@ -70,7 +73,10 @@ class Checkpoints:
         self.saved_at = time.monotonic()
 
     def _as_json(self, progress: Progress) -> str:
-        """With thousands of clients, their profiles are most of it, and they seldom change."""
+        """Serialise the progress, and reuse the text of the members.
+
+        With thousands of clients, their profiles are most of it, and they seldom change.
+        """
         members = list(progress.members.values())
         if len(members) != len(self._members[0]) or any(map(is_not, members, self._members[0])):
             self._members = members, progress.model_dump_json(include={"members"})
@@ -99,8 +105,11 @@ class Checkpoints:
 
 @dataclass
 class Driver:
-    """A message to a real site takes seconds, so each round has one exchange only: the
-    messages that evaluate round t − 1 travel with those that train round t."""
+    """Runs the rounds.
+
+    A message to a real site takes seconds, so each round has one exchange only: the messages that
+    evaluate round t − 1 travel with those that train round t.
+    """
 
     strategy: BaseStrategy
     grid: Grid

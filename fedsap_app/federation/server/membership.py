@@ -22,7 +22,7 @@ from fedsap_app.results.progress import Profile, Progress
 
 
 def server_folder() -> Path | None:
-    """None unless `fedsap deploy start` runs this server."""
+    """Return the server's folder, or None unless `fedsap deploy start` runs this server."""
     return Path(keys).parent if (keys := os.environ.get(KEYS_VARIABLE)) else None
 
 
@@ -40,7 +40,10 @@ def admitted_keys() -> dict[str, bytes]:
 
 
 def removed_names() -> set[str]:
-    """`deploy remove-site` moves a key to `removed/`. A new key admits the name again."""
+    """Return the sites that were removed.
+
+    `deploy remove-site` moves a key to `removed/`. A new key admits the name again.
+    """
     return _names_in(REMOVED_KEYS) - admitted_names()
 
 

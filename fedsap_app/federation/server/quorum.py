@@ -41,7 +41,7 @@ ROLL_CALL_SECONDS = 30.0
 
 
 class Lost(str):
-    """In place of a reply: why the node or the link failed, as opposed to our code on the node."""
+    """Why the node or the link failed, as opposed to our code there. It stands in for a reply."""
 
 
 class AwaitedReplies:
@@ -78,7 +78,7 @@ class AwaitedReplies:
                 yield node, Lost("it was restarted, or its link broke")
 
     def _ping(self) -> None:
-        """Ever more rarely, since a busy node finds them all waiting."""
+        """Ping the nodes that owe a reply, ever more rarely, since pings queue up at a busy one."""
         now = time.monotonic()
         self._due = {key: times for key, times in self._due.items() if key in self.waiting}
         self._pings = {own: key for own, key in self._pings.items() if key in self.waiting}
@@ -248,7 +248,10 @@ class Quorum:
         return Traffic(replies, {name: str(why) for name, why in failures.items()}, sent)
 
     def _leave_out(self, stage: str, failures: dict[str, Rejected]) -> None:
-        """In a simulation any failure but divergence stops the run, since it would bias it."""
+        """Report the clients that failed.
+
+        In a simulation any failure but divergence stops the run, since it would bias it.
+        """
         strategy = self.strategy
         for name, why in failures.items():
             if strategy.progress.is_simulated:
@@ -295,7 +298,10 @@ class SecureSum:
         self.dispatcher, self.nodes = self.strategy.dispatcher, self.strategy.dispatcher.nodes
 
     def run(self, names: list[str], attempt: Callable[[], Traffic]) -> Traffic:
-        """When a site drops out of an `attempt`, the rest are asked again, with fresh masks."""
+        """Get the uploads of one secure sum.
+
+        When a site drops out of an `attempt`, the rest are asked again, with fresh masks.
+        """
         dispatcher = self.dispatcher
         bound = self._bound_sites()
         if gone := sorted(bound - self.nodes.keys()):

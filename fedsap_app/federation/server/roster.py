@@ -189,7 +189,10 @@ class Roster:
             self._poll(strict=False)
 
     def _poll(self, strict: bool) -> None:
-        """With `strict`, a node that cannot enrol stops the run; otherwise it is asked again."""
+        """Ask new nodes to enrol, and admit those that have answered.
+
+        With `strict`, a node that cannot enrol stops the run; otherwise it is asked again.
+        """
         self._online = set(self.grid.get_node_ids())
         now = time.monotonic()
         busy = {*self.nodes.values(), *self._waiting.values()}

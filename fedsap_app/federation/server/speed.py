@@ -67,7 +67,7 @@ class SpeedPlan:
 
 
 def _together(settings: Settings, clients: list[Profile], is_on_gpu: bool, stacks: int) -> int:
-    """As many as leave that many `stacks`, or one for every GPU."""
+    """Return how many clients train together, leaving that many `stacks` or one for each GPU."""
     train = settings.train
     cohort = settings.cohort_size(len(clients))
     pixels = max(math.prod(client.blueprint.shape[:2]) for client in clients) * train.batch_size

@@ -36,7 +36,10 @@ from fedsap_app.training.site_classifier import TASKS
 
 
 class BaseStrategy(Configured, Traits, Strategy):
-    """It never waits and writes no checkpoint: `Driver`, or Flower's own loop, calls it."""
+    """A method's server side.
+
+    It never waits and writes no checkpoint: `Driver`, or Flower's own loop, calls it.
+    """
 
     learner: ClassVar[type[Learner]] = Learner
     # The hooks can build on these, which are known once the clients have enrolled.
@@ -91,7 +94,7 @@ class BaseStrategy(Configured, Traits, Strategy):
         return state
 
     def conclude(self, state: Tensors) -> dict[str, object]:
-        """After the last round: what to add to `summary.json`, under `findings`."""
+        """Return what to add to `summary.json`, under `findings`, after the last round."""
         return {}
 
     def cohort(self, server_round: int) -> list[str]:
@@ -226,7 +229,7 @@ class BaseStrategy(Configured, Traits, Strategy):
         removed: Collection[str] = (),
         speed: SpeedPlan | None = None,
     ) -> None:
-        """Once clients have enrolled: settle what depends on them, and set the state."""
+        """Settle what depends on the clients, once they have enrolled, and set the state."""
         progress = self.progress
         first = next(iter(self.progress.members.values()))
         self.settings = settings = _settled(self.settings, self, progress, speed)

@@ -59,7 +59,7 @@ class MixedRules(Rules):
 
 
 def read_rules(tensors: Tensors, has_model_rule: bool) -> Rules:
-    """A pooled classifier without the rule `model` is from version 0.2."""
+    """Read a model's rules. A pooled classifier without the rule `model` is from version 0.2."""
     rules = Rules.from_tensors(tensors)
     reach = under("reach/", tensors)
     if reach or (rules.pooled is not None and not has_model_rule):

@@ -24,7 +24,7 @@ def encoder_predates_checksums(blueprint: str) -> bool:
 
 
 def state_predates_checksums(state: Path) -> bool:
-    """`state` is a client's folder in one run. Its blueprint was written when the run began."""
+    """Whether a client's folder is that old, by the blueprint from the start of its run."""
     path = state / "blueprint.json"
     return path.is_file() and encoder_predates_checksums(path.read_text("utf-8", "replace"))
 
@@ -45,12 +45,12 @@ def unnumbered_models(state: Path) -> list[Path]:
 
 
 def audit_folders(state: Path, records: Path) -> list[Path]:
-    """Its node had no folder for records, so version 0.2's ClientApp logged to the state folder."""
+    """Return both places of the audit log. Under a node of version 0.1 it went to the state."""
     return [state, records]
 
 
 def stored_policy(rules: object) -> object:
-    """A site without one has the defaults."""
+    """Drop the retired rules. A site without a policy has the defaults."""
     if not isinstance(rules, Mapping):
         return {} if rules is None else rules
     return {k: v for k, v in rules.items() if str(k).replace("_", "-") not in RETIRED_RULES}

@@ -61,8 +61,11 @@ def stored_settings(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def with_model(scores: Scores, classes: Sequence[str], rule: str) -> Scores:
-    """`rule` is the stored model's default. Those versions counted images and kept no scores, so
-    each image is a group here, and the measures of ranking are undefined."""
+    """Add the figures under `model` to scores from version 0.1 or 0.2.
+
+    `rule` is the stored model's default. Those versions counted images and kept no scores, so each
+    image is a group here, and the measures of ranking are undefined.
+    """
     result = scores.rules.get(rule)
     alone = scores.alone
     if scores.model or result is None or result.accuracy is None:
