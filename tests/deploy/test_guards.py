@@ -34,8 +34,8 @@ if "fedsap_app.deploy.node" in sys.orig_argv:
         return push(self, request)
     FleetHttpClient.PushObject = stalling
 elif "start" in sys.orig_argv:
-    from fedsap_app.deploy import pulse
-    pulse.SILENT_SECONDS = 15
+    from fedsap_app.deploy import activity
+    activity.SILENT_SECONDS = 15
 """
 
 
@@ -106,7 +106,7 @@ def test_no_site_stalls_the_others_and_its_port_needs_its_secret(tmp_path):
         assert run("thawed")["left_out"] == {}
 
 
-def test_a_worker_that_is_past_its_time_has_no_pulse(tmp_path, monkeypatch):
+def test_a_worker_that_is_past_its_time_has_no_heartbeat(tmp_path, monkeypatch):
     monkeypatch.setattr(activity, "BEAT_SECONDS", 0.01)
     monkeypatch.setattr(activity, "SILENT_SECONDS", 2)
     watch = activity.Watchdog(tmp_path / "pulse")

@@ -134,7 +134,7 @@ def test_a_mod_sees_every_message_of_clients_that_train_together(tmp_path, edit)
 def noting(message, context, call_next):
     reply = call_next(message, context)
     if "arrays" in reply.content:
-        from fedsap_app.federation.client.together import open_stack
+        from fedsap_app.federation.client.handling import open_stack
         with open({str(tmp_path / "seen")!r}, "a") as file:
             print(context.node_config["partition-id"], len(open_stack.get().clients), file=file)
     return reply

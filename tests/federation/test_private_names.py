@@ -18,9 +18,9 @@ from fedsap_app.federation.flower.runtime import as_server, failed_reply, set_id
 from tests.support import ROOT
 
 PATCH_EVERYTHING = """
-from fedsap_app.federation.flower import environments, node_tasks, superlink, supernode
+from fedsap_app.federation.flower import environments, superlink, supernode
 from flwr.superlink import main
-node_tasks.poll_sooner()
+supernode.poll_sooner()
 environments.drop_dashboard_and_autoscaler()
 supernode.adapt_supernode(None)
 superlink.add_admission()
