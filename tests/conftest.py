@@ -1,4 +1,8 @@
+import gc
 import os
+
+# Tests run side by side, so no library's idle threads may spin. They read these when they load.
+os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_NUM_THREADS="1")
 
 import pytest
 import torch
@@ -28,3 +32,4 @@ def sites(tmp_path):
 def pytest_collection_modifyitems(items):
     """Begin with the tests that wait for real servers, so that the others fill their waits."""
     items.sort(key=lambda item: item.path.parent.name != "deploy")
+    gc.freeze()  # The collector need not search PyTorch's million objects again and again.

@@ -1,12 +1,14 @@
 """Named tensors and their files, and streams that stand in for tensors too large for memory."""
 
+import hashlib
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, fields, replace
+from functools import wraps
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, ParamSpec, Self, TypeVar
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -25,6 +27,9 @@ from fedsap_app.common.machine import count_cores
 
 Tensors = dict[str, Tensor]
 CPU = torch.device("cpu")
+REMEMBERED = 8
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 MOST_READERS = 8
 
 
@@ -86,6 +91,38 @@ def all_finite(tensors: Tensors) -> bool:
     # A sum is NaN or infinite whenever a term is, and costs far less than a mask.
     sums = moved({name: tensor.sum() for name, tensor in tensors.items()}, CPU)
     return all(math.isfinite(total.item()) for total in sums.values())
+
+
+def remembered(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Cache a pure function's last few results by the values in its arguments.
+
+    A closing makes the same costly fits several times. No caller may change a result in place.
+    """
+    results: dict[bytes, Result] = {}
+
+    @wraps(function)
+    def wrapper(*arguments: Arguments.args, **named: Arguments.kwargs) -> Result:
+        key = _fingerprint((arguments, *named.items(), torch.get_num_threads()))
+        if key not in results:
+            results[key] = function(*arguments, **named)
+            if len(results) > REMEMBERED:
+                del results[next(iter(results))]
+        return results[key]
+
+    return wrapper
+
+
+def _fingerprint(value: object) -> bytes:
+    if isinstance(value, Record):
+        value = type(value), *value.tensors().items()
+    if isinstance(value, tuple):
+        content = b"".join(map(_fingerprint, value))
+    elif isinstance(value, Tensor):
+        form = f"{value.shape} {value.dtype} {value.device}"
+        content = form.encode() + value.detach().cpu().numpy().tobytes()
+    else:
+        content = repr(value).encode()
+    return hashlib.sha256(content).digest()
 
 
 def save_tensors(

@@ -10,6 +10,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from fedsap_app.common.tensors import remembered
 from fedsap_app.models.front import embed
 from fedsap_app.models.network import Network
 from fedsap_app.privacy.noise import unit_moments
@@ -33,6 +34,7 @@ def low_rank(moments: Moments, groups: int, explained: Tensor | None = None) -> 
     return replace(moments, scatter=upper_triangle(rest + explained))
 
 
+@remembered
 def leading(scatter: Tensor, directions: int) -> Tensor:
     """Keep `scatter` in that many leading directions, and its mean variance in all the others."""
     if directions >= len(scatter):

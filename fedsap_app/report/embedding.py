@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from fedsap_app.common.errors import InputError, listing
 from fedsap_app.common.tensors import load_tensors
@@ -45,7 +46,8 @@ def embedding_chart(subject: Subject, wanted: Sequence[int] = ()) -> Chart:
             if len(points) < FEWEST_POINTS or not points.std(0).any():
                 continue
             tsne = TSNE(perplexity=min(30, len(points) // 3), max_iter=500, random_state=0)
-            places = tsne.fit_transform(points)
+            with threadpool_limits(1):  # On a busy machine its threads only wait for each other.
+                places = tsne.fit_transform(points)
             for label in np.unique(labels):
                 own = labels == label
                 tint = colour(label)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fedsap_app.common.names import MODEL
+from fedsap_app.common.tensors import remembered
 from fedsap_app.prototypes.adaptation import (
     FOLDS,
     CrossValidation,
@@ -101,12 +102,7 @@ class SingleLabel(LearningTask):
         shrinkage: float | None,
     ) -> SiteFit:
         """The head chooses among the site's own classes, and the rule `model` among all."""
-        folds = CrossValidation(train, validation, outputs)
-        fit = _fit_site(folds, others, shrinkage)
-        if not (others and others.is_noisy and len(folds.labels)):
-            return fit
-        alone = _fit_site(folds, None, shrinkage)._replace(facts={"trust": 0.0})
-        return max(fit, alone, key=lambda each: _expected_finds(each.rules, folds))
+        return _best_fit(train, validation, outputs, others, shrinkage)
 
     def settle(
         self,
@@ -139,6 +135,23 @@ class SingleLabel(LearningTask):
             unit_features=rules.unit_features,
             others=None,
         )
+
+
+@remembered
+def _best_fit(
+    train: Samples,
+    validation: Samples,
+    outputs: int,
+    others: Others | None,
+    shrinkage: float | None,
+) -> SiteFit:
+    """Fit with the others' moments, or without them if their noise makes that worse."""
+    folds = CrossValidation(train, validation, outputs)
+    fit = _fit_site(folds, others, shrinkage)
+    if not (others and others.is_noisy and len(folds.labels)):
+        return fit
+    alone = _fit_site(folds, None, shrinkage)._replace(facts={"trust": 0.0})
+    return max(fit, alone, key=lambda each: _expected_finds(each.rules, folds))
 
 
 def _fit_site(folds: CrossValidation, others: Others | None, shrinkage: float | None) -> SiteFit:
