@@ -35,6 +35,7 @@ OWN_TRIALS = [
 
 @dataclass(frozen=True)
 class Protocol:
+    title: str
     size: list[str]
     seeds: int
     trial_size: list[str]
@@ -44,18 +45,21 @@ class Protocol:
 PRETRAINED_TRIALS = [["train.lr=0.01"], [KEEP, "train.lr=0.001"], [KEEP, "train.lr=0.003"]]
 PROTOCOLS = {
     "femnist": Protocol(
+        title="FEMNIST",
         size=["rounds=60", "eval-every=10"],
         seeds=5,
         trial_size=["clients=10"],
         shared_trials=[["train.lr=0.003"], ["train.lr=0.01"], ["train.lr=0.03"]],
     ),
     "cifar10": Protocol(
+        title="CIFAR-10",
         size=["rounds=16", "eval-every=4"],
         seeds=5,
         trial_size=["clients=8"],
         shared_trials=PRETRAINED_TRIALS,
     ),
     "cifar100": Protocol(
+        title="CIFAR-100",
         size=["rounds=16", "eval-every=4", "data.shots=60"],
         seeds=3,
         trial_size=["clients=8"],
@@ -176,7 +180,7 @@ def methods_table(title, results):
 
 
 def print_tables():
-    done = {name: stored(name)["accuracy"] for name in PROTOCOLS if "accuracy" in stored(name)}
+    done = {each.title: stored(name)["accuracy"] for name, each in PROTOCOLS.items() if stored(name)}
     print(methods_table("Data", done))
     if varied := stored("variations"):
         print(methods_table("Each client has", varied["holdings"]))
