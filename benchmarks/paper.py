@@ -180,7 +180,9 @@ def methods_table(title, results):
 
 
 def print_tables():
-    done = {each.title: stored(name)["accuracy"] for name, each in PROTOCOLS.items() if stored(name)}
+    done = {
+        each.title: stored(name)["accuracy"] for name, each in PROTOCOLS.items() if stored(name)
+    }
     print(methods_table("Data", done))
     if varied := stored("variations"):
         print(methods_table("Each client has", varied["holdings"]))

@@ -101,7 +101,7 @@ def wait_for(condition, seconds=240):
     give_up = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < give_up, "timed out"
-        time.sleep(0.05)
+        time.sleep(0.2)
 
 
 def site_node(root, name, **extra):

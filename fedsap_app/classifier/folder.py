@@ -101,7 +101,8 @@ def write_model_folder(
         checksums = {TENSORS: file_digest(new / TENSORS)}
         if encoder:
             encoder.copy_to(new / ENCODER)
-            checksums |= {f"{ENCODER}/{k}": file_digest(path) for k, path in encoder.files.items()}
+            for name, path in encoder.files.items():
+                checksums[f"{ENCODER}/{name}"] = file_digest(path, encoder.from_hub)
         checksums[CARD] = _digest(json.loads(card.model_dump_json()))
         card = card.model_copy(update={"checksums": checksums})
         write_secret(new / CARD, card.model_dump_json(indent=1).encode())

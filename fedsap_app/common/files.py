@@ -90,10 +90,13 @@ def private_folder(path: Path) -> None:
             path.chmod(mode & ~0o077)
 
 
-def file_digest(path: Path) -> str:
-    """SHA-256 of a file, read once per process for as long as the file is unchanged."""
+def file_digest(path: Path, gains_links: bool = False) -> str:
+    """SHA-256 of a file, read once per process for as long as the file is unchanged.
+
+    A new hard link counts as a change, except for a file that `gains_links` all the time.
+    """
     status = path.stat()
-    return _digest(path, status.st_size, status.st_ctime_ns)
+    return _digest(path, status.st_size, status.st_mtime_ns if gains_links else status.st_ctime_ns)
 
 
 @lru_cache(maxsize=256)

@@ -66,7 +66,7 @@ class Weights:
 
     @property
     def digest(self) -> str:
-        return file_digest(self.tensors)
+        return file_digest(self.tensors, self.from_hub)
 
     @property
     def family(self) -> str | None:

@@ -108,6 +108,7 @@ def test_a_secured_federation_gives_the_simulations_bank(tmp_path):
             "run",
             "clients=2",
             "rounds=2",
+            "report=false",
             CLASSES,
             "--superlink",
             "federation",

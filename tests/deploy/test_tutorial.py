@@ -28,6 +28,7 @@ def test_the_owners_commands(tmp_path):
         running.enter_context(machine((sites / start).parent))
         running.enter_context(machine(sites / "south"))
         words = ["clients=2", "rounds=2", "train.epochs=5", "data.classes=zero,one,two"]
+        words.append("report=false")
         operator = os.environ | {"FLWR_HOME": str(server / "operator")}
         assert cli("run", *words, "--superlink", "federation", env=operator).returncode == 0
         done = {line.split()[1]: call(line) for line in later if "deploy" not in line}

@@ -84,6 +84,24 @@ def test_a_run_under_way_drops_it_from_the_bank_and_the_quorum(server, method, c
     assert "a fresh run is needed" in caplog.text
 
 
+def test_a_reply_that_will_never_come_is_not_waited_for_once_its_site_is_removed(server):
+    pulls = []
+
+    def fault(grid, site, server_round, message):
+        if (site, server_round) == ("c", 2):
+            list(remove_site(server, "c"))
+            del grid.nodes[message.metadata.dst_node_id]
+            pull = grid.pull_messages
+            grid.pull_messages = lambda ids: pulls.append(ids) or pull(ids)
+            lost.append(message.metadata.message_id)
+            return []
+
+    lost = []
+    run = grid_of(server, "abc", fault).serve(server / "run", {"deadline": 5})
+    assert RunFolder(run).read_summary()["removed_sites"] == ["c"]
+    assert pulls and not any(lost[0] in ids for ids in pulls)
+
+
 def test_an_unknown_name_removes_nothing(server):
     with pytest.raises(InputError, match="no site named d"):
         list(remove_site(server, "d"))

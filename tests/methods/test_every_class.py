@@ -170,7 +170,7 @@ def test_patches_are_read_a_batch_at_a_time(root, tmp_path, monkeypatch):
             yield places, tokens
 
     monkeypatch.setattr(Patches, "batches", noted)
-    run(root / "data", tmp_path / "run", {"alone": False})
+    run(root / "data/every", tmp_path / "run", {"alone": False})
     assert max(sizes) == 32
     newest = next(reversed(restored.data.values()))[0]
     assert newest.patches and newest.nbytes == 0

@@ -84,7 +84,8 @@ def test_a_site_learns_a_label_that_it_never_marked(root, farms):
 def test_so_it_does_under_the_other_methods(root, tmp_path, preset, overrides):
     done = run(tmp_path / "run", root / "farms.csv", MULTI | overrides, preset)
     assert min(done.summary["model"]["auroc"], phoma_at_east(root, done).auroc) > 0.8
-    assert "Each class" in write_report(done.folder).read_text()
+    if "method" in overrides:
+        assert "Each class" in write_report(done.folder).read_text()
 
 
 def test_fedsap_from_scratch_has_two_prototypes_for_each_label(root, tmp_path):

@@ -119,11 +119,13 @@ class Exchange(Generic[Result]):
         deadline: float | None,
         is_enough: Callable[[set[int]], bool],
         poll_seconds: float = SITE_POLL_SECONDS,
+        check: Callable[[], None] = lambda: None,
     ) -> None:
         """Wait for the nodes that are online, until `deadline` seconds have passed.
 
         Nodes that are offline or get lost are waited for, and asked again, only while the others'
-        replies are not enough and theirs could make the difference.
+        replies are not enough and theirs could make the difference. `check` is called meanwhile,
+        and can end the wait by raising.
         """
         ends = time.monotonic() + (deadline or 30 * 86400)
         waiting = self._awaited.waiting
@@ -138,6 +140,7 @@ class Exchange(Generic[Result]):
             answered = set(self.results)
             if not waiting and (is_enough(answered) or not is_enough({*answered, *self._unasked})):
                 break
+            check()
             time.sleep(poll_seconds)
         late = Rejected(f"it did not reply within deadline={deadline or 0:g} seconds")
         self.failures |= self._unasked | dict.fromkeys(waiting.values(), late)
@@ -229,7 +232,6 @@ class Quorum:
         voters = {nodes.get(name) for name in required} & exchange.messages.keys()
 
         def is_enough(answered: set[int]) -> bool:
-            self.stop_if_sites_changed()
             least = len(voters) if time.monotonic() < grace_ends else needed
             return len(answered & voters) >= least
 
@@ -237,7 +239,8 @@ class Quorum:
         if self.strategy.progress.is_simulated:  # A node that is lost never comes back.
             exchange.run(settings.deadline, lambda _: True, SIMULATION_POLL_SECONDS)
         else:
-            exchange.run(settings.deadline or SITE_DEADLINE, is_enough)
+            deadline = settings.deadline or SITE_DEADLINE
+            exchange.run(deadline, is_enough, check=self.stop_if_sites_changed)
         self.stop_if_sites_changed()
         failures = {n: Rejected("it is offline") for n in required if nodes.get(n) not in voters}
         failures |= {n: exchange.failures[i] for n, i in nodes.items() if i in exchange.failures}
