@@ -188,9 +188,10 @@ def unknown_note(unknown: int, total: int) -> str:
     if unknown > 1.5 * usual * total and binom.sf(unknown - 1, total, usual) < 0.01:
         return (
             f"{text}. That is {unknown / total:.0%}, where about {usual:.0%} is usual, so the "
-            "images may have changed, and `fedsap drift` says how. --reject leaves labels empty."
+            "images may have changed, and `fedsap drift` can test that. "
+            "Add --reject to leave their labels empty."
         )
-    return f"{text}, as about 1 in 20 known images is. --reject leaves their labels empty."
+    return f"{text}, as about 1 in 20 known images is. Add --reject to leave their labels empty."
 
 
 class Classifier:

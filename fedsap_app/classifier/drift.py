@@ -36,7 +36,7 @@ LOOKS = (
     ("share of red", "bluer", "redder"),
 )
 REFERENCE = "held-out.safetensors"  # In a site's state.
-FEWEST, MOST = 10, 1000  # Groups on each side. Of more, a random choice is taken.
+FEWEST, ENOUGH, MOST = 10, 100, 1000  # Groups on each side. Of more, a random choice is taken.
 
 
 class Sample(NamedTuple):
@@ -151,7 +151,9 @@ class Drift:
     def __str__(self) -> str:
         sizes = f"{self.new_groups} new and {self.earlier_groups} earlier images or groups"
         if not self.changes:
-            return f"No change shows, in {sizes}."
+            is_few = min(self.new_groups, self.earlier_groups) < ENOUGH
+            caveat = f" With under {ENOUGH} on a side, only a large change would." if is_few else ""
+            return f"No change shows, in {sizes}.{caveat}"
         lines = [f"The images have changed, in {sizes}.", *(f"- {c.text}" for c in self.changes)]
         remedy = "Check the camera and the light. If the change is here to stay, label some of the"
         return "\n".join([*lines, f"{remedy} new images, and score them with `fedsap evaluate`."])
@@ -207,7 +209,7 @@ def one_of_each(groups: np.ndarray, what: object) -> list[int]:
     if len(firsts) < FEWEST:
         raise InputError(
             f"{what}: {len(firsts)} usable images or groups are too few to compare. Collect "
-            f"{FEWEST} at least, and better 100."
+            f"{FEWEST} at least, and better {ENOUGH}."
         )
     return sorted(order[firsts].tolist())
 

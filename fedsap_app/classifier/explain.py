@@ -53,7 +53,8 @@ class Explanation:
 
     @property
     def verdict(self) -> str:
-        return f"{'named' if self.is_named else 'not named'}, {self.confidence:.0%} likely"
+        answer = "the answer" if self.is_named else "not the answer"
+        return f"{answer}, {self.confidence:.0%} likely"
 
 
 def explain(

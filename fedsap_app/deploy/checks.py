@@ -433,7 +433,7 @@ def _read_data(folder: Path, site: SiteSettings, data: Path) -> Iterator[Finding
     approved = set(map(fold, site.policy.classes))
     others = [name for name in dataset.classes.values() if not {ANY, fold(name)} & approved]
     text = (
-        f"A run uses these only if it lists them, or you add them to policy.classes: "
-        f"{listing(others, 50)}."
+        f"{listing(others, 50)}. Such a name leaves this site only if the operator's run lists it "
+        "too, or you add it to policy.classes."
     )
     yield Finding("classes", text if others else "You have approved all of their names.")

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from fedsap_app.classifier.folder import CARD, check_files, nameable_classes, read_card
 from fedsap_app.classifier.history import LATEST, ModelHistory
-from fedsap_app.common.errors import InputError
+from fedsap_app.common.errors import InputError, listing
 from fedsap_app.common.names import percent, printable, table
 from fedsap_app.deploy import layout
 from fedsap_app.deploy.activity import SILENT_SECONDS, Activity
@@ -56,7 +56,11 @@ class SiteStatus(BaseModel):
 
 def _about(model: ModelInUse) -> Iterator[tuple[str, str]]:
     yield "Model", f"number {model.number}, of {model.finished:%F}, in {model.path}"
-    if (scores := model.scores) and (tested := scores.model) and tested.test_images:
+    scores = model.scores
+    tested = scores.model if scores else None
+    if tested and tested.named:
+        yield "Finds", listing(tested.named, 50)
+    if scores and tested and tested.test_images:
         commonest = f"; the commonest class gives {percent(tested.baseline)}"
         yield (
             "Accuracy",

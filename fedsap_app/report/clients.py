@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 from safetensors import safe_open
 
+from fedsap_app.common.errors import counted
 from fedsap_app.common.files import RESTORE, read_stored
 from fedsap_app.config.registry import BASELINE
 from fedsap_app.data.table import TEST
@@ -231,10 +232,14 @@ def gains_table(summary: Mapping[str, Any]) -> list[Results]:
     if not (verdicts := Counter(gain.verdict for gain in gains(summary).values())):
         return []
     header, *rows = gain_rows(summary)
-    told = [f"at {verdicts[key]} {words}" for key, words in VERDICTS.items() if verdicts[key]]
+    told = [
+        f"at {counted(verdicts[key], 'site')} {words}"
+        for key, words in VERDICTS.items()
+        if verdicts[key]
+    ]
     notes = [f"Against training alone, on each site's own test images: {'; '.join(told)}."]
     meanings = {
-        "trust": "Trust is what one of the others' images counts for; the site chose it.",
+        "trust": "Trust is what one of the others' images counts for among a site's own classes.",
         "all sites' images": "On all sites' test images together, every class counts equally.",
     }
     notes += [text for column, text in meanings.items() if column in header]

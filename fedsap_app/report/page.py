@@ -85,7 +85,7 @@ th:first-child, td:first-child { text-align: left }
 <img alt="{{ part.title }}" width="{{ (part.figure.get_figwidth() * 110) | int }}"
      src="data:image/png;base64,{{ pictures[part.name] }}">
 {% endif %}{% endfor %}
-{% if config %}<h2>Settings</h2>
+{% if config %}<h2>Settings{{ " of the first run" if is_comparison }}</h2>
 <details><summary>Show them</summary><pre>{{ config }}</pre></details>{% endif %}
 </html>
 """
@@ -132,6 +132,7 @@ def write_report(
             parts=[part for part in parts if isinstance(part, Results) or part.numbers],
             pictures=pictures,
             warnings=_warnings(subject),
+            is_comparison=subject.is_comparison,
             config=first and _settings_shown(first),
         )
     )

@@ -15,6 +15,10 @@ from fedsap_app.results.progress import Progress
 
 Rows = list[list[str]]  # The first is the header.
 MEAN = "Mean"
+GAIN_LEGEND = (
+    "Alone is what a site reaches without the others. Trust is what one of their images counts for "
+    "in telling its own classes apart; it gets the classes that it lacks whatever the trust."
+)
 FOUND_LEGEND = (
     "Found is the share of a class's cases that get its name, on test images and by "
     "cross-validation, here or elsewhere. (!) marks a share that may be chance."
@@ -98,7 +102,11 @@ def has_thresholds(summary: Mapping[str, Any]) -> bool:
 
 def legend(summary: Mapping[str, Any]) -> list[str]:
     """What the columns of `score_rows` mean."""
-    lines = ["Commonest class is the accuracy of always giving that answer."]
+    lines = [
+        "AUROC is how well a class's images are ranked above the rest: 0.5 by chance, 1 at best.",
+        "Commonest class is the accuracy of always giving that answer.",
+        f"{MEAN} averages the sites' figures, and adds up their test images.",
+    ]
     if not has_thresholds(summary):
         lines.insert(0, "Balanced is the accuracy when every class counts the same.")
     if (normal := summary.get("normal")) is not None:
@@ -238,7 +246,7 @@ def _about_all(summary: Mapping[str, Any], sites: list[Mapping[str, Any]]) -> li
         return sentences
     text = f"Its balanced accuracy is {percent(model['balanced_accuracy'])} on its own classes"
     if model["all_classes"] is not None:
-        text += f", and {percent(model['all_classes'])} on all {classes}"
+        text += f", and {percent(model['all_classes'])} on all clients' images"
     if alone := summary["alone"] and summary["alone"]["model"]:
         figures = (alone[key] for key in ("balanced_accuracy", "all_classes"))
         each = " and ".join(percent(figure) for figure in figures if figure is not None)
@@ -284,6 +292,7 @@ def _score_tables(summary: Mapping[str, Any], by_site: bool) -> list[str]:
             legends.append(FOUND_LEGEND)
         if gains(summary):
             lines += _if_short(gain_rows(summary), "Each site's gains")
+            legends.append(GAIN_LEGEND)
         lines += _if_short(class_rows(summary), "Each class's results")
     if thresholds := threshold_rows(summary):
         lines += _if_short(thresholds, "The thresholds")

@@ -140,7 +140,10 @@ def in_short(warnings: Sequence[Mapping[str, str]], by_site: bool = True) -> lis
     for kind in dict.fromkeys([NOT_NAMED, *(warning["kind"] for warning in warnings)]):
         same = [warning["text"] for warning in warnings if warning["kind"] == kind]
         if kind == NOT_NAMED and len(same) > 1 and not by_site:
-            same = [f"{len(same)} classifiers are not shown to name every class. See summary.json."]
+            same = [
+                f"{len(same)} classifiers cannot be shown to find every class, which is usual if "
+                "clients lack classes and keep their own models. A run's summary.json lists them."
+            ]
         texts += same[:NAMED]
         if len(same) > NAMED:
             texts.append(f"summary.json has {len(same) - NAMED} more like that.")

@@ -10,7 +10,7 @@ import torch
 from flwr.app import ArrayRecord, Context, Message, MessageType, MetricRecord, RecordDict
 
 from fedsap_app.common.errors import InputError, PublicError
-from fedsap_app.common.events import warn
+from fedsap_app.common.events import say, warn
 from fedsap_app.common.names import natural_order
 from fedsap_app.common.seeds import derive
 from fedsap_app.common.tensors import Tensors
@@ -67,6 +67,7 @@ def initial_arrays(context: Context) -> ArrayRecord:
         divided = partition(open_source(settings.data), settings, False)
         classes = divided.images.classes
         shape = divided.images.native_shape
+    say(f"Simulated clients will write their models to {request.run_folder}")
     weights = locate_weights(name, settings.model.weights)
     blueprint = plan_model(settings.model, settings.data, request.traits, name, weights, shape)
     torch.default_generator.manual_seed(derive(settings.seed, "start"))

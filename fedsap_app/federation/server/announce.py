@@ -40,6 +40,8 @@ def waiting(stage: str, sites: Iterable[str]) -> None:
 
 def joined(profile: Profile, enrolment: Enrolment, request: Request, enrolled: int) -> None:
     name = site_label(profile.name, enrolment.clients)
+    if name.isdecimal():  # Or it would read as a count.
+        name = f"Client {name}"
     few = (enrolment.clients or 0) <= FEW
     traits = request.traits
     for note in enrolment.notes:
