@@ -70,6 +70,12 @@ def site_label(name: str, clients: int | None, lone: str = "This site") -> str:
     return lone if name == "0" and clients == 1 else name
 
 
+def site_in_a_sentence(name: str, clients: int | None) -> str:
+    """Return the site's label, as `Client 3` where a bare number would read as a count."""
+    label = site_label(name, clients)
+    return f"Client {label}" if label.isdecimal() else label
+
+
 def table(rows: Sequence[Sequence[object]]) -> list[str]:
     """Lines with the first column aligned left and the others right."""
     cells = [[printable(str(cell)) for cell in row] for row in rows]

@@ -41,7 +41,7 @@ from fedsap_app.report.results import (
 from fedsap_app.report.subject import Subject
 from fedsap_app.results.folder import RunFolder
 from fedsap_app.results.tables import is_scored, opening_sentences
-from fedsap_app.results.warnings import in_short
+from fedsap_app.results.warnings import ABOUT_THE_DATA, in_short
 
 SIMULATION_ONLY = ("engine", "device", "workers", "together", "ray-address", "checkpoint-seconds")
 DATA_AT_REAL_SITES = {"classes", "aliases", "match-case", "test-share", "labelled", "share-minimum"}
@@ -195,13 +195,15 @@ def _sentences(subject: Subject) -> list[str]:
 
 def _warnings(subject: Subject) -> list[str]:
     """Return the runs' warnings. In a comparison they are those of each method's first seed."""
-    found = [
-        warning | {"text": f"{group.label}: {warning['text']}"}
-        if subject.is_comparison
-        else warning
-        for group in subject.distinct
-        for warning in next(iter(group.summaries.values()))["warnings"]
-    ]
+    found = []
+    for group in subject.distinct:
+        for warning in next(iter(group.summaries.values()))["warnings"]:
+            # One about the data is the same under every method.
+            origin = group.preset if warning["kind"] in ABOUT_THE_DATA else group.label
+            if subject.is_comparison and origin:
+                warning = warning | {"text": f"{origin}: {warning['text']}"}
+            if warning not in found:
+                found.append(warning)
     by_site = all(_has_named_sites(group.first) for group in subject.distinct)
     return list(map(printable, in_short(found, by_site)))
 

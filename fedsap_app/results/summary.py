@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import Any
 
 from fedsap_app.common.files import FORMAT
-from fedsap_app.common.names import MODEL, site_label
+from fedsap_app.common.names import MODEL, site_in_a_sentence
 from fedsap_app.config.schema import Settings
 from fedsap_app.data.names import normal_class
 from fedsap_app.privacy.noise import noise_scale
@@ -140,7 +140,7 @@ def _warnings(
                 holdings[name] = {label: each.images for label, each in model.per_class.items()}
         found += classes_that_are_sites(holdings)
     for name, each in scores.items():
-        label = site_label(name, len(progress.members))
+        label = site_in_a_sentence(name, len(progress.members))
         found += [problem._replace(site=name) for problem in site_warnings(label, each, classes)]
         if each.model is None and settings.privacy.epsilon:
             text = (

@@ -12,6 +12,7 @@ MANY_COPIES = 0.1  # Of a site's images. Public sets of photographs have a few p
 LEAST_SKILL = 1 / 3  # Of the way from chance to perfect, for a lead that may still be chance.
 COINCIDENCE = 0.9
 NOT_NAMED = "class-not-named"
+ABOUT_THE_DATA = ("copies", "untested-class", "site-is-class")
 NAMED = 12  # The warnings of one kind that are shown in full.
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from fedsap_app.common.errors import listing
 from fedsap_app.common.events import FolderNamed, RoundDone, Waiting, emit, say, warn
 from fedsap_app.common.machine import Workers, count_gpus
-from fedsap_app.common.names import printable, site_label
+from fedsap_app.common.names import printable, site_in_a_sentence
 from fedsap_app.config.registry import METHODS, methods_with
 from fedsap_app.config.schema import FEWEST_ROUNDS_THROUGH_PARTS, PART_ROUNDS, Settings
 from fedsap_app.federation.messages import Enrolment, Request
@@ -39,9 +39,7 @@ def waiting(stage: str, sites: Iterable[str]) -> None:
 
 
 def joined(profile: Profile, enrolment: Enrolment, request: Request, enrolled: int) -> None:
-    name = site_label(profile.name, enrolment.clients)
-    if name.isdecimal():  # Or it would read as a count.
-        name = f"Client {name}"
+    name = site_in_a_sentence(profile.name, enrolment.clients)
     few = (enrolment.clients or 0) <= FEW
     traits = request.traits
     for note in enrolment.notes:
