@@ -1,9 +1,10 @@
 """The server: read the run config, build the strategy, start it.
 
-Under FedSAP every site trains a model of its own, and sends only prototypes: the mean feature
-vector of each of its classes. The strategy averages those into a bank. It sends the bank back with
-the weights of two losses. Alignment draws features to their class's prototype, and rises over the
-rounds, since early prototypes are poor. Separation keeps them from the other classes' prototypes.
+Under FedSAP every site trains a model of its own, and sends prototypes, not weights: the mean
+feature vector of each of its classes. The strategy averages those into a bank, and sends the bank
+back with the weights of two losses. Alignment draws features to their class's prototype, and rises
+over the rounds, since early prototypes are poor. Separation keeps features away from the other
+classes' prototypes.
 
     flwr run . local-simulation --stream --run-config 'method="fedproto" clients=4'
 """

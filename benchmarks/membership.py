@@ -24,7 +24,7 @@ from fedsap_app.prototypes.discriminant import Moments
 from fedsap_app.prototypes.metrics import group_counts
 from fedsap_app.prototypes.parts import BEST_PATCHES, SUMMARIES, Parts, PartSums, TokenSums
 from fedsap_app.training.patches import over_folds
-from fedsap_app.training.single_label import SingleLabel
+from fedsap_app.training.tasks import SingleLabel
 
 IMAGES, TESTED = 60, 180  # At each of two small sites.
 RIDGES = (1e-6, 0.1, 10)

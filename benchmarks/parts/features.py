@@ -37,7 +37,7 @@ def sites_of(run):
         if blueprint.patches:
             batches = Patches(*source).batches(torch.arange(len(features)))
             features = torch.cat([tokens for _, tokens in batches])
-        labels = torch.tensor([sorted(images.classes).index(label) for label in images.labels])
+        labels = torch.tensor(images.targets(sorted(images.classes)))
         whole = Part(features, labels, torch.tensor(images.groups))
         yield [whole.rows(torch.tensor(images.splits) == split) for split in range(3)]
 

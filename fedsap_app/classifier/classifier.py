@@ -226,7 +226,7 @@ class Classifier:
         self.answers_groups = model.readout.pooling is not None
 
     def predict(self, *paths: str | Path, reject: bool = False, top: int = 1) -> list[Prediction]:
-        """Return one prediction for each image file, and for each image anywhere below a folder.
+        """Return a prediction for each file or frame, also for those anywhere below a folder.
 
         With `reject`, an image of no known class has the label None. A model that
         `answers_groups` gives one for each group, and also takes a table that names the groups.

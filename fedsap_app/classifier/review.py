@@ -25,7 +25,7 @@ from fedsap_app.data.table import UNLABELLED, file_and_frame
 from fedsap_app.prototypes.adaptation import Samples
 from fedsap_app.prototypes.rules import RULED_OUT, fit_temperature, is_possible
 from fedsap_app.results.folder import OTHERS_SCORES
-from fedsap_app.training.task import LearningTask, group_targets
+from fedsap_app.training.tasks import LearningTask, group_targets
 
 TEMPLATE = r"""
 <meta charset="utf-8">

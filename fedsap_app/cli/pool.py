@@ -1,4 +1,8 @@
-"""Running many inline simulations side by side, in a few processes."""
+"""Running many inline simulations side by side, in a few processes.
+
+Each worker is this module's `main`. It reads one run folder from each line of its input, carries
+out that run, and answers with a line.
+"""
 
 import json
 import os

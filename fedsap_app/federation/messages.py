@@ -21,8 +21,7 @@ from fedsap_app.federation.flower.runtime import BAD_INPUT, DIVERGED, FAILED, OW
 from fedsap_app.privacy.cohort import Cohort
 from fedsap_app.results.measures import Scores
 from fedsap_app.results.progress import Profile, SnapshotName
-from fedsap_app.training.site_classifier import TASKS
-from fedsap_app.training.task import LearningTask
+from fedsap_app.training.tasks import TASKS, LearningTask
 
 PING = "ping"  # A query with no content, and none in its reply.
 OPEN = "open"  # A query for the key of a seal.

@@ -17,8 +17,8 @@ from fedsap_app.methods.fedavg import FedAvg, FedAvgLearner
 from fedsap_app.methods.options import LabelFreeOptions
 from fedsap_app.models.network import Network, as_input, set_head
 from fedsap_app.prototypes.discriminant import Moments
-from fedsap_app.prototypes.losses import uniformity_loss, view_alignment_loss
 from fedsap_app.prototypes.rules import Rules
+from fedsap_app.prototypes.views import uniformity_loss, view_alignment_loss
 from fedsap_app.results.fitted_model import on_cpu
 from fedsap_app.results.measures import Representation
 from fedsap_app.results.probes import ProbeOptions, assess
@@ -33,7 +33,7 @@ from fedsap_app.training.batches import (
     start_training,
 )
 from fedsap_app.training.examples import ClientData
-from fedsap_app.training.graphs import execute
+from fedsap_app.training.loop import execute
 from fedsap_app.training.step import Objective, Step
 
 

@@ -3,7 +3,7 @@
 from fedsap_app.common.tensors import Tensors
 from fedsap_app.methods.fedalignuniform import FedAlignUniform, TwoViewLearner, Views
 from fedsap_app.methods.options import FedDecorrOptions
-from fedsap_app.prototypes.losses import decorrelation_loss
+from fedsap_app.prototypes.views import decorrelation_loss
 
 
 class DecorrelationLearner(TwoViewLearner):

@@ -8,7 +8,7 @@ reproduction. With h an image's features and P_c the prototype of class c, in ro
         L_align = Σ‖h − P_y‖² / (batch · dim)
         L_sep   = mean −log softmax_c(s · cos(h, P_c))[y]
         λ(t)    = λ · ramp(clip((t − start) / (end − start), 0, 1))
-    each client uploads     the mean h of each class that it holds
+    each client uploads     the mean h of each class of which it holds enough images to share
     the server sets         P_c = the mean of the latest uploads for c
 """
 

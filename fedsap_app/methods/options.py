@@ -1,4 +1,7 @@
-"""Each method's options. They stand beside the methods, so that settings load without torch."""
+"""Each method's options. They stand beside the methods, so that settings load without torch.
+
+A class's `key` is the name of its method, and the prefix of its settings, as in `fedsap.ramp`.
+"""
 
 from typing import Annotated, ClassVar, Literal, Self
 

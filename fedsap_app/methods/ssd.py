@@ -10,7 +10,7 @@ from fedsap_app.common.seeds import derive
 from fedsap_app.common.tensors import Record, Tensors, stored_as
 from fedsap_app.methods.fedalignuniform import FedAlignUniform, TwoViewLearner, Views
 from fedsap_app.methods.options import SSDOptions
-from fedsap_app.prototypes.losses import distillation_loss, scaling_loss, squared_scaling_loss
+from fedsap_app.prototypes.views import distillation_loss, scaling_loss, squared_scaling_loss
 
 
 def owned_directions(slot: int, clients: int, dim: int) -> slice:

@@ -76,7 +76,7 @@ class Policy(Section):
     epsilon: PositiveFloat | None = None
     """The largest ε of a run. With this or `budget`, runs without noise are refused."""
     delta: float = Field(1e-5, ge=1e-15, le=0.01)
-    """The largest δ of a run."""
+    """The largest δ of a run, where `epsilon` or `budget` is set. The budget is at this δ."""
     budget: PositiveFloat | None = None
     """The largest ε of all noisy runs together. The default is `epsilon`, or else 8. There is none
     for an owner who has set both `whole-matrix: true` and `share-minimum: 1`."""
@@ -113,7 +113,8 @@ class Policy(Section):
     def check_run(self, settings: Settings, traits: Traits) -> None:
         """Raise a `Refusal` that names the first of the owner's rules that a run would break.
 
-        `federation/client/owner.py` calls this. It lets a site that sends nothing pass most rules.
+        A site that sends nothing passes most rules, in `federation/client/owner.py`. The rules on
+        the cohort and the budget are checked with each upload, in `uploads.py`.
         """
         self._check_what_is_sent(settings, traits)
         self._check_who_sees_it(settings, traits)

@@ -32,7 +32,7 @@ from fedsap_app.results.tables import (
     site_models,
     threshold_rows,
 )
-from fedsap_app.training.site_classifier import TASKS
+from fedsap_app.training.tasks import TASKS
 
 MOST_LABELS = 40
 MOST_PANELS = 6

@@ -35,7 +35,7 @@ from fedsap_app.results.measures import ByRule, Measures, OwnImages, Scores
 from fedsap_app.results.predictions import Outputs, Predictions, measure
 from fedsap_app.training.examples import ClientData, Examples
 from fedsap_app.training.site_classifier import GroupPooling, Readout, SiteClassifier
-from fedsap_app.training.task import group_targets
+from fedsap_app.training.tasks import group_targets
 
 SILHOUETTE_IMAGES = 500
 ENOUGH_FOR_A_THRESHOLD = 19

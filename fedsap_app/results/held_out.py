@@ -14,7 +14,7 @@ from fedsap_app.prototypes.metrics import effective_groups, even_weights
 from fedsap_app.results.measures import Estimate, Found, Measures, OperatingPoint
 from fedsap_app.results.predictions import Predictions
 from fedsap_app.training.examples import Examples
-from fedsap_app.training.task import group_targets
+from fedsap_app.training.tasks import group_targets
 
 BINS = 256
 # Log odds from −18 to 18, in steps that are finest where the classes meet.

@@ -1,6 +1,6 @@
 """The records of a client's results: its measures, its gain over alone, and its scores by rule.
 
-Each measure has a 95% interval that counts groups and not images. A new one is a field of
+Most measures have a 95% interval that counts groups and not images. A new one is a field of
 `Measures`. `predictions.py` computes it, `pooling.py` combines the sites' values, and `tables.py`
 gives it a column.
 """
@@ -64,9 +64,9 @@ class Estimate(NamedTuple):
 class Figures(BaseModel):
     """Some measures as fields, which are None where the images leave them undefined."""
 
-    intervals: dict[Word, tuple[Fraction, Fraction]] = Field(default_factory=dict, max_length=10)
+    intervals: dict[Word, tuple[Fraction, Fraction]] = Field(default_factory=dict, max_length=30)
     effective_groups: dict[Word, Annotated[float, Field(ge=1e-6, le=1e9)]] = Field(
-        default_factory=dict, max_length=10
+        default_factory=dict, max_length=30
     )
 
     @classmethod

@@ -24,8 +24,8 @@ from fedsap_app.prototypes.metrics import (
 from fedsap_app.prototypes.parts import Parts
 from fedsap_app.prototypes.rules import distance
 from fedsap_app.results.measures import ROC_BINS, TENTHS, ClassMeasures, Estimate, Gain, Measures
-from fedsap_app.training.site_classifier import Readout, task_of
-from fedsap_app.training.task import Decisions, LearningTask, Thresholds, group_targets
+from fedsap_app.training.site_classifier import Readout
+from fedsap_app.training.tasks import Decisions, LearningTask, Thresholds, group_targets, task_of
 
 # An AUROC varies up to a third more than a balanced accuracy of the same size on the same images.
 RANKING_EFFICIENCY = 0.75

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from fedsap_app.common.tensors import Inputs, Tensors
 from fedsap_app.config.keys import TrainSettings
 from fedsap_app.models.network import Network, as_input
-from fedsap_app.prototypes.losses import effective_rank, uniformity_loss
 from fedsap_app.prototypes.metrics import accuracy
+from fedsap_app.prototypes.views import effective_rank, uniformity_loss
 from fedsap_app.results.fitted_model import evenly_spaced, on_cpu
 from fedsap_app.results.measures import Representation
 from fedsap_app.training.batches import (
@@ -22,7 +22,7 @@ from fedsap_app.training.batches import (
     into_batches,
 )
 from fedsap_app.training.examples import ClientData, Examples
-from fedsap_app.training.graphs import execute
+from fedsap_app.training.loop import execute
 from fedsap_app.training.step import Objective, Step
 
 PROBE_LR, PROBE_BATCH = 0.003, 512

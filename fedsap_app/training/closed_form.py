@@ -26,7 +26,7 @@ from fedsap_app.training.examples import Examples
 from fedsap_app.training.learner import Learner
 from fedsap_app.training.loop import fit
 from fedsap_app.training.patches import learn_alone, through, with_features
-from fedsap_app.training.task import Others
+from fedsap_app.training.tasks import Others
 
 TUNING_SCALE = 16.0
 

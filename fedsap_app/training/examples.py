@@ -29,8 +29,7 @@ from fedsap_app.models.weights import Weights
 from fedsap_app.prototypes.adaptation import Samples
 from fedsap_app.prototypes.parts import BEST_PATCHES, SUMMARIES
 from fedsap_app.prototypes.stand_ins import StandIns
-from fedsap_app.training.site_classifier import task_of
-from fedsap_app.training.task import LearningTask
+from fedsap_app.training.tasks import LearningTask, task_of
 
 BYTES_PER_BATCH = 10**9  # At most, for the activations of a large encoder.
 IMAGES_AT_ONCE = 32

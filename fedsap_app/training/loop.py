@@ -1,4 +1,4 @@
-"""Training on labels: cross-entropy, plus the terms that a method adds."""
+"""The local training loop, on cross-entropy plus the terms that a method adds."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from fedsap_app.common.tensors import Stream, Tensors
+from fedsap_app.common.tensors import CPU, Stream, Tensors, moved
 from fedsap_app.config.keys import TrainSettings
 from fedsap_app.models.network import Network, as_input
 from fedsap_app.prototypes.losses import pseudo_label_loss
@@ -22,9 +22,9 @@ from fedsap_app.training.batches import (
     start_training,
 )
 from fedsap_app.training.examples import Examples
-from fedsap_app.training.graphs import execute
-from fedsap_app.training.site_classifier import task_of
-from fedsap_app.training.step import BatchTensors, Objective, Step
+from fedsap_app.training.graphs import RECORDERS, replay
+from fedsap_app.training.step import BatchTensors, Objective, Output, Step
+from fedsap_app.training.tasks import task_of
 
 
 @dataclass(frozen=True)
@@ -198,3 +198,44 @@ class Supervised:
             logits = logits[:size]
         terms["cross_entropy"] = task_of(labels).loss(logits, labels)
         return terms | self.extra_losses(Batch(inputs, labels, features, logits))
+
+
+@dataclass(frozen=True)
+class Descent:
+    metrics: dict[str, float]  # Each term's mean, and its gradient norm at the first batch.
+    features: list[Tensor]  # For each batch.
+
+    @classmethod
+    def of(
+        cls, names: Sequence[str], norms: Tensors, terms: Sequence[Tensor], features: list[Tensor]
+    ) -> "Descent":
+        means = torch.stack(list(terms)).mean(0)
+        metrics = {f"gradient/{name}": norm for name, norm in norms.items()}
+        metrics |= {f"loss/{name}": mean for name, mean in zip(names, means, strict=True)}
+        numbers = {name: float(value) for name, value in moved(metrics, CPU).items()}
+        return cls(numbers, features)
+
+
+def execute(step: Step, epochs: Iterable[Iterable[BatchTensors]]) -> Descent:
+    """Train for some epochs, and return the metrics and the last epoch's features.
+
+    A GPU is waited for at the end, and to check a new graph.
+    """
+    terms: list[Tensor] = []
+    for batches in epochs:
+        outputs = take_steps(step, batches)
+        terms += [values for values, _ in outputs]
+    return Descent.of(step.names, step.gradient_norms, terms, [each for _, each in outputs])
+
+
+def take_steps(step: Step, batches: Iterable[BatchTensors]) -> list[Output]:
+    """Take a step on each batch.
+
+    A step without a kind gets no graph, since that could serve only one client and round.
+    """
+    trained = step.objective.trained
+    is_shared = step.objective.kind is not None
+    can_record = bool(trained) and trained[0].device.type in RECORDERS
+    if step.settings.graphs and is_shared and can_record:
+        return replay(step, batches)
+    return [step(batch) for batch in batches]

@@ -11,20 +11,13 @@ from torch import Tensor, nn
 from fedsap_app.config.keys import TargetSettings, TaskName
 from fedsap_app.prototypes.metrics import balanced_weights, even_weights, group_sums
 from fedsap_app.prototypes.rules import RULED_OUT, Rules
-from fedsap_app.training.multi_label import MultiLabel
-from fedsap_app.training.single_label import SingleLabel
-from fedsap_app.training.task import LearningTask
+from fedsap_app.training.tasks import TASKS, LearningTask
 
-TASKS: dict[TaskName, LearningTask] = {"single-label": SingleLabel(), "multi-label": MultiLabel()}
 MEAN = -1  # In place of a background.
 LOWEST = -30.0  # Of an image's log probability, so that one image has no veto.
 MOST_BACKGROUNDS = 4  # The commonest options are tried as one.
 HEAD_START = 1.0  # Of the mean, in log likelihood.
 SLOPE_SPREAD, OFFSET_SPREAD = 2.0, 5.0  # Of the normal priors on the log slope, and on an offset.
-
-
-def task_of(targets: Tensor) -> LearningTask:
-    return TASKS["multi-label" if targets.ndim == 2 else "single-label"]
 
 
 class GroupPooling(BaseModel):

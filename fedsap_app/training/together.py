@@ -18,9 +18,16 @@ from fedsap_app.models.blueprint import Blueprint
 from fedsap_app.models.network import Network
 from fedsap_app.training.batches import Draw, batch_sizes, into_batches
 from fedsap_app.training.examples import Examples
-from fedsap_app.training.graphs import Descent, run
 from fedsap_app.training.learner import Learner
-from fedsap_app.training.loop import Fit, PseudoLabels, Supervised, draw_epoch, gather
+from fedsap_app.training.loop import (
+    Descent,
+    Fit,
+    PseudoLabels,
+    Supervised,
+    draw_epoch,
+    gather,
+    take_steps,
+)
 from fedsap_app.training.step import BatchTensors, Objective, Step, agree, give_up, given_up
 
 # `Stack` rewrites each layer as these architectures use it. Any other could differ unnoticed.
@@ -194,7 +201,7 @@ def execute_stacked(
         for joined, own_part in zip(stack.parameters(), part.parameters(), strict=True):
             moments = _moments_of_part(whole.moments_of(joined), stack, clients, steps.start)
             step.optimizer.moments[own_part] = moments
-        for values, embedded in run(step, batches(clients, steps)):
+        for values, embedded in take_steps(step, batches(clients, steps)):
             for client, *own in zip(clients, values.unbind(1), embedded.unbind(), strict=True):
                 terms[client].append(own[0])
                 features[client].append(own[1])

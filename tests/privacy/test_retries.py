@@ -10,7 +10,7 @@ from flwr.app import Error, Message
 from fedsap_app import Classifier, RunError
 from fedsap_app.federation.client.site import SECRET
 from fedsap_app.federation.messages import arrays_of, header, to_tensors
-from fedsap_app.federation.server import quorum
+from fedsap_app.federation.server import secure_sum
 from fedsap_app.privacy.cohort import privacy_notes
 from fedsap_app.privacy.noise import Ledger
 from fedsap_app.privacy.policy import Policy
@@ -99,7 +99,7 @@ def test_a_sum_that_others_have_opened_waits_for_its_last_site(nodes, tmp_path):
 
 
 def test_a_site_that_has_gone_since_it_replied_is_left_out_first(nodes, tmp_path, monkeypatch):
-    monkeypatch.setattr(quorum, "FRESH_SECONDS", 0)
+    monkeypatch.setattr(secure_sum, "FRESH_SECONDS", 0)
 
     def leaving(grid, site, server_round, message):
         if (site, server_round) == ("c", 1):

@@ -13,8 +13,7 @@ from fedsap_app.prototypes.metrics import (
     clearly_better,
     group_counts,
 )
-from fedsap_app.training.single_label import SingleLabel
-from fedsap_app.training.task import Others
+from fedsap_app.training.tasks import Others, SingleLabel
 from tests.support import digits
 
 T = torch.tensor

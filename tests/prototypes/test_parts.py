@@ -9,7 +9,7 @@ from torch import tensor as T
 from fedsap_app.common.tensors import total
 from fedsap_app.prototypes.parts import SUMMARIES, Parts, PartSums, TokenSums, feature_count
 from fedsap_app.prototypes.rules import distance
-from fedsap_app.training.site_classifier import task_of
+from fedsap_app.training.tasks import task_of
 
 
 def sides(targets, outputs):

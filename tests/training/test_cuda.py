@@ -76,7 +76,7 @@ def test_no_step_waits_for_the_gpu(tmp_path, monkeypatch, method):
         return moved(*arguments)
 
     monkeypatch.setattr(SGD, "step", forbid)
-    monkeypatch.setattr("fedsap_app.training.graphs.moved", allow)
+    monkeypatch.setattr("fedsap_app.training.loop.moved", allow)
     try:
         small_run(
             tmp_path / "run",

@@ -12,7 +12,8 @@ from fedsap_app.prototypes.bank import Bank
 from fedsap_app.prototypes.labels import LabelMoments, membership
 from fedsap_app.results.held_out import operating_point, score_counts
 from fedsap_app.results.predictions import Predictions, measure
-from fedsap_app.training.site_classifier import MEAN, TASKS, GroupPooling, Readout
+from fedsap_app.training.site_classifier import MEAN, GroupPooling, Readout
+from fedsap_app.training.tasks import TASKS
 
 SINGLE, MULTI = TASKS.values()
 

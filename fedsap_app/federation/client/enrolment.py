@@ -23,7 +23,7 @@ from fedsap_app.privacy.noise import noise_scale
 from fedsap_app.results.progress import Profile
 from fedsap_app.training.devices import choose_device, gpu_problem
 from fedsap_app.training.examples import load_inputs
-from fedsap_app.training.site_classifier import task_of
+from fedsap_app.training.tasks import task_of
 
 _sizes: dict[Blueprint, tuple[int, int]] = {}
 

@@ -24,8 +24,9 @@ from fedsap_app.federation.messages import merged, to_record
 from fedsap_app.federation.server import announce
 from fedsap_app.federation.server.dispatcher import counts_form, keep_counts
 from fedsap_app.federation.server.membership import removed_names, server_folder, warn_of_traces
-from fedsap_app.federation.server.quorum import Quorum, SecureSum, SitesChanged, Traffic
+from fedsap_app.federation.server.quorum import Quorum, SitesChanged, Traffic
 from fedsap_app.federation.server.roster import Roster
+from fedsap_app.federation.server.secure_sum import SecureSum
 from fedsap_app.federation.server.speed import OwnWorkers, SpeedPlan
 from fedsap_app.federation.server.strategy import BaseStrategy, request_of, upload_form
 from fedsap_app.report.board import board_of

@@ -32,7 +32,7 @@ from fedsap_app.results.measures import Scores
 from fedsap_app.results.progress import Profile, Progress
 from fedsap_app.results.summary import mean_scores
 from fedsap_app.training.learner import Learner
-from fedsap_app.training.site_classifier import TASKS
+from fedsap_app.training.tasks import TASKS
 
 
 class BaseStrategy(Configured, Traits, Strategy):
