@@ -7,7 +7,6 @@ os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_NUM_THREADS="1")
 import pytest
 import torch
 
-from fedsap_app.common.machine import collect_garbage_rarely
 from tests.support import write_sites
 
 
@@ -16,7 +15,6 @@ def private_cache(tmp_path_factory):
     os.environ["FEDSAP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
     torch.set_num_threads(1)
-    collect_garbage_rarely()
 
 
 @pytest.fixture

@@ -24,6 +24,10 @@ import psutil
 
 from fedsap_app.common.errors import counted
 
+# How many new objects start a garbage collection.
+USUAL_COLLECTION = gc.get_threshold()[0]
+RARE_COLLECTION = 200_000
+
 WORKERS_PER_GPU = 4
 STACKS_ANYWHERE = 2  # In a round, where `threads` is set: the numbers must not depend on the cores.
 MOST_THREADS = 8  # Small batches keep no more busy.
@@ -78,13 +82,23 @@ def keep_freed_memory() -> None:
 
 
 def collect_garbage_rarely() -> None:
-    """Make the garbage collector run seldom, in a process of our own.
+    """Make the garbage collector run seldom until a run opens, in a process of our own.
 
     Importing PyTorch makes a million objects that never go. Searching them for cycles, as they come
     and again at the exit, takes as long as the import.
     """
-    gc.set_threshold(200_000)
+    gc.set_threshold(RARE_COLLECTION)
     atexit.register(gc.freeze)
+
+
+def collect_garbage_as_usual() -> None:
+    """End `collect_garbage_rarely`, and leave what was imported out of later collections.
+
+    Flower's records refer to themselves, so only the collector frees the arrays of a message.
+    """
+    if gc.get_threshold()[0] == RARE_COLLECTION:
+        gc.freeze()
+        gc.set_threshold(USUAL_COLLECTION)
 
 
 def count_gpus() -> int:

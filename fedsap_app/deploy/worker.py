@@ -20,7 +20,7 @@ from fedsap_app.common.code import CLIENT_APP, code_hash, load_app
 from fedsap_app.common.errors import InputError
 from fedsap_app.common.events import Event, Working, sending_events_to
 from fedsap_app.common.files import write_atomically
-from fedsap_app.common.machine import collect_garbage_rarely, is_listening
+from fedsap_app.common.machine import is_listening
 from fedsap_app.deploy import layout
 from fedsap_app.deploy.activity import FAILED, FINISHED, Activity, Heartbeat, log_line
 from fedsap_app.deploy.bundles import Bundle
@@ -189,7 +189,6 @@ def main(port: str, site: str, folder: str, approved: str) -> None:
 
 
 if __name__ == "__main__":
-    collect_garbage_rarely()
     try:
         main(*sys.argv[1:])
     except httpx.TransportError:  # The supervisor says that the node has ended, and restarts both.

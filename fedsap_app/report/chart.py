@@ -56,7 +56,7 @@ def _letters() -> frozenset[int]:
 def _letters_of(family: str) -> set[int]:
     return set(
         font_manager.get_font(
-            font_manager.findfont(font_manager.FontProperties([family]))
+            font_manager.findfont(font_manager.FontProperties(family=[family]))
         ).get_charmap()
     )
 

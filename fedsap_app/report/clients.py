@@ -88,7 +88,7 @@ def gains_chart(subject: Subject) -> Chart:
         "gains",
         "Each client's gain over training alone",
         "Points of accuracy on the client's own test images, worst first, for the first seed. "
-        "Each client is scored by the classifier that it ends with, whatever a table's rule. "
+        "Each client is scored by the classifier that it ends with. "
         "A line is the 95% interval: where it crosses zero, the difference may be chance.",
     )
     found = [

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fedsap_app.prototypes import losses
+from fedsap_app.prototypes import views
 from fedsap_app.prototypes.bank import Bank
 from fedsap_app.prototypes.losses import alignment_loss
 from fedsap_app.results.probes import nearest_neighbours, stratified_sample
@@ -20,58 +20,58 @@ def near(value):
 
 def test_alignment_and_uniformity():
     z = torch.tensor([EAST, NORTH, WEST])
-    assert float(losses.view_alignment_loss(z, torch.tensor([EAST] * 3))) == near((0 + 2 + 4) / 3)
-    assert float(losses.uniformity_loss(z)) == near(math.log((2 * math.exp(-4) + math.exp(-8)) / 3))
-    assert float(losses.uniformity_loss(z[:1])) == 0
+    assert float(views.view_alignment_loss(z, torch.tensor([EAST] * 3))) == near((0 + 2 + 4) / 3)
+    assert float(views.uniformity_loss(z)) == near(math.log((2 * math.exp(-4) + math.exp(-8)) / 3))
+    assert float(views.uniformity_loss(z[:1])) == 0
 
 
 def test_uniformity_of_random_directions_is_near_its_ceiling():
     torch.manual_seed(0)
-    assert 3.9 < -float(losses.uniformity_loss(F.normalize(torch.randn(300, 512), dim=1))) < 4
+    assert 3.9 < -float(views.uniformity_loss(F.normalize(torch.randn(300, 512), dim=1))) < 4
 
 
 def test_simclr():
     z = torch.tensor([EAST, NORTH])  # Each view sees its partner at cosine 1, and two others at 0.
-    assert float(losses.view_contrast_loss(z, z, 0.5)) == near(math.log(1 + 2 * math.exp(-2)))
+    assert float(views.view_contrast_loss(z, z, 0.5)) == near(math.log(1 + 2 * math.exp(-2)))
 
 
 def test_decorrelation():
     # Standardised with the sample deviation, equal columns have (XᵀX)_ab = batch − 1.
-    assert float(losses.decorrelation_loss(torch.tensor([[0.0, 0], [1, 2], [2, 4]]))) == near(4 / 3)
+    assert float(views.decorrelation_loss(torch.tensor([[0.0, 0], [1, 2], [2, 4]]))) == near(4 / 3)
     crossed = torch.tensor([[1.0, 1], [1, -1], [-1, 1], [-1, -1]])
-    assert float(losses.decorrelation_loss(crossed)) == near(0)
+    assert float(views.decorrelation_loss(crossed)) == near(0)
 
 
 def test_dimension_scaling_in_both_forms():
     z, owned = torch.tensor([[0.6, 0.8], NORTH], requires_grad=True), torch.tensor([[1.0], [0]])
     target = torch.tensor([6, 0.8]) / math.hypot(6, 0.8)
-    loss = losses.scaling_loss(z, owned, 10)
+    loss = views.scaling_loss(z, owned, 10)
     assert loss.item() == near(math.dist([0.6, 0.8], target.tolist()) / 2)
     (slope,) = torch.autograd.grad(loss, z)  # The target is a constant.
     torch.testing.assert_close(slope[0], F.normalize(z[0].detach() - target, dim=0) / 2)
-    assert losses.squared_scaling_loss(z, owned, 10).item() == near(5.4**2 / 2)
+    assert views.squared_scaling_loss(z, owned, 10).item() == near(5.4**2 / 2)
 
 
 def test_stretching_equals_the_full_scaling_matrix():
     torch.manual_seed(0)
     rotation, z = torch.nn.init.orthogonal_(torch.empty(6, 6)), torch.randn(4, 6)
     matrix = rotation @ torch.tensor([1.0, 1, 10, 10, 1, 1]).diag() @ rotation.T
-    torch.testing.assert_close(losses.stretched(z, rotation[:, 2:4], 10), z @ matrix)
+    torch.testing.assert_close(views.stretched(z, rotation[:, 2:4], 10), z @ matrix)
 
 
 def test_distillation_has_a_direction_and_moves_both_sides():
     first = torch.tensor([[0, math.log(3) / 2]], requires_grad=True)  # Softens to (1/4, 3/4).
     second = torch.zeros(1, 2, requires_grad=True)
-    loss = losses.distillation_loss(first, second)
+    loss = views.distillation_loss(first, second)
     assert loss.item() == near(0.25 * math.log(0.5) + 0.75 * math.log(1.5))
-    assert losses.distillation_loss(second, first).item() == near(0.5 * math.log(2 * 2 / 3))
+    assert views.distillation_loss(second, first).item() == near(0.5 * math.log(2 * 2 / 3))
     assert all(slope.abs().sum() > 0 for slope in torch.autograd.grad(loss, [first, second]))
 
 
 def test_effective_rank():
-    assert losses.effective_rank(torch.eye(5)) == near(5)
-    assert losses.effective_rank(torch.ones(7, 3)) == near(1)
-    assert losses.effective_rank(torch.tensor([3.0, 1]).diag()) == near(0.75**-0.75 * 0.25**-0.25)
+    assert views.effective_rank(torch.eye(5)) == near(5)
+    assert views.effective_rank(torch.ones(7, 3)) == near(1)
+    assert views.effective_rank(torch.tensor([3.0, 1]).diag()) == near(0.75**-0.75 * 0.25**-0.25)
 
 
 def test_alignment_on_the_sphere_ignores_lengths():

@@ -4,9 +4,11 @@ import shutil
 
 import psutil
 import pytest
+from flwr.app import Array
 
 import fedsap_app
 from fedsap_app import InputError, RunError
+from fedsap_app.common.machine import collect_garbage_rarely
 from fedsap_app.data import pixels
 from fedsap_app.federation.client import restored
 from fedsap_app.federation.engines.grids import simulated_nodes
@@ -112,6 +114,20 @@ def test_images_are_decoded_once_even_across_fresh_processes(
     assert len(set(decoded[:270])) == 270
     # At the end, the held-out ones are read once more, for what `drift` compares with.
     assert len(decoded[270:]) == len(set(decoded[270:])) < 270 * 0.4
+
+
+def test_a_command_frees_the_messages_of_past_rounds(tmp_path):
+    arrays = {}
+
+    def count(grid, site, server_round, message):
+        grid.log.clear()
+        if server_round % 10 == 0:
+            arrays[server_round] = sum(type(each) is Array for each in gc.get_objects())
+
+    collect_garbage_rarely()
+    overrides = {"rounds": 40, "method": "fedavg", "data.shots": 2, "eval-every": 40}
+    FaultyGrid(simulated_nodes(2), count).serve(tmp_path / "run", overrides)
+    assert arrays[40] - arrays[10] < 240  # Each round makes 48.
 
 
 def test_memory_is_flat_over_fifty_rounds(tmp_path):

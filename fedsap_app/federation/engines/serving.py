@@ -22,6 +22,7 @@ from fedsap_app.common.events import (
     log_text_and_fields,
     sending_events_to,
 )
+from fedsap_app.common.machine import collect_garbage_as_usual
 from fedsap_app.config.schema import Settings
 from fedsap_app.federation.engines.grids import OwnGrid
 from fedsap_app.federation.flower.downloads import Downloads
@@ -44,6 +45,7 @@ def open_run(grid: Grid, context: Context) -> Iterator[OpenRun]:
 
     Raises `InputError` for a bad setting. Errors inside the block are logged with their remedy.
     """
+    collect_garbage_as_usual()
     config = context.run_config
     with ExitStack() as stack:
         if isinstance(grid, OwnGrid):  # `fedsap run` shows events and errors itself.
