@@ -18,8 +18,8 @@ from pydicom import uid
 from pydicom.encaps import encapsulate
 from pydicom.pixels import apply_color_lut, apply_modality_lut, apply_voi_lut
 
-import fedsap_app
 from fedsap_app import Classifier, InputError
+from fedsap_app.data.formats.dicom import _add_codecs
 from fedsap_app.data.formats.files import Decoder, UnreadableImage, opened
 from fedsap_app.data.pixels import decode, decode_frames
 from fedsap_app.data.window import Rendering
@@ -220,7 +220,7 @@ def test_pydicoms_own_files_decode_as_its_pipeline_does(path):
         with opened(path, Decoder(10**5)) as frames:
             return np.stack([np.asarray(frames.read(n).content) for n in range(frames.length)])
 
-    fedsap_app.data.formats.dicom._add_codecs()
+    _add_codecs()
     file = pydicom.dcmread(path, force=True)
     try:
         expected = file.pixel_array
