@@ -117,7 +117,7 @@ class Settings(_WithOptions):
     def pools_score_counts(self, traits: Traits) -> bool:
         """Whether sites may add up counts of held-out results. Noise does not cover those."""
         has_use = bool(self.target.level) or traits.serves_unlabelled
-        return has_use and not (self.privacy.epsilon or traits.sends_nothing)
+        return has_use and not (self.privacy.is_noisy or traits.sends_nothing)
 
     def _check_task(self, traits: Traits) -> None:
         target = self.target
@@ -159,7 +159,7 @@ class Settings(_WithOptions):
             raise InputError(
                 "privacy.secure-sum needs two clients in a round. Raise clients or participation."
             )
-        if privacy.epsilon is None or traits.sends_nothing:
+        if not privacy.is_noisy or traits.sends_nothing:
             return
         is_one_shot = self.num_rounds == 1 and not model.adapter and not model.features
         is_frozen = model.pretrained and model.is_frozen and len(model.name) == 1 and not model.rank
@@ -229,7 +229,7 @@ class Settings(_WithOptions):
     @property
     def share_minimum(self) -> int:
         """The fewest groups behind a shared statistic. Noise hides a rare class without one."""
-        return 1 if self.privacy.epsilon else self.data.share_minimum
+        return 1 if self.privacy.is_noisy else self.data.share_minimum
 
     @property
     def num_threads(self) -> int:

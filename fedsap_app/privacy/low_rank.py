@@ -74,7 +74,7 @@ def shared_moments(learner: Learner, network: Network) -> Moments:
     kind = learner.task.moments
     features = embed(network, train.inputs)[0]
     labels = train.labels
-    if privacy.epsilon:
+    if privacy.is_noisy:
         return unit_moments(features, labels, train.units, learner.num_classes).to(learner.device)
     features = features[learner.shared_rows]
     labels = labels[learner.shared_rows]

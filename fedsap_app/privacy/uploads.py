@@ -85,7 +85,7 @@ class Uploads:
         show their difference, and new noise would cost privacy again."""
         request = self.request
         privacy = self.request.settings.privacy
-        if not (upload or (privacy.epsilon and request.traits.noisable)):
+        if not (upload or (privacy.is_noisy and request.traits.noisable)):
             return Protected(upload, {})
         with FileLock(self._state / LOCK):
             if not privacy.secure_sum:
@@ -100,7 +100,7 @@ class Uploads:
             path = self._state / "sent" / f"{context}.safetensors"
             if not path.exists():
                 self._join(cohort, context)
-                upload = self._noisy(cohort.divisor(self._name)) if privacy.epsilon else upload
+                upload = self._noisy(cohort.divisor(self._name)) if privacy.is_noisy else upload
                 upload, running = self._masked(upload, running, cohort, context)
                 for earlier in path.parent.glob("*.safetensors"):
                     earlier.unlink()

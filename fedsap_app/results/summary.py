@@ -142,7 +142,7 @@ def _warnings(
     for name, each in scores.items():
         label = site_in_a_sentence(name, len(progress.members))
         found += [problem._replace(site=name) for problem in site_warnings(label, each, classes)]
-        if each.model is None and settings.privacy.epsilon:
+        if each.model is None and settings.privacy.is_noisy:
             text = (
                 f"Under privacy.epsilon no result leaves {name}, so its classifier is not shown "
                 "here to name any class. Its own log says which it names."

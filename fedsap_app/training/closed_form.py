@@ -82,7 +82,7 @@ def common_classifier(learner: Learner, with_own: bool = False) -> Candidate | N
 
 def _usable(learner: Learner, others: Moments | None) -> Moments | None:
     others = others and others.to(CPU)
-    if others and learner.settings.privacy.epsilon:  # They count units, and this site images.
+    if others and learner.settings.privacy.is_noisy:  # They count units, and this site images.
         units = learner.data.train.units
         others = others.made_possible() * (max(len(units), 1) / max(len(units.unique()), 1))
     return others if others and others.counts.any() else None

@@ -206,7 +206,7 @@ def _deliver_own(finals: FinalClassifiers) -> Scores:
         scores.sites_per_group = images.sites_per_group
         if task.is_exclusive:
             scores.confusion = confusion(tested.named, tested.truth, learner.num_classes)
-        if task.is_exclusive and not site.settings.privacy.epsilon:  # Noise can reverse means.
+        if task.is_exclusive and not site.settings.privacy.is_noisy:  # Noise can reverse means.
             scores.exchanged = model.exchanged_classes(data.train)
         meter(2, STEPS)
         if finals.unseen:

@@ -37,7 +37,7 @@ def prepare(node: NodeConfig, request: Request) -> Enrolment:
     device = choose_device(site.device)
     torch.set_num_threads(site.threads)
     check_cache()
-    if settings.privacy.epsilon and site.traits.noisable:
+    if settings.privacy.is_noisy and site.traits.noisable:
         _check_budget(site, request.experiment)
     with reading_images():
         enrolment.notes = site.pin_images(node, request)
@@ -94,7 +94,7 @@ def _profile(
         train_images=len(images.rows_in(TRAIN)) if tells_total else shared_images,
         unlabelled_images=len(images.rows_in(UNLABELLED)) if learns else 0,
         learns=learns,
-        window=None if site.is_simulated or privacy.epsilon else _rounded_window(images),
+        window=None if site.is_simulated or privacy.is_noisy else _rounded_window(images),
         window_is_set=images.rendering.is_set,
         blueprint=site.blueprint(),
         feature_dim=feature_dim,
@@ -106,7 +106,7 @@ def _profile(
     if not (privacy.is_on or (site.policy and site.traits.sends_nothing)):
         return profile
     hidden: dict[str, object] = {"counts": {}, "train_images": 0, "hides_counts": True}
-    if privacy.epsilon:
+    if privacy.is_noisy:
         hidden |= {"unlabelled_images": 0, "reliance": sender.reliance}
     else:
         hidden["is_shared"] = profile.sharing

@@ -173,7 +173,7 @@ def checked_settings(
     try:
         policy.check_run(settings, request.traits)
     except Refusal:
-        if is_asked or settings.privacy.epsilon or request.traits.label_free or has_labels():
+        if is_asked or settings.privacy.is_noisy or request.traits.label_free or has_labels():
             raise
     return settings
 
@@ -200,7 +200,7 @@ def check_experiment(state: Path, request: Request, settings: Settings) -> None:
         changes = changed_settings(Settings.model_validate(stored_settings(stored)), settings)
         if changes := [change for change in changes if not change.startswith(SETTLED_LATER)]:
             raise PublicError(f"it enrolled in this run with {listing(changes)}. Start a new run.")
-    elif request.settings.privacy.epsilon and (isinstance(request, Task) or folder.exists()):
+    elif request.settings.privacy.is_noisy and (isinstance(request, Task) or folder.exists()):
         raise PublicError("it did not enrol in this run under privacy.epsilon. Start a new run.")
 
 

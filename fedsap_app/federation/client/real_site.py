@@ -209,7 +209,7 @@ class RealSite(Site):
                 "bundle it with `fedsap deploy init --weights`."
             )
         check_experiment(state, request, settings)
-        if settings.privacy.epsilon:
+        if settings.privacy.is_noisy:
             owner.check_has_ledger()
             listed = request.classes if isinstance(request, Task) else None
             class_names.check_public_classes(settings.data, listed)

@@ -72,7 +72,7 @@ def check_machine(settings: Settings, progress: Progress | None = None) -> None:
         raise InputError("That run belongs to real sites. Add --superlink CONNECTION.")
     check_plugins(settings)
     check_cache()
-    if settings.privacy.epsilon:
+    if settings.privacy.is_noisy:
         check_sampler_is_installed()
     if settings.tensorboard:
         from fedsap_app.report.board import check_installed
@@ -135,7 +135,7 @@ def run(
                 f"Real sites cannot import {settings.local_plugins[0]}. Put it in a module, and "
                 "install that on every machine."
             )
-        if superlink and settings.privacy.epsilon and not settings.data.classes:
+        if superlink and settings.privacy.is_noisy and not settings.data.classes:
             raise InputError(CLASSES_MUST_BE_PUBLIC)
         if superlink:
             request = {"config": settings.model_dump_json(), "out": str(out or "")}

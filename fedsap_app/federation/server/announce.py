@@ -91,7 +91,7 @@ def results(summary: Mapping[str, Any], strategy: BaseStrategy, how_to_resume: s
         remedy = "A new run takes it in." if is_lone else "Resuming with more rounds lets them."
         warn(f"Took part in no round: {listing(unheard)}. {remedy}")
     bare = [name for name, scores in strategy.scores.items() if scores.model is None]
-    if bare and not (strategy.label_free or settings.privacy.epsilon):
+    if bare and not (strategy.label_free or settings.privacy.is_noisy):
         warn(
             f"No model was written at {listing(bare)}, for lack of labelled training images. "
             f"These methods serve such a site: {methods_with('serves_unlabelled')}."

@@ -167,9 +167,9 @@ class Dispatcher:
         privacy = self.blank.settings.privacy
         keys = {name: key for name in names if (key := members[name].mask_key)}
         cohort = Cohort(attempt=secrets.token_hex(16), keys=keys, is_sealed=self.seals_uploads)
-        if privacy.epsilon and privacy.shared_noise and self.progress.is_simulated:
+        if privacy.is_noisy and privacy.shared_noise and self.progress.is_simulated:
             cohort.divisors = dict.fromkeys(keys, len(keys))
-        elif privacy.epsilon:
+        elif privacy.is_noisy:
             cohort.divisors = noise_divisors({name: members[name].reliance for name in keys})
         return cohort
 

@@ -327,11 +327,11 @@ class Driver:
         self.checkpoints.wait()
         messages = self._evaluation_messages(progress.round)
         grace = RESTART_SECONDS if server_folder() else 0  # A site that is left out gets no model.
-        pace = ProgressMeter("Writing the models", "sites")
+        meter = ProgressMeter("Writing the models", "sites")
         done = count(1)
 
         def read(node: int, reply: Message) -> Message:
-            pace(min(next(done), len(messages)), len(messages))
+            meter(min(next(done), len(messages)), len(messages))
             return strategy.dispatcher.check_reply(node, reply)
 
         traffic = self.quorum.ask("the evaluation", messages, progress.members, grace, read)

@@ -121,7 +121,7 @@ def label_map(progress: Progress, request: Request) -> dict[str, str]:
 
 def check_something_is_shared(progress: Progress, request: Request) -> None:
     shared = any(
-        request.settings.privacy.epsilon or any(member.sharing.values())
+        request.settings.privacy.is_noisy or any(member.sharing.values())
         for member in progress.members.values()
     )
     if request.traits.shares_only_statistics and not shared:
